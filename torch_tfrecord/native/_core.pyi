@@ -1,0 +1,78 @@
+"""The C core. `reference` has the same interface.
+
+Buffers are C-contiguous. A `table` has the layout in records.py, and `spans` are int64 (start, length) pairs.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[Any]
+_Data: TypeAlias = bytes | bytearray | memoryview | _Array
+
+def crc32c(data: _Data, /) -> int: ...
+def crc32c_portable(data: _Data, /) -> int:
+    """The table version, which `crc32c` uses on a CPU with no CRC instruction."""
+
+def split_tfrecords(data: _Data, table: _Array, limit: int, check: bool, /) -> tuple[int, int, int]:
+    """Fill `table` with whole records of at most `limit` bytes. Returns rows filled, bytes used and a status.
+
+    Without `check`, only the lengths' CRCs are checked.
+    """
+
+def split_lines(data: _Data, table: _Array, limit: int, final: bool, /) -> tuple[int, int, int]:
+    """The same for lines. `final` says that no data follows."""
+
+def split_csv(
+    data: _Data, table: _Array, limit: int, final: bool, delimiter: int, keep_bare: bool, /
+) -> tuple[int, int, int]:
+    """The same for CSV rows. Passes over blank lines and, without `keep_bare`, rows of bare delimiters."""
+
+def find_header(data: _Data, /) -> int:
+    """Where the first valid TFRecord header is, or -1."""
+
+def parse_csv(
+    data: _Data, table: _Array, types: bytes, delimiter: int, decimal: int, always: bytes, usual: bytes, /
+) -> list[bytearray]:
+    """The values of each field, then the cells' states, field by field.
+
+    `always` and `usual` list spellings of "missing", each followed by a zero byte; `usual` applies only to
+    cells that are not numbers. Raises `ValueError(status, row, fields found)`.
+    """
+
+def slices(data: _Data, spans: _Array, /) -> list[bytes]: ...
+def gather(data: _Data, spans: _Array, out: _Array, /) -> None:
+    """Copy the spans into `out`, end to end."""
+
+def pad_rows(items: _Array, lengths: _Array, item_bytes: int, out: _Array, /) -> None:
+    """Copy the next `lengths[i]` items to the start of row i of `out`."""
+
+def to_planes(pixels: _Array, channels: int, out: _Array, /) -> None:
+    """Copy an image from height, width, channel order into channel, height, width order."""
+
+class Parser:
+    def __init__(self, wanted: Sequence[tuple[bytes, int, bool]], strict: bool, /) -> None:
+        """`wanted` holds distinct (name, kind, is a feature list). With `strict`, other keys are errors."""
+
+    def parse(self, data: _Data, table: _Array, /) -> list[tuple[bytearray, int | bytearray, bytearray | None]]:
+        """For each wanted feature: all values, each record's count, and each step's width.
+
+        Bytes values come as spans. Counts are one int where all are equal, and are of steps for a feature
+        list. Raises `ValueError(status, row, column)`.
+        """
+
+class Slots:
+    def store(self, data: _Data, table: _Array, places: _Array, /) -> None:
+        """Copy each record into the slot at its place."""
+
+    def exchange(
+        self, data: _Data, table: _Array, picks: _Array, out: _Array, out_table: _Array, used: int, /
+    ) -> tuple[int, int]:
+        """Append the picked slots to `out[used:]`, and refill them from `table` unless it is empty.
+
+        A pick past the last slot sends the arriving record itself. Stops when `out` is full, and returns the
+        picks done and the new `used`.
+        """
+
+    def held_bytes(self) -> int: ...

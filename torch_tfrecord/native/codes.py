@@ -1,0 +1,34 @@
+"""The numbers that both back ends speak. The headers in src/ declare the same ones."""
+
+# Why a call stopped.
+FINE = 0
+BAD_HEADER = 1  # the length's CRC fails
+BAD_PAYLOAD = 2  # the payload's CRC fails
+TOO_LARGE = 3
+BAD_QUOTE = 4  # a quoted field is never closed, or has text after it
+MALFORMED = 5  # not protobuf
+FOREIGN = 6  # protobuf, with none of an Example's fields
+WRONG_KIND = 7
+UNKNOWN_KEY = 8
+FIELD_COUNT = 9
+
+# The kinds of list in a Feature, by their field numbers.
+UNSET, BYTES, FLOAT, INT64 = range(4)
+KIND_NAMES = ("unset", "bytes", "float32", "int64")
+
+# How to read a CSV field. AS_BOOL gives int64. AS_PROBE gives float64, and says what the text looked like.
+AS_NOTHING, AS_INT64, AS_FLOAT32, AS_FLOAT64, AS_TEXT, AS_BOOL, AS_PROBE = range(7)
+
+# What a CSV cell held.
+CELL_FINE = 0
+CELL_MISSING = 1
+CELL_BAD = 2
+CELL_ESCAPED = 3  # AS_TEXT: it has doubled quotes
+CELL_WHOLE = 4  # AS_PROBE: an int64
+CELL_HUGE = 5  # AS_PROBE: digits that do not fit in an int64
+CELL_BOOL = 6  # AS_PROBE: true or false
+
+
+def mask(crc: int) -> int:
+    """A CRC as a TFRecord frame stores it."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -1,0 +1,71 @@
+/* What the Python bindings share. They check every size and span, then release the GIL for the loop. */
+#ifndef TORCH_TFRECORD_BINDING_H
+#define TORCH_TFRECORD_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "core.h"
+
+/* Letting go of the GIL costs more than a short loop when another thread wants it. */
+#define WITHOUT_GIL(bytes, statement)                                     \
+    do {                                                                  \
+        PyThreadState *saved = (bytes) > 8192 ? PyEval_SaveThread() : NULL; \
+        statement;                                                        \
+        if (saved) PyEval_RestoreThread(saved);                           \
+    } while (0)
+
+#define RELEASE(...)                                                                   \
+    do {                                                                               \
+        Py_buffer *views[] = {__VA_ARGS__};                                            \
+        for (size_t v = 0; v < sizeof views / sizeof *views; v++) PyBuffer_Release(views[v]); \
+    } while (0)
+
+#define COUNT(view, type) ((size_t)(view).len / sizeof(type))
+
+static inline Bytes bytes_in(const Py_buffer *view) {
+    const uint8_t *at = view->buf ? view->buf : (const void *)"";
+    return (Bytes){at, at + view->len};
+}
+
+static inline bool require(bool condition, const char *what) {
+    if (!condition) PyErr_SetString(PyExc_IndexError, what);
+    return condition;
+}
+
+/* Whether each item of `stride` bytes in `table` starts with a Span that lies inside `data`. */
+static inline bool spans_fit(const Py_buffer *data, const Py_buffer *table, size_t stride) {
+    bool fit = (size_t)table->len % stride == 0;
+    for (size_t at = 0; fit && at < (size_t)table->len; at += stride) {
+        const Span *span = (const Span *)((const char *)table->buf + at);
+        fit = span->start >= 0 && span->length >= 0 && span->start <= data->len - span->length;
+    }
+    return require(fit, "a span lies outside the data");
+}
+
+static inline PyObject *new_buffer(size_t size, void *address) {
+    PyObject *buffer = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
+    if (buffer) {
+        char *start = PyByteArray_AsString(buffer);
+        memcpy(address, &start, sizeof start);
+    }
+    return buffer;
+}
+
+/* Raises ValueError(status, row, detail). */
+static inline void refuse(Status status, size_t row, size_t detail) {
+    PyObject *arguments = Py_BuildValue("inn", (int)status, (Py_ssize_t)row, (Py_ssize_t)detail);
+    if (arguments) PyErr_SetObject(PyExc_ValueError, arguments);
+    Py_XDECREF(arguments);
+}
+
+static inline void free_instance(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF((PyObject *)type);
+}
+
+extern PyType_Spec slots_spec, parser_spec;
+PyObject *py_parse_csv(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,115 @@
+/* The hot loops, in plain C. Only module.c and its *_binding.c files know about Python. */
+#ifndef TORCH_TFRECORD_CORE_H
+#define TORCH_TFRECORD_CORE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The C core needs a little-endian machine. The reference back end runs anywhere."
+#endif
+
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)
+static inline int lowest_bit(uint64_t word) { return __builtin_ctzll(word); }
+#else
+#define PREFETCH(address) ((void)0)
+static inline int lowest_bit(uint64_t word) {
+    int bit = 0;
+    while (!(word >> bit & 1)) bit++;
+    return bit;
+}
+#endif
+
+static inline uint32_t load32(const uint8_t *at) {
+    uint32_t word;
+    memcpy(&word, at, 4);
+    return word;
+}
+
+static inline uint64_t load64(const uint8_t *at) {
+    uint64_t word;
+    memcpy(&word, at, 8);
+    return word;
+}
+
+typedef struct {
+    const uint8_t *at, *end;
+} Bytes;
+
+static inline size_t size_of(Bytes bytes) { return (size_t)(bytes.end - bytes.at); }
+
+/* One row of a record table: see records.py. */
+typedef struct {
+    int64_t start, length, offset, shard, number, damage;
+} Row;
+
+typedef struct {
+    int64_t start, length;
+} Span;
+
+static inline Bytes record_of(const uint8_t *data, const Row *row) {
+    return (Bytes){data + row->start, data + row->start + row->length};
+}
+
+/* Why a call stopped. native/codes.py holds the same numbers. */
+typedef enum {
+    FINE,
+    BAD_HEADER,
+    BAD_PAYLOAD,
+    TOO_LARGE,
+    BAD_QUOTE,
+    MALFORMED,
+    FOREIGN,
+    WRONG_KIND,
+    UNKNOWN_KEY,
+    FIELD_COUNT,
+} Status;
+
+/* crc32c.c */
+void crc32c_init(void);
+uint32_t crc32c(const uint8_t *data, size_t size);
+uint32_t crc32c_portable(const uint8_t *data, size_t size);
+
+/* framing.c: each fills up to `room` rows, and stops before the first record that is bad or incomplete. */
+typedef struct {
+    size_t count, used;
+    Status status;
+} Split;
+
+Split split_tfrecords(Bytes data, Row *rows, size_t room, size_t limit, bool check);
+Split split_lines(Bytes data, Row *rows, size_t room, size_t limit, bool final);
+Split split_csv(Bytes data, Row *rows, size_t room, size_t limit, bool final, uint8_t delimiter, bool keep_bare);
+ptrdiff_t find_header(Bytes data);
+
+/* slots.c */
+typedef struct {
+    uint8_t *data;
+    Row row; /* `start` holds the capacity of `data` */
+} Slot;
+
+typedef struct {
+    Slot *slots;
+    size_t count, room, bytes;
+} Slots;
+
+typedef struct {
+    uint8_t *data;
+    size_t used, room;
+    Row *rows;
+} Tray;
+
+bool slots_store(Slots *slots, size_t place, const uint8_t *data, const Row *row);
+ptrdiff_t slots_exchange(Slots *slots, const uint8_t *data, const Row *rows, const int64_t *picks, size_t count,
+                         Tray *tray);
+void slots_free(Slots *slots);
+
+/* copies.c */
+void pad_rows(const uint8_t *items, const int64_t *lengths, size_t count, size_t item_bytes, size_t row_bytes,
+              uint8_t *out);
+void to_planes(const uint8_t *pixels, size_t count, size_t channels, uint8_t *out);
+
+#endif

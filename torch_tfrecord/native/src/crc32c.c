@@ -1,0 +1,100 @@
+/* CRC-32C by the CPU's instruction where it has one, and by tables elsewhere. */
+#include "core.h"
+
+#define POLYNOMIAL 0x82f63b78u
+
+#if defined(__GNUC__) && defined(__x86_64__)
+#include <nmmintrin.h>
+#define HARDWARE __attribute__((target("sse4.2")))
+#define STEP8(crc, word) _mm_crc32_u64(crc, word)
+#define STEP1(crc, byte) _mm_crc32_u8((uint32_t)(crc), byte)
+#define HAS_INSTRUCTION() __builtin_cpu_supports("sse4.2")
+#elif defined(__GNUC__) && defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
+#ifdef __clang__
+#define HARDWARE __attribute__((target("crc")))
+#define STEP8(crc, word) __builtin_arm_crc32cd((uint32_t)(crc), word)
+#define STEP1(crc, byte) __builtin_arm_crc32cb((uint32_t)(crc), byte)
+#else
+#include <arm_acle.h>
+#define HARDWARE __attribute__((target("+crc")))
+#define STEP8(crc, word) __crc32cd((uint32_t)(crc), word)
+#define STEP1(crc, byte) __crc32cb((uint32_t)(crc), byte)
+#endif
+#ifdef __APPLE__
+#define HAS_INSTRUCTION() true
+#else
+#include <sys/auxv.h>
+#define HAS_INSTRUCTION() (getauxval(AT_HWCAP) & HWCAP_CRC32)
+#endif
+#endif
+
+/* by_byte[k][b] is the CRC register after byte b and k zero bytes. */
+static uint32_t by_byte[8][256];
+
+static inline uint32_t table_step(uint32_t crc, uint8_t byte) { return by_byte[0][(crc ^ byte) & 0xff] ^ crc >> 8; }
+
+uint32_t crc32c_portable(const uint8_t *data, size_t size) {
+    uint32_t crc = ~0u;
+    for (; size >= 8; data += 8, size -= 8) {
+        uint64_t word = load64(data) ^ crc;
+        crc = 0;
+        for (int k = 0; k < 8; k++) crc ^= by_byte[7 - k][word >> 8 * k & 0xff];
+    }
+    while (size--) crc = table_step(crc, *data++);
+    return ~crc;
+}
+
+#ifdef HARDWARE
+/* The instruction takes three cycles but can start every cycle, so three lanes run side by side. A CRC is
+   linear: a lane joins the next by being advanced over LANE zero bytes, which is four table look-ups. */
+#define LANE 256
+static uint32_t over_lane[4][256];
+static bool use_hardware;
+
+static inline uint32_t advance(uint64_t crc) {
+    return over_lane[0][crc & 0xff] ^ over_lane[1][crc >> 8 & 0xff] ^ over_lane[2][crc >> 16 & 0xff] ^
+           over_lane[3][crc >> 24 & 0xff];
+}
+
+HARDWARE static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
+    uint64_t crc = ~0u;
+    for (; size >= 3 * LANE; data += 3 * LANE, size -= 3 * LANE) {
+        uint64_t first = 0, second = 0, third = 0;
+        for (int i = 0; i < LANE; i += 8) {
+            first = STEP8(first, load64(data + i));
+            second = STEP8(second, load64(data + LANE + i));
+            third = STEP8(third, load64(data + 2 * LANE + i));
+        }
+        crc = advance(advance(advance(crc) ^ first) ^ second) ^ third;
+    }
+    for (; size >= 8; data += 8, size -= 8) crc = STEP8(crc, load64(data));
+    while (size--) crc = STEP1(crc, *data++);
+    return ~(uint32_t)crc;
+}
+#endif
+
+uint32_t crc32c(const uint8_t *data, size_t size) {
+#ifdef HARDWARE
+    if (use_hardware) return crc32c_hardware(data, size);
+#endif
+    return crc32c_portable(data, size);
+}
+
+void crc32c_init(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t crc = byte;
+        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? POLYNOMIAL : 0);
+        by_byte[0][byte] = crc;
+    }
+    for (int k = 1; k < 8; k++)
+        for (int byte = 0; byte < 256; byte++) by_byte[k][byte] = table_step(by_byte[k - 1][byte], 0);
+#ifdef HARDWARE
+    for (int k = 0; k < 4; k++)
+        for (uint32_t byte = 0; byte < 256; byte++) {
+            uint32_t crc = byte << 8 * k;
+            for (int i = 0; i < LANE; i++) crc = table_step(crc, 0);
+            over_lane[k][byte] = crc;
+        }
+    use_hardware = HAS_INSTRUCTION();
+#endif
+}

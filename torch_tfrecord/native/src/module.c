@@ -1,0 +1,137 @@
+/* The module, and the bindings of the functions that keep no state. _core.pyi documents them. */
+#include "binding.h"
+
+static PyObject *checksum(PyObject *args, uint32_t (*function)(const uint8_t *, size_t)) {
+    Py_buffer data;
+    uint32_t crc;
+    if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
+    WITHOUT_GIL(data.len / 16, crc = function(data.buf, (size_t)data.len));
+    RELEASE(&data);
+    return PyLong_FromUnsignedLong(crc);
+}
+
+static PyObject *py_crc32c(PyObject *module, PyObject *args) { return checksum(args, crc32c); }
+static PyObject *py_crc32c_portable(PyObject *module, PyObject *args) { return checksum(args, crc32c_portable); }
+
+static PyObject *finish_split(Split split, Py_buffer *data, Py_buffer *table) {
+    RELEASE(data, table);
+    return Py_BuildValue("nni", (Py_ssize_t)split.count, (Py_ssize_t)split.used, (int)split.status);
+}
+
+static PyObject *split_with(PyObject *args, Split (*function)(Bytes, Row *, size_t, size_t, bool)) {
+    Py_buffer data, table;
+    Py_ssize_t limit;
+    int flag;
+    Split split;
+    if (!PyArg_ParseTuple(args, "y*w*np", &data, &table, &limit, &flag)) return NULL;
+    WITHOUT_GIL(data.len, split = function(bytes_in(&data), table.buf, COUNT(table, Row), (size_t)limit, flag));
+    return finish_split(split, &data, &table);
+}
+
+static PyObject *py_split_tfrecords(PyObject *module, PyObject *args) { return split_with(args, split_tfrecords); }
+static PyObject *py_split_lines(PyObject *module, PyObject *args) { return split_with(args, split_lines); }
+
+static PyObject *py_split_csv(PyObject *module, PyObject *args) {
+    Py_buffer data, table;
+    Py_ssize_t limit;
+    int final, keep_bare;
+    unsigned char delimiter;
+    Split split;
+    if (!PyArg_ParseTuple(args, "y*w*npbp", &data, &table, &limit, &final, &delimiter, &keep_bare)) return NULL;
+    WITHOUT_GIL(data.len, split = split_csv(bytes_in(&data), table.buf, COUNT(table, Row), (size_t)limit, final,
+                                            delimiter, keep_bare));
+    return finish_split(split, &data, &table);
+}
+
+static PyObject *py_find_header(PyObject *module, PyObject *args) {
+    Py_buffer data;
+    ptrdiff_t found;
+    if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
+    WITHOUT_GIL(data.len, found = find_header(bytes_in(&data)));
+    RELEASE(&data);
+    return PyLong_FromSsize_t(found);
+}
+
+static PyObject *py_slices(PyObject *module, PyObject *args) {
+    Py_buffer data, table;
+    if (!PyArg_ParseTuple(args, "y*y*", &data, &table)) return NULL;
+    const Span *spans = table.buf;
+    PyObject *list = spans_fit(&data, &table, sizeof(Span)) ? PyList_New((Py_ssize_t)COUNT(table, Span)) : NULL;
+    for (size_t i = 0; list && i < COUNT(table, Span); i++) {
+        const uint8_t *start = bytes_in(&data).at + spans[i].start;
+        PyObject *item = PyBytes_FromStringAndSize((const char *)start, spans[i].length);
+        if (item)
+            PyList_SetItem(list, (Py_ssize_t)i, item);
+        else
+            Py_CLEAR(list);
+    }
+    RELEASE(&data, &table);
+    return list;
+}
+
+static void gather(const uint8_t *data, const Span *spans, size_t count, uint8_t *out) {
+    for (size_t i = 0; i < count; out += spans[i++].length) memcpy(out, data + spans[i].start, (size_t)spans[i].length);
+}
+
+static PyObject *py_gather(PyObject *module, PyObject *args) {
+    Py_buffer data, table, out;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &data, &table, &out)) return NULL;
+    const Span *spans = table.buf;
+    bool fine = spans_fit(&data, &table, sizeof(Span));
+    int64_t left = out.len;
+    for (size_t i = 0; fine && left >= 0 && i < COUNT(table, Span); i++) left -= spans[i].length;
+    fine = fine && require(left == 0, "the spans do not fill the output");
+    if (fine && out.len) WITHOUT_GIL(out.len / 16, gather(data.buf, spans, COUNT(table, Span), out.buf));
+    RELEASE(&data, &table, &out);
+    return fine ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_pad_rows(PyObject *module, PyObject *args) {
+    Py_buffer items, table, out;
+    Py_ssize_t item_bytes;
+    if (!PyArg_ParseTuple(args, "y*y*nw*", &items, &table, &item_bytes, &out)) return NULL;
+    const int64_t *lengths = table.buf;
+    size_t count = COUNT(table, int64_t);
+    int64_t row_bytes = count ? out.len / (int64_t)count : 0, left = items.len;
+    bool fine = item_bytes > 0;
+    for (size_t i = 0; fine && i < count; i++)
+        fine = lengths[i] >= 0 && lengths[i] <= row_bytes / item_bytes && (left -= lengths[i] * item_bytes) >= 0;
+    if (require(fine, "the rows do not fit"))
+        WITHOUT_GIL(out.len / 16,
+                    pad_rows(bytes_in(&items).at, lengths, count, (size_t)item_bytes, (size_t)row_bytes, out.buf));
+    RELEASE(&items, &table, &out);
+    return fine ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_to_planes(PyObject *module, PyObject *args) {
+    Py_buffer pixels, out;
+    Py_ssize_t channels;
+    if (!PyArg_ParseTuple(args, "y*nw*", &pixels, &channels, &out)) return NULL;
+    bool fine = require(channels > 0 && pixels.len == out.len, "the image does not fit");
+    if (fine) WITHOUT_GIL(out.len / 16, to_planes(pixels.buf, (size_t)(out.len / channels), (size_t)channels, out.buf));
+    RELEASE(&pixels, &out);
+    return fine ? Py_NewRef(Py_None) : NULL;
+}
+
+#define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
+static PyMethodDef functions[] = {
+    FUNCTION(crc32c),    FUNCTION(crc32c_portable), FUNCTION(split_tfrecords), FUNCTION(split_lines),
+    FUNCTION(split_csv), FUNCTION(find_header),     FUNCTION(slices),          FUNCTION(gather),
+    FUNCTION(pad_rows),  FUNCTION(to_planes),       FUNCTION(parse_csv),       {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = functions};
+
+static bool add_type(PyObject *module, PyType_Spec *spec) {
+    PyObject *type = PyType_FromSpec(spec);
+    bool added = type && PyModule_AddType(module, (PyTypeObject *)type) == 0;
+    Py_XDECREF(type);
+    return added;
+}
+
+PyMODINIT_FUNC PyInit__core(void) {
+    crc32c_init();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !(add_type(module, &slots_spec) && add_type(module, &parser_spec))) Py_CLEAR(module);
+    return module;
+}
