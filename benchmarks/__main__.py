@@ -1,0 +1,52 @@
+"""Measure torch_tfrecord beside its peers. The table goes to stdout and progress to stderr."""
+
+from __future__ import annotations
+
+import argparse
+
+from benchmarks import report
+from benchmarks.comparing import Method, add_method_options, compare, log
+from benchmarks.contenders import CONTENDERS
+from benchmarks.processes import Hosts
+from benchmarks.workloads import DATA, WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog=f"The data is written once, to {DATA}. Set TORCH_TFRECORD_BENCH_DATA to keep it elsewhere.",
+    )
+    parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("-c", "--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add_method_options(parser)
+    parser.add_argument(
+        "--publish", action="store_true", help="retune, and rewrite the table and chart in docs/"
+    )
+    options = parser.parse_args()
+    if options.publish and not report.can_publish():
+        parser.error(f"--publish needs <!-- table --> and <!-- /table --> in {report.PAGE}.")
+
+    contenders = [CONTENDERS[name] for name in options.contenders]
+    # A published figure must not rest on settings that were chosen on a busy machine.
+    method = Method(options.repeats, options.seconds, options.retune or options.publish)
+    results = []
+    try:
+        with Hosts() as hosts:
+            for name in options.workloads:
+                results += compare(hosts, [WORKLOADS[name]], contenders, method)
+    finally:
+        # A failure in one workload should not cost the figures of those before it.
+        if results:
+            print(report.table(results))
+    if not results:
+        parser.error("None of these contenders reads any of these workloads.")
+    if options.publish:
+        report.publish(results)
+    elif any(result.contender.decodes for result in results):
+        report.draw_chart(results, DATA / "speed.png")
+        log(f"The chart is {DATA / 'speed.png'}")
+
+
+if __name__ == "__main__":
+    main()

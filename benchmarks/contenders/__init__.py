@@ -1,0 +1,41 @@
+"""Who is measured. Each module here drives one library, through these functions:
+
+- `choices(workload)`: the settings worth trying, likeliest value first; `None` if it cannot read this.
+- `batches(workload, settings, endless)`: a generator that builds the pipeline and yields one epoch, or many.
+- `size(batch)`: the number of examples.
+- `arrays(batch)`: the batch as NumPy arrays, for the digest. This is never timed, so a peer pays nothing for
+  turning its own tensors into PyTorch's.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+Settings: TypeAlias = dict[str, Any]
+CORES = len(os.sched_getaffinity(0))
+OURS = f"{__name__}.ours"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    title: str
+    module: str
+    settings: Settings = field(default_factory=dict)
+    decodes: bool = True
+
+
+CONTENDERS = {
+    contender.name: contender
+    for contender in [
+        Contender("batch", "torch_tfrecord, batch mode", OURS),
+        Contender("drop-in", "torch_tfrecord, DataLoader batches", OURS, {"batched_by": "DataLoader"}),
+        Contender("workers", "torch_tfrecord, batch mode, 2 workers", OURS, {"threads": 0, "workers": 2}),
+        Contender("tf.data", "tf.data", f"{__name__}.tf_data"),
+        Contender("dali", "DALI on the CPU", f"{__name__}.dali"),
+        Contender("tfrecord", "tfrecord", f"{__name__}.tfrecord_package"),
+        Contender("limit", "Limit: read and checksum only", f"{__name__}.limit", decodes=False),
+    ]
+}

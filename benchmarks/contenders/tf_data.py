@@ -1,0 +1,127 @@
+"""tf.data: shuffle the records, batch them, parse the batches in parallel, and prefetch."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from benchmarks.contenders import CORES, Settings
+from benchmarks.content import Arrays
+from benchmarks.workloads import SHARDS, Workload
+
+Batch = dict[str, tf.Tensor]
+
+
+def choices(workload: Workload) -> dict[str, list[Any]]:
+    # "split" runs a whole pipeline, with a buffer of its own, for each core, as DataLoader workers do.
+    # Autotuning keeps statistics for every record, which can cost more than it gains.
+    settings: dict[str, list[Any]] = {
+        "reading": ["split", "sequential", "interleaved"],
+        "autotune": [False, True],
+        "read_kib": [256, 8192],
+    }
+    if workload.kind == "csv":
+        settings["parser"] = ["decode_csv", "CsvDataset"]
+    elif workload.kind == "tokens":
+        settings["parser"] = ["padded", "ragged"]
+    return settings
+
+
+def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[Batch]:
+    calls = tf.data.AUTOTUNE if settings["autotune"] else CORES
+    read = functools.partial(_read, workload, settings)
+    parse = functools.partial(_parse, workload, settings)
+
+    def pipeline(files: tf.data.Dataset, parsers: int | None) -> tf.data.Dataset:
+        deterministic = False if parsers else None
+        files = files.shuffle(SHARDS)
+        if settings["reading"] == "interleaved":
+            records = files.interleave(
+                read, CORES, block_length=workload.batch_size, num_parallel_calls=calls, deterministic=False
+            )
+        else:
+            records = files.flat_map(read)
+        # One iterator serves all epochs, so the graph is optimised and tuned only once.
+        records = records.shuffle(workload.buffer).repeat(None if endless else 1)
+        if workload.kind == "jpeg":
+            # Decoding takes one image at a time; tf.data fuses this map with the batching after it.
+            decoded = records.map(parse, num_parallel_calls=parsers, deterministic=deterministic)
+            return decoded.batch(workload.batch_size, drop_remainder=True)
+        batched = records.batch(workload.batch_size, drop_remainder=True)
+        return batched.map(parse, num_parallel_calls=parsers, deterministic=deterministic)
+
+    files = tf.data.Dataset.from_tensor_slices(workload.files)
+    if settings["reading"] == "split":
+        ways = min(CORES, SHARDS)
+        dataset = tf.data.Dataset.range(ways).interleave(
+            lambda way: pipeline(files.shard(ways, way), None),
+            ways,
+            num_parallel_calls=ways,
+            deterministic=False,
+        )
+    else:
+        dataset = pipeline(files, calls)
+    options = tf.data.Options()
+    options.autotune.enabled = settings["autotune"]
+    yield from dataset.prefetch(calls).with_options(options)
+
+
+def size(batch: Batch) -> int:
+    return len(batch["label"])
+
+
+def arrays(batch: Batch) -> Arrays:
+    return {name: tensor.numpy() for name, tensor in batch.items()}
+
+
+@tf.autograph.experimental.do_not_convert
+def _read(workload: Workload, settings: Settings, path: tf.Tensor) -> tf.data.Dataset:
+    buffer_size = settings["read_kib"] * 1024
+    if workload.kind == "fixed":
+        return tf.data.FixedLengthRecordDataset(path, 1 + math.prod(workload.shape), buffer_size=buffer_size)
+    if workload.kind != "csv":
+        return tf.data.TFRecordDataset(path, "GZIP" if workload.gzip else "", buffer_size=buffer_size)
+    if settings["parser"] == "CsvDataset":
+        return tf.data.experimental.CsvDataset(
+            path, _required(workload), buffer_size=buffer_size, header=True
+        )
+    return tf.data.TextLineDataset(path, buffer_size=buffer_size).skip(1)
+
+
+@tf.autograph.experimental.do_not_convert
+def _parse(workload: Workload, settings: Settings, *fields: tf.Tensor) -> Batch:
+    records = fields[0]
+    if workload.kind == "csv":
+        columns = (
+            fields if settings["parser"] == "CsvDataset" else tf.io.decode_csv(records, _required(workload))
+        )
+        return dict(zip(workload.columns, columns, strict=True))
+    if workload.kind == "fixed":
+        rows = tf.io.decode_raw(records, tf.uint8)
+        return {
+            "label": tf.cast(rows[:, 0], tf.int64),
+            "image": tf.reshape(rows[:, 1:], (-1, *workload.shape)),
+        }
+    features = {name: tf.io.FixedLenFeature((), dtype) for name, dtype in workload.columns.items()}
+    if workload.shape:
+        features["image"] = tf.io.FixedLenFeature((), tf.string)
+    if workload.kind == "jpeg":
+        sample = tf.io.parse_single_example(records, features)
+        return sample | {"image": tf.io.decode_jpeg(sample["image"], channels=3)}
+    if workload.kind == "tokens" and settings["parser"] == "ragged":
+        batch = tf.io.parse_example(records, features | {"tokens": tf.io.RaggedFeature(tf.int64)})
+        return batch | {"tokens": batch["tokens"].to_tensor()}
+    if workload.kind == "tokens":
+        features["tokens"] = tf.io.FixedLenSequenceFeature((), tf.int64, allow_missing=True)
+    batch = tf.io.parse_example(records, features)
+    if workload.kind == "raw":
+        batch["image"] = tf.reshape(tf.io.decode_raw(batch["image"], tf.uint8), (-1, *workload.shape))
+    return batch
+
+
+def _required(workload: Workload) -> list[tf.Tensor]:
+    return [tf.constant([], dtype) for dtype in workload.columns.values()]

@@ -1,0 +1,54 @@
+"""Synthetic values that cost as much to inflate, decode and parse as real ones."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.workloads import Workload
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+VOCABULARY = 32_000
+CANVAS = 2048
+
+
+def generate(workload: Workload, start: int, count: int) -> Arrays:
+    """The records from `start` on, as columns. Tokens are padded with 0, which is no token."""
+    draw = np.random.default_rng(start)
+    arrays: Arrays = {}
+    for number, (name, dtype) in enumerate(workload.stored_columns.items()):
+        if dtype == "float32":
+            arrays[name] = draw.lognormal(1, 1.5, count).round(3).astype(dtype)
+        else:
+            # Categories of many cardinalities, so varints take from one to four bytes.
+            arrays[name] = draw.integers(0, 10 ** (1 + number % 7), count)
+    # JPEG decoders differ in their pixels, so there the label is what tells records apart.
+    arrays["label"] = start + np.arange(count) if workload.kind == "jpeg" else draw.integers(0, 10, count)
+    if workload.kind == "tokens":
+        zipf = 1 / np.arange(3, VOCABULARY + 2)
+        tokens = 1 + draw.choice(len(zipf), (count, 512), p=zipf / zipf.sum())
+        arrays["tokens"] = tokens * (np.arange(512) < draw.integers(32, 513, (count, 1)))
+    elif len(workload.shape) == 3:
+        arrays["image"] = np.stack([_photo(draw, workload.shape[-1]) for _ in range(count)])
+    elif workload.shape:
+        arrays["image"] = draw.integers(0, 256, (count, *workload.shape), np.uint8)
+    return arrays
+
+
+def _photo(draw: np.random.Generator, side: int) -> NDArray[np.uint8]:
+    top, left = draw.integers(0, CANVAS - side, 2)
+    crop = _canvas()[:, top : top + side, left : left + side]
+    contrast, tint = draw.uniform(25, 75), draw.normal(120, 25) + draw.normal(0, 12, (3, 1, 1))
+    return ((crop - crop.mean()) * (contrast / crop.std()) + tint).clip(0, 255).astype(np.uint8)
+
+
+@functools.cache
+def _canvas() -> NDArray[np.float32]:
+    """Noise with the spectrum of photographs: amplitude falls with frequency, and colour varies little."""
+    frequency = np.hypot(np.fft.fftfreq(CANVAS)[:, None], np.fft.rfftfreq(CANVAS))
+    noise = np.fft.rfft2(np.random.default_rng(0).standard_normal((4, CANVAS, CANVAS)))
+    fields = np.fft.irfft2(noise / np.maximum(frequency, 1 / 256) ** 1.3)
+    return (fields[0] + 0.25 * fields[1:]).astype(np.float32)

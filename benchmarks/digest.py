@@ -1,0 +1,60 @@
+"""Proof that a contender delivered the records that were written, in whatever order."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.content import Arrays
+from benchmarks.workloads import Workload
+
+# In grey levels. Decoders round differently, and the fast inverse DCT darkens blue by about two.
+MEAN_TOLERANCE = 3.0
+
+
+@dataclass
+class Digest:
+    """A count and a sum of one hash a record. Of a JPEG, the hash covers the label and the shape."""
+
+    records: int = 0
+    total: int = 0
+    channel_means: dict[str, list[float]] = field(default_factory=dict)
+
+    def add(self, workload: Workload, batch: Arrays) -> None:
+        count = len(batch["label"])
+        parts = [batch[name].astype(dtype, casting="equiv") for name, dtype in workload.columns.items()]
+        if workload.kind == "jpeg":
+            images = batch["image"] if batch["image"].shape[1] == 3 else batch["image"].transpose(0, 3, 1, 2)
+            parts.append(np.tile(images.shape[1:], (count, 1)))
+            # A quarter of the rows is enough, and the top half alone shows a flipped image too.
+            means = images[:, :, : images.shape[2] // 2 : 2].mean(axis=(2, 3))
+            self.channel_means.update(zip(map(str, batch["label"].ravel()), means.tolist(), strict=True))
+        elif workload.shape:
+            parts.append(batch["image"])
+        elif workload.kind == "tokens":
+            parts.append(np.pad(batch["tokens"], [(0, 0), (0, 512 - batch["tokens"].shape[1])]))
+        rows = np.hstack([np.ascontiguousarray(part).reshape(count, -1).view(np.uint8) for part in parts])
+        self.records += count
+        self.total += sum(int.from_bytes(hashlib.sha256(row).digest()[:8]) for row in rows)
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+    def check(self, workload: Workload, contender: str) -> None:
+        """Raise unless this matches what was written."""
+        written = Digest(**json.loads(workload.digest_file.read_text()))
+        where = f"{contender} on {workload.name}"
+        if self.records != written.records:
+            raise RuntimeError(f"{where}: expected {written.records} records, found {self.records}.")
+        if self.total != written.total:
+            raise RuntimeError(f"{where}: the records differ from those that were written.")
+        for label, expected in written.channel_means.items():
+            found = self.channel_means[label]
+            if not np.allclose(found, expected, rtol=0, atol=MEAN_TOLERANCE):
+                raise RuntimeError(
+                    f"{where}, image {label}: expected channel means {expected}, found {found}."
+                )

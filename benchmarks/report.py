@@ -1,0 +1,110 @@
+"""The table, the chart, and their place in the docs."""
+
+from __future__ import annotations
+
+import platform
+import re
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks.comparing import Result, describe
+from benchmarks.contenders import CONTENDERS, CORES
+from benchmarks.workloads import REPOSITORY
+
+PAGE = REPOSITORY / "docs" / "performance.md"
+CHART = REPOSITORY / "docs" / "speed.png"
+MARKED = re.compile(r"(?<=<!-- table -->).*?(?=<!-- /table -->)", re.DOTALL)
+PACKAGES = ["torch", "tensorflow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfrecord"]
+COLOURS = {
+    "batch": "#0b4f9e",
+    "drop-in": "#3f8fd9",
+    "workers": "#9cc7ee",
+    "tf.data": "#e8862a",
+    "dali": "#6aa32b",
+    "tfrecord": "#8c8c8c",
+}
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def table(results: list[Result]) -> str:
+    header = ["Workload", "Reader", "Examples a second", "Spread", "To tf.data", "CPU µs an example"]
+    header += ["Peak MB (over imports)", "First batch, ms", "Settings"]
+    rows = []
+    for number, result in enumerate(results):
+        rate, rates = result.median("rate"), [timing.rate for timing in result.timings]
+        baseline, memory = _baseline(results, result), result.memory
+        first_of_workload = number == 0 or results[number - 1].workload != result.workload
+        rows.append(
+            [
+                f"**{result.workload.title}**" if first_of_workload else "",
+                result.contender.title,
+                f"{float(f'{rate:.3g}'):,.0f}",
+                f"{(max(rates) - min(rates)) / rate:.0%}" if len(rates) > 1 else "",
+                f"{rate / baseline:.2f}x" if baseline else "",
+                f"{result.median('cpu') * 1e6:.2f}",
+                f"{memory.peak / 1e6:,.0f} (+{memory.growth / 1e6:,.0f})" if memory else "",
+                f"{result.median('first_batch') * 1e3:,.0f}" if result.contender.decodes else "",
+                describe(result.settings),
+            ]
+        )
+    method = f"Medians of {len(results[0].timings)}; the spread is the range of the rates over their median."
+    return f"{markdown(header, rows)}\n\n{method}\n{_machine()}"
+
+
+def draw_chart(results: list[Result], path: Path) -> None:
+    """A panel for each workload, on its own scale. The limit would flatten the bars, so it is left out."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    shown = [result for result in results if result.contender.decodes]
+    workloads = list(dict.fromkeys(result.workload for result in shown))
+    names = list(dict.fromkeys(result.contender.name for result in shown))
+    # One cell more than there are workloads, for the legend.
+    rows = len(workloads) // 2 + 1
+    figure = Figure(figsize=(10, 0.4 + 1.6 * rows), layout="constrained")
+    figure.suptitle(f"Examples a second on {CORES} cores, and the ratio to tf.data")
+    panels = figure.subplots(rows, 2).ravel()
+    for panel in panels:
+        panel.set_axis_off()
+    for panel, workload in zip(panels, workloads, strict=False):
+        group = [result for result in shown if result.workload == workload]
+        rates, baseline = [result.median("rate") for result in group], _baseline(results, group[0])
+        bars = panel.barh(
+            range(len(group)), rates, color=[COLOURS[result.contender.name] for result in group]
+        )
+        labels = [
+            f"{float(f'{r:.3g}'):,.0f}" + (f"  ({r / baseline:.1f}x)" if baseline else "") for r in rates
+        ]
+        panel.bar_label(bars, labels, padding=4, fontsize=9)
+        panel.set(xlim=(0, 1.4 * max(rates)), ylim=(len(names) - 0.4, -0.6))
+        panel.set_title(workload.title, loc="left", fontsize=10, fontweight="bold")
+    keys = [Patch(color=COLOURS[name], label=CONTENDERS[name].title) for name in names]
+    panels[len(workloads)].legend(handles=keys, loc="center left", frameon=False, fontsize=9)
+    figure.savefig(path, dpi=130)
+
+
+def can_publish() -> bool:
+    return PAGE.exists() and MARKED.search(PAGE.read_text()) is not None
+
+
+def publish(results: list[Result]) -> None:
+    PAGE.write_text(MARKED.sub(lambda _: f"\n{table(results)}\n", PAGE.read_text(), count=1))
+    draw_chart(results, CHART)
+
+
+def _baseline(results: list[Result], result: Result) -> float | None:
+    peers = (other for other in results if other.workload == result.workload)
+    return next((peer.median("rate") for peer in peers if peer.contender.name == "tf.data"), None)
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
+    processor = model[1] if model else platform.machine()
+    return f"Machine: {CORES} cores of {processor}, Python {platform.python_version()}, {versions}."

@@ -1,0 +1,172 @@
+"""How torch_tfrecord's time and memory change with the size and shape of the data, in batch mode."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from benchmarks import measuring
+from benchmarks.comparing import Method, add_method_options, compare, describe, prepare, tune
+from benchmarks.contenders import CONTENDERS, OURS, Contender, Settings
+from benchmarks.processes import Hosts
+from benchmarks.report import markdown
+from benchmarks.workloads import WORKLOADS, Workload
+
+BATCH_MODE, TF_DATA = CONTENDERS["batch"], CONTENDERS["tf.data"]
+RAW, TABLE = WORKLOADS["raw"], WORKLOADS["table"]
+RAW_TENFOLD = replace(RAW, name="raw-tenfold", title="Ten times the data", records=10 * RAW.records)
+SHUFFLED_KEYS = replace(
+    TABLE, name="shuffled-keys", title="A new key order in each record", shuffle_keys=True
+)
+WIDE = replace(TABLE, name="wide", title="1,000 features", floats=333, ints=666)
+TWO_OF_WIDE = replace(WIDE, name="two-of-wide", title="2 features of 1,000", wanted=("float_7", "label"))
+# Beside its image, a record holds 33 bytes of label, keys and lengths.
+SMALL = Workload("small", "Records of 100 bytes", "raw", 409_600, (67,))
+LARGE = Workload("large", "Records of 50 MB", "raw", 16, (50_000_000,), buffer=4, batch_size=2)
+MANY = Workload("many", "10 million records", "raw", 10_000_384, (8,))
+
+TIME_IMPORT = """
+import time
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+from torch_tfrecord import TFRecordDataset
+print(middle - start, time.perf_counter() - middle)
+"""
+
+
+def memory(hosts: Hosts, method: Method) -> str:
+    """A reader's peak memory, less the records in its buffer."""
+    rows = []
+    for workload, epochs in [(RAW, 1), (RAW, 5), (RAW_TENFOLD, 1)]:
+        prepare(hosts, workload, index=True)
+        runs = [hosts.watch(OURS, _probe, "read_epochs", workload, epochs) for _ in range(method.repeats)]
+        growth = max(used.growth for _, used in runs)
+        buffered = workload.size / workload.records * workload.buffer
+        megabytes = (f"{size / 1e6:.0f}" for size in (growth, buffered, growth - buffered))
+        rows.append([f"{workload.records:,}", str(epochs), *megabytes])
+    return markdown(["Records", "Epochs", "Peak MB over imports", "The buffer's records", "The rest"], rows)
+
+
+def size(hosts: Hosts, method: Method) -> str:
+    """Time an example on ten times the data."""
+    return _against(hosts, method, RAW, RAW_TENFOLD, "an example", lambda workload: 1)
+
+
+def features(hosts: Hosts, method: Method) -> str:
+    """Time a feature with 1,000 features against 40."""
+    return _against(hosts, method, TABLE, WIDE, "a feature", lambda workload: len(workload.columns))
+
+
+def keys(hosts: Hosts, method: Method) -> str:
+    """Time an example when the order of keys changes from record to record."""
+    return _against(hosts, method, TABLE, SHUFFLED_KEYS, "an example", lambda workload: 1)
+
+
+def extremes(hosts: Hosts, method: Method) -> str:
+    """Tiny records, huge records and few features of many, beside tf.data."""
+    rows = []
+    for workload in (SMALL, LARGE, TWO_OF_WIDE):
+        ours, theirs = compare(hosts, [workload], [BATCH_MODE, TF_DATA], method)
+        rows.append((workload.title, ours.median("rate"), theirs.median("rate"), theirs.settings))
+    return _beside_tf_data(rows)
+
+
+def cold(hosts: Hosts, method: Method) -> str:
+    """One epoch from a cold page cache, constructor included, beside tf.data."""
+    # Large, so that tf.data's tracing is a small part of its epoch.
+    workload = RAW_TENFOLD
+    prepare(hosts, workload, index=True)
+
+    def epoch(contender: Contender, settings: Settings) -> float:
+        return hosts.call(contender.module, measuring.time_cold_epoch, contender.module, workload, settings)
+
+    def best(contender: Contender) -> Settings:
+        choices = hosts.call(contender.module, measuring.choices, contender.module, workload)
+        return tune(choices or {}, lambda settings: epoch(contender, settings))
+
+    ours, theirs = best(BATCH_MODE), best(TF_DATA)
+    rates = [(epoch(BATCH_MODE, ours), epoch(TF_DATA, theirs)) for _ in range(method.repeats)]
+    return _beside_tf_data([(f"Cold cache, {workload.size / 1e9:.1f} GB", *_medians(rates), theirs)])
+
+
+def imports(hosts: Hosts, method: Method) -> str:
+    """The time that importing a dataset class adds to importing torch."""
+    outputs = [subprocess.check_output([sys.executable, "-c", TIME_IMPORT]) for _ in range(method.repeats)]
+    seconds = _medians([tuple(map(float, output.split())) for output in outputs])
+    return markdown(
+        ["torch, ms", "torch_tfrecord after it, ms"], [[f"{part * 1e3:,.0f}" for part in seconds]]
+    )
+
+
+def resume(hosts: Hosts, method: Method) -> str:
+    """Resuming early against late in an epoch of 10 million records."""
+    prepare(hosts, MANY, index=True)
+    rows = []
+    for share in (0.1, 0.9):
+        saved = hosts.call(OURS, _probe, "checkpoint", MANY, share)
+        runs = [hosts.call(OURS, _probe, "time_resume", MANY, *saved) for _ in range(method.repeats)]
+        rows.append([f"{share:.0%}", *(f"{part * 1e3:,.0f}" for part in _medians(runs))])
+    return markdown(["Resumed at", "Constructor, ms", "From there to the first batch, ms"], rows)
+
+
+def _against(
+    hosts: Hosts, method: Method, base: Workload, other: Workload, unit: str, units: Callable[[Workload], int]
+) -> str:
+    results = compare(hosts, [base, other], [BATCH_MODE], method)
+    times = [1e9 / result.median("rate") / units(result.workload) for result in results]
+    rows = [
+        [result.workload.title, f"{time:,.1f}", f"{time / times[0]:.2f}x"]
+        for result, time in zip(results, times, strict=True)
+    ]
+    return markdown(["Workload", f"ns {unit}", "To the first"], rows)
+
+
+def _beside_tf_data(rows: list[tuple[Any, ...]]) -> str:
+    return markdown(
+        ["Workload", "Examples a second", "tf.data", "To tf.data", "tf.data's settings"],
+        (
+            [title, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}x", describe(settings)]
+            for title, ours, theirs, settings in rows
+        ),
+    )
+
+
+def _medians(runs: list[tuple[float, ...]]) -> list[float]:
+    return [statistics.median(figures) for figures in zip(*runs, strict=True)]
+
+
+def _probe(name: str, *arguments: Any) -> Any:
+    """By name, because every host loads this module, and the probes would bring torch into tf.data's."""
+    return getattr(importlib.import_module("benchmarks.probes"), name)(*arguments)
+
+
+def main() -> None:
+    studies = {
+        study.__name__: study for study in (memory, size, features, keys, extremes, cold, imports, resume)
+    }
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.scaling",
+        description=__doc__,
+        epilog="studies:\n" + "\n".join(f"  {name:10}{study.__doc__}" for name, study in studies.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("studies", nargs="*", metavar="study", help="all of them if none is named")
+    add_method_options(parser)
+    options = parser.parse_args()
+    if unknown := [name for name in options.studies if name not in studies]:
+        parser.error(f"unknown study {unknown[0]!r}: choose from {', '.join(studies)}.")
+    method = Method(options.repeats, options.seconds, options.retune)
+    with Hosts() as hosts:
+        for name in options.studies or studies:
+            print(f"{studies[name].__doc__}\n\n{studies[name](hosts, method)}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""What is read: each workload's shape, size and place on disk."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+DATA = Path(os.environ.get("TORCH_TFRECORD_BENCH_DATA", REPOSITORY / "build" / "benchmarks"))
+SHARDS = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`records` is a multiple of `SHARDS * batch_size`, so that no contender has a short batch."""
+
+    name: str
+    title: str
+    kind: Literal["raw", "table", "tokens", "fixed", "csv", "jpeg"]
+    records: int
+    shape: tuple[int, ...] = ()
+    floats: int = 0
+    ints: int = 0
+    gzip: bool = False
+    shuffle_keys: bool = False
+    wanted: tuple[str, ...] = ()
+    buffer: int = 10_000
+    batch_size: int = 256
+    threads: int = 0
+
+    @property
+    def stored_columns(self) -> dict[str, str]:
+        """The name and dtype of each scalar feature."""
+        floats = {f"float_{number}": "float32" for number in range(self.floats)}
+        return floats | {f"int_{number}": "int64" for number in range(self.ints)} | {"label": "int64"}
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The scalar features that are asked for."""
+        stored = self.stored_columns
+        return {name: stored[name] for name in self.wanted or stored}
+
+    @property
+    def folder(self) -> Path:
+        """Named after what decides the files' contents, so that a changed workload is written anew."""
+        contents = self.records, self.shape, self.floats, self.ints, self.gzip, self.shuffle_keys, self.wanted
+        return DATA / f"{self.kind}-{zlib.crc32(repr(contents).encode()):08x}"
+
+    @property
+    def files(self) -> list[str]:
+        return [str(self.folder / "shards" / f"part-{shard:05}-of-{SHARDS:05}") for shard in range(SHARDS)]
+
+    @property
+    def offset_files(self) -> list[str]:
+        """DALI's indexes. They lie apart from the shards, where no other contender finds them."""
+        return [str(self.folder / "dali" / f"{shard}.txt") for shard in range(SHARDS)]
+
+    @property
+    def digest_file(self) -> Path:
+        """Written last: the workload is complete if this exists."""
+        return self.folder / "digest.json"
+
+    @property
+    def size(self) -> int:
+        return sum(map(os.path.getsize, self.files))
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload("raw", "3,072 raw bytes + label", "raw", 61_440, (3, 32, 32)),
+        Workload("table", "13 floats + 26 ints + label", "table", 40_960, floats=13, ints=26),
+        Workload("tokens", "32 to 512 token ids, padded", "tokens", 61_440),
+        Workload("fixed", "Fixed-length, 3,073 bytes", "fixed", 61_440, (3, 32, 32)),
+        Workload("csv", "CSV, 17 numeric columns", "csv", 204_800, floats=12, ints=4),
+        Workload("gzip", "3,072 raw bytes + label, gzip", "raw", 61_440, (3, 32, 32), gzip=True, threads=2),
+        Workload("jpeg", "256-pixel JPEGs, decoded", "jpeg", 4_096, (3, 256, 256), buffer=1_000, threads=2),
+    ]
+}
