@@ -38,7 +38,7 @@ Columns: TypeAlias = dict[str, Column]
 def ranges(starts: Array, lengths: Array) -> Array:
     """`range(start, start + length)` for each pair, end to end."""
     shifts = starts - (np.cumsum(lengths) - lengths)
-    return np.repeat(shifts, lengths) + np.arange(lengths.sum())
+    return np.asarray(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
 
 
 def take(column: Column, rows: Array) -> Column:

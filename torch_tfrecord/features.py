@@ -14,11 +14,10 @@ import numpy as np
 from torch_tfrecord.dtypes import COMPLEX, FLOATS, INTEGERS, TEXT, Array, cast, dtype_name
 from torch_tfrecord.errors import quote, require_int
 
-_spec = dataclass(frozen=True, repr=False)
 _set = object.__setattr__
 
 
-@_spec
+@dataclass(frozen=True, repr=False)
 class Feature:
     """The base of all specs. `repr` gives the code that builds the spec."""
 
@@ -36,7 +35,7 @@ class Feature:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
-@_spec
+@dataclass(frozen=True, repr=False)
 class Fixed(Feature):
     """The same number of values in every record: `Fixed("float32", (4,))` gives `[B, 4]`.
 
@@ -53,7 +52,7 @@ class Fixed(Feature):
         _set(self, "default", _checked_default(self.default, self.dtype, self.shape))
 
 
-@_spec
+@dataclass(frozen=True, repr=False)
 class VarLen(Feature):
     """Any number of items of `shape`. A batch is padded with `pad` and gains `"<name>_length"`.
 
@@ -78,7 +77,7 @@ class VarLen(Feature):
             require_int("max_len", self.max_len, 1)
 
 
-@_spec
+@dataclass(frozen=True, repr=False)
 class Raw(Feature):
     """An array stored as its bytes: `Raw("uint8", (3, 32, 32))`.
 
@@ -100,7 +99,7 @@ class Raw(Feature):
             raise ValueError(f'byteorder must be "little" or "big", not {self.byteorder!r}.')
 
 
-@_spec
+@dataclass(frozen=True, repr=False)
 class Image(Feature):
     """A JPEG or PNG, decoded to uint8 `[C, H, W]`. `size` is `(height, width)`, or one number for both."""
 
@@ -118,7 +117,7 @@ class Image(Feature):
             _set(self, "size", (size[0], size[-1]))
 
 
-@_spec
+@dataclass(frozen=True, repr=False)
 class Stack(Feature):
     """Scalar features or CSV columns side by side: `Stack(["x", "y"], "float32")` gives `[B, 2]`."""
 
@@ -140,7 +139,7 @@ class Stack(Feature):
         return [(name, Fixed(self.dtype, (), one)) for name, one in zip(self.names, defaults, strict=True)]
 
 
-@_spec
+@dataclass(frozen=True, repr=False)
 class Sequence(Feature):
     """A SequenceExample's feature list, each step read as `feature`. A batch is padded over steps."""
 
@@ -152,7 +151,7 @@ class Sequence(Feature):
             raise ValueError(f"A Sequence holds a Fixed, VarLen, Raw or Image, not {self.feature!r}.")
 
 
-@_spec
+@dataclass(frozen=True, repr=False)
 class Shaped(Feature):
     """What `write_shards` records for arrays whose shapes differ beyond the first axis.
 
@@ -192,7 +191,9 @@ def default_values(default: Any, dtype: str, shape: tuple[int, ...]) -> Array:
         encoded = [item.encode() if isinstance(item, str) else item for item in values.flat]
         if not all(isinstance(item, bytes) for item in encoded):
             raise ValueError("it is not text")
-        values.flat = [item.decode() for item in encoded] if dtype == "str" else np.array(encoded, object)
+        values = np.array([item.decode() for item in encoded] if dtype == "str" else encoded, object).reshape(
+            values.shape
+        )
     elif values.dtype.kind in "biuf":
         values = cast(values, dtype)
     else:

@@ -85,8 +85,7 @@ class Queue(abc.ABC, Generic[T]):
         self._capacity = math.inf if capacity == -1 else capacity
         if not 0 <= operator.index(min_after_dequeue) < self._capacity:
             raise ValueError(
-                f"min_after_dequeue must be at least 0 and below capacity={capacity}, "
-                f"not {min_after_dequeue}."
+                f"min_after_dequeue must be at least 0 and below capacity={capacity}, not {min_after_dequeue}."
             )
         self._min_after_dequeue = min_after_dequeue
         # The lock is re-entrant, so a finalizer or a signal handler may close the queue.
@@ -311,9 +310,7 @@ class Coordinator:
             raise self._failure.error()
         alive = [thread.name for thread in group if thread.is_alive()]
         if alive and not ignore_live_threads:
-            raise RuntimeError(
-                f"Still running {stop_grace_period_secs} s after the stop: {', '.join(alive)}."
-            )
+            raise RuntimeError(f"Still running {stop_grace_period_secs} s after the stop: {', '.join(alive)}.")
 
     def _register(self, queue: Queue[Any], threads: list[threading.Thread]) -> None:
         with self._lock:
@@ -346,9 +343,7 @@ class QueueRunner(Generic[T]):
         if not producers:
             raise RuntimeError("This QueueRunner has been started before. Build a new one.")
         threads = [
-            threading.Thread(
-                target=self._run, args=(producer, coordinator), name=f"QueueRunner-{number}", daemon=True
-            )
+            threading.Thread(target=self._run, args=(producer, coordinator), name=f"QueueRunner-{number}", daemon=True)
             for number, producer in enumerate(producers)
         ]
         coordinator._register(self._queue, threads)

@@ -15,8 +15,11 @@ LENGTH = 1
 OFFSET = 2  # of the record's frame in its uncompressed shard
 SHARD = 3
 NUMBER = 4  # of the record in its shard
-DAMAGE = 5  # not 0 for a hole: the bytes that were lost. A hole's data is the cause, as text.
+DAMAGE = 5  # 0 for a record. A hole has one of the values below, and its data is the cause, as text.
 WIDTH = 6
+
+SHORTFALL = 1  # a record that a count promised
+ONE_RECORD = 2  # anything larger is the size in bytes of a gap that may hide many records
 
 
 class Records(NamedTuple):

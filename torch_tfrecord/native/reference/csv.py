@@ -16,7 +16,11 @@ from torch_tfrecord.records import LENGTH
 
 _WHOLE = re.compile(rb"([+-]?)0*(\d+)")
 _WORD = re.compile(rb"[+-]?(inf|infinity|nan)", re.IGNORECASE)
-_DTYPES: dict[int, Any] = {codes.AS_FLOAT32: np.float32, codes.AS_FLOAT64: np.float64, codes.AS_PROBE: np.float64}
+_DTYPES: dict[int, Any] = {
+    codes.AS_FLOAT32: np.float32,
+    codes.AS_FLOAT64: np.float64,
+    codes.AS_PROBE: np.float64,
+}
 
 
 class _Grammar(NamedTuple):

@@ -52,7 +52,7 @@ def split_lines(data: Any, table: Array, limit: int, final: bool) -> tuple[int, 
     while count < len(table) and used < len(view):
         newline = _NEWLINE.search(view, used)
         stop = newline.start() if newline else len(view)
-        length = stop - used - (view[used:stop][-1:] == b"\r")
+        length = stop - used - (stop > used and view[stop - 1] == ord("\r"))
         if length > limit:
             return count, used, codes.TOO_LARGE
         if not newline and not final:

@@ -1,0 +1,156 @@
+"""From a span of a pass to runs of records in shards."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.order.hashing import derive, hashes, permutation
+from torch_tfrecord.order.mixing import Mixing
+from torch_tfrecord.order.shares import Seat, Span
+
+
+class Run(NamedTuple):
+    """Records `start` to `stop` of a shard. Runs of one lane move forward through one shard."""
+
+    lane: int
+    shard: int
+    start: int
+    stop: int
+    piece_stop: int  # where this lane's reading will pause or end
+    ends_lane: bool
+
+
+class Stripe(NamedTuple):
+    """Every `step`-th record of a shard, from `phase` on."""
+
+    shard: int
+    phase: int
+    step: int
+
+
+class _Pieces(NamedTuple):
+    shards: Array
+    starts: Array
+    sizes: Array
+
+    def take(self, chosen: Array | slice) -> _Pieces:
+        return _Pieces(self.shards[chosen], self.starts[chosen], self.sizes[chosen])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The order of one reader's input, where counts are known. Shard i gives records `starts[i]:stops[i]`.
+
+    `deal_key` decides which records a span holds, and is the same for all readers. `order_key` decides their
+    order within the span. With no keys, records keep their order in the files.
+    """
+
+    starts: Array
+    stops: Array
+    mixing: Mixing
+    deal_key: int | None = None
+    order_key: int = 0
+
+    def runs(self, spans: Iterable[Span], skip: int = 0) -> Iterator[Run]:
+        """The runs of all spans, less their first `skip` records."""
+        for number, span in enumerate(spans):
+            if skip >= span.take:
+                skip -= span.take
+                continue
+            pieces, lanes = self._lanes(self._deal(span), derive(self.order_key, number))
+            size = span.stop - span.start
+            first, last = span.shift + skip, span.shift + span.take
+            yield from self._interleave(pieces, lanes, first, min(last, size))
+            yield from self._interleave(pieces, lanes, max(first - size, 0), last - size)
+            skip = 0
+
+    def _deal(self, span: Span) -> _Pieces:
+        """Cut all shards into blocks, permute them, and keep what falls inside the span."""
+        block = self.mixing.block
+        first = self.starts // block
+        blocks = np.where(self.stops > self.starts, (self.stops - 1) // block + 1 - first, 0)
+        shards = np.repeat(np.arange(len(blocks)), blocks)
+        edges = (np.arange(len(shards)) - (np.cumsum(blocks) - blocks - first)[shards]) * block
+        starts = np.maximum(edges, self.starts[shards])
+        pieces = _Pieces(shards, starts, np.minimum(edges + block, self.stops[shards]) - starts)
+        if self.deal_key is not None:
+            pieces = pieces.take(permutation(derive(self.deal_key, span.deal), len(shards)))
+        ends = np.cumsum(pieces.sizes)
+        inside = slice(np.searchsorted(ends, span.start, "right"), np.searchsorted(ends, span.stop) + 1)
+        pieces, ends = pieces.take(inside), ends[inside]
+        before, after = np.maximum(span.start - (ends - pieces.sizes), 0), np.maximum(ends - span.stop, 0)
+        return _Pieces(pieces.shards, pieces.starts + before, pieces.sizes - before - after)
+
+    def _lanes(self, pieces: _Pieces, key: int) -> tuple[_Pieces, Array]:
+        """Order the pieces. Returns them, and the piece at which each lane starts, then their number."""
+        if self.deal_key is not None:
+            names = pieces.shards if self.mixing.streamed else pieces.shards << 40 | pieces.starts
+            pieces = pieces.take(np.lexsort((pieces.starts, hashes(key, names))))
+        if not self.mixing.streamed:
+            return pieces, np.arange(len(pieces.shards) + 1)
+        return pieces, np.flatnonzero(np.diff(pieces.shards, prepend=-1, append=-1))
+
+    def _interleave(self, pieces: _Pieces, lanes: Array, first: int, last: int) -> Iterator[Run]:
+        """Places `first` to `last` of the order in which groups of lanes are read side by side."""
+        if first >= last:
+            return
+        bounds = np.concatenate([[0], np.cumsum(pieces.sizes)])
+        count = len(lanes) - 1
+        groups = -(-count // self.mixing.lanes)
+        group_lanes = np.arange(groups + 1) * count // groups
+        for group in range(np.searchsorted(bounds[lanes[group_lanes]], first, "right") - 1, groups):
+            own = lanes[group_lanes[group] : group_lanes[group + 1] + 1].tolist()
+            shards, starts, _ = (column[own[0] : own[-1]].tolist() for column in pieces)
+            edges = bounds[own[0] : own[-1] + 1].tolist()
+            lane_edges = [edges[piece - own[0]] for piece in own]
+            if edges[0] >= last:
+                return
+            for lane, low, high in _turns(lane_edges, self.mixing.run, first, last):
+                while low < high:
+                    i = bisect.bisect_right(edges, low) - 1
+                    stop, origin = min(high, edges[i + 1]), starts[i] - edges[i]
+                    ends_lane = stop == lane_edges[lane + 1]
+                    yield Run(lane, shards[i], origin + low, origin + stop, origin + edges[i + 1], ends_lane)
+                    low = stop
+
+
+def _turns(edges: list[int], run: int, first: int, last: int) -> Iterator[tuple[int, int, int]]:
+    """Lanes take turns, in proportion to their sizes so that all end together. Yields lane, start, stop."""
+    sizes = [high - low for low, high in itertools.pairwise(edges)]
+    rounds = -(-max(sizes) // run)
+
+    def before(round_: int) -> int:
+        return edges[0] + sum(size * round_ // rounds for size in sizes)
+
+    start = bisect.bisect_right(range(rounds), first, key=before) - 1 if first > edges[0] else 0
+    place = before(start)
+    for round_ in range(start, rounds):
+        for lane, size in enumerate(sizes):
+            low, high = (edges[lane] + size * round_ // rounds, edges[lane] + size * (round_ + 1) // rounds)
+            yield lane, low + max(first - place, 0), min(high, low + last - place)
+            place += high - low
+            if place >= last:
+                return
+
+
+def stripes(shards: int, seat: Seat, deal_key: int | None, order_key: int) -> list[Stripe]:
+    """A reader's part of one pass where counts are unknown: whole shards, or a stripe of one."""
+    order = np.arange(shards) if deal_key is None else permutation(deal_key, shards)
+    phase, step = 0, 1
+    for place, places in ((seat.rank, seat.world_size), (seat.worker, seat.workers)):
+        if len(order) >= places:
+            order = order[place::places]
+        else:
+            turn, shard = divmod(place, len(order))
+            phase, step = phase + step * turn, step * len(range(shard, places, len(order)))
+            order = order[shard : shard + 1]
+    if deal_key is not None:
+        order = order[np.argsort(hashes(order_key, order))]
+    return [Stripe(shard, phase, step) for shard in order.tolist()]

@@ -1,0 +1,72 @@
+"""The `min_after_dequeue` buffer, as arithmetic.
+
+m records rest in slots. At step t, input m + t arrives and a draw picks one of the m + 1: a resting record,
+whose slot the arrival takes, or (the draw m) the arrival itself. When the input ends, the slots drain in a
+random order.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import require_int
+from torch_tfrecord.order.hashing import BUFFER, DRAIN, derive, draws, permutation
+
+T = TypeVar("T")
+_STEPS_AT_ONCE = 8192
+
+
+class Picks:
+    """The draws of one buffer, computed many steps at a time."""
+
+    def __init__(self, key: int, slots: int) -> None:
+        self._key, self._slots = key, slots
+        self._first, self._ready = 0, np.empty(0, np.int64)
+
+    def at(self, step: int, count: int) -> Array:
+        if not self._first <= step <= self._first + len(self._ready) - count:
+            self._first = step
+            self._ready = draws(self._key, step, step + max(count, _STEPS_AT_ONCE), self._slots + 1)
+        return self._ready[step - self._first : step - self._first + count]
+
+    def drain(self, filled: int) -> Array:
+        return permutation(derive(self._key, DRAIN), filled)
+
+    def residents(self, step: int) -> Array:
+        """The input that rests in each slot before `step`: the one that arrived when it was last picked.
+
+        Scanning back until every slot has been seen takes about m ln m draws, however late `step` is.
+        """
+        m = self._slots
+        inputs = np.arange(m + 1)
+        while step > 0 and (inputs[:m] < m).any():
+            start = max(0, step - max(m, _STEPS_AT_ONCE))
+            np.maximum.at(inputs, draws(self._key, start, step, m + 1), np.arange(start, step) + m)
+            step = start
+        return inputs[:m]
+
+
+def shuffle(iterable: Iterable[T], min_after_dequeue: int, seed: int = 0) -> Iterator[T]:
+    """Yield each item by a uniform pick from a buffer of `min_after_dequeue + 1`, which drains at the end.
+
+    >>> sorted(shuffle(range(5), min_after_dequeue=2))
+    [0, 1, 2, 3, 4]
+    """
+    require_int("min_after_dequeue", min_after_dequeue, 0)
+    return _shuffled(iter(iterable), min_after_dequeue, Picks(derive(BUFFER, seed), min_after_dequeue))
+
+
+def _shuffled(items: Iterator[T], m: int, picks: Picks) -> Iterator[T]:
+    slots = list(itertools.islice(items, m))
+    endless = (pick for step in itertools.count(0, 256) for pick in picks.at(step, 256).tolist())
+    for item, pick in zip(items, endless, strict=False):
+        if pick < m:
+            item, slots[pick] = slots[pick], item
+        yield item
+    for pick in picks.drain(len(slots)).tolist():
+        yield slots[pick]
