@@ -1,0 +1,1 @@
+"""Finding shards, reading their bytes, and knowing how many records they hold."""

@@ -1,0 +1,101 @@
+"""Counting records by reading the shards."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from torch_tfrecord.errors import printable
+from torch_tfrecord.records import OFFSET, Records
+from torch_tfrecord.storage.cursor import Cursor
+from torch_tfrecord.storage.framer import Framer
+from torch_tfrecord.storage.shard import Shard, SparseOffsets
+from torch_tfrecord.storage.streams import Opener
+
+T = TypeVar("T")
+PLAIN_LIMIT = 2 * 2**30
+COMPRESSED_LIMIT = 128 * 2**20
+
+
+def count_records(shards: list[Shard], framer: Callable[[Shard], Framer], opener: Opener, scan: bool | None) -> None:
+    """Scan the shards that lack a count or could have offsets: if `scan` says so, or if they are small.
+
+    The choice rests on the files alone, so all ranks make the same one. Damage is left for reading to report.
+    """
+    lacking = [shard for shard in shards if shard.count is None]
+    unmapped = [s for s in shards if s.count is None or (s.offsets is None and s.compression in (None, "none"))]
+    if scan is None:
+        chosen = unmapped if _is_small(unmapped, opener) else lacking if _is_small(lacking, opener) else []
+    else:
+        chosen = unmapped if scan else []
+
+    def count(shard: Shard, chunks: Iterator[Records]) -> None:
+        offsets = SparseOffsets()
+        for records in chunks:
+            offsets.add(records.table[:, OFFSET])
+        if shard.counted_by and offsets.count != shard.count:
+            claim = f"{printable(shard.counted_by)} gives {printable(shard.path)} {shard.count} records"
+            warnings.warn(f"{claim}, but it holds {offsets.count}. That count is ignored.", stacklevel=2)
+        shard.count, shard.counted_by = offsets.count, None
+        if opener.can_enter(shard):
+            shard.offsets, shard.stride = offsets.offsets(), offsets.stride
+
+    read_in_parallel(chosen, framer, opener, count, "Counting records", check=False)
+
+
+def _is_small(shards: list[Shard], opener: Opener) -> bool:
+    size = sum(shard.size for shard in shards)
+    if size > PLAIN_LIMIT or any(shard.store.remote for shard in shards):
+        return False
+    return size <= COMPRESSED_LIMIT or sum(s.size for s in shards if not opener.can_enter(s)) <= COMPRESSED_LIMIT
+
+
+def read_in_parallel(
+    shards: list[Shard],
+    framer: Callable[[Shard], Framer],
+    opener: Opener,
+    consume: Callable[[Shard, Iterator[Records]], T],
+    label: str,
+    check: bool = True,
+) -> list[T]:
+    """Call `consume` with each shard's records, whatever its index says, in threads. Damage comes as holes."""
+    stopping = threading.Event()
+
+    def chunks(shard: Shard, advance: Callable[[int], object]) -> Iterator[Records]:
+        shown, plain = 0, opener.compression(shard) == "none"
+        with Cursor(shard.uncounted(), framer(shard), opener.for_pass(), tolerant=True) as cursor:
+            for records in cursor.chunks(check):
+                if stopping.is_set():
+                    raise InterruptedError
+                yield records
+                if plain:
+                    advance(cursor.offset - shown)
+                    shown = cursor.offset
+        advance(shard.size - shown)
+
+    if not shards:
+        return []
+    threads = min(len(shards), 16 if shards[0].store.remote else os.cpu_count() or 1, 16)
+    with progress(sum(shard.size for shard in shards), label) as advance, ThreadPoolExecutor(threads) as pool:
+        try:
+            return list(pool.map(lambda shard: consume(shard, chunks(shard, advance)), shards))
+        finally:
+            stopping.set()
+
+
+@contextmanager
+def progress(total: int | None, label: str, unit: str = "B") -> Iterator[Callable[[int], object]]:
+    """A bar that shows on a terminal once the job has taken half a second."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, desc=label, unit=unit, unit_scale=True, delay=0.5, leave=False) as bar:
+        yield bar.update

@@ -1,0 +1,154 @@
+"""A shard's bytes, front to back: fetched, inflated and recoded as needed."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor, wait
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch_tfrecord.storage.compression import HEAD_BYTES, Chunks, detect, inflate
+from torch_tfrecord.storage.framer import Damage
+from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import LocalStore
+
+REQUEST_BYTES = 4 * 2**20
+_LOCAL_CHUNK = 2**18
+
+
+class Stream(Protocol):
+    def readinto(self, buffer: memoryview) -> int:
+        """Fill some of `buffer`. 0 is the end of the shard."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Opener:
+    """Opens the shards of one dataset. Each pass over them uses a copy of its own."""
+
+    recognises: Callable[[bytes], bool] | None = None  # whether a file starts as the plain format does
+    encoding: str | None = None  # to recode from, where it is not UTF-8
+    executor: Executor | None = None  # fetches and inflates ahead
+    stamps: dict[int, tuple[int, int]] = field(default_factory=dict)  # each file as this pass first saw it
+
+    def for_pass(self, executor: Executor | None = None) -> Opener:
+        return Opener(self.recognises, self.encoding, executor)
+
+    def detect(self, shard: Shard) -> str:
+        return detect(shard.head(HEAD_BYTES), self.recognises)
+
+    def compression(self, shard: Shard) -> str:
+        if shard.compression is None:
+            shard.compression = self.detect(shard)
+        return shard.compression
+
+    def can_enter(self, shard: Shard) -> bool:
+        return self.encoding is None and self.compression(shard) == "none"
+
+    def open(self, shard: Shard, start: int = 0, likely_stop: int | None = None) -> Stream:
+        """`start` needs `can_enter`. `likely_stop` only sizes the requests."""
+        if self.can_enter(shard) and not shard.store.remote:
+            return _LocalFile(shard, start, self.stamps)
+        stop = shard.size if likely_stop is None else likely_stop
+        if shard.compression == "none":
+            chunks = self._stored(shard, start, stop)
+        else:
+            chunks = inflate(lambda: self._stored(shard, 0, shard.size), self.compression(shard))
+        if self.encoding:
+            chunks = _recode(chunks, self.encoding)
+        return _ChunkStream(_ahead(chunks, self.executor) if self.executor else chunks)
+
+    def read_head(self, shard: Shard, size: int) -> tuple[bytes, bool]:
+        """Up to `size` plain bytes from the start, and whether they are the whole shard."""
+        buffer, filled = memoryview(bytearray(size)), 0
+        with closing(self.for_pass().open(shard, 0, size)) as stream:
+            try:
+                while filled < size and (count := stream.readinto(buffer[filled:])):
+                    filled += count
+            except Damage:
+                if not filled:
+                    raise
+                return bytes(buffer[:filled]), False
+        return bytes(buffer[:filled]), filled < size
+
+    def _stored(self, shard: Shard, start: int, likely_stop: int) -> Chunks:
+        if not shard.store.remote:
+            with closing(_LocalFile(shard, start, self.stamps)) as file:
+                buffer = memoryview(bytearray(min(_LOCAL_CHUNK, shard.size + 1)))
+                while count := file.readinto(buffer):
+                    yield bytes(buffer[:count])
+            return
+        while start < shard.size:
+            if start == likely_stop:
+                yield b""  # what reads ahead stops here, so it fetches nothing that is not needed
+            stop = min(start + REQUEST_BYTES, shard.size, likely_stop if start < likely_stop else shard.size)
+            chunk = shard.store.read(shard.entry.name, start, stop)
+            start += len(chunk)
+            yield chunk
+
+
+class _LocalFile:
+    """Plain reads, not mmap: a mapped file that is truncated kills the process."""
+
+    def __init__(self, shard: Shard, start: int, stamps: dict[int, tuple[int, int]]) -> None:
+        assert isinstance(shard.store, LocalStore)
+        self._shard, self._stamps = shard, stamps
+        self._file = open(shard.store.locate(shard.entry.name), "rb", buffering=0)  # noqa: SIM115
+        if start:
+            self._file.seek(start)
+
+    def readinto(self, buffer: memoryview) -> int:
+        count = self._file.readinto(buffer) or 0
+        now, size = os.fstat(self._file.fileno()), self._shard.size
+        stamp = now.st_ino, now.st_mtime_ns
+        if now.st_size < size:
+            if not count:
+                raise Damage(f"the file shrank from {size} to {now.st_size} bytes while in use. Restore it.")
+        elif now.st_size > size or self._stamps.setdefault(self._shard.number, stamp) != stamp:
+            raise Damage("the file changed while in use. Make the dataset again once it is written.", fatal=True)
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _ChunkStream:
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks, self._left = chunks, memoryview(b"")
+
+    def readinto(self, buffer: memoryview) -> int:
+        if not self._left:
+            self._left = memoryview(next(filter(None, self._chunks), b""))
+        count = min(len(buffer), len(self._left))
+        buffer[:count] = self._left[:count]
+        self._left = self._left[count:]
+        return count
+
+    def close(self) -> None:
+        self._chunks.close()
+
+
+def _recode(chunks: Chunks, encoding: str) -> Chunks:
+    with closing(chunks):
+        try:
+            for text in codecs.iterdecode(chunks, encoding):
+                yield text.encode()
+        except UnicodeError as error:
+            raise Damage(f"the text is not {encoding} ({error}). Check encoding=.", fatal=True) from None
+
+
+def _ahead(chunks: Chunks, executor: Executor) -> Chunks:
+    """Keeps the next chunk in the making, so that interleaved shards inflate side by side."""
+    with closing(chunks):
+        coming = executor.submit(next, chunks, None)
+        try:
+            while (chunk := coming.result()) is not None:
+                coming = executor.submit(next, chunks, None)
+                yield chunk
+        finally:
+            if not coming.cancel():
+                wait([coming])
