@@ -1,0 +1,1 @@
+"""Splitting bytes into records, and decoding many records into columns."""

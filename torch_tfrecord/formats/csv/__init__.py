@@ -1,0 +1,1 @@
+"""CSV as people save it: finding each file's layout, choosing features, and decoding rows."""

@@ -1,0 +1,79 @@
+"""Choosing a feature for each CSV column."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import DataError
+from torch_tfrecord.features import Fixed
+from torch_tfrecord.native import codes
+
+_FLOAT32_EXACT = 2**24
+# A number with thousands separators, another decimal mark, or digits of another script.
+_NEARLY_NUMBER = re.compile(r"[+\-\u2212]?(\d{1,3}([,.' \xa0\u202f]\d{3})+([.,]\d+)?|\d+([.,\uff0e]\d+)?)")
+_STRAY_WORDS = 3
+
+
+@dataclass
+class Tally:
+    """What the cells of one column have looked like."""
+
+    states: Array = field(default_factory=lambda: np.zeros(codes.CELL_BOOL + 1, np.int64))
+    largest: float = 0.0
+    words: dict[str, bool] = field(default_factory=dict)  # the first few, and whether each is nearly a number
+    first_word: DataError | None = None
+
+    def add(self, values: Array, states: Array) -> None:
+        self.states += np.bincount(states, minlength=len(self.states))
+        self.largest = max(self.largest, float(np.abs(values[np.isfinite(values)]).max(initial=0)))
+
+    def wants_words(self) -> bool:
+        return len(self.words) < 50
+
+    def add_words(self, words: Sequence[str]) -> None:
+        self.words |= {word: bool(_NEARLY_NUMBER.fullmatch(word)) for word in words}
+
+    def is_empty(self) -> bool:
+        return bool(self.states.sum() == self.states[codes.CELL_MISSING])
+
+    def is_spoiled(self) -> bool:
+        """Whether it is numbers but for a stray word or their spelling. To call that text would be to misread."""
+        numbers = self.states[[codes.CELL_FINE, codes.CELL_WHOLE]].sum()
+        stray = numbers >= 3 * self.states[codes.CELL_BAD] and len(self.words) <= _STRAY_WORDS
+        return bool(self.words) and (stray or all(self.words.values()))
+
+    def feature(self) -> Fixed:
+        real, missing, text, _, whole, huge, bools = self.states.tolist()
+        if text or (huge and not real) or (bools and (real or whole)):
+            return Fixed("str", default="")
+        if bools:
+            return Fixed("str", default="") if missing else Fixed("bool")
+        if whole and not (real or missing):
+            return Fixed("int64")
+        if not real and self.largest > 2**53:
+            return Fixed("str", default="")  # identifiers with gaps, which no float can hold
+        return Fixed("float64" if self.largest > _FLOAT32_EXACT else "float32", default=math.nan)
+
+
+def from_record_default(entry: Any) -> Fixed:
+    """An entry of TensorFlow's `record_defaults`: a value, a list of one or none, or a dtype."""
+    if isinstance(entry, type | np.dtype) or type(entry).__name__ == "dtype":
+        return Fixed(entry)
+    values = entry.tolist() if hasattr(entry, "tolist") else entry
+    values = list(values) if isinstance(values, list | tuple) else [values]
+    if len(values) > 1:
+        raise ValueError(f"An entry of record_defaults holds one value or none, not {entry!r}.")
+    default = values[0] if values else None
+    if isinstance(default, str | bytes):
+        return Fixed(type(default), default=default)
+    if hasattr(entry, "dtype"):
+        return Fixed("str" if getattr(entry.dtype, "kind", "") in ("U", "S", "O") else entry.dtype, default=default)
+    # TensorFlow makes a Python int an int32. We keep to int64, which torch's losses and embeddings take.
+    return Fixed("float32" if default is None else type(default), default=default)

@@ -1,0 +1,162 @@
+"""Finding out which features Examples hold."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from torch_tfrecord.errors import BadRow, FeatureError, quote
+from torch_tfrecord.features import Feature, Features, Fixed, Sequence, VarLen
+from torch_tfrecord.native import codes, core
+from torch_tfrecord.records import Records
+
+Key: TypeAlias = tuple[str, bool]  # the name, and whether it is a feature list
+
+
+class NotExample(Exception):
+    pass
+
+
+def encode_name(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def describe(payload: bytes) -> dict[Key, list[tuple[int, int]]]:
+    """The kind and count of each step of each feature in one record. A context feature has one step."""
+    from google.protobuf.message import DecodeError
+
+    from torch_tfrecord.native.reference import example
+
+    try:
+        return {
+            (name.decode(errors="surrogateescape"), in_lists): [
+                (kind, len(values)) for kind, values in example.steps(parts, in_lists)
+            ]
+            for (name, in_lists), parts in example.entries(payload).items()
+        }
+    except (DecodeError, example.NotAnExample):
+        raise NotExample from None
+
+
+def not_example(payload: bytes) -> str:
+    # An Event starts with its wall time: field 1, a double.
+    guess = " It looks like a TensorBoard event." if payload[:1] == b"\x09" else ""
+    return f"the payload is not an Example or SequenceExample.{guess} Pass parse=False to get its bytes."
+
+
+@dataclass
+class Extent:
+    """The fewest and most of something, where there was any."""
+
+    least: int = 0
+    most: int = 0
+    filled: int = 0  # places that had any
+    places: int = 0
+
+    def add(self, counts: int | bytearray, places: int) -> None:
+        values = np.array([counts]) if isinstance(counts, int) else np.frombuffer(counts, np.int64)
+        filled = values[values > 0]
+        if len(filled):
+            self.least = min(self.least or int(filled.min()), int(filled.min()))
+            self.most = max(self.most, int(filled.max()))
+            self.filled += places if isinstance(counts, int) else len(filled)
+        self.places += places
+
+
+@dataclass
+class Seen:
+    kind: int = codes.UNSET
+    lengths: Extent = field(default_factory=Extent)  # values in a record, or steps for a feature list
+    widths: Extent = field(default_factory=Extent)  # values in a step
+
+
+class Survey:
+    """The features of the records seen so far. Only a record with something new leaves the fast parser."""
+
+    def __init__(self) -> None:
+        self.seen: dict[Key, Seen] = {}
+        self.records = 0
+        self._parser: core.Parser | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_parser": None}
+
+    def add(self, records: Records) -> Iterator[BadRow]:
+        """Take in the records, and yield those that are not Examples or that change a feature's type."""
+        start, stop = 0, records.size
+        while start < records.size:
+            wanted = ((encode_name(name), seen.kind, in_lists) for (name, in_lists), seen in self.seen.items())
+            self._parser = self._parser or core.Parser(list(wanted), True)
+            try:
+                outputs = self._parser.parse(records.data, records.table[start:stop])
+            except ValueError as error:
+                if error.args[1]:
+                    stop = start + error.args[1]
+                elif bad := self._learn(records.payload(start), start):
+                    yield bad
+                    start, stop = start + 1, records.size
+                else:
+                    stop = records.size
+                continue
+            for seen, (_, counts, widths) in zip(self.seen.values(), outputs, strict=True):
+                seen.lengths.add(counts, stop - start)
+                if widths:
+                    seen.widths.add(widths, len(widths) // 8)
+            self.records += stop - start
+            start, stop = stop, records.size
+
+    def _learn(self, payload: bytes, row: int) -> BadRow | None:
+        try:
+            held = describe(payload)
+        except NotExample:
+            return BadRow(row, not_example(payload))
+        news = {}
+        for key, steps in held.items():
+            known = self.seen[key].kind if key in self.seen else None
+            kinds = {known or codes.UNSET, *(kind for kind, _ in steps)} - {codes.UNSET}
+            if len(kinds) > 1:
+                names = " and ".join(codes.KIND_NAMES[kind] for kind in sorted(kinds))
+                return Conflict(
+                    row, f"feature {quote(key[0])}: it is stored as both {names}. Pass features= without it."
+                )
+            if (kind := max(kinds, default=codes.UNSET)) != known:
+                news[key] = kind
+        if not news:
+            return BadRow(row, not_example(payload))
+        for key, kind in news.items():
+            self.seen.setdefault(key, Seen()).kind = kind
+        self._parser = None
+        return None
+
+    def features(self) -> Features:
+        """A feature that is ever missing, or whose length varies, is a `VarLen`."""
+        features: Features = {}
+        for (name, in_lists), seen in sorted(self.seen.items()):
+            if name in features:
+                cause = f"feature {quote(name)} is both a context feature and a feature list."
+                raise FeatureError(f"{cause} Pass features= with one of them.")
+            spec = _spec(seen.kind, seen.widths, seen.widths.places) if in_lists else None
+            features[name] = Sequence(spec) if spec else _spec(seen.kind, seen.lengths, self.records)
+        return features
+
+    def changes(self, payload: bytes) -> Features:
+        """The specs that would differ had this record been seen too."""
+        wider, before = copy.deepcopy(self), self.features()
+        if any(wider.add(Records.of([payload]))):
+            return {}
+        return {name: spec for name, spec in wider.features().items() if spec != before.get(name)}
+
+
+class Conflict(BadRow):
+    """A feature changes its type from one record to another."""
+
+
+def _spec(kind: int, extent: Extent, places: int) -> Feature:
+    dtype = codes.KIND_NAMES[kind or codes.BYTES]
+    if not places or extent.filled < places or extent.least < extent.most:
+        return VarLen(dtype)
+    return Fixed(dtype, () if extent.most == 1 else (extent.most,))

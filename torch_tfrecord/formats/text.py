@@ -1,0 +1,78 @@
+"""Lines of text."""
+
+from __future__ import annotations
+
+import codecs
+from dataclasses import dataclass
+
+from torch_tfrecord.columns import Columns
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import require_int
+from torch_tfrecord.features import Fixed
+from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.values import decode_text
+from torch_tfrecord.native import core
+from torch_tfrecord.records import Records
+from torch_tfrecord.storage.cursor import Cursor
+from torch_tfrecord.storage.framer import Damage, Framer, too_large
+from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.streams import Opener
+
+MAX_LINE_BYTES = 2**24
+ENCODING_FIX = 'Pass the file\'s encoding=, such as "cp1252" or "utf-16".'
+
+
+def text_opener(encoding: str) -> Opener:
+    """Text in any other encoding is turned into UTF-8 as it is read."""
+    return Opener(encoding=None if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig") else encoding)
+
+
+def line_end(data: Array, ends: bytes) -> tuple[int, bool]:
+    """For `Framer.resync`: pass over the rest of a line."""
+    text = data.tobytes()
+    found = [place for end in ends if (place := text.find(end)) >= 0]
+    return (min(found) + 1, True) if found else (len(text), False)
+
+
+@dataclass
+class LineFramer(Framer):
+    start: int
+    limit: int
+
+    def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
+        count, used, status = core.split_lines(data, table, self.limit, final)
+        if status and not count:
+            raise too_large(None, self.limit, None)
+        return count, used
+
+    def resync(self, data: Array) -> tuple[int, bool]:
+        return line_end(data, b"\n")
+
+
+class TextCodec(Codec):
+    def __init__(self, shards: list[Shard], skip_header_lines: int, encoding: str, limit: int) -> None:
+        super().__init__(shards, text_opener(encoding))
+        require_int("skip_header_lines", skip_header_lines, 0)
+        self.features = {"line": Fixed("str")}
+        self._skip, self._limit = skip_header_lines, limit
+        self._framers: dict[int, LineFramer] = {}
+
+    def framer(self, shard: Shard) -> Framer:
+        if shard.number not in self._framers:
+            self._framers[shard.number] = self._framer_after_header(shard)
+        return self._framers[shard.number]
+
+    def _framer_after_header(self, shard: Shard) -> LineFramer:
+        try:
+            has_mark = self.opener.read_head(shard, 3)[0] == codecs.BOM_UTF8
+        except Damage:
+            has_mark = False  # reading will report it
+        framer = LineFramer(3 * has_mark, self._limit)
+        if self._skip:
+            with Cursor(shard.uncounted(), framer, self.opener.for_pass(), tolerant=True) as cursor:
+                cursor.seek(self._skip)
+                framer.start = cursor.offset
+        return framer
+
+    def decode(self, records: Records) -> Columns:
+        return {"line": decode_text(core.slices(records.data, records.spans), ENCODING_FIX)}
