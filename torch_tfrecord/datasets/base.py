@@ -1,0 +1,125 @@
+"""The dataset that all others extend."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Self, Unpack
+
+from torch.utils.data import Dataset, IterableDataset
+
+from torch_tfrecord.datasets.clock import Clock
+from torch_tfrecord.datasets.indexed import IndexedView
+from torch_tfrecord.datasets.iterator import Recipe, RecordIterator
+from torch_tfrecord.datasets.surroundings import find_job, find_seat
+from torch_tfrecord.features import Features, padding
+from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.custom import CustomCodec, Format
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
+from torch_tfrecord.order.shares import Seat, share_of
+from torch_tfrecord.pipeline.assignment import epoch_records
+from torch_tfrecord.pipeline.options import OptionArguments, Options
+from torch_tfrecord.pipeline.source import HOW_TO_COUNT, Source
+from torch_tfrecord.storage.patterns import Files, find_shards
+from torch_tfrecord.storage.shard import Shard
+
+
+class RecordDataset(IterableDataset[Any]):
+    """Records in a `Format` of your own, and the base of the other datasets.
+
+    `files` is a path, glob, folder, `name@N`, fsspec URL, or a list of them. Every dataset takes:
+
+    - `min_after_dequeue=0`: shuffle through a buffer of this many records, in each worker of each rank.
+    - `shuffle_files`: permute shards and blocks every epoch. On if `min_after_dequeue` is.
+    - `seed=0`; `num_epochs=1`: passes in one iteration, or None for no end.
+    - `batch_size`, `drop_last`: yield batches. Use `DataLoader(dataset, batch_size=None)`.
+    - `transform`, `batch_transform`, `filter`: functions of a sample, a batch, and a sample.
+    - `threads=0`: read, decode and transform ahead. The order stays the same.
+    - `rank`, `world_size`: from torch.distributed by default.
+    - `remainder="pad"`, `"mask"`, `"drop"` or `"keep"`: for records that do not divide by ranks.
+    - `epoch_size`: records per epoch over all ranks, met by cycling.
+    - `index`, `scan`: index files kept elsewhere; force or forbid counting by a scan.
+    - `compression`: `"gzip"`, `"zlib"` or `"none"`. Told by content by default.
+    - `on_error="raise"` or `"skip"`; `with_keys`: add `"_key"`; `max_record_bytes`; `storage_options`.
+    """
+
+    def __init__(self, files: Files, format: Format, **options: Unpack[OptionArguments]) -> None:
+        chosen = self._check(options)
+        self._adopt(CustomCodec(self._find(files, chosen), format, chosen.limit(MAX_RECORD_BYTES)), chosen)
+
+    def _check(self, options: OptionArguments) -> Options:
+        for name in sorted(options.keys() - OptionArguments.__optional_keys__):
+            known = ", ".join(OptionArguments.__annotations__)
+            raise TypeError(f"{type(self).__name__} has no argument {name!r}. Its options are: {known}.")
+        return Options(**options)
+
+    @staticmethod
+    def _find(files: Files, options: Options) -> list[Shard]:
+        if options.index is not None:
+            raise ValueError("index= is for TFRecord files. To count other records, pass scan=True.")
+        return find_shards(files, options.storage_options, compression=options.compression)
+
+    def _adopt(self, codec: Codec, options: Options) -> None:
+        codec.count(options.scan)
+        self._recipe = Recipe(Source.of(codec), options, padding(codec.features), Clock())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_recipe": self._recipe._replace(parents_job=find_job())}
+
+    def __iter__(self) -> RecordIterator:
+        return RecordIterator(self._recipe)
+
+    def __len__(self) -> int:
+        """This rank's samples, or its batches if `batch_size` is set. `TypeError` where that is not known."""
+        source, options = self._recipe.source, self._recipe.options
+        if options.num_epochs is None:
+            raise TypeError("A dataset with num_epochs=None has no length. For one, pass epoch_size= instead.")
+        if options.filter is not None and not options.epoch_size:
+            raise TypeError("A dataset with filter= has no known length. Pass epoch_size= to give it one.")
+        total = epoch_records(source, options)
+        if total is None:
+            raise TypeError(f"The records are not counted, so there is no length. {HOW_TO_COUNT} Or pass epoch_size=.")
+        seat = find_seat(options, self._recipe.parents_job)
+        samples, size = (
+            share_of(total, Seat(seat.rank, seat.world_size), options.remainder).quota,
+            options.batch_size or 1,
+        )
+        return samples // size if options.drop_last else -(-samples // size)
+
+    @property
+    def features(self) -> Features:
+        """The specs in use, whether given, stored or inferred."""
+        return dict(self._recipe.source.codec.features)
+
+    @property
+    def skipped(self) -> int:
+        """Records that `on_error="skip"` left out in the latest iteration, over this rank's workers."""
+        return self._recipe.clock.skipped
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make iterations from now on epoch `epoch`, exactly. Call it on every rank, before iterating.
+
+        Until it is first called, each iteration takes a new order by itself.
+        """
+        find_seat(self._recipe.options, self._recipe.parents_job)  # Accelerate calls this on every rank
+        self._recipe.clock.set_epoch(epoch)
+
+    def subset(self, start: float, stop: float) -> Self:
+        """The records between two fractions of the way through the files, with the same options.
+
+        `dataset.subset(0, 0.9)` and `dataset.subset(0.9, 1)` are disjoint, and together hold every record.
+        """
+        if not 0 <= start <= stop <= 1:
+            raise ValueError(f"subset takes fractions with 0 <= start <= stop <= 1, not {start} and {stop}.")
+        records, part = self._count("subset()"), copy.copy(self)
+        source = self._recipe.source.part(round(start * records), round(stop * records))
+        part._recipe = self._recipe._replace(source=source, clock=Clock())
+        return part
+
+    def indexed(self) -> Dataset[Any]:
+        """A map-style view of all records, for samplers and global shuffles. It seeks for each record."""
+        return IndexedView(self._recipe, self._count("indexed()"))
+
+    def _count(self, asker: str) -> int:
+        if self._recipe.source.records is None:
+            raise TypeError(f"{asker} needs to know how many records there are. {HOW_TO_COUNT}")
+        return self._recipe.source.records

@@ -1,0 +1,120 @@
+"""A dataset for each built-in format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from torch_tfrecord.datasets.base import RecordDataset
+from torch_tfrecord.formats.csv.codec import CsvCodec
+from torch_tfrecord.formats.csv.layouts import CsvOptions
+from torch_tfrecord.formats.fixed import FixedCodec
+from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec, PayloadCodec, tfrecord_shards
+from torch_tfrecord.pipeline.options import OptionArguments
+from torch_tfrecord.storage.patterns import Files
+from torch_tfrecord.storage.sidecars import read_sidecars
+
+
+class TFRecordDataset(RecordDataset):
+    """Examples or SequenceExamples in TFRecord files. See `RecordDataset` for the options.
+
+        dataset = TFRecordDataset("train-*", {"image": Image(), "label": "int64"}, min_after_dequeue=10_000)
+
+    With no `features`, they come from our index, from TFDS's metadata, or from the records. `parse=False`
+    gives `{"record": bytes}`. `split` picks the split of a TFDS folder.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        features: Mapping[str, Any] | None = None,
+        *,
+        parse: bool = True,
+        split: str | None = None,
+        **options: Unpack[OptionArguments],
+    ) -> None:
+        chosen = self._check(options)
+        if not parse and features is not None:
+            raise ValueError("parse=False gives each payload as it is, so it takes no features.")
+        shards = tfrecord_shards(files, split, chosen.storage_options, chosen.compression)
+        sidecars = read_sidecars(shards, chosen.index, chosen.storage_options)
+        sidecars.warn()
+        limit = chosen.limit(MAX_RECORD_BYTES)
+        codec = (
+            ExampleCodec(shards, features, sidecars, limit, chosen.tolerant) if parse else PayloadCodec(shards, limit)
+        )
+        self._adopt(codec, chosen)
+
+
+class FixedLengthDataset(RecordDataset):
+    """Binary records of one length: `Raw` features laid end to end. See `RecordDataset` for the options.
+
+        dataset = FixedLengthDataset("*.bin", {"label": Raw("uint8", to="int64"), "image": Raw("uint8", (3, 32, 32))})
+
+    `record_bytes` is the features' size by default; bytes after them are passed over. `header_bytes` and
+    `footer_bytes` are per file. Records start `hop_bytes` apart, by default `record_bytes`.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        features: Mapping[str, Any],
+        *,
+        record_bytes: int | None = None,
+        header_bytes: int = 0,
+        footer_bytes: int = 0,
+        hop_bytes: int | None = None,
+        **options: Unpack[OptionArguments],
+    ) -> None:
+        chosen = self._check(options)
+        sizes = record_bytes, header_bytes, footer_bytes, hop_bytes, chosen.limit(MAX_RECORD_BYTES)
+        self._adopt(FixedCodec(self._find(files, chosen), features, *sizes), chosen)
+
+
+class CSVDataset(RecordDataset):
+    """Rows of CSV files. See `RecordDataset` for the options.
+
+        dataset = CSVDataset("iris.csv", {"x": Stack(["length", "width"], "float32"), "species": "str"})
+
+    `features` pick columns by name where the file has a header or `names` is given, and otherwise take them
+    in order. `record_defaults` is TensorFlow's list, with an entry for each column. With neither, each column
+    is a feature. `header`, `delimiter` and `decimal` are found from the file unless given. `skip_rows` counts
+    lines at the top of each file, and `na_values` adds spellings of "missing".
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        features: Mapping[str, Any] | None = None,
+        *,
+        record_defaults: Sequence[Any] | None = None,
+        header: bool | None = None,
+        names: Sequence[str] | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        skip_rows: int = 0,
+        na_values: str | Sequence[str] | None = None,
+        encoding: str = "utf-8",
+        **options: Unpack[OptionArguments],
+    ) -> None:
+        chosen = self._check(options)
+        dialect = CsvOptions(header, names, delimiter, decimal, skip_rows, na_values, encoding)
+        shards, limit = self._find(files, chosen), chosen.limit(MAX_LINE_BYTES)
+        self._adopt(CsvCodec(shards, features, record_defaults, dialect, limit, chosen.tolerant), chosen)
+
+
+class TextLineDataset(RecordDataset):
+    """Each line of text files, without its line end, as `{"line": str}`. See `RecordDataset` for the options."""
+
+    def __init__(
+        self,
+        files: Files,
+        *,
+        skip_header_lines: int = 0,
+        encoding: str = "utf-8",
+        **options: Unpack[OptionArguments],
+    ) -> None:
+        chosen = self._check(options)
+        shards = self._find(files, chosen)
+        self._adopt(TextCodec(shards, skip_header_lines, encoding, chosen.limit(MAX_LINE_BYTES)), chosen)

@@ -1,0 +1,84 @@
+"""The epoch and the count of skipped records, shared between a dataset and its copies in workers."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import require_int
+from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.pipeline.assignment import Epoch
+
+MAX_WORKERS = 512
+_EPOCH, _LAPS, _SKIPPED = range(3)  # rows: the epoch that was set, or -1; then a column for each worker
+_CLOCKS: weakref.WeakSet[Clock] = weakref.WeakSet()
+
+
+class Clock:
+    """Persistent workers see the parent's `set_epoch` only through shared memory, and the counts of workers
+    that are not persistent outlive them only there."""
+
+    def __init__(self) -> None:
+        self._shared = torch.zeros((3, MAX_WORKERS), dtype=torch.int64, device="cpu").share_memory_()
+        self._shared[_EPOCH] = self._epoch_at_start = -1
+        self._owner = self._last_user = os.getpid()
+        _CLOCKS.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._table()
+        return self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._shared.share_memory_()  # a plain pickle or deepcopy gives an unshared copy
+        _CLOCKS.add(self)
+
+    def _table(self) -> Array:
+        """A process that is not a worker, such as a rank that inherited the dataset, keeps its own time."""
+        if self._owner != os.getpid() and not get_worker_info():
+            self._shared, self._owner = self._shared.clone().share_memory_(), os.getpid()
+            self._shared[_EPOCH] = self._epoch_at_start
+        table: Array = self._shared.numpy()
+        return table
+
+    def set_epoch(self, epoch: int) -> None:
+        require_int("epoch", epoch, 0)
+        self._table()[_EPOCH, 0] = self._epoch_at_start = int(epoch)
+
+    def begin(self, seat: Seat) -> Epoch:
+        """The epoch of a new iteration. Until one is set, each reader counts its own laps over the same deal."""
+        if seat.workers > MAX_WORKERS:
+            raise ValueError(f"A DataLoader may have up to {MAX_WORKERS} workers, not {seat.workers}.")
+        table = self._table()
+        # Workers start at different moments. Those just started agree if they go by the parent's epoch as it
+        # was when it started them.
+        epoch = int(table[_EPOCH, 0]) if self._last_user == os.getpid() else self._epoch_at_start
+        lap, self._last_user = int(table[_LAPS, seat.worker]), os.getpid()
+        table[_LAPS, seat.worker] = lap + 1
+        table[_SKIPPED, seat.worker] = table[_SKIPPED, seat.workers :] = 0
+        return Epoch(0, lap) if epoch < 0 else Epoch(epoch, epoch)
+
+    def resume(self, seat: Seat, epoch: Epoch) -> None:
+        self._table()[_LAPS, seat.worker] = epoch.lap + 1
+
+    def publish_skipped(self, seat: Seat, count: int) -> int:
+        self._table()[_SKIPPED, seat.worker] = count
+        return self.skipped
+
+    @property
+    def skipped(self) -> int:
+        return int(self._table()[_SKIPPED].sum())
+
+
+def _before_fork() -> None:
+    for clock in list(_CLOCKS):
+        clock._table()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)

@@ -1,0 +1,141 @@
+"""Samples into a batch. DataLoader's default collation comes here for our samples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from torch_tfrecord import columns
+from torch_tfrecord.datasets.sample import Block, Sample
+from torch_tfrecord.datasets.tensors import Padding, add_lengths, to_batch
+from torch_tfrecord.datasets.transport import for_parent
+from torch_tfrecord.errors import quote_some
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Stack samples as a DataLoader does by default, for use in a `collate_fn` of your own.
+
+    Variable-length features are padded and gain `"<name>_length"`. So are the tensors of plain dicts, where
+    they differ in their first axis alone. Others that differ in shape stay a list.
+    """
+    return for_parent(stack_samples(samples))
+
+
+def stack_samples(samples: Sequence[Any]) -> Any:
+    if not samples:
+        raise ValueError("There are no samples to collate.")
+    first = samples[0]
+    if type(first) not in (Sample, dict):
+        return default_collate(list(samples))
+    if runs := _untouched_runs(samples):
+        parts = [columns.cut_all(block.columns, start, stop) for block, start, stop in runs]
+        return to_batch({name: columns.join([part[name] for part in parts]) for name in parts[0]}, runs[0][0].padding)
+    rows = [sample._open() if type(sample) is Sample else sample for sample in samples]
+    return _by_key(rows, next((sample._padding for sample in samples if type(sample) is Sample), None))
+
+
+def _untouched_runs(samples: Sequence[Any]) -> list[tuple[Block, int, int]] | None:
+    """The samples as a few runs of neighbouring rows, if nobody has looked at any of them."""
+    runs: list[tuple[Block, int, int]] = []
+    try:
+        block, start = samples[0]._block, samples[0]._row
+        row = start
+        for sample in samples:
+            if sample._row != row or sample._block is not block:
+                runs.append((block, start, row))
+                block, start, row = sample._block, sample._row, sample._row
+            row += 1
+    except AttributeError:
+        return None
+    runs.append((block, start, row))
+    first = runs[0][0]
+    alike = first and all(block and block.padding is first.padding for block, _, _ in runs)
+    return runs if alike and len(runs) <= 1 + len(samples) // 4 else None
+
+
+def _by_key(rows: list[Mapping[str, Any]], padding: Padding | None) -> dict[str, Any]:
+    first, batch = rows[0], dict[str, Any]()
+    for row in rows:
+        if row.keys() != first.keys():
+            names = quote_some(sorted(map(str, row.keys() ^ first.keys())))
+            raise ValueError(f"Samples in one batch must have the same keys, but only some have: {names}.")
+    may_vary = padding is None or any(padding.values())
+    for name in first:
+        values = [_as_tensor(row[name]) for row in rows]
+        pads = padding.get(name) if padding else None
+        if pads is None and may_vary and _stackable(values, 1) and not _stackable(values, 0):
+            pads = (0,)
+        if pads and all(isinstance(value, list) or getattr(value, "ndim", 0) for value in values):
+            batch[name], lengths = _padded(values, pads)
+            add_lengths(batch, name, lengths, first)
+        else:
+            batch[name] = _stacked(values)
+    return batch
+
+
+def _as_tensor(value: Any) -> Any:
+    return torch.tensor(np.ascontiguousarray(value).reshape(value.shape)) if _is_numeric_array(value) else value
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+
+
+def _stackable(values: list[Any], axis: int) -> bool:
+    """Whether they are tensors that agree in shape from `axis` on."""
+    if not all(isinstance(value, torch.Tensor) and value.ndim >= axis for value in values):
+        return False
+    return len({value.shape[axis:] for value in values}) == 1
+
+
+def _holds_text(value: Any) -> bool:
+    return isinstance(value, bytes | str) or (isinstance(value, list) and all(map(_holds_text, value)))
+
+
+def _stacked(values: list[Any]) -> Any:
+    if isinstance(values[0], torch.Tensor):
+        return torch.stack(values) if _stackable(values, 0) else values
+    return (
+        values
+        if all(map(_holds_text, values))
+        else stack_samples(values)
+        if type(values[0]) is dict
+        else default_collate(values)
+    )
+
+
+def _padded(rows: list[Any], pads: tuple[Any, ...]) -> tuple[Any, list[torch.Tensor]]:
+    counts = [len(row) for row in rows]
+    lengths = [torch.tensor(counts)]
+    if len(pads) > 1 and any(counts):
+        steps, (widths,) = _padded([step for row in rows for step in row], pads[1:])
+        lengths.append(pad_sequence(list(widths.split(counts)), batch_first=True))
+        edges = np.cumsum([0, *counts]).tolist()
+        rows = [steps[start : start + count] for start, count in zip(edges, counts, strict=False)]
+    elif len(pads) > 1:
+        lengths.append(torch.zeros((len(rows), 0), dtype=torch.int64))
+    rows = [
+        torch.as_tensor(row) if isinstance(row, list) and row and isinstance(row[0], int | float) else row
+        for row in rows
+    ]
+    filled = [row for row in rows if len(row)] or rows[:1]
+    if not _stackable(filled, 1):
+        return [list(row) for row in rows], lengths
+    padded = filled[0].new_full((len(rows), max(counts), *filled[0].shape[1:]), pads[0])
+    for place, row in enumerate(rows):
+        if len(row):
+            padded[place, : len(row)] = row
+    return padded, lengths
+
+
+def _collate_hook(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    return collate(samples)
+
+
+default_collate_fn_map[Sample] = _collate_hook

@@ -1,0 +1,71 @@
+"""What a dataset can find out about where it runs: its rank, its worker, and who is asking."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.pipeline.options import Options
+
+
+class Job(NamedTuple):
+    rank: int
+    world_size: int
+    under_accelerate: bool
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def find_job() -> Job:
+    """From the process group, or from torchrun's variables before there is one."""
+    if dist.is_available() and dist.is_initialized():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    else:
+        return Job(0, 1, False)
+    # Nothing but the call stack tells a dataset that Accelerate has wrapped its loader.
+    modules = (frame.f_globals.get("__name__") for frame in _callers())
+    return Job(rank, world_size, world_size > 1 and "accelerate.data_loader" in modules)
+
+
+def find_seat(options: Options, parents_job: Job | None) -> Seat:
+    """A spawned worker has no process group, so it goes by what its parent found while pickling the dataset."""
+    worker, job = get_worker_info(), find_job()
+    under_accelerate = job.under_accelerate
+    if worker and parents_job:
+        job, under_accelerate = parents_job, under_accelerate or parents_job.under_accelerate
+    rank, world_size = (options.rank or 0, options.world_size) if options.world_size else job[:2]
+    if under_accelerate and world_size > 1:
+        raise ValueError(
+            "Accelerate (which the Hugging Face Trainer uses) splits the batches among the ranks itself. With the "
+            "dataset splitting too, most records would never be seen. Pass rank=0, world_size=1 to the dataset, or "
+            "keep the loader out of accelerator.prepare()."
+        )
+    return Seat(rank, world_size, worker.id, worker.num_workers) if worker else Seat(rank, world_size)
+
+
+def loader_batch_size() -> int:
+    """How many samples the DataLoader that is calling collates at once, or 1 if that cannot be seen.
+
+    Workers that get whole batches make `len(loader)` exact. Otherwise each ends on a short batch, and
+    Lightning, which stops at `len(loader)`, loses the last ones. Torch offers no way to ask.
+    """
+    for frame in _callers():
+        if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__", "").startswith("torch.utils.data"):
+            names = frame.f_locals
+            batching = getattr(names.get("self"), "auto_collation", False)
+            return len(names.get("possibly_batched_index") or [None]) if batching else 1
+    return 1

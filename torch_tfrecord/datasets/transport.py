@@ -1,0 +1,68 @@
+"""Getting a dict of tensors from a worker to its parent in one piece.
+
+Torch sends each storage as shared memory of its own, at about a millisecond and a file descriptor each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+_PIPE_BYTES = 2**18  # up to which the pipe is quicker than shared memory
+_ALIGNMENT = 64
+
+
+class Parcel(dict[str, Any]):
+    """A batch inside a worker. It arrives as a plain dict."""
+
+    def __copy__(self) -> Parcel:
+        return Parcel(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpack, pack(self)
+
+
+def for_parent(batch: Any) -> Any:
+    return Parcel(batch) if type(batch) is dict and get_worker_info() else batch
+
+
+def pack(values: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The arguments of `unpack`: the values that are not plain tensors, where the tensors lie, and their bytes."""
+    others, layout, arrays, size = dict(values), [], [], 0
+    for name, value in values.items():
+        if type(value) is not torch.Tensor:
+            continue
+        try:
+            array = value.numpy()
+        except (TypeError, RuntimeError):  # bfloat16, sparse, on a GPU, or with a gradient
+            others[name] = value.detach().clone().requires_grad_(value.requires_grad)
+            continue
+        others[name] = None
+        layout.append((name, array.shape, array.dtype.str, size))
+        arrays.append(array)
+        size += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+    store: Any = bytearray(size) if size <= _PIPE_BYTES or not get_worker_info() else _shared(size)
+    memory = _memory(store)
+    for (_, shape, dtype, offset), array in zip(layout, arrays, strict=True):
+        np.ndarray(shape, dtype, memory, offset)[...] = array
+    return others, layout, store
+
+
+def unpack(others: dict[str, Any], layout: list[Any], store: Any) -> dict[str, Any]:
+    memory = _memory(store)
+    for name, shape, dtype, offset in layout:
+        others[name] = torch.from_numpy(np.ndarray(shape, dtype, memory, offset))
+    return others
+
+
+def _shared(size: int) -> torch.Tensor:
+    # As default_collate does. share_memory_() would first allocate the bytes and then copy them.
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+
+
+def _memory(store: Any) -> Any:
+    return store.numpy() if isinstance(store, torch.Tensor) else store

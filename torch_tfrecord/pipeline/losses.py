@@ -1,0 +1,61 @@
+"""Keeping account of what `on_error="skip"` skips, and knowing when to give up."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+from torch_tfrecord.errors import CorruptRecordError, DataError
+from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.pipeline.decoding import Decoded
+from torch_tfrecord.records import DAMAGE, ONE_RECORD, SHORTFALL
+
+MAX_WARNINGS = 10
+ENOUGH_TO_JUDGE = 1000  # bad places, before the end of an epoch
+
+
+class Losses:
+    """`publish` takes this reader's count of skipped records, and returns that of its whole rank."""
+
+    def __init__(self, codec: Codec, seen: int, lost: int, publish: Callable[[int], int]) -> None:
+        self._codec, self._publish = codec, publish
+        self._from_start, self._seen, self.lost = not seen, seen, lost
+        self._places = self._gap_bytes = self._bytes = 0
+        self._first: DataError | None = None
+        publish(lost)
+
+    def add(self, decoded: Decoded) -> None:
+        tray = decoded.tray
+        self._seen += tray.size
+        self._bytes += len(tray.data)
+        for bad in decoded.bad:
+            damage = int(tray.table[bad.row, DAMAGE])
+            self.lost += 1
+            self._places += damage != SHORTFALL
+            self._gap_bytes += damage if damage > ONE_RECORD else 0
+            if self._first is None or (damage != SHORTFALL and self._places <= MAX_WARNINGS):
+                error = self._codec.locate(tray, bad)
+                self._first = self._first or error
+                warnings.warn(f"Skipped: {error}", stacklevel=2)
+        if decoded.bad:
+            self._publish(self.lost)
+            if self._places >= ENOUGH_TO_JUDGE and 2 * self._places > self._seen:
+                raise self._give_up(f"{self.lost} of the first {self._seen} records")
+
+    def finish(self, seat: Seat, rank_records: int | None) -> None:
+        """Judge by the whole rank where its records are counted. A few records are too few to judge a part by."""
+        if self._first is None:
+            return
+        lost, seen = (self._publish(self.lost), rank_records) if rank_records else (self.lost, self._seen)
+        sees_all = seat.world_size == 1 if rank_records else seat.readers == 1
+        if 2 * lost > seen and (sees_all or lost >= 10):
+            raise self._give_up(f"{lost} of {seen} records")
+        if seat.readers == 1 and self._from_start and self._gap_bytes > max(self._bytes, 4096):
+            raise self._give_up(f"{self._gap_bytes} of {self._gap_bytes + self._bytes} bytes")
+        if self.lost > min(self._places, MAX_WARNINGS):
+            warnings.warn(f"This reader skipped {self.lost} records in all. See dataset.skipped.", stacklevel=2)
+
+    def _give_up(self, amount: str) -> DataError:
+        kind = type(self._first) if self._first else CorruptRecordError
+        return kind(f'Most of the data is bad ({amount}), so on_error="skip" gives up. The first was: {self._first}')
