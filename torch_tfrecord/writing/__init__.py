@@ -1,0 +1,1 @@
+"""Writing TFRecord files, shards with an index, and converters from other layouts."""
