@@ -1,0 +1,52 @@
+"""Finding and reading what a converter starts from."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+from torch_tfrecord.columns import Columns
+from torch_tfrecord.errors import BadRow, MissingShardError, quote_some
+from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.records import Records
+from torch_tfrecord.storage.cursor import Cursor
+from torch_tfrecord.storage.patterns import Path
+from torch_tfrecord.storage.scan import progress
+
+
+def source_folder(source: Path) -> str:
+    folder = os.path.expanduser(source)
+    if not os.path.isdir(folder):
+        raise MissingShardError("there is no such folder. Pass the local folder that holds the files.", path=folder)
+    return folder
+
+
+def files_named(folder: str, pattern: str) -> list[str]:
+    paths = (os.path.join(folder, base) for base in sorted(os.listdir(folder)) if re.fullmatch(pattern, base))
+    return [path for path in paths if not os.path.isdir(path)]
+
+
+def lacking(folder: str, wanted: str, fix: str) -> MissingShardError:
+    held = quote_some(sorted(os.listdir(folder)), 8)
+    return MissingShardError(f"the folder has no {wanted}. It holds: {held}. {fix}", path=folder)
+
+
+def decoded(codec: Codec) -> Iterator[tuple[Records, Columns]]:
+    """Every record in order, some at a time. Each part is valid until the next is asked for."""
+    for shard in codec.shards:
+        with Cursor(shard, codec.framer(shard), codec.opener) as cursor:
+            for records in cursor.chunks():
+                try:
+                    columns = codec.decode(records)
+                except BadRow as bad:
+                    raise codec.locate(records, bad) from None
+                yield records, columns
+
+
+def decoded_with_progress(codec: Codec) -> Iterator[tuple[Records, Columns]]:
+    counts = [shard.count for shard in codec.shards]
+    with progress(None if None in counts else sum(filter(None, counts)), "Converting", " records") as advance:
+        for records, columns in decoded(codec):
+            yield records, columns
+            advance(records.size)
