@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, IterableDataset
 from torch_tfrecord.datasets.clock import Clock
 from torch_tfrecord.datasets.indexed import IndexedView
 from torch_tfrecord.datasets.iterator import Recipe, RecordIterator
-from torch_tfrecord.datasets.surroundings import find_job, find_seat
+from torch_tfrecord.datasets.surroundings import Courier, find_seat
 from torch_tfrecord.features import Features, padding
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.custom import CustomCodec, Format
@@ -61,9 +61,7 @@ class RecordDataset(IterableDataset[Any]):
     def _adopt(self, codec: Codec, options: Options) -> None:
         codec.count(options.scan)
         self._recipe = Recipe(Source.of(codec), options, padding(codec.features), Clock())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_recipe": self._recipe._replace(parents_job=find_job())}
+        self._courier = Courier()
 
     def __iter__(self) -> RecordIterator:
         return RecordIterator(self._recipe)
@@ -78,11 +76,8 @@ class RecordDataset(IterableDataset[Any]):
         total = epoch_records(source, options)
         if total is None:
             raise TypeError(f"The records are not counted, so there is no length. {HOW_TO_COUNT} Or pass epoch_size=.")
-        seat = find_seat(options, self._recipe.parents_job)
-        samples, size = (
-            share_of(total, Seat(seat.rank, seat.world_size), options.remainder).quota,
-            options.batch_size or 1,
-        )
+        seat, size = find_seat(options), options.batch_size or 1
+        samples = share_of(total, Seat(seat.rank, seat.world_size), options.remainder).quota
         return samples // size if options.drop_last else -(-samples // size)
 
     @property
@@ -100,7 +95,7 @@ class RecordDataset(IterableDataset[Any]):
 
         Until it is first called, each iteration takes a new order by itself.
         """
-        find_seat(self._recipe.options, self._recipe.parents_job)  # Accelerate calls this on every rank
+        find_seat(self._recipe.options)  # Accelerate calls this on every rank
         self._recipe.clock.set_epoch(epoch)
 
     def subset(self, start: float, stop: float) -> Self:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import get_worker_info
 
+from torch_tfrecord.datasets.surroundings import is_spawning
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.shares import Seat
@@ -16,7 +17,33 @@ from torch_tfrecord.pipeline.assignment import Epoch
 
 MAX_WORKERS = 512
 _EPOCH, _LAPS, _SKIPPED = range(3)  # rows: the epoch that was set, or -1; then a column for each worker
+_SLAB = 32, 3, MAX_WORKERS  # clocks, rows, columns
 _CLOCKS: weakref.WeakSet[Clock] = weakref.WeakSet()
+
+
+class _Place(NamedTuple):
+    """One clock's table in shared memory. Clocks share a slab, since each slab holds a file descriptor."""
+
+    slab: torch.Tensor
+    number: int
+
+    @property
+    def table(self) -> Array:
+        table: Array = self.slab.numpy()[self.number]
+        return table
+
+
+_FREE: dict[int, list[_Place]] = {}  # by process, so that a forked child never hands out its parent's places
+
+
+def _new_place() -> _Place:
+    free = _FREE.setdefault(os.getpid(), [])
+    try:
+        return free.pop()
+    except IndexError:
+        slab = torch.zeros(_SLAB, dtype=torch.int64, device="cpu").share_memory_()
+        free.extend(_Place(slab, number) for number in range(1, len(slab)))
+        return _Place(slab, 0)
 
 
 class Clock:
@@ -24,27 +51,30 @@ class Clock:
     that are not persistent outlive them only there."""
 
     def __init__(self) -> None:
-        self._shared = torch.zeros((3, MAX_WORKERS), dtype=torch.int64, device="cpu").share_memory_()
-        self._shared[_EPOCH] = self._epoch_at_start = -1
-        self._owner = self._last_user = os.getpid()
+        self._epoch_at_start, self._last_user = -1, os.getpid()
+        self._own(0)
         _CLOCKS.add(self)
 
+    def _own(self, values: Array | int) -> None:
+        self._owner, self._place = os.getpid(), _new_place()
+        table = self._place.table
+        table[:], table[_EPOCH] = values, self._epoch_at_start
+
     def __getstate__(self) -> dict[str, Any]:
-        self._table()
-        return self.__dict__
+        table = self._table()
+        return self.__dict__ if is_spawning() else self.__dict__ | {"_place": table.copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._shared.share_memory_()  # a plain pickle or deepcopy gives an unshared copy
+        if not isinstance(state["_place"], _Place):
+            self._own(state["_place"])
         _CLOCKS.add(self)
 
     def _table(self) -> Array:
         """A process that is not a worker, such as a rank that inherited the dataset, keeps its own time."""
         if self._owner != os.getpid() and not get_worker_info():
-            self._shared, self._owner = self._shared.clone().share_memory_(), os.getpid()
-            self._shared[_EPOCH] = self._epoch_at_start
-        table: Array = self._shared.numpy()
-        return table
+            self._own(self._place.table)
+        return self._place.table
 
     def set_epoch(self, epoch: int) -> None:
         require_int("epoch", epoch, 0)

@@ -16,7 +16,7 @@ from torch_tfrecord.columns import Columns
 from torch_tfrecord.datasets.clock import Clock
 from torch_tfrecord.datasets.collation import stack_samples
 from torch_tfrecord.datasets.sample import Block, transformed
-from torch_tfrecord.datasets.surroundings import Job, find_seat, loader_batch_size
+from torch_tfrecord.datasets.surroundings import find_seat, loader_batch_size
 from torch_tfrecord.datasets.tensors import Padding, to_batch
 from torch_tfrecord.datasets.transport import for_parent
 from torch_tfrecord.dtypes import Array
@@ -36,7 +36,6 @@ class Recipe(NamedTuple):
     options: Options
     padding: Padding
     clock: Clock
-    parents_job: Job | None = None
 
 
 class _Items(NamedTuple):
@@ -56,7 +55,7 @@ class RecordIterator(Iterator[Any]):
         self._failure: BaseException | None = None
         self._rewind(None)
         try:
-            self._seat = find_seat(recipe.options, recipe.parents_job)
+            self._seat = find_seat(recipe.options)
             refuse_uneven(recipe.source, recipe.options, self._seat.world_size)
             own_epoch = recipe.clock.begin(self._seat)
             self._epoch = epoch or own_epoch
@@ -101,7 +100,7 @@ class RecordIterator(Iterator[Any]):
         return next(self._pending)
 
     def _start(self) -> Stage[_Items]:
-        source, options, padding, clock, _ = self._recipe
+        source, options, padding, clock = self._recipe
         self._grain = options.batch_size or loader_batch_size()
         assignment = Assignment(
             source, options, self._seat, self._epoch, self._grain, self._epoch.lap * self._lap_records

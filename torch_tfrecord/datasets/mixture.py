@@ -63,8 +63,7 @@ class Mixture(IterableDataset[Any]):
         self._epoch_size, self._seed, self._clock = epoch_size, int(seed), Clock()
 
     def _seat(self) -> Seat:
-        recipe = self._datasets[0]._recipe
-        return find_seat(recipe.options, recipe.parents_job)
+        return find_seat(self._datasets[0]._recipe.options)
 
     def _steps(self, seat: Seat, grain: int) -> int | None:
         """Samples or batches for one reader. Every rank has the same number."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
+from multiprocessing.context import get_spawning_popen
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
@@ -21,6 +22,29 @@ class Job(NamedTuple):
     under_accelerate: bool
 
 
+_parents_jobs: dict[int, Job] = {}  # by the id of the process that was told, since a fork inherits this
+
+
+class Courier:
+    """Travels with a dataset to a spawned worker, which has no process group, and tells it its parent's job.
+
+    Any other copy tells nothing: a dataset may be pickled by a launcher, long before it has a rank.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_arrive, (_find_job(),)) if is_spawning() else (Courier, ())
+
+
+def _arrive(job: Job) -> Courier:
+    _parents_jobs[os.getpid()] = job
+    return Courier()
+
+
+def is_spawning() -> bool:
+    """Whether what is being pickled goes to a child process that is starting."""
+    return get_spawning_popen() is not None
+
+
 def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -28,7 +52,7 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def find_job() -> Job:
+def _find_job() -> Job:
     """From the process group, or from torchrun's variables before there is one."""
     if dist.is_available() and dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
@@ -41,11 +65,10 @@ def find_job() -> Job:
     return Job(rank, world_size, world_size > 1 and "accelerate.data_loader" in modules)
 
 
-def find_seat(options: Options, parents_job: Job | None) -> Seat:
-    """A spawned worker has no process group, so it goes by what its parent found while pickling the dataset."""
-    worker, job = get_worker_info(), find_job()
+def find_seat(options: Options) -> Seat:
+    worker, job = get_worker_info(), _find_job()
     under_accelerate = job.under_accelerate
-    if worker and parents_job:
+    if worker and (parents_job := _parents_jobs.get(os.getpid())):
         job, under_accelerate = parents_job, under_accelerate or parents_job.under_accelerate
     rank, world_size = (options.rank or 0, options.world_size) if options.world_size else job[:2]
     if under_accelerate and world_size > 1:

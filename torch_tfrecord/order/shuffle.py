@@ -58,6 +58,7 @@ def shuffle(iterable: Iterable[T], min_after_dequeue: int, seed: int = 0) -> Ite
     [0, 1, 2, 3, 4]
     """
     require_int("min_after_dequeue", min_after_dequeue, 0)
+    require_int("seed", seed, -(2**63))
     return _shuffled(iter(iterable), min_after_dequeue, Picks(derive(BUFFER, seed), min_after_dequeue))
 
 
