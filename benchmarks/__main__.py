@@ -20,9 +20,7 @@ def main() -> None:
     parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("-c", "--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add_method_options(parser)
-    parser.add_argument(
-        "--publish", action="store_true", help="retune, and rewrite the table and chart in docs/"
-    )
+    parser.add_argument("--publish", action="store_true", help="retune, and rewrite the table and chart in docs/")
     options = parser.parse_args()
     if options.publish and not report.can_publish():
         parser.error(f"--publish needs <!-- table --> and <!-- /table --> in {report.PAGE}.")

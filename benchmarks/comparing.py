@@ -53,21 +53,15 @@ def add_method_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--retune", action="store_true", help="search again for each peer's best settings")
 
 
-def compare(
-    hosts: Hosts, workloads: list[Workload], contenders: list[Contender], method: Method
-) -> list[Result]:
+def compare(hosts: Hosts, workloads: list[Workload], contenders: list[Contender], method: Method) -> list[Result]:
     """A result for each workload and each contender that can read it."""
-    entered = [
-        _enter(hosts, workload, contender, method) for workload in workloads for contender in contenders
-    ]
+    entered = [_enter(hosts, workload, contender, method) for workload in workloads for contender in contenders]
     results = [result for result in entered if result]
     # Interleaved, so that a slow spell of the machine falls on all contenders alike.
     for _ in range(method.repeats):
         for result in results:
             module, workload = result.contender.module, result.workload
-            timing = hosts.call(
-                module, measuring.time_epochs, module, workload, result.settings, method.seconds
-            )
+            timing = hosts.call(module, measuring.time_epochs, module, workload, result.settings, method.seconds)
             result.timings.append(timing)
             log(f"{workload.name}: {result.contender.name}: {timing.rate:,.0f} a second")
     return results

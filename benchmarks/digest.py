@@ -55,6 +55,4 @@ class Digest:
         for label, expected in written.channel_means.items():
             found = self.channel_means[label]
             if not np.allclose(found, expected, rtol=0, atol=MEAN_TOLERANCE):
-                raise RuntimeError(
-                    f"{where}, image {label}: expected channel means {expected}, found {found}."
-                )
+                raise RuntimeError(f"{where}, image {label}: expected channel means {expected}, found {found}.")

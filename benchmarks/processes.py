@@ -83,9 +83,7 @@ def _serve(module: str, requests: Connection) -> None:
             requests.send(_fork(*requests.recv()))
 
 
-def _fork(
-    function: Callable[..., T], arguments: tuple[Any, ...], watch: bool
-) -> tuple[T | None, str, Memory]:
+def _fork(function: Callable[..., T], arguments: tuple[Any, ...], watch: bool) -> tuple[T | None, str, Memory]:
     after_imports = peak = _footprint()
     receiver, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.Process(target=_answer, args=(sender, function, arguments))
@@ -116,7 +114,5 @@ def _footprint() -> int:
     for process in [this, *this.children(recursive=True)]:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-            kilobytes += sum(
-                int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))
-            )
+            kilobytes += sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
     return kilobytes * 1024

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import importlib
+import pkgutil
 import statistics
 import subprocess
 import sys
@@ -21,9 +21,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 BATCH_MODE, TF_DATA = CONTENDERS["batch"], CONTENDERS["tf.data"]
 RAW, TABLE = WORKLOADS["raw"], WORKLOADS["table"]
 RAW_TENFOLD = replace(RAW, name="raw-tenfold", title="Ten times the data", records=10 * RAW.records)
-SHUFFLED_KEYS = replace(
-    TABLE, name="shuffled-keys", title="A new key order in each record", shuffle_keys=True
-)
+SHUFFLED_KEYS = replace(TABLE, name="shuffled-keys", title="A new key order in each record", shuffle_keys=True)
 WIDE = replace(TABLE, name="wide", title="1,000 features", floats=333, ints=666)
 TWO_OF_WIDE = replace(WIDE, name="two-of-wide", title="2 features of 1,000", wanted=("float_7", "label"))
 # Beside its image, a record holds 33 bytes of label, keys and lengths.
@@ -46,7 +44,7 @@ def memory(hosts: Hosts, method: Method) -> str:
     rows = []
     for workload, epochs in [(RAW, 1), (RAW, 5), (RAW_TENFOLD, 1)]:
         prepare(hosts, workload, index=True)
-        runs = [hosts.watch(OURS, _probe, "read_epochs", workload, epochs) for _ in range(method.repeats)]
+        runs = [hosts.watch(OURS, _probe, "probes.read_epochs", workload, epochs) for _ in range(method.repeats)]
         growth = max(used.growth for _, used in runs)
         buffered = workload.size / workload.records * workload.buffer
         megabytes = (f"{size / 1e6:.0f}" for size in (growth, buffered, growth - buffered))
@@ -100,9 +98,7 @@ def imports(hosts: Hosts, method: Method) -> str:
     """The time that importing a dataset class adds to importing torch."""
     outputs = [subprocess.check_output([sys.executable, "-c", TIME_IMPORT]) for _ in range(method.repeats)]
     seconds = _medians([tuple(map(float, output.split())) for output in outputs])
-    return markdown(
-        ["torch, ms", "torch_tfrecord after it, ms"], [[f"{part * 1e3:,.0f}" for part in seconds]]
-    )
+    return markdown(["torch, ms", "torch_tfrecord after it, ms"], [[f"{part * 1e3:,.0f}" for part in seconds]])
 
 
 def resume(hosts: Hosts, method: Method) -> str:
@@ -110,10 +106,19 @@ def resume(hosts: Hosts, method: Method) -> str:
     prepare(hosts, MANY, index=True)
     rows = []
     for share in (0.1, 0.9):
-        saved = hosts.call(OURS, _probe, "checkpoint", MANY, share)
-        runs = [hosts.call(OURS, _probe, "time_resume", MANY, *saved) for _ in range(method.repeats)]
+        saved = hosts.call(OURS, _probe, "probes.checkpoint", MANY, share)
+        runs = [hosts.call(OURS, _probe, "probes.time_resume", MANY, *saved) for _ in range(method.repeats)]
         rows.append([f"{share:.0%}", *(f"{part * 1e3:,.0f}" for part in _medians(runs))])
     return markdown(["Resumed at", "Constructor, ms", "From there to the first batch, ms"], rows)
+
+
+def planning(hosts: Hosts, method: Method) -> str:
+    """One reader of 8,192, on 100,000 indexed shards and a billion records."""
+    hosts.call(OURS, _probe, "planning.lay_out")
+    runs = [hosts.call(OURS, _probe, "planning.read_one_share") for _ in range(method.repeats)]
+    return markdown(
+        ["Figure", "Value"], ([name, f"{statistics.median(run[name] for run in runs):,.0f}"] for name in runs[0])
+    )
 
 
 def _against(
@@ -144,12 +149,12 @@ def _medians(runs: list[tuple[float, ...]]) -> list[float]:
 
 def _probe(name: str, *arguments: Any) -> Any:
     """By name, because every host loads this module, and the probes would bring torch into tf.data's."""
-    return getattr(importlib.import_module("benchmarks.probes"), name)(*arguments)
+    return pkgutil.resolve_name(f"benchmarks.{name}")(*arguments)
 
 
 def main() -> None:
     studies = {
-        study.__name__: study for study in (memory, size, features, keys, extremes, cold, imports, resume)
+        study.__name__: study for study in (memory, size, features, keys, extremes, cold, imports, resume, planning)
     }
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.scaling",

@@ -40,9 +40,7 @@ def build_dataset(workload: Workload, **options: Any) -> Any:
 
 def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[dict[str, Any]]:
     drop_in, workers = settings.get("batched_by") == "DataLoader", settings.get("workers", 0)
-    dataset = build_dataset(
-        workload, batch_size=None if drop_in else workload.batch_size, threads=settings["threads"]
-    )
+    dataset = build_dataset(workload, batch_size=None if drop_in else workload.batch_size, threads=settings["threads"])
     loader = DataLoader(
         dataset,
         batch_size=workload.batch_size if drop_in else None,

@@ -86,9 +86,7 @@ def _read(workload: Workload, settings: Settings, path: tf.Tensor) -> tf.data.Da
     if workload.kind != "csv":
         return tf.data.TFRecordDataset(path, "GZIP" if workload.gzip else "", buffer_size=buffer_size)
     if settings["parser"] == "CsvDataset":
-        return tf.data.experimental.CsvDataset(
-            path, _required(workload), buffer_size=buffer_size, header=True
-        )
+        return tf.data.experimental.CsvDataset(path, _required(workload), buffer_size=buffer_size, header=True)
     return tf.data.TextLineDataset(path, buffer_size=buffer_size).skip(1)
 
 
@@ -96,9 +94,7 @@ def _read(workload: Workload, settings: Settings, path: tf.Tensor) -> tf.data.Da
 def _parse(workload: Workload, settings: Settings, *fields: tf.Tensor) -> Batch:
     records = fields[0]
     if workload.kind == "csv":
-        columns = (
-            fields if settings["parser"] == "CsvDataset" else tf.io.decode_csv(records, _required(workload))
-        )
+        columns = fields if settings["parser"] == "CsvDataset" else tf.io.decode_csv(records, _required(workload))
         return dict(zip(workload.columns, columns, strict=True))
     if workload.kind == "fixed":
         rows = tf.io.decode_raw(records, tf.uint8)

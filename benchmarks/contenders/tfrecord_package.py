@@ -37,9 +37,7 @@ class Shards(IterableDataset[dict[str, Any]]):
         workload, worker = self.workload, get_worker_info()
         files = workload.files[worker.id :: worker.num_workers] if worker else workload.files
         random.shuffle(files)
-        description = {
-            name: "float" if dtype == "float32" else "int" for name, dtype in workload.columns.items()
-        }
+        description = {name: "float" if dtype == "float32" else "int" for name, dtype in workload.columns.items()}
         if workload.kind == "tokens":
             description["tokens"] = "int"
         elif workload.shape:
