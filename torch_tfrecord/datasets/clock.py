@@ -78,6 +78,8 @@ class Clock:
 
     def set_epoch(self, epoch: int) -> None:
         require_int("epoch", epoch, 0)
+        if epoch >= 2**62:
+            raise ValueError(f"epoch must be below 2**62, not {epoch}.")
         self._table()[_EPOCH, 0] = self._epoch_at_start = int(epoch)
 
     def begin(self, seat: Seat) -> Epoch:

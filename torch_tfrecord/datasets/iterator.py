@@ -96,7 +96,7 @@ class RecordIterator(Iterator[Any]):
         if options.transform is None or options.threads or options.batch_size:
             self._pending = self._unread
         else:
-            self._pending = map(partial(transformed, options.transform), self._unread)
+            self._pending = _transforming(options.transform, items, self._unread)
         return next(self._pending)
 
     def _start(self) -> Stage[_Items]:
@@ -137,6 +137,14 @@ class RecordIterator(Iterator[Any]):
         self._rewind(checkpoint)
         self._epoch, self._failure = checkpoint.epoch, None
         self._recipe.clock.resume(self._seat, checkpoint.epoch)
+
+
+def _transforming(transform: Callable[[Any], Any], samples: list[Any], unread: Iterator[Any]) -> Iterator[Any]:
+    """A sample stays unread until its transform has succeeded, so a state taken after an error still owes it."""
+    for sample in samples:
+        item = transformed(transform, sample)
+        next(unread)
+        yield item
 
 
 def _nothing() -> None:

@@ -37,6 +37,8 @@ class Trail(NamedTuple):
     lost: Sequence[int]
 
     def after(self, count: int) -> Progress:
+        if not count:
+            return self.start._replace(witness_crc=None)
         start, steps = self.start, int(self.rows[count - 1]) + 1
         lost = start.lost + bisect.bisect_left(self.lost, steps)
         return Progress(start.delivered + count, start.phase, start.step + steps, lost, start.step, start.witness_crc)
