@@ -84,7 +84,7 @@ def test_a_damaged_record_fails_alone(tmp_path):
 
 
 def test_what_indexed_cannot_do_is_refused(tmp_path):
-    with pytest.raises(tfr.DataError, match="compressed.*Store it plain"):
+    with pytest.raises(tfr.DataError, match=r"compressed.*Store it plain"):
         open_numbered(write_numbered(tmp_path, [4], compression="gzip")).indexed()
     with pytest.raises(ValueError, match="cannot apply filter="):
         open_numbered(write_numbered(tmp_path, [4]), filter=bool).indexed()
