@@ -66,7 +66,12 @@ def join(parts: Sequence[Any]) -> Column:
     parts = [part for part in parts if len(part)] or [first]
     if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
         return np.concatenate(parts)
-    return stack_if_alike([item for part in parts for item in part])
+    return stack_if_alike([row for part in parts for row in _rows(part)])
+
+
+def _rows(part: Array | list[Any]) -> list[Any]:
+    """Iterating over an array of one axis would give scalars, which are not arrays."""
+    return part if isinstance(part, list) else [part[row, ...] for row in range(len(part))]
 
 
 def stack_if_alike(items: list[Any]) -> Column:

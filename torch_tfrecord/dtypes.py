@@ -60,7 +60,7 @@ def cast(values: Array, dtype: str) -> Array:
     with np.errstate(all="ignore"):
         result = _to_bfloat16(values) if target == BFLOAT16 else values.astype(target)
         if dtype in INTEGERS:
-            changed = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0))
+            changed = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0)) | np.isinf(values)
         else:
             changed = np.isinf(widen(result)) & np.isfinite(values)
     if changed.any():

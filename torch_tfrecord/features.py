@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -69,10 +69,12 @@ class VarLen(Feature):
         _set(self, "pad", _plain(self.pad))
         if not isinstance(self.dtype, Image | Raw):
             _set(self, "dtype", dtype_name(self.dtype, INTEGERS + FLOATS + TEXT))
-            if self.dtype not in TEXT:
-                _checked_default(self.pad, self.dtype, (), "pad")
         elif self.shape:
             raise ValueError("A VarLen of Image or Raw takes no shape: give it to the Image or Raw.")
+        if (dtype := _item(self)[0]) not in TEXT:
+            if not isinstance(self.pad, int | float):
+                raise ValueError(f"pad must be one number, not {self.pad!r}.")
+            _checked_default(self.pad, dtype, (), "pad")
         if self.max_len is not None:
             require_int("max_len", self.max_len, 1)
 
@@ -135,7 +137,7 @@ class Stack(Feature):
 
     def parts(self) -> list[tuple[str, Fixed]]:
         """Each name with the scalar spec that reads it."""
-        defaults = self.default if isinstance(self.default, tuple) else (self.default,) * len(self.names)
+        defaults = np.broadcast_to(np.array(self.default, object).reshape(-1), len(self.names))
         return [(name, Fixed(self.dtype, (), one)) for name, one in zip(self.names, defaults, strict=True)]
 
 
@@ -153,7 +155,7 @@ class Sequence(Feature):
 
 @dataclass(frozen=True, repr=False)
 class Shaped(Feature):
-    """What `write_shards` records for arrays whose shapes differ beyond the first axis.
+    """Arrays whose shapes differ beyond the first axis, as `write_shards` and TFDS store them.
 
     `flat` reads the values. They take the shape in the record's `"<name>/shape"`, or else `shape`.
     """
@@ -162,7 +164,31 @@ class Shaped(Feature):
     shape: Any
 
     def __post_init__(self) -> None:
-        _set(self, "shape", tuple(self.shape))
+        _set(self, "shape", tuple(map(operator.index, self.shape)))
+        if not isinstance(self.flat, VarLen | Raw):
+            raise ValueError(f"flat must be a VarLen or a Raw, not {self.flat!r}.")
+
+
+@dataclass(frozen=True, repr=False)
+class Deflated(Raw):
+    """A TFDS tensor with `encoding="zlib"`."""
+
+
+@dataclass(frozen=True, repr=False)
+class Depth(Image):
+    """A TFDS image of one channel of uint16, or of float32 that is stored as the four bytes of an RGBA pixel."""
+
+    mode: str = "L"
+    dtype: str = "uint16"
+
+
+class Pad(NamedTuple):
+    """How a batch pads a feature's one or two variable axes."""
+
+    value: Any
+    axes: int
+    dtype: str
+    shape: tuple[int, ...] | None  # of an item, unless that is text or depends on the record
 
 
 Features: TypeAlias = dict[str, Feature]
@@ -201,19 +227,33 @@ def default_values(default: Any, dtype: str, shape: tuple[int, ...]) -> Array:
     return (values if values.size == math.prod(shape) else np.broadcast_to(values, shape)).reshape(-1)
 
 
-def padding(features: Features) -> dict[str, tuple[Any, ...]]:
-    """For each feature, the value that pads each of its variable axes: none, one or two."""
+def padding(features: Features) -> dict[str, Pad | None]:
+    def pad(spec: Feature) -> Pad | None:
+        inner: Any = spec.feature if isinstance(spec, Sequence) else spec
+        axes = isinstance(spec, Sequence) + isinstance(inner, VarLen)
+        return Pad(getattr(inner, "pad", 0), axes, *_item(inner)) if axes else None
 
-    def axes(spec: Feature) -> tuple[Any, ...]:
-        if isinstance(spec, Sequence):
-            inner = axes(spec.feature)
-            return (inner[0], *inner) if inner else (0,)
-        return (spec.pad,) if isinstance(spec, VarLen) else ()
+    return {name: pad(spec) for name, spec in features.items()}
 
-    return {name: axes(spec) for name, spec in features.items()}
+
+def shape_varies(spec: Raw) -> bool:
+    return any(isinstance(size, str) or size < 0 for size in spec.shape)
+
+
+def _item(spec: Fixed | VarLen | Raw | Image) -> tuple[str, tuple[int, ...] | None]:
+    """The dtype and shape of one decoded item."""
+    if isinstance(spec, Image):
+        return getattr(spec, "dtype", "uint8"), spec.size and (len(spec.mode), *spec.size)
+    if isinstance(spec, Raw):
+        return spec.to or spec.dtype, None if shape_varies(spec) else spec.shape
+    if isinstance(spec.dtype, Raw | Image):
+        return _item(spec.dtype)
+    return spec.dtype, None if spec.dtype in TEXT else spec.shape
 
 
 def to_json(spec: Feature) -> dict[str, Any]:
+    if isinstance(spec, Deflated | Depth):
+        raise ValueError(f"{spec!r} only reads TFDS's files. To write the feature, declare it as Raw.")
     fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
     return {"type": type(spec).__name__} | {key: _field_to_json(value) for key, value in fields.items()}
 

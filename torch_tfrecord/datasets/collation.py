@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,9 @@ from torch_tfrecord.datasets.sample import Block, Sample
 from torch_tfrecord.datasets.tensors import Padding, add_lengths, to_batch
 from torch_tfrecord.datasets.transport import for_parent
 from torch_tfrecord.errors import quote_some
+from torch_tfrecord.features import Pad
+
+_WITH_ZEROS = Pad(0, 1, "", None)  # for what no spec describes
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -37,7 +42,7 @@ def stack_samples(samples: Sequence[Any]) -> Any:
         parts = [columns.cut_all(block.columns, start, stop) for block, start, stop in runs]
         return to_batch({name: columns.join([part[name] for part in parts]) for name in parts[0]}, runs[0][0].padding)
     rows = [sample._open() if type(sample) is Sample else sample for sample in samples]
-    return _by_key(rows, next((sample._padding for sample in samples if type(sample) is Sample), None))
+    return _by_key(rows, next((sample._padding for sample in samples if type(sample) is Sample), {}))
 
 
 def _untouched_runs(samples: Sequence[Any]) -> list[tuple[Block, int, int]] | None:
@@ -59,20 +64,21 @@ def _untouched_runs(samples: Sequence[Any]) -> list[tuple[Block, int, int]] | No
     return runs if alike and len(runs) <= 1 + len(samples) // 4 else None
 
 
-def _by_key(rows: list[Mapping[str, Any]], padding: Padding | None) -> dict[str, Any]:
+def _by_key(rows: list[Mapping[str, Any]], padding: Padding) -> dict[str, Any]:
     first, batch = rows[0], dict[str, Any]()
     for row in rows:
         if row.keys() != first.keys():
             names = quote_some(sorted(map(str, row.keys() ^ first.keys())))
             raise ValueError(f"Samples in one batch must have the same keys, but only some have: {names}.")
-    may_vary = padding is None or any(padding.values())
     for name in first:
         values = [_as_tensor(row[name]) for row in rows]
-        pads = padding.get(name) if padding else None
-        if pads is None and may_vary and _stackable(values, 1) and not _stackable(values, 0):
-            pads = (0,)
-        if pads and all(isinstance(value, list) or getattr(value, "ndim", 0) for value in values):
-            batch[name], lengths = _padded(values, pads)
+        pad = padding.get(name)
+        if name not in padding and not _stackable(values, 0) and _stackable(values, 1):
+            pad = _WITH_ZEROS
+        if pad and all(isinstance(value, list) or getattr(value, "ndim", 0) for value in values):
+            # A transform may have made one tensor of a list of steps.
+            nested = pad.axes == 2 and all(isinstance(value, list) for value in values)
+            batch[name], lengths = (_padded_steps if nested else _padded)(values, pad)
             add_lengths(batch, name, lengths, first)
         else:
             batch[name] = _stacked(values)
@@ -101,37 +107,38 @@ def _holds_text(value: Any) -> bool:
 def _stacked(values: list[Any]) -> Any:
     if isinstance(values[0], torch.Tensor):
         return torch.stack(values) if _stackable(values, 0) else values
-    return (
-        values
-        if all(map(_holds_text, values))
-        else stack_samples(values)
-        if type(values[0]) is dict
-        else default_collate(values)
-    )
+    if all(map(_holds_text, values)):
+        return values
+    return stack_samples(values) if type(values[0]) is dict else default_collate(values)
 
 
-def _padded(rows: list[Any], pads: tuple[Any, ...]) -> tuple[Any, list[torch.Tensor]]:
+def _padded_steps(rows: list[list[Any]], pad: Pad) -> tuple[Any, list[torch.Tensor]]:
     counts = [len(row) for row in rows]
-    lengths = [torch.tensor(counts)]
-    if len(pads) > 1 and any(counts):
-        steps, (widths,) = _padded([step for row in rows for step in row], pads[1:])
-        lengths.append(pad_sequence(list(widths.split(counts)), batch_first=True))
-        edges = np.cumsum([0, *counts]).tolist()
-        rows = [steps[start : start + count] for start, count in zip(edges, counts, strict=False)]
-    elif len(pads) > 1:
-        lengths.append(torch.zeros((len(rows), 0), dtype=torch.int64))
-    rows = [
-        torch.as_tensor(row) if isinstance(row, list) and row and isinstance(row[0], int | float) else row
-        for row in rows
-    ]
-    filled = [row for row in rows if len(row)] or rows[:1]
+    steps, (widths,) = _padded([_as_tensor(step) for row in rows for step in row], pad)
+    padded, lengths = _padded([steps[start:stop] for start, stop in pairwise([0, *accumulate(counts)])], pad)
+    return padded, [*lengths, pad_sequence(list(widths.split(counts)), batch_first=True)]
+
+
+def _padded(rows: list[Any], pad: Pad) -> tuple[Any, list[torch.Tensor]]:
+    counts = [len(row) for row in rows]
+    lengths = [torch.tensor(counts, dtype=torch.int64)]
+    rows = [_numbers_as_tensor(row) for row in rows]
+    filled = [row for row in rows if len(row)]
+    if not filled and pad.shape is not None:  # only the spec can say what the rows would have held
+        tensors = [row for row in rows if isinstance(row, torch.Tensor)]
+        filled = tensors[:1] or [torch.empty((0, *pad.shape), dtype=getattr(torch, pad.dtype))]
     if not _stackable(filled, 1):
         return [list(row) for row in rows], lengths
-    padded = filled[0].new_full((len(rows), max(counts), *filled[0].shape[1:]), pads[0])
+    dtype = functools.reduce(torch.promote_types, {row.dtype for row in filled})
+    padded = filled[0].new_full((len(rows), max(counts, default=0), *filled[0].shape[1:]), pad.value, dtype=dtype)
     for place, row in enumerate(rows):
         if len(row):
             padded[place, : len(row)] = row
     return padded, lengths
+
+
+def _numbers_as_tensor(row: Any) -> Any:
+    return torch.tensor(row) if isinstance(row, list) and row and isinstance(row[0], int | float) else row
 
 
 def _collate_hook(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

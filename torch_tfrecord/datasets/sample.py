@@ -79,7 +79,7 @@ class Sample(MutableMapping[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A view would take its whole column along.
-        values = {name: _cloned(value) if isinstance(value, list) else value for name, value in self._open().items()}
+        values = {name: value if torch.is_tensor(value) else _cloned(value) for name, value in self._open().items()}
         return _restore, (pack(values), self._padding)
 
 
@@ -87,8 +87,10 @@ _new = object.__new__
 
 
 def _cloned(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_cloned(item) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)(map(_cloned, value))
+    if type(value) is dict:
+        return {key: _cloned(item) for key, item in value.items()}
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
@@ -108,13 +110,9 @@ def transformed(transform: Callable[[Any], Any], sample: Sample) -> Any:
     if type(result) not in (dict, Sample):
         return result
     padding = sample._padding
-    moved = {id(value): padding[name] for name, value in before.items() if padding.get(name)}
-    if moved:
-        padding = {
-            **padding,
-            **{name: moved[id(value)] for name, value in result.items() if id(value) in moved},
-        }
-    result = Sample(result, padding)
+    homes = {id(value): name for name, value in before.items() if name in padding}
+    moved = {name: padding[homes[id(value)]] for name, value in result.items() if homes.get(id(value), name) != name}
+    result = Sample(result, {**padding, **moved} if moved else padding)
     if "_valid" in before:
         result.setdefault("_valid", before["_valid"])
     return result

@@ -12,9 +12,10 @@ import torch
 
 from torch_tfrecord.columns import Column, Columns, Ragged, stack_if_alike
 from torch_tfrecord.dtypes import BFLOAT16, Array, cast
+from torch_tfrecord.features import Pad
 from torch_tfrecord.native import core
 
-Padding: TypeAlias = Mapping[str, tuple[Any, ...]]  # see features.padding
+Padding: TypeAlias = Mapping[str, Pad | None]  # None for a feature that is never padded
 LENGTH_SUFFIXES = ("_length", "_step_length")
 
 
@@ -39,7 +40,9 @@ def to_batch(columns: Columns, padding: Padding) -> dict[str, Any]:
         elif isinstance(column, list):
             batch[name] = _tensors(stack_if_alike(column))
         else:
-            values, lengths = _padded(column, padding[name][0])
+            pad = padding[name]
+            assert pad is not None
+            values, lengths = _padded(column, pad.value)
             batch[name] = _tensors(values)
             add_lengths(batch, name, [torch.from_numpy(length) for length in lengths], columns)
     return batch

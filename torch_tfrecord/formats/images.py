@@ -10,7 +10,7 @@ import numpy as np
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError
-from torch_tfrecord.features import Image
+from torch_tfrecord.features import Depth, Image
 from torch_tfrecord.native import core
 
 MAX_PIXELS = 2**26
@@ -21,8 +21,9 @@ _JPEG_SPACES = {"L": "GRAY", "RGB": "RGB"}
 def decode_images(spec: Image, data: Array, spans: Array) -> Column:
     encoded = [data.data[start : start + length] for start, length in spans.tolist()]
     channels, row = len(spec.mode), 0
+    dtype = spec.dtype if isinstance(spec, Depth) else "uint8"
     if not encoded and spec.size:
-        return np.empty((0, channels, *spec.size), np.uint8)
+        return np.empty((0, channels, *spec.size), dtype)
     try:
         sizes = []
         for row, image in enumerate(encoded):
@@ -30,12 +31,15 @@ def decode_images(spec: Image, data: Array, spans: Array) -> Column:
             sizes.append(spec.size or size)
         alike = len(set(sizes)) == 1
         images: Array | list[Array] = (
-            np.empty((len(sizes), channels, *sizes[0]), np.uint8)
+            np.empty((len(sizes), channels, *sizes[0]), dtype)
             if alike
-            else [np.empty((channels, *size), np.uint8) for size in sizes]
+            else [np.empty((channels, *size), dtype) for size in sizes]
         )
         for row, image in enumerate(encoded):
-            core.to_planes(_pixels(image, spec), channels, images[row])
+            if isinstance(spec, Depth):
+                images[row][0] = _depth(_open(image), dtype)
+            else:
+                core.to_planes(_pixels(image, spec), channels, images[row])
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         cause = f'the image is damaged ({error}). Declare it as "bytes" to get it undecoded.'
         raise BadRow(row, cause, CorruptRecordError) from None
@@ -84,6 +88,14 @@ def _pixels(image: memoryview, spec: Image) -> Array:
     if spec.size:
         picture = picture.resize(spec.size[::-1], PIL.Image.Resampling.BILINEAR)
     return np.ascontiguousarray(picture)
+
+
+def _depth(picture: Any, dtype: str) -> Array:
+    if dtype == "float32":
+        return np.array(picture.convert("RGBA")).view(np.float32)[..., 0]
+    if picture.mode.startswith("I"):
+        return np.asarray(picture)
+    return np.asarray(picture.convert("L"), np.uint16) * np.uint16(257)  # as TensorFlow widens 8 bits
 
 
 def _common_jpeg(image: memoryview, mode: str) -> Array | None:

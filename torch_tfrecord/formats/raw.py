@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Mapping
 
 import numpy as np
 
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array, DoesNotFit, cast, numpy_dtype
-from torch_tfrecord.errors import BadRow
-from torch_tfrecord.features import Raw
+from torch_tfrecord.errors import BadRow, CorruptRecordError
+from torch_tfrecord.features import Deflated, Raw, shape_varies
 from torch_tfrecord.native import core
+from torch_tfrecord.records import Records
+
+MAX_INFLATED_BYTES = 2**28
 
 
 def raw_bytes(spec: Raw) -> int | None:
     """The size of one array, unless its shape depends on the record."""
-    if any(isinstance(size, str) or size < 0 for size in spec.shape):
+    if shape_varies(spec):
         return None
     return int(math.prod(spec.shape)) * numpy_dtype(spec.dtype).itemsize
 
 
 def decode_raw(spec: Raw, data: Array, spans: Array, sizes: Mapping[str, Array]) -> Column:
     """One array for each span. `sizes` holds the features that `spec.shape` names."""
+    if isinstance(spec, Deflated):
+        inflated = Records.of([_inflate(item, row) for row, item in enumerate(core.slices(data, spans))])
+        data, spans = inflated.data, inflated.spans
     lengths, expected = spans[:, 1], raw_bytes(spec)
     if expected is not None:
         if (lengths != expected).any():
@@ -39,12 +46,26 @@ def decode_raw(spec: Raw, data: Array, spans: Array, sizes: Mapping[str, Array])
     return [_arrays(spec, data, spans[row : row + 1], shape, row)[0, ...] for row, shape in enumerate(shapes)]
 
 
+def _inflate(item: bytes, row: int) -> bytes:
+    stream, fix = zlib.decompressobj(), 'Declare it as "bytes" to get it as it is stored.'
+    try:
+        inflated = stream.decompress(item, MAX_INFLATED_BYTES + 1)
+    except zlib.error as error:
+        raise BadRow(row, f"the zlib stream is damaged ({error}). {fix}", CorruptRecordError) from None
+    if len(inflated) > MAX_INFLATED_BYTES:
+        raise BadRow(row, f"it inflates past the limit of {MAX_INFLATED_BYTES} bytes. {fix}")
+    if not stream.eof or stream.unused_data:
+        raise BadRow(row, f"the zlib stream is cut, or has bytes after it. {fix}", CorruptRecordError)
+    return inflated
+
+
 def _shape(spec: Raw, shape: tuple[int, ...], row: int, length: int) -> tuple[int, ...]:
     free = spec.shape.index(-1) if -1 in spec.shape else None
     known = [size for axis, size in enumerate(shape) if axis != free]
     unit = math.prod(known) * numpy_dtype(spec.dtype).itemsize
     repeats = 1 if free is None else length // max(unit, 1)
-    if unit * repeats != length or not all(0 <= size < 2**31 for size in known):
+    # Beside a size of 0 any others suit an empty array, but NumPy cannot describe one with absurd sizes.
+    if unit * repeats != length or min(known, default=0) < 0 or math.prod(filter(None, known)) > 2**40:
         raise _wrong_size(spec, shape, row, length)
     return tuple(repeats if axis == free else size for axis, size in enumerate(shape))
 

@@ -15,6 +15,8 @@ from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 
 Key: TypeAlias = tuple[str, bool]  # the name, and whether it is a feature list
+MAX_FEATURES = 10_000
+_CELLS = 2**20  # records times features in one call of the parser
 
 
 class NotExample(Exception):
@@ -81,14 +83,16 @@ class Survey:
         self.seen: dict[Key, Seen] = {}
         self.records = 0
         self._parser: core.Parser | None = None
+        self._stride = 1  # how many records to learn from at the next surprise
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_parser": None}
 
     def add(self, records: Records) -> Iterator[BadRow]:
-        """Take in the records, and yield those that are not Examples or that change a feature's type."""
+        """Take in the records, and yield those that are not Examples or that conflict with the others."""
         start, stop = 0, records.size
         while start < records.size:
+            stop = min(stop, start + _CELLS // (len(self.seen) + 1))
             wanted = ((encode_name(name), seen.kind, in_lists) for (name, in_lists), seen in self.seen.items())
             self._parser = self._parser or core.Parser(list(wanted), True)
             try:
@@ -100,6 +104,7 @@ class Survey:
                     yield bad
                     start, stop = start + 1, records.size
                 else:
+                    self._learn_ahead(records, start + 1)
                     stop = records.size
                 continue
             for seen, (_, counts, widths) in zip(self.seen.values(), outputs, strict=True):
@@ -108,6 +113,12 @@ class Survey:
                     seen.widths.add(widths, len(widths) // 8)
             self.records += stop - start
             start, stop = stop, records.size
+
+    def _learn_ahead(self, records: Records, start: int) -> None:
+        """Where every record brings new keys, a new parser for each would take quadratic time."""
+        for row in range(start, min(start + self._stride - 1, records.size)):
+            self._learn(records.payload(row), row)
+        self._stride += 1
 
     def _learn(self, payload: bytes, row: int) -> BadRow | None:
         try:
@@ -127,6 +138,9 @@ class Survey:
                 news[key] = kind
         if not news:
             return BadRow(row, not_example(payload))
+        if len(self.seen) + sum(key not in self.seen for key in news) > MAX_FEATURES:
+            cause = f"the records have over {MAX_FEATURES} distinct features, too many to infer."
+            return Conflict(row, f"{cause} Pass features=, or parse=False if they are not Examples.")
         for key, kind in news.items():
             self.seen.setdefault(key, Seen()).kind = kind
         self._parser = None
@@ -152,7 +166,7 @@ class Survey:
 
 
 class Conflict(BadRow):
-    """A feature changes its type from one record to another."""
+    """An Example that cannot be read alongside those before it."""
 
 
 def _spec(kind: int, extent: Extent, places: int) -> Feature:

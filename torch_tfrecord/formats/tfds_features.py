@@ -5,9 +5,20 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from torch_tfrecord.features import Feature, Features, Fixed, Image, Raw, VarLen
+import numpy as np
 
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+from torch_tfrecord.dtypes import FLOATS, INTEGERS
+from torch_tfrecord.features import Deflated, Depth, Feature, Features, Fixed, Image, Raw, Shaped, VarLen
+
+_MODES = {-1: "RGB", 1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_SIMPLE = {"classLabel": Fixed("int64"), "text": Fixed("str"), "boundingBox": Fixed("float32", (4,))}
+_KINDS_OF_CLASSES = {
+    "BBoxFeature": "boundingBox",
+    "Dataset": "sequence",
+    "LabeledImage": "image",
+    "Scalar": "tensor",
+    "TranslationVariableLanguages": "translation",
+}
 
 
 def tfds_features(stored: Any) -> tuple[Features, list[str]]:
@@ -27,12 +38,12 @@ def _walk(node: Any, name: str, depth: int, features: Features, others: list[str
                 _walk(child, f"{name}/{key}" if name else key, depth, features, others)
         elif kind == "sequence":
             _walk(body["feature"], name, depth + 1, features, others)
-        elif depth < 2:
-            features |= _leaf(kind, body, name, depth)
+        elif kind == "video":
+            _walk({"image": body}, name, depth + 1, features, others)
         else:
-            features |= _leaf(kind, body, f"{name}/ragged_flat_values", 1)
-            features |= {f"{name}/ragged_row_lengths_{i}": VarLen("int64") for i in range(depth - 1)}
-    except (KeyError, TypeError, ValueError, AttributeError):
+            for suffix, spec in _leaves(kind, body).items():
+                features |= _in_sequences(name + suffix, spec, depth)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
         others.append(name)
 
 
@@ -43,34 +54,77 @@ def _unwrap(node: dict[str, Any]) -> tuple[str, Any]:
         return kind, node[kind]
     name, body = node["type"].rpartition(".")[2], node["content"]
     body = json.loads(body) if isinstance(body, str) else body
-    if name == "FeaturesDict" and "proto_cls" not in node:
+    if name == "FeaturesDict" and not node.get("proto_cls"):
         body = {"features": body}
-    aliases = {"Dataset": "sequence", "Scalar": "tensor", "BBoxFeature": "boundingBox"}
-    return aliases.get(name, name[0].lower() + name[1:]), body
+    if name == "TranslationVariableLanguages":
+        body = {"variableLanguagesPerExample": True}
+    return _KINDS_OF_CLASSES.get(name, name[0].lower() + name[1:]), body
 
 
-def _children(kind: str, body: dict[str, Any]) -> dict[str, Any]:
+def _children(kind: str, body: dict[str, Any]) -> Any:
     if kind == "featuresDict":
-        return dict(body.get("features", {}))
+        return body.get("features", {})
     if body.get("variableLanguagesPerExample"):
         return {name: {"sequence": {"feature": {"text": {}}}} for name in ("language", "translation")}
-    return {name: {"text": {}} for name in body["languages"]}
+    return {str(name): {"text": {}} for name in body["languages"]}
 
 
-def _leaf(kind: str, body: dict[str, Any], name: str, depth: int) -> Features:
+def _leaves(kind: str, body: dict[str, Any]) -> Features:
+    """The specs of what is stored, by the suffix of its name."""
+    if body.get("use_encoder"):
+        raise ValueError("text that is stored as token numbers")
+    if kind in _SIMPLE:
+        return {"": _SIMPLE[kind]}
     listed = body.get("shape") or []
     listed = listed.get("dimensions", []) if isinstance(listed, dict) else listed
     shape = tuple(-1 if size is None else int(size) for size in listed)
-    dtype = body.get("dtype", "int64").replace("string", "bytes")
-    spec: Feature
-    if kind == "image" and dtype == "uint8":
-        spec = Image(_MODES[shape[-1]])
-    elif kind == "tensor" and body.get("encoding", "none").lower() == "bytes":
-        spec = Raw(dtype, shape)
-    elif kind == "tensor" and body.get("encoding", "none").lower() == "none" and dtype != "uint64":
-        spec = VarLen(dtype, shape[1:]) if shape[:1] == (-1,) and not depth else Fixed(dtype, shape)
-    else:
-        spec = {"classLabel": Fixed("int64"), "text": Fixed("str"), "boundingBox": Fixed("float32", (4,))}[kind]
-    if depth:
-        spec = VarLen(spec.dtype, spec.shape) if isinstance(spec, Fixed) else VarLen(spec)
-    return {name: spec}
+    if kind == "image":
+        return {"": _image(body.get("dtype", "uint8"), shape[-1])}
+    if kind not in ("tensor", "audio"):
+        raise ValueError("a feature of the dataset's own")
+    if body.get("lazyDecode") or body.get("lazy_decode"):
+        return {"": Fixed("bytes")}
+    dtype, encoding = body["dtype"].replace("string", "bytes"), body.get("encoding", "none").lower()
+    if encoding == "none":
+        return {"": _listed(dtype, shape, bool(body.get("optional")))}
+    raw = {"bytes": Raw, "zlib": Deflated}[encoding]
+    if shape.count(-1) > 1:
+        return {"/value": raw(dtype, (-1,)), "/shape": Fixed("int64", (len(shape),))}
+    return {"": raw(dtype, shape)}
+
+
+def _image(dtype: str, channels: int) -> Image:
+    if dtype == "uint8":
+        return Image(_MODES[channels])
+    if dtype not in ("uint16", "float32") or channels != 1:
+        raise ValueError("Pillow keeps only 8 bits of a colour")
+    return Depth(dtype=dtype)
+
+
+def _listed(dtype: str, shape: tuple[int, ...], optional: bool) -> Feature:
+    if dtype == "uint64":
+        raise ValueError("stored as the bits of an int64")
+    if shape[:1] == (-1,):
+        return VarLen(dtype, shape[1:])
+    if -1 in shape:
+        return Shaped(VarLen(dtype), shape)
+    return Fixed(dtype, shape, _stand_in(dtype) if optional else None)
+
+
+def _stand_in(dtype: str) -> Any:
+    """What TFDS gives for an optional tensor that is missing."""
+    if dtype in FLOATS:
+        return np.finfo(dtype).min
+    if dtype in INTEGERS:
+        return False if dtype == "bool" else np.iinfo(dtype).min
+    return b""
+
+
+def _in_sequences(name: str, spec: Feature, depth: int) -> Features:
+    if not depth:
+        return {name: spec}
+    flat = VarLen(spec.dtype, spec.shape) if isinstance(spec, Fixed) else VarLen(spec)
+    if depth == 1:
+        return {name: flat}
+    lengths = {f"{name}/ragged_row_lengths_{level}": VarLen("int64") for level in range(depth - 1)}
+    return {f"{name}/ragged_flat_values": flat, **lengths}

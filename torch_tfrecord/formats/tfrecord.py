@@ -12,7 +12,7 @@ from torch_tfrecord.errors import BadRow, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, as_features
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.example import ExampleDecoder, has_images
-from torch_tfrecord.formats.survey import Conflict, Survey, not_example
+from torch_tfrecord.formats.survey import Conflict, Survey
 from torch_tfrecord.formats.tfds_features import tfds_features
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
@@ -29,6 +29,7 @@ MAX_RECORD_BYTES = 2**30
 HEADER_BYTES = 12  # the length and its CRC
 FRAME_BYTES = 16  # the header, and the payload's CRC
 _FIX = 'Restore the file, or pass on_error="skip" to read the rest.'
+_NO_VALUES = "no record holds a value: the payloads are empty, or are not Examples. Pass parse=False for their bytes."
 
 
 def starts_with_header(data: bytes) -> bool:
@@ -87,7 +88,7 @@ class PayloadCodec(Codec):
         survey, failures, first_failure, first_record = Survey(), 0, None, None
         for records in self.sample():
             if first_record is None and records.size:
-                first_record = self.locate(records, BadRow(0, not_example(records.payload(0))))
+                first_record = self.locate(records, BadRow(0, _NO_VALUES))
             for bad in survey.add(records):
                 if isinstance(bad, Conflict) and not tolerant:
                     raise self.locate(records, bad)
