@@ -1,0 +1,42 @@
+"""Building the C core with gcc's sanitizers, and starting a Python that can load it."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SOURCE = ROOT / "torch_tfrecord" / "native" / "src"
+_FLAGS = "-O1 -g -shared -fPIC -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+class NoSanitizers(Exception):
+    pass
+
+
+def runtime():
+    ask = ["gcc", "-print-file-name=libasan.so"]
+    path = subprocess.run(ask, capture_output=True, text=True).stdout.strip() if shutil.which("gcc") else ""
+    if not os.path.isabs(path):
+        raise NoSanitizers("The fuzzer needs gcc with libasan and libubsan.")
+    return path
+
+
+def build(source, folder):
+    runtime()
+    library = folder / "_core.abi3.so"
+    options = [*_FLAGS.split(), "-DPy_LIMITED_API=0x030B0000", f"-I{sysconfig.get_path('include')}"]
+    if subprocess.run(["gcc", *options, *sorted(source.glob("*.c")), "-o", library]).returncode:
+        raise NoSanitizers("The C core does not build with the sanitizers.")
+    return library
+
+
+def environment():
+    return os.environ | {
+        "LD_PRELOAD": runtime(),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=2",  # the interpreter never frees all that it holds
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "PYTHONMALLOC": "malloc",  # Python's own pools would hide an overrun of a small buffer
+        "TORCH_TFRECORD_BACKEND": "reference",
+    }

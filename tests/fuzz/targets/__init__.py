@@ -1,0 +1,10 @@
+"""A target's `generate(rng)` makes a tuple of literals. Its `check(native, *literals)` raises on a finding, and
+returns whether the input was accepted as valid.
+"""
+
+from tests.fuzz.targets import cells, copies, examples, frames, indexes, rows, slots, tfds
+
+TARGETS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (frames, examples, rows, cells, slots, copies, indexes, tfds)
+}

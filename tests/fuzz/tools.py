@@ -1,0 +1,52 @@
+"""What the targets share: mutation, buffers with no slack, and the comparison."""
+
+import numpy as np
+
+from torch_tfrecord.native import reference
+from torch_tfrecord.records import Records
+
+_EDGES = b"\x00\x01\x02\x08\x0a\x0b\x0c\x0d\x12\x1a\x7f\x80\xff"
+
+
+def mutate(rng, data, alphabet=_EDGES):
+    data = bytearray(data)
+    for _ in range(rng.choice((1, 1, 1, 2, 5))):
+        at, size = rng.randint(0, len(data)), rng.choice((1, 1, 2, 4, 11))
+        match rng.randrange(6):
+            case 0 if at < len(data):
+                data[at] ^= 1 << rng.randrange(8)
+            case 1:
+                data[at : at + 1] = rng.choices(alphabet)
+            case 2:
+                data[at:at] = rng.choices(alphabet) * size
+            case 3:
+                del data[at : at + size]
+            case 4:
+                del data[at:]
+            case _:
+                source = rng.randint(0, len(data))
+                data[at:at] = data[source : source + size]
+    return bytes(data)
+
+
+def exact(data):
+    """In an allocation of its own size, so that AddressSanitizer sees a read one byte out."""
+    return np.frombuffer(data, np.uint8).copy()
+
+
+def records(payloads):
+    data, table = Records.of(payloads)
+    return Records(data.copy(), table)
+
+
+def agree(native, run):
+    """What `run` gives with either back end."""
+    ours, twins = run(native), run(reference)
+    assert ours == twins, f"the back ends differ\nnative:    {ours!r:.2000}\nreference: {twins!r:.2000}"
+    return ours
+
+
+def comparable(floats):
+    """The bits, with one NaN for all: its sign and payload do not survive a Python float."""
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isnan(floats), np.nan, floats).tobytes()
