@@ -112,7 +112,7 @@ def accuracy(model, dataset):
 
 def draw_images(folder):
     """Noisy stripes of five widths and two directions, in CIFAR-10's layout. Every rank draws the same."""
-    for name, count in ("data_batch_1.bin", 1600), ("test_batch.bin", 500):
+    for name, count in ("data_batch_1.bin", 960), ("test_batch.bin", 500):
         labels = torch.randint(10, (count, 1, 1, 1))
         across = torch.where(labels < 5, torch.arange(32), torch.arange(32)[:, None])
         stripes = torch.sin(across * (labels % 5 + 1) * 0.3 + 6.3 * torch.rand(count, 1, 1, 1))

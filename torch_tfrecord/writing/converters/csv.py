@@ -14,6 +14,7 @@ from torch_tfrecord.errors import FeatureError, quote, quote_some
 from torch_tfrecord.features import Fixed, Raw
 from torch_tfrecord.formats.csv.codec import CsvCodec
 from torch_tfrecord.formats.csv.layouts import CsvOptions
+from torch_tfrecord.formats.text import MAX_LINE_BYTES
 from torch_tfrecord.storage.patterns import Files, Path, find_shards
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.writing.converters.sources import decoded_with_progress
@@ -61,20 +62,24 @@ def convert_csv(
 
 
 def column_codec(
-    shards: list[Shard], options: CsvOptions, dtypes: Mapping[str, str], tolerant: bool = False
+    shards: list[Shard],
+    options: CsvOptions,
+    dtypes: Mapping[str, str],
+    tolerant: bool = False,
+    limit: int = MAX_LINE_BYTES,
 ) -> CsvCodec:
     """Reads every column, as its type in `dtypes` or else as inferred."""
     for column, dtype in dtypes.items():
         if dtype not in _COLUMN_TYPES:
             raise ValueError(f"column {quote(column)}: its type must be one of {quote_some(_COLUMN_TYPES)}.")
-    inferred = CsvCodec(shards, None, None, options, tolerant=tolerant or bool(dtypes))
+    inferred = CsvCodec(shards, None, None, options, limit, tolerant or bool(dtypes))
     if not dtypes:
         return inferred
     if unknown := [column for column in dtypes if column not in inferred.features]:
         cause = f"no column is called {quote(unknown[0])}. The columns are: {quote_some(inferred.features)}."
         raise FeatureError(cause, path=shards[0].path)
     chosen = {column: Fixed(dtype, default=_COLUMN_TYPES[dtype][1]) for column, dtype in dtypes.items()}
-    return CsvCodec(shards, inferred.features | chosen, None, options, tolerant=tolerant)
+    return CsvCodec(shards, inferred.features | chosen, None, options, limit, tolerant)
 
 
 def _examples(codec: CsvCodec, dtypes: dict[str, str]) -> Iterator[Any]:

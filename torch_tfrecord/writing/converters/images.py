@@ -130,10 +130,10 @@ def _sample(folder: str, raw: bool, file: tuple[str, int]) -> dict[str, Any]:
 def _pixels(encoded: bytes, path: str) -> Array:
     """Decoding as a reader will finds a damaged image now, and not hours into training."""
     try:
-        (planes,) = decode_images(Image(), np.frombuffer(encoded, np.uint8), np.array([[0, len(encoded)]]))
+        images = decode_images(Image(), np.frombuffer(encoded, np.uint8), np.array([[0, len(encoded)]]))
     except BadRow as bad:
         raise bad.kind(f"{bad.cause.partition(' Declare ')[0]} {_FIX}", path=path) from None
-    return np.asarray(planes).transpose(1, 2, 0)
+    return np.asarray(images).squeeze(0).transpose(1, 2, 0)
 
 
 def _as_png(encoded: bytes, path: str) -> bytes:

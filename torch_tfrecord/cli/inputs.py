@@ -1,0 +1,153 @@
+"""The arguments that say which files to read and how, and the codecs that they lead to."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch_tfrecord.errors import printable
+from torch_tfrecord.features import Raw
+from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.csv.layouts import CsvOptions
+from torch_tfrecord.formats.fixed import FixedCodec
+from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec, starts_with_header, tfrecord_shards
+from torch_tfrecord.storage.patterns import find_shards
+from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.streams import Opener
+from torch_tfrecord.writing.converters.csv import column_codec
+
+COMPRESSIONS = ("gzip", "zlib", "none")
+_BY_SUFFIX = {"csv": r"\.(csv|tsv|data)(\.gz)?$", "text": r"\.(txt|jsonl)(\.gz)?$"}
+_DIALECT = ("header", "names", "delimiter", "decimal", "skip_rows", "na_values", "encoding")
+# The formats that each flag is for. With another format it is refused, since it would do nothing.
+_FLAG_FORMATS = {
+    **dict.fromkeys((*_DIALECT, "dtype"), ("csv",)),
+    **dict.fromkeys(("encoding", "skip_rows"), ("csv", "text")),
+    **dict.fromkeys(("record_bytes", "header_bytes", "footer_bytes"), ("fixed",)),
+    **dict.fromkeys(("split", "index", "images"), ("tfrecord",)),
+}
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be {least} or more")
+        return int(text)
+
+    return number
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("must be a JSON object, such as '{\"anon\": true}'")
+
+
+def _encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _column_type(text: str) -> tuple[str, str]:
+    column, equals, dtype = text.rpartition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("must be COLUMN=TYPE, such as zip=str")
+    return column, dtype
+
+
+def add_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILES", help="paths, globs, folders, name@N or fsspec URLs")
+    parser.add_argument("--split", help="the split of a TFDS folder")
+    parser.add_argument("--compression", choices=COMPRESSIONS, type=str.lower, help="told by content by default")
+    parser.add_argument("--max-record-bytes", type=at_least(1), metavar="N", help="refuse longer records")
+    add_storage_options(parser)
+    add_json(parser)
+
+
+def add_storage_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_formats(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--index", action="append", metavar="FILE", help="an index that is not beside the shards")
+    parser.add_argument(
+        "--format",
+        choices=("tfrecord", "csv", "text", "fixed"),
+        help="default: csv for .csv, .tsv and .data; text for .txt and .jsonl; fixed with --record-bytes; tfrecord",
+    )
+    add_dialect(parser)
+    group = parser.add_argument_group("fixed-length records")
+    group.add_argument("--record-bytes", type=at_least(1), metavar="N")
+    group.add_argument("--header-bytes", type=at_least(0), metavar="N", help="at the start of each file")
+    group.add_argument("--footer-bytes", type=at_least(0), metavar="N", help="at the end of each file")
+
+
+def add_dialect(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("CSV", "What is not given is found from the file.")
+    group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
+    group.add_argument("--names", type=lambda text: text.split(","), metavar="A,B,C", help="the columns' names")
+    group.add_argument("--delimiter", type=lambda text: text.replace("\\t", "\t"), metavar="C", help="\\t is a tab")
+    group.add_argument("--decimal", metavar="C", help="the decimal mark")
+    group.add_argument("--skip-rows", type=at_least(0), metavar="N", help="lines to pass over; also for text")
+    group.add_argument("--na-values", action="append", metavar="TEXT", help='one more spelling of "missing"')
+    group.add_argument("--encoding", type=_encoding, help="UTF-8 by default; also for text")
+    group.add_argument("--dtype", action="append", type=_column_type, metavar="COLUMN=TYPE", help="such as zip=str")
+
+
+def dialect_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `CSVDataset` that were given."""
+    return {name: value for name in _DIALECT if (value := getattr(arguments, name)) is not None}
+
+
+def format_by_name(shards: list[Shard]) -> str:
+    """TFRecord files have any name, so a name counts only where the content does not say otherwise."""
+    for format, suffix in _BY_SUFFIX.items():
+        if all(re.search(suffix, shard.path, re.IGNORECASE) for shard in shards):
+            head, _ = Opener(starts_with_header).read_head(shards[0].uncounted(), 12)
+            return "tfrecord" if starts_with_header(head) else format
+    return "tfrecord"
+
+
+def find_tfrecords(arguments: argparse.Namespace) -> list[Shard]:
+    return tfrecord_shards(arguments.files, arguments.split, arguments.storage_options, arguments.compression)
+
+
+def open_codec(arguments: argparse.Namespace, tolerant: bool) -> Codec:
+    """For TFRecord, a codec of payloads. Sets `arguments.format` to the format that was chosen."""
+    format = arguments.format or ("fixed" if arguments.record_bytes else None)
+    if format in (None, "tfrecord"):
+        shards = find_tfrecords(arguments)
+    else:
+        shards = find_shards(arguments.files, arguments.storage_options, compression=arguments.compression)
+    arguments.format = format = format or format_by_name(shards)
+    for name, formats in _FLAG_FORMATS.items():
+        if format not in formats and getattr(arguments, name, None) is not None:
+            cause = f"--{name.replace('_', '-')} is for --format {' or '.join(formats)}"
+            raise ValueError(f"{cause}, and {printable(os.path.basename(shards[0].path))} is read as {format}.")
+    limit = arguments.max_record_bytes or (MAX_LINE_BYTES if format in ("csv", "text") else MAX_RECORD_BYTES)
+    limit = min(limit, 2**60)
+    if format == "csv":
+        return column_codec(shards, CsvOptions(**dialect_of(arguments)), dict(arguments.dtype or ()), tolerant, limit)
+    if format == "text":
+        return TextCodec(shards, arguments.skip_rows or 0, arguments.encoding or "utf-8", limit)
+    if format == "tfrecord":
+        return PayloadCodec(shards, limit)
+    if not arguments.record_bytes:
+        raise ValueError("--format fixed needs --record-bytes.")
+    features = {"record": Raw("uint8", arguments.record_bytes)}
+    return FixedCodec(shards, features, None, arguments.header_bytes or 0, arguments.footer_bytes or 0, None, limit)

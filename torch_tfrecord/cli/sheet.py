@@ -1,0 +1,93 @@
+"""A contact sheet of the first images."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torch_tfrecord.cli.samples import samples
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import FeatureError
+from torch_tfrecord.features import Features, Fixed, Image, Raw, Sequence, Shaped, VarLen
+from torch_tfrecord.formats.tfrecord import ExampleCodec
+from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.sidecars import Sidecars
+from torch_tfrecord.writing.files import local_path, write_file
+
+_IMAGES, _RECORDS = 64, 1000  # drawn at most, and searched for them
+_TILE, _CAPTION, _GAP = 128, 14, 4  # pixels
+_CHANNELS = (1, 3, 4)
+
+
+def draw_sheet(shards: list[Shard], features: Features, limit: int, path: str) -> int:
+    """Write a PNG with the first image of each image feature of the first records. Returns how many it shows."""
+    import PIL.Image
+    import PIL.ImageDraw
+
+    tiles = list(itertools.islice(_tiles(shards, features, limit), _IMAGES))
+    if not tiles:
+        cause = "there are no images to draw: no feature holds JPEG, PNG, or uint8 pixels of a known shape."
+        raise FeatureError(f"{cause} Leave out --images.", path=shards[0].path)
+    columns, width, height = math.ceil(math.sqrt(len(tiles))), _TILE + _GAP, _TILE + _CAPTION + _GAP
+    sheet = PIL.Image.new("RGB", (columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP), "white")
+    for place, (tile, caption) in enumerate(tiles):
+        left, top = _GAP + place % columns * width, _GAP + place // columns * height
+        sheet.paste(tile, (left + (_TILE - tile.width) // 2, top + (_TILE - tile.height) // 2))
+        strip = PIL.Image.new("RGB", (_TILE, _CAPTION), "white")
+        PIL.ImageDraw.Draw(strip).text((0, 1), caption, fill="black")
+        sheet.paste(strip, (left, top + _TILE))
+    encoded = io.BytesIO()
+    sheet.save(encoded, "PNG")
+    write_file(local_path(path), encoded.getvalue())
+    return len(tiles)
+
+
+def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tuple[Any, str]]:
+    pictured = {name: spec for name, spec in features.items() if _may_be_image(spec)}
+    if not pictured:
+        return
+    labels = {name: spec for name, spec in features.items() if name.endswith("label") and spec == Fixed("int64")}
+    codec = ExampleCodec(shards, labels | pictured, Sidecars(), limit)
+    for number, (_, sample) in enumerate(itertools.islice(samples(codec), _RECORDS)):
+        caption = f"#{number}" + "".join(f"  label {sample[name]}" for name in list(labels)[:1])
+        for name, spec in pictured.items():
+            if (pixels := _first_image(sample[name], spec)) is not None:
+                yield _tile(pixels), caption
+
+
+def _may_be_image(spec: Any) -> bool:
+    if isinstance(spec, Sequence):
+        return _may_be_image(spec.feature)
+    if isinstance(spec, VarLen):
+        return _may_be_image(spec.dtype)
+    if isinstance(spec, Shaped):
+        return bool(spec.flat.dtype == "uint8")
+    return isinstance(spec, Image) or (isinstance(spec, Raw | Fixed) and spec.dtype == "uint8" and len(spec.shape) > 1)
+
+
+def _first_image(value: Any, spec: Any) -> Array | None:
+    """Height, width and channel. Of raw pixels, the short axis is taken for the channels."""
+    while isinstance(spec, Sequence | VarLen):
+        if not len(value):
+            return None
+        value, spec = value[0], spec.feature if isinstance(spec, Sequence) else spec.dtype
+    pixels = np.asarray(value)
+    if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim not in (2, 3):
+        return None
+    if isinstance(spec, Image) or (pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS):
+        return pixels.transpose(1, 2, 0) if len(pixels) <= 4 else None
+    return np.atleast_3d(pixels)
+
+
+def _tile(pixels: Array) -> Any:
+    import PIL.Image
+
+    picture = PIL.Image.fromarray(np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., 0]))
+    scale = _TILE / max(picture.size)
+    size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+    return picture.resize(size, PIL.Image.Resampling.NEAREST if scale > 1 else PIL.Image.Resampling.LANCZOS)
