@@ -6,11 +6,9 @@ import io
 import math
 from typing import Any
 
-import numpy as np
-
-from torch_tfrecord.features import Feature, Fixed, Image, Raw, Sequence, Stack, VarLen
+from torch_tfrecord.features import Feature, Fixed, Image, Raw, Sequence, Shaped, Stack, VarLen
 from torch_tfrecord.formats.raw import raw_bytes
-from torch_tfrecord.writing.values import array_bytes, as_value, put_list
+from torch_tfrecord.writing.values import array_bytes, as_value, put_list, put_shape
 
 
 def put_declared(example: Any, name: str, value: Any, spec: Feature) -> None:
@@ -25,6 +23,9 @@ def put_declared(example: Any, name: str, value: Any, spec: Feature) -> None:
     elif isinstance(spec, Stack):
         for (part, scalar), item in zip(spec.parts(), value, strict=True):
             _put(example.context.feature[part], item, scalar)
+    elif isinstance(spec, Shaped):
+        _put(example.context.feature[name], value, spec.flat)
+        put_shape(example.context.feature, name, as_value(value).array.shape)
     else:
         _put(example.context.feature[name], value, spec)
 
@@ -36,7 +37,9 @@ def _put(feature: Any, value: Any, spec: Any) -> None:
         feature.bytes_list.value.extend(_blob(item, spec.dtype) for item in value)
     else:
         array, size = as_value(value).as_dtype(spec.dtype), math.prod(spec.shape)
-        if array.size != size if isinstance(spec, Fixed) else array.size % size:
+        axes = len(spec.shape)
+        transposed = array.ndim > 1 and 0 < axes <= array.ndim and array.shape[-axes:] != spec.shape
+        if transposed or (array.size != size if isinstance(spec, Fixed) else array.size % size):
             raise ValueError(f"expected values for {spec!r}, found shape {array.shape}")
         put_list(feature, array, spec.dtype)
 
@@ -45,7 +48,7 @@ def _blob(value: Any, spec: Raw | Image) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
     elif isinstance(spec, Image):
-        data = _png(as_value(value).as_dtype("uint8"))
+        data = _png(value)
     else:
         array = as_value(value).as_dtype(spec.dtype)
         known = [(size, found) for size, found in zip(spec.shape, array.shape, strict=False) if isinstance(size, int)]
@@ -57,11 +60,14 @@ def _blob(value: Any, spec: Raw | Image) -> bytes:
     return data
 
 
-def _png(planes: np.ndarray[Any, Any]) -> bytes:
+def _png(image: Any) -> bytes:
     import PIL.Image
 
-    if planes.ndim != 3 or not 1 <= len(planes) <= 4:
-        raise ValueError(f"expected an encoded image or pixels of shape [C, H, W], found shape {planes.shape}")
+    if not isinstance(image, PIL.Image.Image):
+        planes = as_value(image).as_dtype("uint8")
+        if planes.ndim != 3 or not 1 <= len(planes) <= 4:
+            raise ValueError(f"expected an encoded image or pixels of shape [C, H, W], found shape {planes.shape}")
+        image = PIL.Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
     encoded = io.BytesIO()
-    PIL.Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)).save(encoded, "PNG")
+    (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(encoded, "PNG")
     return encoded.getvalue()

@@ -11,7 +11,7 @@ from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature, Features, Fixed, Raw, Shaped, VarLen
 from torch_tfrecord.writing.declared import put_declared
-from torch_tfrecord.writing.values import Value, array_bytes, as_value, put_list
+from torch_tfrecord.writing.values import Value, array_bytes, as_value, put_list, put_shape
 
 
 @dataclass
@@ -39,11 +39,13 @@ class _History:
 
 
 class Encoder:
-    """Example's lists hold int64, float32 and bytes. Arrays of narrow integers go as their bytes instead, and
-    with `exact_floats` so do the other floats, which is right only where an index will say what they are."""
+    """Example's lists hold int64, float32 and bytes. Arrays of narrow integers go as their bytes instead.
 
-    def __init__(self, declared: Features | None = None, exact_floats: bool = True) -> None:
-        self._declared, self._exact_floats = declared or {}, exact_floats
+    So do uint64 and the other floats if the samples are `indexed`: a series whose index will say what they are.
+    """
+
+    def __init__(self, declared: Features | None = None, indexed: bool = True) -> None:
+        self._declared, self._indexed = declared or {}, indexed
         self._histories: dict[str, _History] = {}
         self._names: dict[str, None] = dict.fromkeys(self._declared)
         self._samples = self._dicts = 0
@@ -68,7 +70,7 @@ class Encoder:
                     self._names[name] = None
                     self._put(example.context.feature, name, as_value(sample[name]))
             except (ValueError, TypeError) as error:
-                place = f"sample {self._samples - 1}, " if self._exact_floats else ""
+                place = f"sample {self._samples - 1}, " if self._indexed else ""
                 raise FeatureError(f"{place}feature {quote(str(name))}: {str(error).rstrip('.')}.") from None
         return bytes(example.SerializeToString(deterministic=True))
 
@@ -79,8 +81,8 @@ class Encoder:
                 features[name].SetInParent()
                 return
             history = self._histories[name] = _History(value.dtype, shape, self._as_bytes(value.dtype, shape))
-        widens = value.untyped and (value.dtype in (None, "int64", "bool") or history.dtype in FLOATS)
-        if value.dtype != history.dtype and not (widens and history.dtype != "bool"):
+        widens = value.untyped and history.dtype != "bool" and (value.dtype in INTEGERS or history.dtype in FLOATS)
+        if value.dtype not in (None, history.dtype) and not widens:
             raise ValueError(
                 f"it is {value.dtype}, after {history.dtype} in earlier samples. Convert it, or pass features="
             )
@@ -92,7 +94,7 @@ class Encoder:
             if history.dtype in TEXT:
                 raise ValueError(f"it has shape {shape}, after {history.shape} in earlier samples. Pass features=")
             history.shapes_differ = True
-            features[f"{name}/shape"].int64_list.value.extend([len(shape), *shape])
+            put_shape(features, name, shape)
         if history.as_bytes:
             features[name].bytes_list.value.append(array_bytes(array))
         else:
@@ -102,8 +104,8 @@ class Encoder:
         if dtype in (*TEXT, "bool", "int32", "int64", "float32"):
             return False
         if dtype in INTEGERS:
-            return bool(shape) or dtype == "uint64"
-        return self._exact_floats or dtype not in FLOATS
+            return bool(shape) or (dtype == "uint64" and self._indexed)
+        return self._indexed or dtype not in FLOATS
 
     def features(self) -> Features | None:
         """The specs for all that was encoded. None where some payloads came ready-made and nothing is declared."""
@@ -112,6 +114,9 @@ class Encoder:
         features: Features = {}
         for name in self._names:
             history = self._histories.get(name)
+            if history and history.shapes_differ and f"{name}/shape" in self._names:
+                cause = f"its shape varies and is kept in {quote(f'{name}/shape')}. Rename your feature of that name."
+                raise FeatureError(f"feature {quote(name)}: {cause}")
             found = history.spec(name, history.count < self._samples) if history else VarLen("int64")
             features[name] = self._declared.get(name, found)
         return features or None

@@ -6,13 +6,14 @@ import itertools
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.errors import require_int
+from torch_tfrecord.errors import quote_some, require_int
 from torch_tfrecord.features import as_features
 from torch_tfrecord.formats.tfrecord import FRAME_BYTES
 from torch_tfrecord.storage.compression import compression_name
@@ -20,7 +21,7 @@ from torch_tfrecord.storage.index import Index, Listing, dump_index, listing_of
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path, find_shards
 from torch_tfrecord.storage.shard import SparseOffsets
 from torch_tfrecord.writing.encoding import Encoder
-from torch_tfrecord.writing.files import hidden_beside, local_path, sync_folder, write_file
+from torch_tfrecord.writing.files import hidden_beside, leftovers_beside, local_path, sync_folder, write_file
 from torch_tfrecord.writing.writer import TFRecordWriter
 
 SHARD_BYTES = 256 * 2**20
@@ -50,8 +51,8 @@ def write_shards(
         require_int("records_per_shard", records_per_shard, 1)
     encoder = Encoder(None if features is None else as_features(features))
     payloads, staging = map(encoder.encode, samples), hidden_beside(prefix)
-    os.makedirs(os.path.join(staging, "old"))
     try:
+        os.makedirs(os.path.join(staging, "old"))
         listings: list[Listing] = []
         while (first := list(itertools.islice(payloads, 1))) or not listings:
             path = os.path.join(staging, str(len(listings)))
@@ -63,7 +64,10 @@ def write_shards(
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
-    _replace_series(folder, base, staging, [listing.name for listing in listings])
+    _replace_series(os.path.dirname(staging), base, staging, [listing.name for listing in listings])
+    if leftovers := leftovers_beside(prefix):
+        cause = f"Leftovers from writing these shards still take up space: {quote_some(leftovers, 3)}."
+        warnings.warn(f"{cause} Delete them, unless another writer is at work.", stacklevel=2)
     return [os.path.join(folder, listing.name) for listing in listings]
 
 
@@ -91,10 +95,10 @@ def _replace_series(folder: str, base: str, staging: str, names: list[str]) -> N
     """
     index, series = base + INDEX_SUFFIX, re.compile(re.escape(base) + r"-\d{5,}-of-\d{5,}")
     old_folder, index_path = os.path.join(staging, "old"), os.path.join(folder, index)
-    moves = [(folder, old_folder, name) for name in os.listdir(folder or ".") if series.fullmatch(name)]
-    moves += [(staging, folder, name) for name in names]
     had_index, begun = os.path.exists(index_path), []
     try:
+        moves = [(folder, old_folder, name) for name in os.listdir(folder) if series.fullmatch(name)]
+        moves += [(staging, folder, name) for name in names]
         if had_index:
             with open(index_path, "rb") as old_index:
                 write_file(os.path.join(old_folder, index), old_index.read())
@@ -114,4 +118,4 @@ def _replace_series(folder: str, base: str, staging: str, names: list[str]) -> N
         shutil.rmtree(staging, ignore_errors=True)
         raise
     sync_folder(folder)
-    shutil.rmtree(staging)
+    shutil.rmtree(staging, ignore_errors=True)  # the write has succeeded, and the caller warns of what stays

@@ -65,6 +65,11 @@ def put_list(feature: Any, array: Array, dtype: str) -> None:
         feature.float_list.SetInParent()
 
 
+def put_shape(features: Any, name: str, shape: tuple[int, ...]) -> None:
+    """For a `Shaped` spec. The rank comes first, or a scalar's shape would pass for an absent one."""
+    features[f"{name}/shape"].int64_list.value.extend([len(shape), *shape])
+
+
 def array_bytes(array: Array, byteorder: str = "little") -> bytes:
     array = array.view(np.uint16) if array.dtype == BFLOAT16 else array
     return array.astype(array.dtype.newbyteorder("<" if byteorder == "little" else ">"), copy=False).tobytes()

@@ -41,7 +41,7 @@ class TFRecordWriter:
         """Append a dict of features, a protobuf message, or bytes."""
         if self._file is None or self._file.closed:
             raise ValueError("The writer is closed, or an earlier write failed.")
-        payload = Encoder(exact_floats=False).encode(record)
+        payload = Encoder(indexed=False).encode(record)
         length = struct.pack("<Q", len(payload))
         frame = b"".join((length, _checksum(length), payload, _checksum(payload)))
         self._file.write(self._deflater.compress(frame) if self._deflater else frame)
