@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 
 from torch_tfrecord.errors import CorruptRecordError, DataError
 from torch_tfrecord.formats.codec import Codec
@@ -12,7 +13,10 @@ from torch_tfrecord.pipeline.decoding import Decoded
 from torch_tfrecord.records import DAMAGE, ONE_RECORD, SHORTFALL
 
 MAX_WARNINGS = 10
-ENOUGH_TO_JUDGE = 1000  # bad places, before the end of an epoch
+# How many bad places it takes to give up before the end of an epoch: half the records, within these bounds.
+FEWEST_TO_JUDGE = 1000
+MOST_TO_JUDGE = 100_000
+FEWEST_BYTES_TO_JUDGE = 4096
 
 
 class Losses:
@@ -40,8 +44,18 @@ class Losses:
                 warnings.warn(f"Skipped: {error}", stacklevel=2)
         if decoded.bad:
             self._publish(self.lost)
-            if self._places >= ENOUGH_TO_JUDGE and 2 * self._places > self._seen:
+            records, size, unreadable = self._totals
+            enough = min(max(records // 2, FEWEST_TO_JUDGE), MOST_TO_JUDGE)
+            if self._places >= enough and 2 * self._places > self._seen:
                 raise self._give_up(f"{self.lost} of the first {self._seen} records")
+            # A gap counts as one record however many it hides, so only its bytes tell.
+            if unreadable > max(size // 2, FEWEST_BYTES_TO_JUDGE):
+                raise self._give_up(f"{unreadable} of {size} bytes")
+
+    @cached_property
+    def _totals(self) -> tuple[int, int, int]:
+        shards = self._codec.shards
+        return sum(s.count or 0 for s in shards), sum(s.size for s in shards), sum(s.unreadable for s in shards)
 
     def finish(self, seat: Seat, rank_records: int | None) -> None:
         """Judge by the whole rank where its records are counted. A few records are too few to judge a part by."""
@@ -51,7 +65,8 @@ class Losses:
         sees_all = seat.world_size == 1 if rank_records else seat.readers == 1
         if 2 * lost > seen and (sees_all or lost >= 10):
             raise self._give_up(f"{lost} of {seen} records")
-        if seat.readers == 1 and self._from_start and self._gap_bytes > max(self._bytes, 4096):
+        unscanned = not rank_records and seat.readers == 1 and self._from_start
+        if unscanned and self._gap_bytes > max(self._bytes, FEWEST_BYTES_TO_JUDGE):
             raise self._give_up(f"{self._gap_bytes} of {self._gap_bytes + self._bytes} bytes")
         if self.lost > min(self._places, MAX_WARNINGS):
             warnings.warn(f"This reader skipped {self.lost} records in all. See dataset.skipped.", stacklevel=2)

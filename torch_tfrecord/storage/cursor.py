@@ -20,12 +20,13 @@ from torch_tfrecord.records import (
     Records,
     new_table,
 )
-from torch_tfrecord.storage.diagnosis import LFS_POINTER, foreign_file
+from torch_tfrecord.storage.diagnosis import LFS_POINTER, foreign_file, unframed_file
 from torch_tfrecord.storage.framer import REST, Damage, Framer
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener, Stream
 
 _CHUNK = 2**18  # fits in a core's own cache, where it is checksummed and copied on
+_LARGE = 2**25  # from which the buffer grows gently, since what it overshoots by matters
 _MAX_ROWS = 4096
 _NOTHING = np.empty(0, np.uint8)
 
@@ -160,7 +161,8 @@ class Cursor:
         assert self._stream is not None
         held = len(self._data)
         expected = REST if self._likely_stop is None else self._likely_stop - self.offset - held
-        wanted = min(max(_CHUNK, 3 * held), expected if expected > 0 else REST)
+        growth = 3 * held if held < _LARGE else held // 2
+        wanted = min(max(_CHUNK, growth), expected if expected > 0 else REST)
         if len(self._buffer) < held + min(wanted, _CHUNK // 2):
             self._buffer = np.empty(held + wanted, np.uint8)
         if held and self._data.ctypes.data != self._buffer.ctypes.data:
@@ -227,16 +229,23 @@ class Cursor:
 
     def _explain(self, damage: Damage) -> str:
         shard, guess = self.shard, None
-        if self.number == 0 and not damage.fatal:
-            found = self._opener.detect(shard)
-            guess = foreign_file(shard.head(64))
-            if found != shard.compression and not guess:
-                guess = (
-                    f'The content suggests compression="{found}", not "{shard.compression}". Leave compression= out.'
-                )
+        if damage.fatal:
+            return damage.cause
+        if not shard.store.remote and (now := shard.store.entry(shard.entry.name)) and now.size != shard.size:
+            guess = f"The file had {shard.size} bytes when the dataset was made, and has {now.size} now."
+        elif self.number == 0:
+            guess = self._guess_from_start()
         elif shard.counted_by and damage.skip is None and shard.entrance(self.number) == (self.number, self.offset):
             guess = self._advice()
         return f"{damage.cause} {guess}" if guess else damage.cause
+
+    def _guess_from_start(self) -> str | None:
+        shard, start = self.shard, self._data[:512].tobytes() if self.offset == 0 else b""
+        if guess := foreign_file(shard.head(512)) or foreign_file(start):
+            return guess
+        if (found := self._opener.detect(shard)) != shard.compression:
+            return f'The content suggests compression="{found}", not "{shard.compression}". Leave compression= out.'
+        return unframed_file(start) if self._opener.recognises else None
 
     def _advice(self) -> str:
         if self.shard.counted_by:

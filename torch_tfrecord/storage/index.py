@@ -112,7 +112,7 @@ def _ascend(offsets: Sequence[int], size: int) -> bool:
 
 
 def is_plausible(records: int, size: int, plain: bool) -> bool:
-    """Reading checks every other count, but a shard that is said to be empty is never opened."""
+    """Whether a shard of this size can hold so many records. Deflate shrinks data at most 1,032 times."""
     if plain:
         return records * _FRAME_BYTES <= size and (records > 0 or size == 0)
     return records * _FRAME_BYTES <= size * 1032 and (records > 0 or size <= 512)

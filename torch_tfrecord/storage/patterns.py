@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from torch_tfrecord.errors import MissingShardError, printable, quote, quote_some
+from torch_tfrecord.errors import DataError, MissingShardError, printable, quote, quote_some
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import Entry, Store, open_store
 
@@ -38,8 +38,8 @@ def is_tfrecord_sidecar(base: str) -> bool:
 
 def as_paths(files: Files) -> list[str]:
     paths = [os.fspath(path) for path in ([files] if isinstance(files, str | os.PathLike) else files)]
-    if not paths:
-        raise MissingShardError("The list of files is empty. Pass a path, a glob, a folder or a list of them.")
+    if not paths or "" in paths:
+        raise MissingShardError("The path or list of files is empty. Pass a path, a glob, a folder or a list of them.")
     return paths
 
 
@@ -50,23 +50,31 @@ def find_shards(
     compression: str | None = None,
 ) -> list[Shard]:
     """Every file that `files` names, once, sorted. Each pattern must match something."""
-    paths = as_paths(files)
-    found: dict[str, Shard] = {}
-    matches = 0
-    # A shell that expands a glob hands over the index along with the shards.
-    for path in [path for path in paths if not ignored(os.path.basename(path)) or path.endswith(".")] or paths:
+    paths, matches = as_paths(files), []
+    for path in paths:
         store, name = open_store(path, storage_options)
         for entry in _expand(store, name, ignored):
-            shard = Shard(store, entry, store.path(entry.name), compression=compression)
-            found.setdefault(shard.path if store.remote else os.path.abspath(shard.path), shard)
-            matches += 1
-    if matches > len(found):
-        warnings.warn(f"{matches - len(found)} files are named more than once. Each is read once.", stacklevel=2)
+            matches.append(Shard(store, entry, store.path(entry.name), compression=compression))
+    # A shell that expands a glob hands over the index along with the shards.
+    matches = [shard for shard in matches if not ignored(shard.entry.base)] or matches
+    found: dict[str, Shard] = {}
+    for shard in matches:
+        _require_readable(shard.store, shard.entry)
+        found.setdefault(shard.path if shard.store.remote else os.path.abspath(shard.path), shard)
+    if repeats := len(matches) - len(found):
+        warnings.warn(f"{repeats} files are named more than once. Each is read once.", stacklevel=2)
     shards = sorted(found.values(), key=lambda shard: os.fsencode(shard.path))
     for number, shard in enumerate(shards):
         shard.number = number
-    _warn_of_gaps(shards)
+    if len(shards) > 1 or shards[0].entry.base != os.path.basename(paths[0]):  # one shard, by name, is no series
+        _warn_of_gaps(shards)
     return shards
+
+
+def _require_readable(store: Store, entry: Entry) -> Entry:
+    if entry.flaw:
+        raise DataError(entry.flaw, path=store.path(entry.name))
+    return entry
 
 
 def _expand(store: Store, name: str, ignored: Callable[[str], bool]) -> list[Entry]:
@@ -112,7 +120,7 @@ def require_all(store: Store, names: Iterable[str], owner: str) -> list[Entry]:
         if base not in present:
             cause = f"this shard of {printable(owner)} is missing. Restore it, or pass a glob to read the rest."
             raise MissingShardError(cause, path=store.path(name))
-        entries.append(present[base])
+        entries.append(_require_readable(store, present[base]))
     return entries
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from torch_tfrecord.errors import printable
-from torch_tfrecord.records import OFFSET, Records
+from torch_tfrecord.records import DAMAGE, LENGTH, OFFSET, ONE_RECORD, Records
 from torch_tfrecord.storage.cursor import Cursor
 from torch_tfrecord.storage.framer import Framer
 from torch_tfrecord.storage.shard import Shard, SparseOffsets
@@ -34,11 +34,18 @@ def count_records(shards: list[Shard], framer: Callable[[Shard], Framer], opener
         chosen = unmapped if _is_small(unmapped, opener) else lacking if _is_small(lacking, opener) else []
     else:
         chosen = unmapped if scan else []
+    if scan is not False:  # reading checks every other count, but never opens a shard that is said to be empty
+        chosen = list(dict.fromkeys([*chosen, *(shard for shard in shards if shard.count == 0 and shard.size)]))
 
     def count(shard: Shard, chunks: Iterator[Records]) -> None:
-        offsets = SparseOffsets()
+        offsets, intact, gaps, end = SparseOffsets(), False, 0, 0
         for records in chunks:
             offsets.add(records.table[:, OFFSET])
+            start, length, damage = records.table[-1, [OFFSET, LENGTH, DAMAGE]].tolist()  # a hole comes alone
+            gap = damage if damage > ONE_RECORD else 0
+            intact, gaps, end = intact or not damage, gaps + gap, start + (gap if damage else length)
+        hopeless = offsets.count and not intact and shard.compression != "none"
+        shard.unreadable = shard.size if hopeless else shard.size * gaps // max(end, 1)
         if shard.counted_by and offsets.count != shard.count:
             claim = f"{printable(shard.counted_by)} gives {printable(shard.path)} {shard.count} records"
             warnings.warn(f"{claim}, but it holds {offsets.count}. That count is ignored.", stacklevel=2)

@@ -21,6 +21,7 @@ class Shard:
     counted_by: str | None = None  # the index or metadata file that gave the count
     offsets: Array | range | None = None  # of every `stride`-th record, where the shard can be entered midway
     stride: int = 1
+    unreadable: int = 0  # how many of its stored bytes a scan found no record in
 
     @property
     def size(self) -> int:

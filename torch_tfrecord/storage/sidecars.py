@@ -24,6 +24,8 @@ from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, 
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import Entry, Store
 
+MAX_INDEX_BYTES = 2**27
+
 
 class _Claim(NamedTuple):
     """One index's word on a shard."""
@@ -77,12 +79,23 @@ def _beside(store: Store, folder: str) -> dict[str, Entry]:
         entries = store.children(folder, wanted)
     except (PermissionError, FileNotFoundError):  # reading a file does not need the right to list its folder
         return {}
-    return {entry.base: entry for entry in sorted(entries) if not entry.is_folder and entry.base[0] != "."}
+    return {
+        entry.base: entry for entry in sorted(entries) if not (entry.is_folder or entry.flaw or entry.base[0] == ".")
+    }
 
 
 def _distrust(sidecars: Sidecars, file: str, cause: str) -> None:
     fix = "Run `torch-tfrecord index` on the shards, or restore them if they should not have changed."
     sidecars.problems.append(DataError(f"this index is ignored, because {cause}. {fix}", path=file))
+
+
+def _read(file: Shard) -> bytes:
+    if file.size > MAX_INDEX_BYTES:
+        raise BadIndex(f"it is larger than {MAX_INDEX_BYTES >> 20} MiB")
+    try:
+        return file.head(file.size)
+    except (PermissionError, FileNotFoundError) as error:
+        raise BadIndex(f"it cannot be opened ({error.strerror})") from None
 
 
 def _apply_indexes(shards: list[Shard], files: list[Shard], sidecars: Sidecars, given: bool) -> bool:
@@ -93,25 +106,38 @@ def _apply_indexes(shards: list[Shard], files: list[Shard], sidecars: Sidecars, 
     problems = len(sidecars.problems)
     for file in ours:
         try:
-            index = parse_index(file.head(file.size), file.path) or Index([])
+            index = parse_index(_read(file), file.path) or Index([])
         except BadIndex as error:
             _distrust(sidecars, file.path, str(error))
+            continue
+        except DataError as newer:
+            # Its shards may need what only it can say. It need not stop the reading of others in the folder.
+            stem = file.entry.base.removesuffix(INDEX_SUFFIX)
+            if given or any(shard.entry.base.startswith(stem) for shard in shards):
+                raise
+            sidecars.problems.append(newer)
             continue
         _refuse_unfinished(index, file, shards)
         for listing in index.listings:
             claims[listing.name].append(_Claim(listing, file, index.features))
     paired = _pair(shards, lists, given)
-    spoke = len(sidecars.problems) > problems
+    spoke, trusted = len(sidecars.problems) > problems, set()
     for shard in shards:
         own = claims.get(shard.entry.base, [])
         if not own and shard.number in paired:
             file = paired[shard.number]
             try:
-                own = [_Claim(parse_offset_list(file.head(file.size)), file)]
+                own = [_Claim(parse_offset_list(_read(file)), file)]
             except BadIndex as error:
                 _distrust(sidecars, file.path, str(error))
         spoke |= bool(own) or shard.number in paired
         _accept(shard, own, sidecars)
+        trusted.add(shard.counted_by)
+    # One shard that was cut must not cost the whole series its dtypes and shapes. Decoding checks them anyway.
+    for shard in shards:
+        for claim in claims.get(shard.entry.base, []) if shard.count is None else ():
+            if claim.features and claim.file.path in trusted:
+                sidecars.features[shard.number] = claim.features
     return spoke
 
 
@@ -165,7 +191,12 @@ def _same_tail(shard: Shard, listing: Listing, file: Shard, contested: bool) -> 
 
 def _apply_tfds(shards: list[Shard], found: dict[str, Entry], sidecars: Sidecars) -> None:
     store, info = shards[0].store, found[tfds.INFO]
-    for split in tfds.read_splits(store, info).values():
+    try:
+        splits = tfds.read_splits(store, info)
+    except DataError as error:  # the shards were named without its help
+        sidecars.problems.append(error)
+        return
+    for split in splits.values():
         members = [shard for shard in shards if shard.entry.base in split.counts]
         if tfds.FEATURES in found:
             sidecars.tfds_features |= {shard.number: (store, found[tfds.FEATURES]) for shard in members}

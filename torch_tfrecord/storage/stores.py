@@ -10,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch_tfrecord.errors import DataError
@@ -23,6 +24,8 @@ class Entry(NamedTuple):
     size: int
     modified: float | None
     is_folder: bool
+    version: str | None = None  # what an object store changes whenever the content does
+    flaw: str | None = None  # why it cannot be read, which matters only if it is asked for
 
     @property
     def base(self) -> str:
@@ -36,7 +39,8 @@ class Store(ABC):
     def entry(self, name: str) -> Entry | None: ...
 
     @abstractmethod
-    def glob(self, pattern: str) -> list[Entry]: ...
+    def glob(self, pattern: str) -> list[Entry]:
+        """As in a shell, a wildcard does not lead into a folder whose name starts with a dot."""
 
     @abstractmethod
     def children(self, folder: str, wanted: Callable[[str], bool] = bool) -> list[Entry]:
@@ -71,16 +75,23 @@ class LocalStore(Store):
         try:
             found = os.stat(self.locate(name))
         except (FileNotFoundError, NotADirectoryError):
-            if os.path.islink(self.locate(name)):
-                raise DataError("it is a link to a file that does not exist.", path=name) from None
-            return None
-        return Entry(name, found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode))
+            flaw = "it is a link to a file that does not exist. Fetch that file, or remove the link."
+            return Entry(name, 0, None, False, flaw=flaw) if os.path.islink(self.locate(name)) else None
+        entry = Entry(name, found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode))
+        if entry.is_folder or stat.S_ISREG(found.st_mode):
+            return entry
+        return entry._replace(flaw="it is a pipe or a device, which cannot be read twice. Save it to a file first.")
 
     def _entries(self, names: Iterable[str]) -> list[Entry]:
         return [entry for name in names if (entry := self.entry(name))]
 
     def glob(self, pattern: str) -> list[Entry]:
-        return self._entries(glob.glob(pattern.replace("[^", "[!"), root_dir=self._root, recursive=True))
+        folder = os.path.dirname(pattern)
+        while glob.has_magic(folder) and not os.path.isdir(self.locate(folder)):
+            folder = os.path.dirname(folder)
+        # A folder that exists is meant as it is spelled, brackets and all.
+        pattern = glob.escape(folder) + pattern[len(folder) :].replace("[^", "[!")
+        return self._entries(glob.glob(pattern, root_dir=self._root, recursive=True))
 
     def children(self, folder: str, wanted: Callable[[str], bool] = bool) -> list[Entry]:
         return self._entries(os.path.join(folder, base) for base in os.listdir(self.locate(folder)) if wanted(base))
@@ -131,7 +142,13 @@ class RemoteStore(Store):
             return None
 
     def glob(self, pattern: str) -> list[Entry]:
-        return [self._entry(info) for info in self._system.glob(pattern, detail=True).values()]
+        named = [part for part in pattern.split("/") if part.startswith(".")]
+
+        def is_hidden(part: str) -> bool:
+            return part.startswith(".") and not any(part == own or fnmatchcase(part, own) for own in named)
+
+        found = self._system.glob(pattern, detail=True).values()
+        return [self._entry(info) for info in found if not any(map(is_hidden, info["name"].split("/")))]
 
     def children(self, folder: str, wanted: Callable[[str], bool] = bool) -> list[Entry]:
         found = {info["name"].rstrip("/"): info for info in self._system.ls(folder, detail=True)}
@@ -146,7 +163,19 @@ class RemoteStore(Store):
                 raise DataError("the server does not give its size. Copy it first.", path=self.path(name))
         modified = info.get("LastModified") or info.get("mtime")
         modified = modified.timestamp() if isinstance(modified, datetime) else modified
-        return Entry(name, info.get("size") or 0, modified if isinstance(modified, float) else None, is_folder)
+        version = str(info.get("ETag") or info.get("etag") or "").strip('"') or None
+        return Entry(name, info.get("size") or 0, modified if isinstance(modified, float) else None, is_folder, version)
+
+    def has_changed(self, entry: Entry) -> bool:
+        """Ask the server again. One that does not answer is no evidence of a change."""
+        try:
+            self._system.invalidate_cache(entry.name)
+            now = self.entry(entry.name)
+        except Exception:
+            return False
+        return bool(
+            now and (now.size != entry.size or (now.version and entry.version and now.version != entry.version))
+        )
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         for attempt in range(ATTEMPTS):
@@ -155,12 +184,12 @@ class RemoteStore(Store):
             try:
                 data = bytes(self._system.cat_file(name, start=start, end=end))
                 if not data:
-                    raise ConnectionError("no bytes came, so the file may have shrunk")
+                    raise ConnectionError("no bytes came")
             except Exception as error:
                 final = attempt == ATTEMPTS - 1 or isinstance(error, FileNotFoundError | PermissionError)
                 if final:
                     cause = f"reading failed after {attempt + 1} attempts: {error!r}."
-                    fix = "Check the connection and storage_options=."
+                    fix = "Check the connection and storage_options=, and that the file is still as it was."
                     raise DataError(f"{cause} {fix}", path=self.path(name), offset=start) from error
                 time.sleep(FIRST_PAUSE * 2**attempt)
             else:

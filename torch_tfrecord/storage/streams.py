@@ -10,13 +10,15 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from torch_tfrecord.errors import DataError
 from torch_tfrecord.storage.compression import HEAD_BYTES, Chunks, detect, inflate
 from torch_tfrecord.storage.framer import Damage
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stores import LocalStore
+from torch_tfrecord.storage.stores import LocalStore, RemoteStore
 
 REQUEST_BYTES = 4 * 2**20
 _LOCAL_CHUNK = 2**18
+_CHANGED = "the file changed while in use. Make the dataset again once it is written."
 
 
 class Stream(Protocol):
@@ -86,9 +88,23 @@ class Opener:
             if start == likely_stop:
                 yield b""  # what reads ahead stops here, so it fetches nothing that is not needed
             stop = min(start + REQUEST_BYTES, shard.size, likely_stop if start < likely_stop else shard.size)
-            chunk = shard.store.read(shard.entry.name, start, stop)
+            chunk = _fetch(shard, start, stop)
             start += len(chunk)
             yield chunk
+
+
+def _fetch(shard: Shard, start: int, stop: int) -> bytes:
+    """Each request may meet another version of the object, so the last one, or one that fails, is followed up."""
+    assert isinstance(shard.store, RemoteStore)
+    try:
+        chunk = shard.store.read(shard.entry.name, start, stop)
+    except DataError:
+        if not shard.store.has_changed(shard.entry):
+            raise
+    else:
+        if start + len(chunk) < shard.size or not shard.store.has_changed(shard.entry):
+            return chunk
+    raise Damage(_CHANGED, fatal=True)
 
 
 class _LocalFile:
@@ -107,9 +123,9 @@ class _LocalFile:
         stamp = now.st_ino, now.st_mtime_ns
         if now.st_size < size:
             if not count:
-                raise Damage(f"the file shrank from {size} to {now.st_size} bytes while in use. Restore it.")
+                raise Damage("the file shrank while in use. Restore it.")
         elif now.st_size > size or self._stamps.setdefault(self._shard.number, stamp) != stamp:
-            raise Damage("the file changed while in use. Make the dataset again once it is written.", fatal=True)
+            raise Damage(_CHANGED, fatal=True)
         return count
 
     def close(self) -> None:

@@ -37,12 +37,14 @@ def read_splits(store: Store, info: Entry) -> dict[str, Split]:
         return {split["name"]: _split(stored["name"], split) for split in stored["splits"]}
     except DataError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         return {}  # other libraries use the same file name
 
 
 def _split(dataset: str, split: dict[str, Any]) -> Split:
     lengths = [int(length) for length in split.get("shardLengths", [])]
+    if not all(0 <= length < 2**62 for length in lengths):
+        raise ValueError
     digits = max(5, math.ceil(math.log10(len(lengths) + 1)))
     counts = {}
     for number, length in enumerate(lengths):

@@ -1,0 +1,110 @@
+import gzip
+import random
+import zlib
+
+import pytest
+
+import torch_tfrecord as tfr
+from tests.storage.reading import flipped, frames, opened, payloads, read, until_error
+
+RECORDS = payloads(10)
+DATA = frames(RECORDS)
+COMPRESSORS = {"gzip": gzip.compress, "zlib": zlib.compress}
+
+
+@pytest.fixture
+def shard(tmp_path):
+    def write(data, name="a"):
+        (tmp_path / name).write_bytes(data)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.mark.parametrize("level", [0, 1, 2, 6, 9])
+@pytest.mark.parametrize("kind", COMPRESSORS)
+def test_compression_is_told_by_content_at_any_level(shard, kind, level):
+    assert read(opened(shard(COMPRESSORS[kind](DATA, level), "plain.tfrecord"))) == RECORDS
+
+
+@pytest.mark.parametrize("length", [376, 35_615, 40_056, 559_903])
+def test_a_plain_file_may_start_and_be_named_like_a_compressed_one(shard, length):
+    assert read(opened(shard(frames([bytes(length), b"a"]), "a.gz"))) == [bytes(length), b"a"]
+
+
+@pytest.mark.parametrize(
+    ("data", "compression"),
+    [(b"", None), (b"", "gzip"), (b"", "zlib"), (gzip.compress(b"", mtime=0), None), (zlib.compress(b""), None)],
+)
+def test_an_empty_shard_has_no_records(shard, data, compression):
+    dataset = opened(shard(data), compression=compression)
+    assert (len(dataset), read(dataset)) == (0, [])
+
+
+def test_an_empty_zlib_file_is_not_an_empty_plain_one(shard):
+    with pytest.raises(tfr.CorruptRecordError, match='compression="zlib"'):
+        read(opened(shard(zlib.compress(b"")), compression="none"))
+
+
+@pytest.mark.parametrize("kind", COMPRESSORS)
+def test_every_member_is_read_wherever_they_meet_and_past_empty_ones(shard, kind):
+    for at in range(50):
+        members = b"".join(map(COMPRESSORS[kind], (DATA[:at], b"", DATA[at:])))
+        assert list(tfr.read_records(shard(members))) == RECORDS
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_shards_of_each_kind_mix_and_may_inflate_a_hundredfold(shard, tmp_path, threads):
+    records = payloads(1000, size=3000)
+    assert shard(gzip.compress(frames(records)), "a").stat().st_size < 30_000
+    shard(zlib.compress(DATA), "b")
+    shard(DATA, "c")
+    assert read(opened(tmp_path, threads=threads)) == records + RECORDS + RECORDS
+
+
+@pytest.mark.parametrize("extra", [b"\0", bytes(512), b"\n", b"some junk that is longer than a header"])
+@pytest.mark.parametrize("kind", COMPRESSORS)
+def test_bytes_after_the_stream_are_an_error_after_all_its_records(shard, kind, extra):
+    seen, error = until_error(opened(shard(COMPRESSORS[kind](DATA) + extra)))
+    assert (seen, type(error), error.record) == (RECORDS, tfr.CorruptRecordError, 10)
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("gzip", 31), ("zlib", 15)])
+def test_every_cut_of_the_stream_is_an_error_after_the_records_that_are_left(shard, kind, bits):
+    data = COMPRESSORS[kind](DATA)
+    for size in range(1, len(data)):
+        seen, error = until_error(tfr.read_records(shard(data[:size])))
+        whole = len(zlib.decompressobj(bits).decompress(data[:size])) // 24
+        assert (seen, type(error)) == (RECORDS[:whole], tfr.CorruptRecordError)
+        assert (error.record, error.offset) == (whole, whole * 24)
+
+
+@pytest.mark.parametrize("kind", COMPRESSORS)
+def test_a_flipped_bit_in_the_stream_is_an_error_wherever_zlib_sees_one(shard, kind):
+    data = COMPRESSORS[kind](DATA)
+    for byte in range(len(data)):
+        for bit in range(8):
+            path = shard(flipped(data, byte, bit))
+            try:
+                zlib.decompress(path.read_bytes(), 47)
+            except zlib.error:
+                seen, error = until_error(tfr.read_records(path))
+                # A wrong back-reference can repeat a whole record, which only the stream's own checksum reveals.
+                assert (set(seen) - set(RECORDS), type(error)) == (set(), tfr.CorruptRecordError), (byte, bit)
+            else:
+                assert list(tfr.read_records(path)) == RECORDS, (byte, bit)
+
+
+@pytest.mark.parametrize("counts", ["index", "scan", "none"])
+@pytest.mark.parametrize(("kind", "byte"), [("gzip", -6), ("gzip", -1), ("zlib", -1)])
+def test_a_wrong_trailer_is_an_error_after_all_the_records(tmp_path, shard, kind, byte, counts):
+    records = [random.Random(number).randbytes(1000) for number in range(700)]
+    (path,) = tfr.write_shards(tmp_path / "a", records, compression=kind)
+    if counts != "index":
+        (tmp_path / "a.index.json").unlink()
+    dataset = opened(path, scan=False) if counts != "scan" else None
+    with open(path, "rb") as file:
+        shard(flipped(file.read(), byte), path)
+    seen, error = until_error(opened(path) if dataset is None else dataset)
+    assert seen == records
+    assert f"the {kind} stream is damaged" in str(error)
