@@ -51,7 +51,10 @@ class _CustomFramer(Framer):
         rows: list[tuple[int, int, int]] = []
         used = 0
         try:
-            for start, stop, end in self.format.split(data.data.toreadonly(), final) if len(data) else ():
+            for edges in self.format.split(data.data.toreadonly(), final) if len(data) else ():
+                if len(edges) != 3:  # unpacking would raise a ValueError, which means bad data
+                    raise TypeError(f"split yielded {edges!r}, not (start, stop, end).")
+                start, stop, end = edges
                 if not used <= start <= stop <= end <= len(data) or end == used:
                     raise IndexError(f"split yielded {(start, stop, end)} after {used}, in {len(data)} bytes.")
                 if stop - start > self.limit:
@@ -94,6 +97,10 @@ class CustomCodec(Codec):
                 except ValueError as error:
                     raise BadRow(row, str(error), CorruptRecordError) from error
             raise
+        if not isinstance(decoded, Mapping):
+            raise TypeError(
+                f"decode must return a dict with a column for each feature, not a {type(decoded).__name__}."
+            )
         for name, values in decoded.items():
             if len(values) != len(payloads):
                 raise ValueError(f"decode gave {len(values)} values of {quote(name)} for {len(payloads)} records.")

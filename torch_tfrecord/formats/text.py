@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import re
 from dataclasses import dataclass
 
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import require_int
+from torch_tfrecord.errors import DataError, require_int
 from torch_tfrecord.features import Fixed
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.values import decode_text
@@ -20,11 +21,18 @@ from torch_tfrecord.storage.streams import Opener
 
 MAX_LINE_BYTES = 2**24
 ENCODING_FIX = 'Pass the file\'s encoding=, such as "cp1252" or "utf-16".'
+_WIDE_LETTERS = re.compile(rb"\0{0,3}([^\0]\0{1,3}){3}")
 
 
 def text_opener(encoding: str) -> Opener:
     """Text in any other encoding is turned into UTF-8 as it is read."""
     return Opener(encoding=None if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig") else encoding)
+
+
+def refuse_wide_encodings(head: bytes, path: str) -> None:
+    """Much of a UTF-16 file is valid UTF-8, so its lines would pass with a NUL after each letter."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or _WIDE_LETTERS.match(head):
+        raise DataError(f"line 1 is not UTF-8 text. {ENCODING_FIX}", path=path)
 
 
 def line_end(data: Array, ends: bytes) -> tuple[int, bool]:
@@ -64,10 +72,11 @@ class TextCodec(Codec):
 
     def _framer_after_header(self, shard: Shard) -> LineFramer:
         try:
-            has_mark = self.opener.read_head(shard, 3)[0] == codecs.BOM_UTF8
+            head = self.opener.read_head(shard, 16)[0]
         except Damage:
-            has_mark = False  # reading will report it
-        framer = LineFramer(3 * has_mark, self._limit)
+            head = b""  # reading will report it
+        refuse_wide_encodings(head, shard.path)
+        framer = LineFramer(3 * head.startswith(codecs.BOM_UTF8), self._limit)
         if self._skip:
             with Cursor(shard.uncounted(), framer, self.opener.for_pass(), tolerant=True) as cursor:
                 cursor.seek(self._skip)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
@@ -13,21 +12,23 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.columns import Columns, join_all, take_all
-from torch_tfrecord.dtypes import INTEGERS
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, as_features
 from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.csv.advice import describe
 from torch_tfrecord.formats.csv.cells import RowFramer, unescaped
 from torch_tfrecord.formats.csv.decoder import BadCell, Layout, RowDecoder, parse
 from torch_tfrecord.formats.csv.header import fold
 from torch_tfrecord.formats.csv.inference import Tally, from_record_default
-from torch_tfrecord.formats.csv.layouts import CsvOptions, Table, column_names, find_table, match_columns
+from torch_tfrecord.formats.csv.layouts import CsvOptions, Table, column_names, find_table, match_columns, renamed_like
 from torch_tfrecord.formats.csv.sniffing import count_lines, read_top
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, text_opener
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import SHARD, Records
 from torch_tfrecord.storage.framer import Damage, Framer
 from torch_tfrecord.storage.shard import Shard
+
+_ENOUGH_BAD_ROWS = 20  # in one chunk, for inference to pass over the rest of it
 
 
 class CsvCodec(Codec):
@@ -49,6 +50,7 @@ class CsvCodec(Codec):
         self._decoder_of: dict[int, RowDecoder] = {}
         self._inferred = features is None and record_defaults is None
         self._in_order = record_defaults is not None
+        self._takes_all = features is None
         self._first: Table | None = None
         self.features = {str(i): from_record_default(entry) for i, entry in enumerate(record_defaults or ())}
         if features is not None:
@@ -57,11 +59,11 @@ class CsvCodec(Codec):
         specs: list[Any] = list(self.features.values())
         self._keep_bare = bool(specs) and all(getattr(spec, "default", None) is not None for spec in specs)
 
-        first = next((shard for shard in shards if self._table(shard).names), None)
+        first = next((shard for shard in shards if self._table(shard).has_rows), None)
         if first is None:
             return
         self._first = table = self._table(first)
-        if self._inferred or self._in_order:
+        if self._takes_all:
             if len(set(table.names)) < len(table.names):
                 raise DataError(f"columns share a name: {quote_some(table.names)}. Pass names=.", path=first.path)
             if self._inferred:
@@ -75,23 +77,24 @@ class CsvCodec(Codec):
     def _table(self, shard: Shard) -> Table:
         if shard.number not in self._tables:
             options, first = self._options, self._first
-            top = read_top(shard, self.opener, options.delimiter, options.skip_rows, self._limit)
             names = options.names or ([] if self._in_order else list(itertools.chain(*column_names(self.features))))
             header = options.header
-            if first and first.has_header:
-                names = first.names
-            elif first and header is None and (self._inferred or not self.features):
+            if first and first.header and (options.names or self._takes_all):
+                names = first.header
+            elif first and header is None and self._inferred:
                 header = False
-            self._tables[shard.number] = find_table(top, options, self.features, header, names)
+            top = read_top(shard, self.opener, options.delimiter, options.skip_rows, self._limit, header is False)
+            table = find_table(top, options, self.features, header, names)
+            self._tables[shard.number] = renamed_like(table, first) if first and options.names else table
         return self._tables[shard.number]
 
     def framer(self, shard: Shard) -> Framer:
-        table = self._table(shard)
-        return RowFramer(table.start, table.dialect.delimiter, self._limit, self._keep_bare, partial(self.line, shard))
+        table, line_at = self._table(shard), partial(self.line, shard)
+        return RowFramer(table.start, table.dialect.delimiter, self._limit, self._keep_bare, line_at, table.footer)
 
     def _layout(self, shard: Shard, features: Features) -> Layout:
         table, first = self._table(shard), self._first
-        if first and first.has_header and not table.has_header:
+        if first and first.header and not table.header:
             raise DataError("the first file has a header, and this one has none. Read them apart.", path=shard.path)
         layout = match_columns(table, features, self._in_order, shard.path)
         if self._inferred and len(table.names) > len(features):
@@ -128,14 +131,15 @@ class CsvCodec(Codec):
         tallies = {name: Tally() for name in names}
         as_text: Features = dict.fromkeys(names, Fixed("str"))
         for records in self.sample():
-            shard = self.shards[records.table[0, SHARD]] if records.size else None
-            while shard and records.size:
+            for _ in range(_ENOUGH_BAD_ROWS):
+                if not records.size:
+                    break
+                layout = self._layout(self.shards[records.table[0, SHARD]], as_text)
                 try:
-                    self._tally(records, self._layout(shard, as_text), list(tallies.values()))
+                    self._tally(records, layout, list(tallies.values()))
                     break
                 except BadRow as bad:  # reading will report it
-                    if bad.row:
-                        self._tally(records.take(slice(bad.row)), self._layout(shard, as_text), list(tallies.values()))
+                    self._tally(records.take(slice(bad.row)), layout, list(tallies.values()))
                     records = records.take(slice(bad.row + 1, None))
         for tally in tallies.values():
             if tally.is_spoiled():
@@ -162,31 +166,9 @@ class CsvCodec(Codec):
         if not isinstance(bad, BadCell):
             return f"line {line}: {bad.cause}"
         cell, name = table.dialect.cells(payload)[bad.field], table.names[bad.field]
-        place = f"line {line}, column {bad.field + 1} ({quote(name)})"
-        if bad.cause:
-            return f"{place}: {bad.cause}"
-        found = f"the missing value {quote(cell)}" if bad.missing else quote(cell[:80])
-        return (
-            f"{place}: expected {bad.dtype}, found {found if cell else 'an empty cell'}. {self._fix(bad, cell, name)}"
-        )
-
-    def _fix(self, bad: BadCell, cell: str, name: str) -> str:
-        if bad.missing:
-            fix, spec = "Give the feature a default=.", 'tfr.Fixed("float32", default=float("nan"))'
-        elif bad.dtype in INTEGERS and re.fullmatch(r"[+-]?(\d+\.\d*|\.\d+|\d+(?=e))(e[+-]?\d+)?", cell, re.I | re.A):
-            fix, spec = 'Declare it as "float32".', '"float32"'
-        elif re.fullmatch(r"[+-]?\d[\d.,' \xa0\u202f]*[.,' \xa0\u202f]\d+", cell):
-            fix, spec = "Check decimal=, or save the numbers without thousands separators.", '"str"'
-        elif fold(cell) == fold(name):
-            fix, spec = "It looks like a second header. Remove the line.", '"str"'
-        else:
-            fix, spec = (
-                'Correct it, add it to na_values=, pass over it with skip_rows=, or declare "str".',
-                '"str"',
-            )
-        if self._inferred:
-            return f"{fix} Its type was inferred. To choose it, pass features={{{quote(name)}: {spec}, ...}}."
-        return fix
+        is_first_row = bool(table.header) and offset - table.start <= len(b"\r\n")
+        cause = describe(bad, cell, name, table.dialect, self._inferred, is_first_row)
+        return f"line {line}, column {bad.field + 1} ({quote(name)}): {cause}"
 
     def line(self, shard: Shard, offset: int) -> int:
         """Lines are counted only for an error, by reading the file again."""

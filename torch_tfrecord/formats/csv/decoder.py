@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,13 @@ from torch_tfrecord.dtypes import INTEGERS, TEXT, Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
 from torch_tfrecord.features import Feature, Features, Fixed, Stack, default_values
 from torch_tfrecord.formats.csv.cells import BAD_QUOTE, Dialect, unescaped
+from torch_tfrecord.formats.csv.spelling import respell
 from torch_tfrecord.formats.text import ENCODING_FIX
 from torch_tfrecord.formats.values import decode_text, shaped
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import Records
+
+_ENOUGH_WORDS = 20  # in one column of a chunk, to stop looking for numbers among them
 
 
 class BadCell(BadRow):
@@ -48,13 +51,45 @@ class Layout:
 
 
 def parse(dialect: Dialect, records: Records, types: bytes) -> tuple[list[Array], Array]:
+    """As `Dialect.parse`, with a second look at the cells that are not plain numbers."""
     try:
-        return dialect.parse(records, types)
+        values, states = dialect.parse(records, types)
     except ValueError as error:
         status, row, found = error.args
-        cause = f"expected {len(types)} fields, found {found}. Quote values that hold {quote(dialect.delimiter)}"
-        cause = BAD_QUOTE if status == codes.BAD_QUOTE else f"{cause}, or check delimiter= and skip_rows=."
+        cause = BAD_QUOTE if status == codes.BAD_QUOTE else _wrong_width(len(types), found, dialect.delimiter)
         raise BadRow(row, cause, CorruptRecordError) from None
+    is_bad = states == codes.CELL_BAD
+    if is_bad.any():
+        fields = is_bad.any(axis=1)
+        spans, _ = dialect.parse(records, np.where(fields, codes.AS_TEXT, codes.AS_NOTHING).astype(np.uint8).tobytes())
+        for field in np.flatnonzero(fields).tolist():
+            rows, texts = _respelled(records.data, spans[field], np.flatnonzero(is_bad[field]), dialect, types[field])
+            if rows:
+                again = replace(dialect, delimiter="\t").parse(Records.of(texts), types[field : field + 1])
+                values[field][rows], states[field, rows] = again[0][0], again[1][0]
+    return values, states
+
+
+def _wrong_width(expected: int, found: int, delimiter: str) -> str:
+    if found > expected:
+        fix = f"Quote values that hold {quote(delimiter)}, or check delimiter=."
+    else:
+        fix = 'The row is cut short, or is a note or a footer. Mend or remove it, or pass on_error="skip".'
+    return f"expected {expected} fields, found {found}. {fix}"
+
+
+def _respelled(data: Array, spans: Array, bad: Array, dialect: Dialect, kind: int) -> tuple[list[int], list[bytes]]:
+    rows: list[int] = []
+    texts = []
+    for tried, row in enumerate(bad.tolist()):
+        if tried - len(rows) >= _ENOUGH_WORDS:
+            break
+        start, length = spans[row].tolist()
+        cell = data[start : start + length].tobytes().decode(errors="replace")
+        if text := respell(cell, dialect, kind in (codes.AS_INT64, codes.AS_BOOL), kind != codes.AS_PROBE):
+            rows.append(row)
+            texts.append(text.encode())
+    return rows, texts
 
 
 class RowDecoder:

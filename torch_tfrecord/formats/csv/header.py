@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torch_tfrecord.formats.csv.cells import USUAL_MISSING
 from torch_tfrecord.formats.csv.sniffing import Row, Top
+from torch_tfrecord.formats.csv.spelling import is_nearly_number, number
 
-_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity)|true|false", re.IGNORECASE)
+_NUMERIC_WORDS = re.compile(r"[+-]?(inf|infinity)|true|false", re.IGNORECASE)
+_YEAR = re.compile(r"(1[89]|2[01])\d\d", re.ASCII)
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[ _]+(?=[^\W_])|(?<=\d)[ _]+(?=[^\W\d_])")
 _TITLE_ROWS = 20  # how far down a header is looked for
 _ASK = "Pass header=True if it names the columns, header=False if it is data, or skip_rows={line} if it is neither."
 
@@ -23,82 +29,176 @@ class Expectation(NamedTuple):
     na_values: Sequence[str] = ()
 
 
+class _Clue(Enum):
+    """How a cell compares with the column below it."""
+
+    WORD_OVER_NUMBERS = auto()
+    LABEL_OVER_NUMBERS = auto()  # a year far from all values, or one of 0, 1, 2 over fractions
+    NUMBER_OVER_NUMBERS = auto()
+    REPEATED_TEXT = auto()
+    SIMILAR_TEXT = auto()
+    OTHER_TEXT = auto()
+    OUTLYING_TEXT = auto()  # a word over dates or codes, or over a few classes that it is not one of
+
+
 def fold(name: str) -> str:
     """A column's name without what people and programs change in passing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return _BETWEEN_WORDS.sub("", " ".join(unicodedata.normalize("NFKC", name).casefold().split()))
 
 
-def find_header(top: Top, header: bool | None, expected: Expectation) -> Row | None:
-    """The header's row, below any title, or None where the file starts with data."""
+def find_header(top: Top, header: bool | None, expected: Expectation) -> tuple[Row | None, int]:
+    """The header's row, if there is one, and where the data starts. Both are below any title."""
     if header is False or not top.rows:
-        return None
-    first, wanted = top.rows[0], {fold(name) for name in expected.names}
-    hits = [len(wanted & set(map(fold, row.cells))) for row in top.rows[:_TITLE_ROWS]]
-    if max(hits):
-        place = hits.index(max(hits))
-        if not place or (2 * max(hits) >= len(wanted) and all(_is_title(row, top) for row in top.rows[:place])):
-            return top.rows[place]
-    place = next((i for i, row in enumerate(top.rows[:_TITLE_ROWS]) if not _is_title(row, top)), 0)
-    if place and _looks_like_header(top.rows[place], top.rows[place + 1 :], expected):
-        return top.rows[place]
-    if place and len(first.cells) != top.width() and (len(first.cells) == 1 or not _numbers_in(first)):
-        lines = top.line(top.rows[place]) - 1
-        cause = f"has {len(first.cells)} fields, and the rows below have {top.width()}."
-        raise top.error(first, f"{cause} If it is a title, pass skip_rows={lines}. Otherwise check delimiter=.")
-    verdict = header or _looks_like_header(first, top.rows[1:], expected)
+        return None, top.start
+    place = _place_of_names(top, expected)
+    is_header = True
+    if place is None:
+        place = _below_title(top, header, expected)
+        is_header = header or _decide(top, place, expected)
+    row = top.rows[place]
+    if not is_header:
+        return None, row.start if place else top.start
+    if header is None:
+        _refuse_second_header(top, place + 1, expected)
+    return row, row.stop
+
+
+def _place_of_names(top: Top, expected: Expectation) -> int | None:
+    """The row that holds every expected name, unless data may lie above it."""
+    wanted = set(map(fold, expected.names))
+    for place, row in enumerate(top.rows[:_TITLE_ROWS] if wanted else ()):
+        if wanted <= set(map(fold, row.cells)):
+            return place if not (place and _has_numbers(row)) or _verdict(top, place, expected) else None
+        if not _is_title(row, top) and not _verdict(top, place, expected):
+            break
+    return None
+
+
+def _below_title(top: Top, header: bool | None, expected: Expectation) -> int:
+    rows, first = top.rows, top.rows[0]
+    place = next((i for i, row in enumerate(rows[:_TITLE_ROWS]) if not _is_title(row, top)), 0)
+    if not place or _verdict(top, place, expected):
+        return place
+    # A damaged first row is as narrow as a title, so with no header below it a title must be set apart.
+    is_apart = all(row.is_comment for row in rows[:place]) or top.has_gap(rows[place - 1], rows[place], rows[place:])
+    if is_apart and all(row.is_note for row in rows[:place]):
+        return place
+    fix = f"If it is a title, pass skip_rows={top.line(rows[place]) - 1}."
+    if len(first.cells) != top.width and (len(first.cells) == 1 or not _has_numbers(first)):
+        cause = f"has {len(first.cells)} fields, and the rows below have {top.width}."
+        raise top.error(first, f'{cause} {fix} Otherwise check delimiter=, which is ";" with decimal commas.')
+    if header is None and first.filled == 1 and top.width > 2 and _verdict(top, 0, expected):
+        raise top.error(first, f"names only one of {top.width} columns. {fix} Otherwise pass header=True.")
+    return 0
+
+
+def _decide(top: Top, place: int, expected: Expectation) -> bool:
+    row, verdict = top.rows[place], _verdict(top, place, expected)
+    if not set(map(fold, expected.names)).isdisjoint(map(fold, row.cells)) and not _has_numbers(row):
+        verdict = verdict or None  # a header with a misspelt name, or data that happens to hold a name
     if verdict is None:
-        raise top.error(first, f"may or may not be a header. {_ASK.format(line=top.line(first))}")
-    return first if verdict else None
+        raise top.error(row, f"may or may not be a header. {_ASK.format(line=top.line(row))}")
+    return verdict
 
 
-def _numbers_in(row: Row) -> int:
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in row.cells)
+def _refuse_second_header(top: Top, place: int, expected: Expectation) -> None:
+    """Words there fail as bad cells. Years, and dashes for "no unit", would pass for data."""
+    if place + 1 >= len(top.rows):
+        return
+    row = top.rows[place]
+    is_dashes = len(row.cells) > 1 and set(row.cells) - {""} == {"-"} and "-" not in expected.na_values
+    is_years = any(map(_YEAR.fullmatch, row.cells)) and _Clue.OUTLYING_TEXT in _clues(top, place, expected)
+    if is_dashes or (is_years and _verdict(top, place, expected)):
+        line = top.line(row)
+        fix = f"skip_rows={line - 1} if it names the columns, or skip_rows={line} and names= if it is neither"
+        raise top.error(row, f"may be units or a second header. Pass header=True if it is data, {fix}.")
+
+
+def _is_number(cell: str) -> bool:
+    return is_nearly_number(cell) or bool(_NUMERIC_WORDS.fullmatch(cell))
+
+
+def _has_numbers(row: Row) -> bool:
+    return any(map(_is_number, row.cells))
 
 
 def _is_title(row: Row, top: Top) -> bool:
     """Narrower than the table, or padded to its width by a spreadsheet."""
     widest = max(other.filled for other in top.rows)
-    if len(row.cells) < top.width():
+    if len(row.cells) < top.width:
         return row.filled < widest
-    return row.filled <= (2 if widest > 3 else 1) < widest and not _numbers_in(row) and not row.cells[-1]
+    return row.filled <= (2 if widest > 3 else 1) < widest and not row.cells[-1] and not _has_numbers(row)
 
 
-def _looks_like_header(row: Row, below: list[Row], expected: Expectation) -> bool | None:
-    """Whether the row differs in kind from those below it. None where the file leaves that open."""
-    missing = {"", *USUAL_MISSING, *expected.na_values}
-    words_over_numbers = numbers_over_numbers = 0
-    repeats: list[bool] = []  # for each text column, whether the row's text comes again
+def _verdict(top: Top, place: int, expected: Expectation) -> bool | None:
+    """Whether a row differs in kind from those below it. None where the file leaves that open."""
+    clues = _clues(top, place, expected)
+    words, numbers = clues[_Clue.WORD_OVER_NUMBERS], clues[_Clue.NUMBER_OVER_NUMBERS]
+    repeated, outlying = clues[_Clue.REPEATED_TEXT], clues[_Clue.OUTLYING_TEXT]
+    if words:
+        return True if words > repeated and not numbers else None
+    if repeated:
+        return False
+    if numbers:
+        return False if expected.numeric or not (outlying or clues[_Clue.OTHER_TEXT]) else None
+    if labels := clues[_Clue.LABEL_OVER_NUMBERS]:  # one odd number proves nothing, and 0, 1 may well be data
+        has_years = any(map(_YEAR.fullmatch, top.rows[place].cells))
+        is_backed = clues[_Clue.OTHER_TEXT] or 1 < labels < clues.total()
+        return True if outlying or (has_years and is_backed) else None
+    if outlying:
+        return True
+    if expected.numeric or not clues:
+        return False
+    return True if place + 1 == len(top.rows) else None
+
+
+def _clues(top: Top, place: int, expected: Expectation) -> Counter[_Clue]:
+    row, missing = top.rows[place], {"", *USUAL_MISSING, *expected.na_values}
+    below = [other.cells for other in top.rows[place + 1 :] if other.cells != row.cells]
+    counts_up = _counts_up(row)
+    clues: Counter[_Clue] = Counter()
     for field, cell in enumerate(row.cells):
-        column = [
-            other.cells[field] for other in below if field < len(other.cells) and other.cells[field] not in missing
-        ]
-        numeric = 2 * sum(bool(_NUMBER.fullmatch(other)) for other in column) > len(column)
-        if not column and not expected.numeric:
-            numeric = bool(_NUMBER.fullmatch(cell))
         if cell in missing:
             continue
-        if numeric or (field < len(expected.numeric) and expected.numeric[field]):
-            numbers_over_numbers += bool(_NUMBER.fullmatch(cell))
-            words_over_numbers += not _NUMBER.fullmatch(cell)
+        column = [cells[field] for cells in below if field < len(cells) and cells[field] not in missing]
+        declared = field < len(expected.numeric) and expected.numeric[field]
+        if declared or (2 * sum(map(_is_number, column)) > len(column) if column else _is_number(cell)):
+            clues[_number_clue(cell, column, counts_up)] += 1
         else:
-            repeats.append(cell in column)
-    if words_over_numbers:
-        return None if numbers_over_numbers else True
-    if _counts_up(row, below) or any(other.cells == row.cells for other in below if not numbers_over_numbers):
-        return False if expected.numeric and not numbers_over_numbers else None
-    if expected.numeric or not repeats or any(repeats):
-        return False
-    return True if not below and not numbers_over_numbers else None
+            clues[_text_clue(cell, column)] += 1
+    return clues
 
 
-def _counts_up(row: Row, below: list[Row]) -> bool:
-    """Years, or the 0, 1, 2 that pandas writes for unnamed columns, over numbers that are not whole."""
-    cells = [cell for cell in row.cells if cell]
-    if (
-        len(cells) < 2
-        or len(below) < 3
-        or not all(cell.isascii() and cell.isdigit() and len(cell) < 9 for cell in cells)
-    ):
+def _number_clue(cell: str, column: list[str], counts_up: bool) -> _Clue:
+    if not _is_number(cell):
+        return _Clue.WORD_OVER_NUMBERS
+    if len(column) >= 3 and (counts_up or _YEAR.fullmatch(cell)):
+        is_far = _YEAR.fullmatch(cell) and not any(1500 <= (number(other) or 0) <= 2500 for other in column)
+        if is_far or (counts_up and not any(other.lstrip("-").isdigit() for other in column)):
+            return _Clue.LABEL_OVER_NUMBERS
+    return _Clue.NUMBER_OVER_NUMBERS
+
+
+def _text_clue(cell: str, column: list[str]) -> _Clue:
+    counts, shape, shapes = Counter(column), _shape(cell), set(map(_shape, column))
+    if cell in counts:
+        return _Clue.REPEATED_TEXT
+    is_word_over_codes = len(column) >= 3 and "9" not in shape and all("9" in other for other in shapes)
+    if is_word_over_codes or (len(column) >= 10 * len(counts) > 10 and min(counts.values()) >= 3):
+        return _Clue.OUTLYING_TEXT
+    is_phrase = len(cell.split()) > 3 and any(len(other.split()) > 3 for other in column)
+    return _Clue.SIMILAR_TEXT if shape in shapes or is_phrase or not column else _Clue.OTHER_TEXT
+
+
+def _shape(cell: str) -> str:
+    """The kinds of character in a cell's start: "AK-12" gives "A-9"."""
+    kinds = ("9" if c.isdigit() else "A" if c.isupper() else "a" if c.isalpha() else c for c in cell[:40])
+    return "".join(kind for kind, _ in itertools.groupby(kinds))
+
+
+def _counts_up(row: Row) -> bool:
+    """Such as the 0, 1, 2 that pandas writes for unnamed columns."""
+    cells = [cell for cell in row.cells if _is_number(cell)]
+    if len(cells) < 2 or not all(cell.isdecimal() for cell in cells):
         return False
-    consecutive = [int(cell) - int(cells[0]) for cell in cells] == list(range(len(cells)))
-    return consecutive and not any(cell.lstrip("-").isdigit() for other in below for cell in other.cells[-2:])
+    return all(int(left) + 1 == int(right) for left, right in itertools.pairwise(cells))

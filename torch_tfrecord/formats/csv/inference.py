@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +12,10 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.features import Fixed
+from torch_tfrecord.formats.csv.spelling import is_nearly_number
 from torch_tfrecord.native import codes
 
 _FLOAT32_EXACT = 2**24
-# A number with thousands separators, another decimal mark, or digits of another script.
-_NEARLY_NUMBER = re.compile(r"[+\-\u2212]?(\d{1,3}([,.' \xa0\u202f]\d{3})+([.,]\d+)?|\d+([.,\uff0e]\d+)?)")
 _STRAY_WORDS = 3
 
 
@@ -38,15 +36,12 @@ class Tally:
         return len(self.words) < 50
 
     def add_words(self, words: Sequence[str]) -> None:
-        self.words |= {word: bool(_NEARLY_NUMBER.fullmatch(word)) for word in words}
-
-    def is_empty(self) -> bool:
-        return bool(self.states.sum() == self.states[codes.CELL_MISSING])
+        self.words |= {word: is_nearly_number(word) for word in words}
 
     def is_spoiled(self) -> bool:
         """Whether it is numbers but for a stray word or their spelling. To call that text would be to misread."""
-        numbers = self.states[[codes.CELL_FINE, codes.CELL_WHOLE]].sum()
-        stray = numbers >= 3 * self.states[codes.CELL_BAD] and len(self.words) <= _STRAY_WORDS
+        numbers, words = self.states[[codes.CELL_FINE, codes.CELL_WHOLE]].sum(), self.states[codes.CELL_BAD]
+        stray = len(self.words) <= _STRAY_WORDS and numbers >= (3 if words <= _STRAY_WORDS else 10) * words
         return bool(self.words) and (stray or all(self.words.values()))
 
     def feature(self) -> Fixed:
@@ -57,15 +52,17 @@ class Tally:
             return Fixed("str", default="") if missing else Fixed("bool")
         if whole and not (real or missing):
             return Fixed("int64")
-        if not real and self.largest > 2**53:
+        if not real and self.largest >= 2**53:
             return Fixed("str", default="")  # identifiers with gaps, which no float can hold
         return Fixed("float64" if self.largest > _FLOAT32_EXACT else "float32", default=math.nan)
 
 
 def from_record_default(entry: Any) -> Fixed:
     """An entry of TensorFlow's `record_defaults`: a value, a list of one or none, or a dtype."""
+    entry = getattr(entry, "as_numpy_dtype", entry)  # TensorFlow's dtypes and tensors
+    entry = np.asarray(entry) if hasattr(entry, "__tf_tensor__") else entry
     if isinstance(entry, type | np.dtype) or type(entry).__name__ == "dtype":
-        return Fixed(entry)
+        return Fixed("bytes" if entry in (object, np.object_) else entry)
     values = entry.tolist() if hasattr(entry, "tolist") else entry
     values = list(values) if isinstance(values, list | tuple) else [values]
     if len(values) > 1:

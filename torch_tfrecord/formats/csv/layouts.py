@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 from torch_tfrecord.dtypes import TEXT
 from torch_tfrecord.errors import DataError, FeatureError, quote, quote_some, require_int
 from torch_tfrecord.features import Features, Stack
-from torch_tfrecord.formats.csv.cells import Dialect
+from torch_tfrecord.formats.csv.cells import Dialect, is_utf8
 from torch_tfrecord.formats.csv.decoder import Layout, shape_of
+from torch_tfrecord.formats.csv.footer import find_footer
 from torch_tfrecord.formats.csv.header import Expectation, find_header, fold
 from torch_tfrecord.formats.csv.sniffing import Top
+from torch_tfrecord.formats.csv.spelling import find_decimal, number
 from torch_tfrecord.formats.text import ENCODING_FIX
 
 
@@ -44,14 +46,19 @@ class CsvOptions:
         self.na_values = tuple(sorted(str(value).strip() for value in values))
 
 
+_IN_ORDER = "To take columns in order instead, pass header=False and skip the header with skip_rows=."
+
+
 class Table(NamedTuple):
     """Where a file's data starts, and what its columns are called."""
 
     start: int
     dialect: Dialect
     names: tuple[str, ...]
-    has_header: bool
+    header: tuple[str, ...]  # its cells, if there is one
     is_named: bool  # by a header or by names=
+    has_rows: bool  # if only a header
+    footer: frozenset[bytes]
 
 
 def column_names(features: Features) -> list[list[str]]:
@@ -68,24 +75,53 @@ def find_table(top: Top, options: CsvOptions, features: Features, header: bool |
     numeric = [
         spec.dtype not in TEXT for spec, width in zip(specs, _widths(features), strict=True) for _ in range(width)
     ]
-    expected = Expectation(names, numeric if len(numeric) == top.width() else (), options.na_values)
-    row = find_header(top, header, expected)
-    dialect = Dialect(top.delimiter, options.decimal or top.decimal(), options.na_values)
-    start = row.stop if row else top.start
-    cells = row.cells if row else [""] * top.width()
-    if row and not "".join(cells).isprintable() and any("\udc80" <= c <= "\udcff" for c in "".join(cells)):
+    if options.delimiter is None and len(numeric) != 1:
+        _refuse_spaced_columns(top)
+    expected = Expectation(names, numeric if len(numeric) == top.width else (), options.na_values)
+    row, start = find_header(top, header, expected)
+    cells = row.cells if row else [""] * top.width
+    if row and not is_utf8("".join(cells)) and options.names is None:
         raise top.error(row, f"is not UTF-8 text. {ENCODING_FIX}")
+    body = [other.cells for other in top.rows if other.start >= start]
     # Fields that are empty at the end of every row come from a trailing delimiter.
-    rows = [other for other in top.rows if other.start >= (row.start if row else 0)]
     least = len(options.names or ()) or (0 if row else len(numeric))
-    while len(cells) > max(least, 1) and not any(any(other.cells[len(cells) - 1 :]) for other in rows):
-        cells = cells[:-1]
-    if options.names is None:
-        named = tuple(cell.strip() or f"column_{field}" for field, cell in enumerate(cells))
-        return Table(start, dialect, named, bool(row), bool(row))
-    if top.rows and len(options.names) != len(cells):
+    cells = cells[: max(least, 1, *map(_used_width, [cells, *body]))]
+    if options.names is not None and top.rows and len(options.names) != len(cells):
         raise top.error(row or top.rows[0], f"has {len(cells)} fields, but names= has {len(options.names)}. Name each.")
-    return Table(start, dialect, tuple(options.names), bool(row), True)
+    decimal = (options.decimal, True) if options.decimal else find_decimal(body, top.delimiter)
+    own = tuple(cell.strip() or f"column_{field}" for field, cell in enumerate(cells))
+    return Table(
+        start,
+        Dialect(top.delimiter, *decimal, options.na_values),
+        own if options.names is None else tuple(options.names),
+        own if row else (),
+        bool(row or options.names),
+        bool(top.rows),
+        find_footer(top, start, len(cells)),
+    )
+
+
+def _used_width(cells: list[str]) -> int:
+    return next((field + 1 for field in reversed(range(len(cells))) if cells[field]), 0)
+
+
+def _refuse_spaced_columns(top: Top) -> None:
+    """Numbers with spaces between them would pass for one column of text."""
+    rows = [row.cells[0].split() for row in top.rows[1:]] if top.width == 1 else []
+    words = list(itertools.chain(*rows))
+    if len(set(map(len, rows))) == 1 < len(rows[0]) and 2 * sum(number(word) is not None for word in words) > len(
+        words
+    ):
+        fix = 'Pass delimiter=" " if one space separates them, or delimiter="," if the line is one value.'
+        raise top.error(top.rows[1], f"seems to have spaces between its columns. {fix}")
+
+
+def renamed_like(table: Table, first: Table) -> Table:
+    """`names=` is in the order of the first file's header, which a later file may not share."""
+    names = dict(zip(map(fold, first.header), first.names, strict=False))
+    if sorted(map(fold, table.header)) != sorted(names) or not names:
+        return table
+    return table._replace(names=tuple(names[fold(cell)] for cell in table.header))
 
 
 def match_columns(table: Table, features: Features, in_order: bool, path: str) -> Layout:
@@ -94,7 +130,8 @@ def match_columns(table: Table, features: Features, in_order: bool, path: str) -
     widths = _widths(features)
     if sum(widths) != len(table.names):
         cause = f"the features take {sum(widths)} columns in order, and the file has {len(table.names)}."
-        raise FeatureError(f"{cause} Declare every column, or pass names= and pick some by name.", path=path)
+        fix = "Declare every column, or pass names= and pick some by name, or check delimiter=."
+        raise FeatureError(f"{cause} {fix}", path=path)
     edges = [0, *itertools.accumulate(widths)]
     return Layout(table.dialect, table.names, tuple(tuple(range(*pair)) for pair in itertools.pairwise(edges)))
 
@@ -110,11 +147,10 @@ def _by_name(names: tuple[str, ...], features: Features, path: str) -> tuple[tup
         if loose_counts[fold(name)]:
             raise DataError(f"several columns are called {quote(name)}. Pass names= to tell them apart.", path=path)
         cause = f"feature {quote(name)}: no column has that name. The columns are: {quote_some(names)}."
-        fix = "To take columns in order instead, pass header=False and skip the header with skip_rows=."
-        raise FeatureError(f"{cause} {fix}", path=path)
+        raise FeatureError(f"{cause} {_IN_ORDER}", path=path)
 
     for name, columns, width in zip(features, column_names(features), _widths(features), strict=True):
         if width != len(columns):
             cause = f"feature {quote(name)} takes {width} columns, but a name picks one."
-            raise FeatureError(f"{cause} Declare it as a Stack of some of: {quote_some(names)}.", path=path)
+            raise FeatureError(f"{cause} Declare it as a Stack of some of: {quote_some(names)}. {_IN_ORDER}", path=path)
     return tuple(tuple(map(field, columns)) for columns in column_names(features))

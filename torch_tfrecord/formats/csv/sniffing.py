@@ -1,4 +1,4 @@
-"""Reading the top of a CSV file to find its delimiter, its decimal mark and where its table starts."""
+"""Reading the top of a CSV file to find its delimiter and its first rows."""
 
 from __future__ import annotations
 
@@ -6,28 +6,29 @@ import codecs
 import itertools
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from torch_tfrecord.errors import CorruptRecordError, DataError, quote
-from torch_tfrecord.formats.csv.cells import BAD_QUOTE, Dialect, RowFramer
-from torch_tfrecord.formats.text import ENCODING_FIX
+from torch_tfrecord.formats.csv.cells import BAD_QUOTE, MAX_COLUMNS, Dialect, RowFramer
+from torch_tfrecord.formats.csv.spelling import number
+from torch_tfrecord.formats.text import refuse_wide_encodings
 from torch_tfrecord.records import LENGTH, START, new_table
 from torch_tfrecord.storage.diagnosis import foreign_file
 from torch_tfrecord.storage.framer import Damage
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
-DELIMITERS = "\t;|,"  # where several fit, commas are more likely to be inside the values
+_OTHER_DELIMITERS = "\t;|"  # these go first where several fit: commas are more likely to be inside the values
 _ROWS = 100
 _HEAD_BYTES = 2**16
+_WHOLE_BYTES = 2**20  # a file up to this size is read to its end, where a spreadsheet may have left a footer
 _LINE = re.compile(rb"[^\r\n]*(\r\n?|\n|$)")
-_EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?(\r\n?|\n)')
-_COMMA_NUMBER = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
-_POINT_NUMBER = re.compile(r"[+-]?\d*\.\d+([eE][+-]?\d+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_EXCEL_HINT = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*(\r\n?|\n)', re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -39,6 +40,15 @@ class Row(NamedTuple):
     def filled(self) -> int:
         return sum(map(bool, self.cells))
 
+    @property
+    def is_note(self) -> bool:
+        """Whether it is one piece of text, on a line of its own."""
+        return self.filled == 1 and bool(self.cells[0]) and number(self.cells[0]) is None
+
+    @property
+    def is_comment(self) -> bool:
+        return bool(re.match(r"#[ #]|```", self.cells[0]))
+
 
 @dataclass
 class Top:
@@ -46,39 +56,71 @@ class Top:
 
     path: str
     data: bytes
+    is_whole: bool
     start: int
     delimiter: str
-    rows: list[Row]
+    limit: int
+    is_headless: bool  # so nothing hangs on its first row
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return list(itertools.islice(self._rows(self.start), _ROWS))
+
+    @cached_property
+    def width(self) -> int:
+        return _usual_width(self.rows)[1]
+
+    def all_rows(self, start: int) -> list[Row]:
+        return list(self._rows(start))
+
+    def text(self, row: Row) -> bytes:
+        return self.data[row.start : row.stop]
+
+    def shown(self, row: Row) -> str:
+        text = self.text(row).decode(errors="replace")
+        return text if len(text) <= 80 else f"{text[:77]}..."
 
     def line(self, row: Row) -> int:
         return count_lines(self.data[: row.start]) + 1
 
     def error(self, row: Row, cause: str) -> DataError:
-        text = self.data[row.start : row.stop].decode(errors="replace")
-        shown = quote(text if len(text) <= 80 else f"{text[:77]}...")
-        return DataError(f"line {self.line(row)} ({shown}) {cause}", path=self.path)
+        return DataError(f"line {self.line(row)} ({quote(self.shown(row))}) {cause}", path=self.path)
 
-    def width(self) -> int:
-        return _usual_width(self.rows)[1]
+    def has_gap(self, above: Row, below: Row, table: list[Row]) -> bool:
+        """Whether an empty row lies between two rows. That means nothing if the `table` is double-spaced."""
+        gaps = [
+            count_lines(self.data[a.stop : b.start]) > 1 for a, b in ((above, below), *itertools.pairwise(table[:2]))
+        ]
+        return gaps[0] and not any(gaps[1:])
 
-    def decimal(self) -> str:
-        """A comma only where it cannot be the delimiter, and some number shows that it is not for thousands."""
-        cells = [(row, cell) for row in self.rows for cell in row.cells] if self.delimiter != "," else []
-        commas = [(row, cell) for row, cell in cells if _COMMA_NUMBER.fullmatch(cell)]
-        if len(commas) <= sum(bool(_POINT_NUMBER.fullmatch(cell)) for _, cell in cells):
-            return "."
-        if all(_THOUSANDS.fullmatch(cell) for _, cell in commas):
-            cause = f"holds {commas[0][1]}, whose comma may mark decimals or thousands."
-            raise self.error(commas[0][0], f'{cause} Pass decimal=",", or save it without thousands separators.')
-        return ","
+    def _rows(self, start: int) -> Iterator[Row]:
+        """The rows that are well formed. If a header may be the first that is not, there are none."""
+        data, table = np.frombuffer(self.data, np.uint8), new_table(_ROWS)
+        framer, dialect = RowFramer(0, self.delimiter, self.limit), Dialect(self.delimiter)
+        may_resume, damages = self.is_headless, 0
+        while damages < _ROWS:
+            try:
+                count, used = framer.split(data[start:], table, self.is_whole, False)
+            except Damage:
+                count, used, damages = 0, framer.resync(data[start:])[0] * may_resume, damages + 1
+            for first, length in table[:count, [START, LENGTH]].tolist():
+                text = self.data[start + first : start + first + length]
+                if text.count(ord(self.delimiter)) < MAX_COLUMNS or dialect.width(text) <= MAX_COLUMNS:
+                    yield Row(start + first, start + first + length, dialect.cells(text))
+                elif not may_resume:
+                    return
+                may_resume = True
+            if not used:
+                return
+            start += used
 
 
 def count_lines(data: bytes) -> int:
     return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
 
 
-def read_top(shard: Shard, opener: Opener, delimiter: str | None, skip_rows: int, limit: int) -> Top:
-    size = _HEAD_BYTES
+def read_top(shard: Shard, opener: Opener, delimiter: str | None, skip_rows: int, limit: int, headless: bool) -> Top:
+    size = _HEAD_BYTES if shard.size > _WHOLE_BYTES else _WHOLE_BYTES + 1
     while True:
         try:
             data, whole = opener.read_head(shard, size)
@@ -86,33 +128,35 @@ def read_top(shard: Shard, opener: Opener, delimiter: str | None, skip_rows: int
             raise CorruptRecordError(damage.cause, path=shard.path, record=0, offset=0) from None
         if guess := foreign_file(data):
             raise CorruptRecordError(f"it is not CSV. {guess}", path=shard.path, record=0, offset=0)
-        top = _top(shard.path, data, whole, delimiter, skip_rows, limit)
-        if len(top.rows) >= 10 or len(data) < size or size > 2 * limit:
+        refuse_wide_encodings(data, shard.path)
+        start, named = _start(data, skip_rows)
+        top = Top(shard.path, data, whole, start, delimiter or named or ",", limit, headless)
+        top = top if delimiter or named else _best_split(top)
+        if len(top.rows) >= (10 if size < _WHOLE_BYTES else 2) or len(data) < size or size - start > 2 * limit:
             break
-        size *= 8
-    if not top.rows and data[top.start :].strip(b" \t\r\n" + top.delimiter.encode()):
-        cause = f"the first row is over max_record_bytes={limit}, or {BAD_QUOTE}"
-        raise CorruptRecordError(cause, path=shard.path, record=0, offset=top.start)
-    first = data[: top.rows[0].stop] if top.rows else b""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or first.count(0) * 3 > len(first):
-        raise DataError(f"line 1 is not UTF-8 text. {ENCODING_FIX}", path=shard.path)
+        size = min(8 * size, start + 2 * limit + 1)
+    if not top.rows and data[start:].strip(b" \t\r\n" + top.delimiter.encode()):
+        cause = f"the first row is over max_record_bytes={limit} or {MAX_COLUMNS} fields, or {BAD_QUOTE}"
+        line = count_lines(data[: len(data) - len(data[start:].lstrip())]) + 1
+        raise CorruptRecordError(f"line {line}: {cause}", path=shard.path, record=0, offset=start)
     return top
 
 
-def _top(path: str, data: bytes, whole: bool, delimiter: str | None, skip_rows: int, limit: int) -> Top:
+def _start(data: bytes, skip_rows: int) -> tuple[int, str | None]:
+    """Where the rows start, and the delimiter if a line for Excel names it."""
     start = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
     for line in itertools.islice(_LINE.finditer(data, start), skip_rows):
         start = line.end()
-    if (hint := _EXCEL_HINT.match(data, start)) and hint[1].isascii():
-        start, delimiter = hint.end(), delimiter or hint[1].decode()
-    present = delimiter or [mark for mark in DELIMITERS if mark.encode() in data] or ","
-    tops = [Top(path, data, start, mark, _rows(data, start, whole, mark, limit)) for mark in present]
-    best = max(tops, key=_fit)
-    if delimiter is None and _fit(best)[0] < 0.5:  # one column
-        best = Top(path, data, start, ",", _rows(data, start, whole, ",", limit))
-    if delimiter is None and _has_decimal_commas_only(best):
-        best = Top(path, data, start, ";", _rows(data, start, whole, ";", limit))
-    return best
+    hint = _EXCEL_HINT.match(data, start)
+    return (hint.end(), hint[1].decode()) if hint else (start, None)
+
+
+def _best_split(commas: Top) -> Top:
+    others = [replace(commas, delimiter=mark) for mark in _OTHER_DELIMITERS if mark.encode() in commas.data]
+    best = max([*others, commas], key=_fit)
+    if _fit(best)[0] < 0.5:  # one column
+        best = commas
+    return replace(commas, delimiter=";") if _has_decimal_commas_only(best) else best
 
 
 def _fit(top: Top) -> tuple[float, int]:
@@ -123,24 +167,14 @@ def _fit(top: Top) -> tuple[float, int]:
 
 
 def _has_decimal_commas_only(top: Top) -> bool:
-    """One name above rows such as 1,5: a single column, saved where the delimiter would have been ";"."""
-    if top.delimiter != "," or len(top.rows) < 2 or len(top.rows[0].cells) > 1:
+    """One name above 1,5 and 2 or 0,05: a single column, saved where the delimiter would have been ";"."""
+    cells = [top.text(row) for row in top.rows[1:]]
+    if top.delimiter != "," or not cells or len(top.rows[0].cells) > 1:
         return False
-    return all(re.fullmatch(rb"[+-]?\d+(,\d+)?", top.data[row.start : row.stop]) for row in top.rows[1:])
+    is_one_column = any(b"," not in cell or re.search(rb",0\d", cell) for cell in cells)
+    return is_one_column and all(re.fullmatch(rb"[+-]?\d+(,\d+)?", cell) for cell in cells)
 
 
 def _usual_width(rows: list[Row]) -> tuple[int, int]:
     """How many rows have the commonest number of fields, and that number."""
     return max(((count, width) for width, count in Counter(len(row.cells) for row in rows).items()), default=(0, 0))
-
-
-def _rows(data: bytes, start: int, whole: bool, delimiter: str, limit: int) -> list[Row]:
-    """The rows up to the first that is not well formed."""
-    table, framer = new_table(_ROWS), RowFramer(0, delimiter, limit)
-    try:
-        count, _ = framer.split(np.frombuffer(data, np.uint8)[start:], table, whole, False)
-    except Damage:
-        return []
-    dialect = Dialect(delimiter, ".", ())
-    spans = [(start + first, start + first + length) for first, length in table[:count, [START, LENGTH]].tolist()]
-    return [Row(first, stop, dialect.cells(data[first:stop])) for first, stop in spans]

@@ -1,0 +1,64 @@
+"""Features chosen from the cells, and what happens when a later row contradicts them."""
+
+import math
+
+import pytest
+
+import torch_tfrecord as tfr
+from tests.formats.csv.reading import dtypes, read, save
+
+
+@pytest.mark.parametrize(
+    ("cells", "dtype"),
+    [
+        ("1 2 -3", "int64"),
+        ("1 2 7.4", "float32"),
+        ("1 NA 3", "float32"),
+        ("NA NA", "float32"),
+        ("1e3 inf", "float32"),
+        ("16777217 NA", "float64"),
+        ("1700000000.25 1", "float64"),
+        ("9007199254740993 NA", "str"),
+        ("99999999999999999999 1", "str"),
+        ("true False", "bool"),
+        ("true NA", "str"),
+        ("cat 1 dog", "str"),
+        ("2 3 4 5more " * 10, "str"),
+        ("2024-01-02 2024-01-03", "str"),
+        ("192.168.0.1 10.0.0.1", "str"),
+    ],
+)
+def test_a_column_takes_a_dtype_that_holds_all_its_cells(tmp_path, cells, dtype):
+    path = save(tmp_path, "x,y\n" + "".join(f"{cell},0\n" for cell in cells.split()))
+    assert dtypes(path)["x"] == dtype
+    assert len(read(path)["x"]) == len(cells.split())
+
+
+def test_small_data_is_judged_by_every_row_of_every_file(tmp_path):
+    save(tmp_path, "a,b\n" + "7,1\n" * 6000, "1.csv")
+    save(tmp_path, "a,b\n" + "7,1\n" * 6000 + "7.4,\n", "2.csv")
+    found = read(tmp_path)
+    assert found["a"][-1] == pytest.approx(7.4) and math.isnan(found["b"][-1])
+
+
+@pytest.mark.parametrize(
+    ("cell", "spec"),
+    [("7.4", '"float32"'), ("", 'tfr.Fixed("float32", default=float("nan"))'), ("seven", '"str"')],
+)
+def test_a_surprise_after_the_sample_shows_the_spec_to_pass(tmp_path, monkeypatch, cell, spec):
+    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    path = save(tmp_path, "a,b\n" + "7,1\n" * 6000 + f"{cell},1\n")
+    assert dtypes(path)["a"] == "int64"
+    with pytest.raises(tfr.FeatureError, match=r'data.csv, record 6000 .*line 6002, column 1 \("a"\)') as error:
+        read(path)
+    assert f'features={{"a": {spec}, ...}}' in str(error.value)
+    assert len(read(path, {"a": eval(spec)})["a"]) == 6001
+
+
+def test_a_stray_word_does_not_turn_numbers_into_text(tmp_path):
+    path = save(tmp_path, "a,b\n" + "1.5,1\n" * 20 + "oops,1\n")
+    with pytest.raises(tfr.FeatureError, match=r'line 22, column 1 .*"oops".*na_values='):
+        tfr.CSVDataset(path)
+    assert math.isnan(read(path, na_values="oops")["a"][-1])
+    with pytest.warns(UserWarning, match="line 22"):
+        assert read(path, on_error="skip")["a"] == [1.5] * 20

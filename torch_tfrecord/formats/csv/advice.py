@@ -1,0 +1,46 @@
+"""What to tell the user about a cell that its feature cannot take."""
+
+from __future__ import annotations
+
+from torch_tfrecord.dtypes import INTEGERS
+from torch_tfrecord.errors import quote
+from torch_tfrecord.formats.csv.cells import Dialect, is_utf8
+from torch_tfrecord.formats.csv.decoder import BadCell
+from torch_tfrecord.formats.csv.header import fold
+from torch_tfrecord.formats.csv.spelling import is_nearly_number, number, reads_two_ways, respell
+from torch_tfrecord.formats.text import ENCODING_FIX
+
+
+def describe(bad: BadCell, cell: str, name: str, dialect: Dialect, inferred: bool, is_first_row: bool) -> str:
+    if bad.cause:
+        return bad.cause
+    if not is_utf8(cell):
+        return f"it is not UTF-8 text. {ENCODING_FIX}"
+    found = "an empty cell" if not cell else f"the missing value {quote(cell)}" if bad.missing else quote(cell[:80])
+    fix, spec = _fix(bad, cell, name, dialect, is_first_row)
+    if inferred:
+        fix += f" Its type was inferred. To choose it, pass features={{{quote(name)}: {spec}, ...}}."
+    return f"expected {bad.dtype}, found {found}. {fix}"
+
+
+def _fix(bad: BadCell, cell: str, name: str, dialect: Dialect, is_first_row: bool) -> tuple[str, str]:
+    """What to do, and a spec that would take the cell."""
+    if bad.missing:
+        return "Give the feature a default=.", 'tfr.Fixed("float32", default=float("nan"))'
+    if reads_two_ways(cell) and not dialect.is_decimal_sure:
+        mark, other = (",", ".") if "," in cell else (".", ",")
+        fix = f'Pass decimal="{mark}" if its "{mark}" marks decimals, or decimal="{other}" if it marks thousands.'
+        return fix, '"float32"'
+    if bad.dtype in INTEGERS and respell(cell, dialect, False, True):
+        spec = '"str"' if cell.lstrip("+-").isdigit() else '"float32"'
+        return f"Declare it as {spec}.", spec
+    if respell(cell, dialect, False, True):
+        return "Its spaces may separate thousands, or several values.", '"float32"'
+    if number(cell) is not None:
+        return f'The decimal mark is taken to be "{dialect.decimal}". Check decimal=, or declare "str".', '"str"'
+    if is_nearly_number(cell):
+        return 'Save negative numbers with a minus sign in front, or declare "str".', '"str"'
+    if fold(cell) == fold(name):
+        return 'It looks like a second header. Remove the line, or pass on_error="skip".', '"str"'
+    units = " If the line holds units, pass over it with skip_rows= and give names=." * is_first_row
+    return f'Correct it, add it to na_values=, or declare "str".{units}', '"str"'
