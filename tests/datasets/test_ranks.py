@@ -5,6 +5,7 @@ import itertools
 import pickle
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -92,6 +93,32 @@ def test_the_rank_is_read_late_wherever_the_dataset_was_made(tmp_path, monkeypat
     assert len(dataset) == 10
     assert ids(DataLoader(dataset, 4, num_workers=workers)) == list(range(10, 20))
     assert ids(open_numbered(files, rank=0, world_size=1)) == list(range(20))
+
+
+def test_variables_that_name_no_rank_never_drop_records(tmp_path, monkeypatch):
+    files = write_numbered(tmp_path, [20])
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "-1", "":
+        monkeypatch.setenv("RANK", rank)
+        assert ids(open_numbered(files)) == list(range(20))
+    monkeypatch.setenv("RANK", "2")
+    with pytest.raises(ValueError, match="RANK=2 and WORLD_SIZE=2"):
+        iter(open_numbered(files))
+    assert len(open_numbered(files, rank=0, world_size=1)) == 20
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_reader_opens_only_its_own_shards_and_few_at_a_time(tmp_path, compression):
+    files = write_numbered(tmp_path, [4] * 400, compression=compression)
+    dataset = open_numbered(files, rank=3, world_size=8, min_after_dequeue=2, batch_size=4)
+    dataset.set_epoch(0)
+    expected, process = steps(dataset), psutil.Process()
+    for shard in set(range(400)) - {number // 4 for step in expected for number in step}:
+        (tmp_path / f"part-{shard:03}").unlink()
+    before = process.num_fds()
+    for batch, step in zip(dataset, expected, strict=True):
+        assert batch["id"].tolist() == step
+        assert process.num_fds() - before <= 16
 
 
 @pytest.mark.parametrize("m", [0, 5])

@@ -22,6 +22,7 @@ class Job(NamedTuple):
     under_accelerate: bool
 
 
+_ACCELERATE = "accelerate.data_loader"
 _parents_jobs: dict[int, Job] = {}  # by the id of the process that was told, since a fork inherits this
 
 
@@ -56,13 +57,13 @@ def _find_job() -> Job:
     """From the process group, or from torchrun's variables before there is one."""
     if dist.is_available() and dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
-    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    elif all(os.environ.get(name, "").isdecimal() for name in ("RANK", "WORLD_SIZE")):  # -1 means no job
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     else:
         return Job(0, 1, False)
     # Nothing but the call stack tells a dataset that Accelerate has wrapped its loader.
     modules = (frame.f_globals.get("__name__") for frame in _callers())
-    return Job(rank, world_size, world_size > 1 and "accelerate.data_loader" in modules)
+    return Job(rank, world_size, world_size > 1 and _ACCELERATE in modules)
 
 
 def find_seat(options: Options) -> Seat:
@@ -71,6 +72,8 @@ def find_seat(options: Options) -> Seat:
     if worker and (parents_job := _parents_jobs.get(os.getpid())):
         job, under_accelerate = parents_job, under_accelerate or parents_job.under_accelerate
     rank, world_size = (options.rank or 0, options.world_size) if options.world_size else job[:2]
+    if rank >= world_size:
+        raise ValueError(f"The environment has RANK={rank} and WORLD_SIZE={world_size}. Pass rank= and world_size=.")
     if under_accelerate and world_size > 1:
         raise ValueError(
             "Accelerate (which the Hugging Face Trainer uses) splits the batches among the ranks itself. With the "
@@ -87,7 +90,11 @@ def loader_batch_size() -> int:
     Lightning, which stops at `len(loader)`, loses the last ones. Torch offers no way to ask.
     """
     for frame in _callers():
-        if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__", "").startswith("torch.utils.data"):
+        module = frame.f_globals.get("__name__", "")
+        # With dispatch_batches=False, Accelerate takes a batch for every rank at once, and pads each worker's last.
+        if module == _ACCELERATE and "real_batch_size" in frame.f_locals:
+            return int(frame.f_locals["real_batch_size"])
+        if frame.f_code.co_name == "fetch" and module.startswith("torch.utils.data"):
             names = frame.f_locals
             batching = getattr(names.get("self"), "auto_collation", False)
             return len(names.get("possibly_batched_index") or [None]) if batching else 1

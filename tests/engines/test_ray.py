@@ -1,0 +1,60 @@
+import os
+import runpy
+import tempfile
+from unittest import mock
+
+from tests.engines import harness
+
+pytestmark = harness.needs("ray")
+
+# Left to itself, Ray finds its address by routing to a public one, reports usage, and asks cloud metadata servers.
+STAY_LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes 127.0.0.1 the node's address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # With these set, it never asks a metadata server about TPUs.
+    "TPU_ACCELERATOR_TYPE": "none",
+    "TPU_NAME": "none",
+    "TPU_TOPOLOGY": "none",
+    "TPU_WORKER_ID": "0",
+}
+# Without this file in the home folder it asks which cloud it is in, even with usage reports and the dashboard off.
+CLUSTER_FILE = "ray_bootstrap_config.yaml", "provider: {type: local}\n"
+
+
+def run_recipe():
+    import ray.train.torch
+
+    class SpiedTrainer(ray.train.torch.TorchTrainer):
+        def __init__(self, train, **options):
+            def spied():
+                with harness.spy(log):
+                    train()
+
+            super().__init__(spied, **options)
+
+    log = os.path.abspath("seen")
+    # Sockets go under this folder, and pytest's own paths are too long for them.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
+        ray.init(
+            "local",
+            num_cpus=2,
+            num_gpus=0,
+            resources={"TPU": 0},
+            object_store_memory=100 * 2**20,
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=short,
+        )
+        try:
+            with mock.patch("ray.train.torch.TorchTrainer", SpiedTrainer):
+                runpy.run_path("ray_train.py", run_name="__main__")
+        finally:
+            ray.shutdown()
+
+
+def test_the_recipe_splits_a_dataset_that_was_made_on_the_driver(tmp_path):
+    harness.set_up(tmp_path, "ray_train.py")
+    (tmp_path / CLUSTER_FILE[0]).write_text(CLUSTER_FILE[1])
+    patience = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300", "RAY_worker_register_timeout_seconds": "300"}
+    harness.run(tmp_path, harness.calling(run_recipe), HOME=str(tmp_path), **STAY_LOCAL, **patience)
+    harness.assert_whole_epochs(harness.seen(tmp_path / "seen"), 2)
