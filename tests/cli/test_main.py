@@ -102,9 +102,9 @@ def test_a_failed_download_is_named_as_one(run, tmp_path, command):
 
 
 def test_an_error_says_which_flag_stands_for_an_argument(run, tmp_path):
-    (tmp_path / "a.csv").write_text("3,4,setosa\n" + "1.5,2.5,0\n" * 20)
+    (tmp_path / "a.csv").write_text("20,4,setosa,versicolor,virginica\n" + "1.5,2.5,3.5,4.5,0\n" * 20)
     assert "skip_rows= is --skip-rows" in run("head", tmp_path).error
-    assert run("head", tmp_path, "--skip-rows", 1, "--names", "x,y,z", "-n", 1, "--json").json["y"] == 2.5
+    assert run("head", tmp_path, "--skip-rows", 1, "--names", "x,y,z,w,label", "-n", 1, "--json").json["y"] == 2.5
 
 
 def test_content_outranks_a_name(run, tmp_path):
