@@ -22,17 +22,7 @@ class Feature:
     """The base of all specs. `repr` gives the code that builds the spec."""
 
     def __repr__(self) -> str:
-        arguments: list[str] = []
-        positional = True
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.default is not dataclasses.MISSING and value == field.default:
-                positional = False
-            elif field.default is dataclasses.MISSING or (positional and field.name == "shape"):
-                arguments.append(_spell(value))
-            else:
-                arguments.append(f"{field.name}={_spell(value)}")
-        return f"{type(self).__name__}({', '.join(arguments)})"
+        return as_code(self, "")
 
 
 @dataclass(frozen=True, repr=False)
@@ -208,6 +198,23 @@ def as_features(features: Mapping[str, Any]) -> Features:
         except ValueError as error:
             raise ValueError(f"feature {quote(name)}: {error}") from None
     return result
+
+
+def as_code(spec: Feature, prefix: str = "tfr.") -> str:
+    """The code that builds the spec, with `prefix` before each class."""
+    arguments: list[str] = []
+    positional = True
+    for field in dataclasses.fields(spec):
+        value = getattr(spec, field.name)
+        spelled = as_code(value, prefix) if isinstance(value, Feature) else _spell(value)
+        if field.default is not dataclasses.MISSING and value == field.default:
+            positional = False
+        elif field.default is dataclasses.MISSING or (positional and field.name == "shape"):
+            arguments.append(spelled)
+        else:
+            arguments.append(f"{field.name}={spelled}")
+    module = "features." if prefix and isinstance(spec, Shaped | Deflated | Depth) else ""
+    return f"{prefix}{module}{type(spec).__name__}({', '.join(arguments)})"
 
 
 def default_values(default: Any, dtype: str, shape: tuple[int, ...]) -> Array:

@@ -123,10 +123,9 @@ def _padded(rows: list[Any], pad: Pad) -> tuple[Any, list[torch.Tensor]]:
     counts = [len(row) for row in rows]
     lengths = [torch.tensor(counts, dtype=torch.int64)]
     rows = [_numbers_as_tensor(row) for row in rows]
-    filled = [row for row in rows if len(row)]
+    filled = [row for row in rows if len(row)] or [row for row in rows if torch.is_tensor(row)][:1]
     if not filled and pad.shape is not None:  # only the spec can say what the rows would have held
-        tensors = [row for row in rows if isinstance(row, torch.Tensor)]
-        filled = tensors[:1] or [torch.empty((0, *pad.shape), dtype=getattr(torch, pad.dtype))]
+        filled = [torch.empty((0, *pad.shape), dtype=getattr(torch, pad.dtype))]
     if not _stackable(filled, 1):
         return [list(row) for row in rows], lengths
     dtype = functools.reduce(torch.promote_types, {row.dtype for row in filled})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -23,7 +24,7 @@ class Block:
 
     def row(self, row: int) -> dict[str, Any]:
         if self._values is None:
-            self._values = [(name, to_values(column)) for name, column in self.columns.items()]
+            self._values = [(name, to_values(column, self.padding.get(name))) for name, column in self.columns.items()]
         return {name: values[row] for name, values in self._values}
 
     def samples(self, count: int) -> list[Sample]:
@@ -107,7 +108,7 @@ def transformed(transform: Callable[[Any], Any], sample: Sample) -> Any:
         raise RuntimeError("transform= raised StopIteration, which would pass for the end of the data.") from error
     if result is None:
         raise TypeError("transform= returned None. Return the sample, and use filter= to leave samples out.")
-    if type(result) not in (dict, Sample):
+    if type(result) not in (dict, Sample, OrderedDict, defaultdict):
         return result
     padding = sample._padding
     homes = {id(value): name for name, value in before.items() if name in padding}

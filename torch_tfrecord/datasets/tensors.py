@@ -42,13 +42,13 @@ def to_batch(columns: Columns, padding: Padding) -> dict[str, Any]:
         else:
             pad = padding[name]
             assert pad is not None
-            values, lengths = _padded(column, pad.value)
+            values, lengths = _padded(column, pad)
             batch[name] = _tensors(values)
             add_lengths(batch, name, [torch.from_numpy(length) for length in lengths], columns)
     return batch
 
 
-def to_values(column: Column) -> list[Any]:
+def to_values(column: Column, pad: Pad | None) -> list[Any]:
     """Each row as a sample holds it: unpadded, and a view of the column."""
     if isinstance(column, np.ndarray):
         return list(to_tensor(column).unbind())
@@ -56,10 +56,12 @@ def to_values(column: Column) -> list[Any]:
         return [_tensors(item) for item in column]
     items, rows = column.items, itertools.pairwise(column.bounds())
     if isinstance(items, np.ndarray):
-        return list(to_tensor(items).split_with_sizes(column.lengths.tolist()))
+        values = to_tensor(items).split_with_sizes(column.lengths.tolist())
+        # Where items have no set shape, an empty row must not borrow one from its neighbours.
+        return [row if len(row) else [] for row in values] if pad and pad.shape is None else list(values)
     if isinstance(items, list):
         return [_tensors(stack_if_alike(items[start:stop])) for start, stop in rows]
-    steps = to_values(items)
+    steps = to_values(items, pad)
     return [steps[start:stop] for start, stop in rows]
 
 
@@ -71,7 +73,7 @@ def _tensors(value: Any) -> Any:
     return value
 
 
-def _padded(column: Ragged, pad: Any) -> tuple[Any, list[Array]]:
+def _padded(column: Ragged, pad: Pad) -> tuple[Any, list[Array]]:
     """The rows as one array, or as lists where their items do not stack, and the lengths of each padded axis."""
     items, lengths = column.items, [column.lengths]
     if isinstance(items, Ragged):
@@ -79,8 +81,10 @@ def _padded(column: Ragged, pad: Any) -> tuple[Any, list[Array]]:
         lengths.append(_pad(widths, column.lengths, 0))
     if isinstance(items, list):
         items = stack_if_alike(items)
+    elif pad.shape is None and not len(items):
+        items = []
     if isinstance(items, np.ndarray):
-        return _pad(items, column.lengths, pad), lengths
+        return _pad(items, column.lengths, pad.value), lengths
     assert isinstance(items, list)
     return [items[start:stop] for start, stop in itertools.pairwise(column.bounds())], lengths
 

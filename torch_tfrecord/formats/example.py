@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,9 +61,11 @@ class ExampleDecoder:
         self._kinds: dict[Key, int] = {}
         self._places: dict[Key, int] = {}
         self._readers = {name: self._reader(name, spec) for name, spec in features.items()}
-        self._unchecked = {
-            (name, isinstance(spec, Sequence)) for name, spec in features.items() if isinstance(spec, VarLen | Sequence)
-        }
+        self._unchecked = [
+            (name, isinstance(spec, Sequence))
+            for name, spec in features.items()
+            if isinstance(spec, VarLen | Sequence) and not strict
+        ]
         wanted = [(encode_name(name), kind, in_lists) for (name, in_lists), kind in self._kinds.items()]
         self._parser = core.Parser(wanted, strict)
 
@@ -106,19 +109,24 @@ class ExampleDecoder:
         return BadRow(row, not_example(payload), CorruptRecordError)
 
     def _check_sections(self, records: Records, parsed: _Parsed) -> None:
-        """A feature list declared as VarLen, or the reverse, would read as empty for ever."""
-        empty = [key for key in self._unchecked if parsed.outputs[self._places[key]][1] == 0]
-        try:
-            held = describe(records.payload(0)) if empty else {}
-        except NotExample:
+        """A feature list declared as VarLen, or the reverse, would read as empty for ever.
+
+        Until a feature has had a value, its name is sought in the other section. Any value there is of the
+        wrong kind for `UNSET`, so the parser stops at it.
+        """
+        self._unchecked = empty = [key for key in self._unchecked if parsed.outputs[self._places[key]][1] == 0]
+        if not empty:
             return
-        for name, in_lists in empty:
-            if (name, not in_lists) in held and (name, in_lists) not in held:
-                fix = (
-                    "not a feature list. Leave out the Sequence" if in_lists else "a feature list. Wrap it in Sequence"
-                )
-                raise BadRow(0, f"feature {quote(name)}: it is {fix}.")
-        self._unchecked = set()
+        try:
+            wanted = [(encode_name(name), codes.UNSET, not in_lists) for name, in_lists in empty]
+            core.Parser(wanted, False).parse(records.data, records.table)
+        except ValueError as error:
+            status, row, column = error.args
+            name, in_lists = empty[column]
+            with suppress(NotExample):
+                if status == codes.WRONG_KIND and (name, in_lists) not in describe(records.payload(row)):
+                    fix = "not a feature list. Leave out the" if in_lists else "a feature list. Wrap it in"
+                    raise BadRow(row, f"feature {quote(name)}: it is {fix} Sequence.") from None
 
     def _want(self, key: Key, kind: int) -> int:
         if self._kinds.setdefault(key, kind) != kind:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import struct
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def decode_images(spec: Image, data: Array, spans: Array) -> Column:
                 images[row][0] = _depth(_open(image), dtype)
             else:
                 core.to_planes(_pixels(image, spec), channels, images[row])
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error) as error:
         cause = f'the image is damaged ({error}). Declare it as "bytes" to get it undecoded.'
         raise BadRow(row, cause, CorruptRecordError) from None
     return images

@@ -15,7 +15,7 @@ from torch_tfrecord.features import Deflated, Raw, shape_varies
 from torch_tfrecord.native import core
 from torch_tfrecord.records import Records
 
-MAX_INFLATED_BYTES = 2**28
+MAX_INFLATED_BYTES = 2**28  # where the shape does not give the size
 
 
 def raw_bytes(spec: Raw) -> int | None:
@@ -27,10 +27,12 @@ def raw_bytes(spec: Raw) -> int | None:
 
 def decode_raw(spec: Raw, data: Array, spans: Array, sizes: Mapping[str, Array]) -> Column:
     """One array for each span. `sizes` holds the features that `spec.shape` names."""
+    expected = raw_bytes(spec)
     if isinstance(spec, Deflated):
-        inflated = Records.of([_inflate(item, row) for row, item in enumerate(core.slices(data, spans))])
+        limit = expected or MAX_INFLATED_BYTES
+        inflated = Records.of([_inflate(item, limit, row) for row, item in enumerate(core.slices(data, spans))])
         data, spans = inflated.data, inflated.spans
-    lengths, expected = spans[:, 1], raw_bytes(spec)
+    lengths = spans[:, 1]
     if expected is not None:
         if (lengths != expected).any():
             row = int((lengths != expected).argmax())
@@ -46,14 +48,14 @@ def decode_raw(spec: Raw, data: Array, spans: Array, sizes: Mapping[str, Array])
     return [_arrays(spec, data, spans[row : row + 1], shape, row)[0, ...] for row, shape in enumerate(shapes)]
 
 
-def _inflate(item: bytes, row: int) -> bytes:
+def _inflate(item: bytes, limit: int, row: int) -> bytes:
     stream, fix = zlib.decompressobj(), 'Declare it as "bytes" to get it as it is stored.'
     try:
-        inflated = stream.decompress(item, MAX_INFLATED_BYTES + 1)
+        inflated = stream.decompress(item, limit + 1)
     except zlib.error as error:
         raise BadRow(row, f"the zlib stream is damaged ({error}). {fix}", CorruptRecordError) from None
-    if len(inflated) > MAX_INFLATED_BYTES:
-        raise BadRow(row, f"it inflates past the limit of {MAX_INFLATED_BYTES} bytes. {fix}")
+    if len(inflated) > limit:
+        raise BadRow(row, f"it inflates past the limit of {limit} bytes. {fix}")
     if not stream.eof or stream.unused_data:
         raise BadRow(row, f"the zlib stream is cut, or has bytes after it. {fix}", CorruptRecordError)
     return inflated

@@ -9,7 +9,7 @@ from typing import Any
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError, quote, quote_some
-from torch_tfrecord.features import Features, Fixed, as_features
+from torch_tfrecord.features import Features, Fixed, as_code, as_features
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.example import ExampleDecoder, has_images
 from torch_tfrecord.formats.survey import Conflict, Survey
@@ -20,7 +20,7 @@ from torch_tfrecord.storage import tfds
 from torch_tfrecord.storage.compression import compression_name
 from torch_tfrecord.storage.cursor import Cursor
 from torch_tfrecord.storage.framer import Damage, Framer, too_large
-from torch_tfrecord.storage.patterns import Files, find_shards, is_tfrecord_sidecar
+from torch_tfrecord.storage.patterns import Files, as_paths, find_shards, is_tfrecord_sidecar
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.sidecars import Sidecars
 from torch_tfrecord.storage.streams import Opener
@@ -42,6 +42,7 @@ def tfrecord_shards(
     storage_options: dict[str, Any] | None = None,
     compression: str | None = None,
 ) -> list[Shard]:
+    files = as_paths(files)  # it may be an iterator
     found = tfds.split_shards(files, split, storage_options, compression)
     return found or find_shards(files, storage_options, is_tfrecord_sidecar, compression)
 
@@ -155,7 +156,7 @@ class ExampleCodec(PayloadCodec):
         if self._inferred_from is None or bad.kind is not FeatureError:
             return cause
         changes = ", ".join(
-            f"{quote(name)}: tfr.{spec!r}" for name, spec in self._inferred_from.changes(payload).items()
+            f"{quote(name)}: {as_code(spec)}" for name, spec in self._inferred_from.changes(payload).items()
         )
         fix = f"features={{**dataset.features, {changes}}}" if changes else "features= without that feature"
         return f"{cause} The features were inferred from {self._inferred_from.records} other records. Pass {fix}."

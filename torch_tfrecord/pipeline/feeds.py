@@ -106,13 +106,8 @@ class StripedFeed(Feed):
         period: int | None = None,
         size: int | None = None,
     ) -> None:
-        self._passes, self._mixing, self._cursor, self._period, self.size = (
-            passes,
-            mixing,
-            cursor,
-            period,
-            size,
-        )
+        self.size = size
+        self._passes, self._mixing, self._cursor, self._period = passes, mixing, cursor, period
         self._waiting: deque[Stripe] = deque()
         self._lanes: deque[_Lane] = deque()
         self._turn = mixing.run  # records that the first lane may still give

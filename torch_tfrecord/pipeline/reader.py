@@ -86,11 +86,8 @@ class Reader:
                 if count:
                     trail = Trail(before, decoded.rows, [bad.row for bad in decoded.bad if counted])
                     yield Group(self._masked(decoded.columns, before, count), count, trail.after)
-                delivered, step, barren = (
-                    delivered + count,
-                    step + tray.size,
-                    0 if count else barren + tray.size,
-                )
+                delivered, step = delivered + count, step + tray.size
+                barren = 0 if count else barren + tray.size
                 if delivered == quota and (start.phase == SPARE or self._keep):
                     return
                 if decoded.bad and not options.tolerant:
