@@ -82,7 +82,10 @@ def stack_if_alike(items: list[Any]) -> Column:
 
 
 def cut_all(columns: Columns, start: int, stop: int) -> Columns:
-    return {name: cut(column, start, stop) for name, column in columns.items()}
+    rows = slice(start, stop)
+    return {
+        name: cut(column, start, stop) if type(column) is Ragged else column[rows] for name, column in columns.items()
+    }
 
 
 def take_all(columns: Columns, rows: Array) -> Columns:

@@ -24,7 +24,7 @@ from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.pipeline.assignment import Assignment, Epoch, refuse_uneven
 from torch_tfrecord.pipeline.background import Background, Stage
 from torch_tfrecord.pipeline.options import Options
-from torch_tfrecord.pipeline.reader import Group, Reader
+from torch_tfrecord.pipeline.reader import Group, Reader, after_all
 from torch_tfrecord.pipeline.source import Source
 from torch_tfrecord.pipeline.state import Checkpoint, Progress, dump_state, parse_state
 
@@ -176,5 +176,4 @@ def _finish(options: Options, padding: Padding, group: Group) -> _Items:
         batch = options.batch_transform(batch)
         if batch is None:
             raise TypeError("batch_transform= returned None. Return the batch.")
-    progress = group.progress(group.size)
-    return _Items([for_parent(batch)], lambda _: progress)
+    return _Items([for_parent(batch)], partial(after_all, group.progress, group.size))

@@ -14,8 +14,9 @@ from torch_tfrecord.errors import BadRow, quote, require_int
 from torch_tfrecord.features import Raw, as_features
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.raw import decode_raw, raw_bytes
+from torch_tfrecord.native import codes
 from torch_tfrecord.records import LENGTH, OFFSET, START, Records
-from torch_tfrecord.storage.framer import Damage, Framer
+from torch_tfrecord.storage.framer import Damage, Framer, Framing
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
@@ -28,6 +29,10 @@ class FixedFramer(Framer):
     record: int
     hop: int
     footer: int
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(codes.FIXED, self.start, self.footer, self.record, self.hop)
 
     def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
         body = len(data) - self.footer

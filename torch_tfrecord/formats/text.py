@@ -12,10 +12,10 @@ from torch_tfrecord.errors import DataError, require_int
 from torch_tfrecord.features import Fixed
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.values import decode_text
-from torch_tfrecord.native import core
+from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.cursor import Cursor
-from torch_tfrecord.storage.framer import Damage, Framer, too_large
+from torch_tfrecord.storage.framer import Damage, Framer, Framing, too_large
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
@@ -46,6 +46,10 @@ def line_end(data: Array, ends: bytes) -> tuple[int, bool]:
 class LineFramer(Framer):
     start: int
     limit: int
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(codes.LINES, self.start, 0, self.limit)
 
     def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
         count, used, status = core.split_lines(data, table, self.limit, final)

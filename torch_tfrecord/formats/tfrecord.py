@@ -19,7 +19,7 @@ from torch_tfrecord.records import Records
 from torch_tfrecord.storage import tfds
 from torch_tfrecord.storage.compression import compression_name
 from torch_tfrecord.storage.cursor import Cursor
-from torch_tfrecord.storage.framer import Damage, Framer, too_large
+from torch_tfrecord.storage.framer import Damage, Framer, Framing, too_large
 from torch_tfrecord.storage.patterns import Files, as_paths, find_shards, is_tfrecord_sidecar
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.sidecars import Sidecars
@@ -50,6 +50,10 @@ def tfrecord_shards(
 class TFRecordFramer(Framer):
     def __init__(self, limit: int) -> None:
         self.start, self._limit = 0, limit
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(codes.TFRECORDS, 0, 0, self._limit)
 
     def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
         count, used, status = core.split_tfrecords(data, table, self._limit, check)

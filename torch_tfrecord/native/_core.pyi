@@ -1,4 +1,4 @@
-"""The C core. `reference` has the same interface.
+"""The C core. `reference` has the same interface, but for `Conveyor`, which is only a short cut.
 
 Buffers are C-contiguous. A `table` has the layout in records.py, and `spans` are int64 (start, length) pairs.
 """
@@ -76,3 +76,41 @@ class Slots:
         """
 
     def held_bytes(self) -> int: ...
+
+class Conveyor:
+    def __init__(self, shards: int, /) -> None: ...
+    def admit(
+        self,
+        shard: int,
+        path: bytes,
+        size: int,
+        inode: int,
+        modified_ns: int,
+        framing: tuple[int, ...],
+        count: int,
+        offsets: bytes,
+        stride: int,
+        doubted: bool,
+        /,
+    ) -> None:
+        """Describe a plain local shard, once: see `File` in src/conveyor.h. `count` is -1 if unknown."""
+
+    def pour(
+        self,
+        runs: _Array,
+        taken: int,
+        slots: Slots,
+        picks: _Array,
+        out: _Array = ...,
+        out_table: _Array = ...,
+        used: int = 0,
+        /,
+    ) -> tuple[int, int, int, int]:
+        """Read the runs into `Slots.exchange` or, with no `out`, into `Slots.store`.
+
+        Stops at a lane whose bit is set in `taken`. Returns why it stopped, the runs finished, the picks done and
+        the new `used`. The start of an unfinished run is moved on in place.
+        """
+
+    def leave(self, lane: int, /) -> tuple[int, int, int] | None:
+        """Close a lane. Returns the shard, record and offset that it had come to."""

@@ -12,6 +12,10 @@ WRONG_KIND = 7
 UNKNOWN_KEY = 8
 FIELD_COUNT = 9
 
+# How the conveyor finds a file's records, and why it stopped.
+TFRECORDS, FIXED, LINES, CSV_ROWS = range(4)
+POURED, TRAY_FULL, NEW_SHARD, DOUBT = range(4)
+
 # The kinds of list in a Feature, by their field numbers.
 UNSET, BYTES, FLOAT, INT64 = range(4)
 KIND_NAMES = ("unset", "bytes", "float32", "int64")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from torch_tfrecord.columns import ranges
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.hashing import derive, hashes, permutation
 from torch_tfrecord.order.mixing import Mixing
@@ -25,6 +25,12 @@ class Run(NamedTuple):
     stop: int
     piece_stop: int  # where this lane's reading will pause or end
     ends_lane: bool
+
+
+# Runs come in tables of int64, with a column for each field. native/src/conveyor.h declares the same layout.
+SHARD, START = Run._fields.index("shard"), Run._fields.index("start")
+NO_RUNS = np.empty((0, len(Run._fields)), np.int64)
+_TURNS_AT_ONCE = 2048
 
 
 class Stripe(NamedTuple):
@@ -58,8 +64,8 @@ class Plan:
     deal_key: int | None = None
     order_key: int = 0
 
-    def runs(self, spans: Iterable[Span], skip: int = 0) -> Iterator[Run]:
-        """The runs of all spans, less their first `skip` records."""
+    def runs(self, spans: Iterable[Span], skip: int = 0) -> Iterator[Array]:
+        """Tables of the runs of all spans, less their first `skip` records."""
         for number, span in enumerate(spans):
             if skip >= span.take:
                 skip -= span.take
@@ -97,47 +103,52 @@ class Plan:
             return pieces, np.arange(len(pieces.shards) + 1)
         return pieces, np.flatnonzero(np.diff(pieces.shards, prepend=-1, append=-1))
 
-    def _interleave(self, pieces: _Pieces, lanes: Array, first: int, last: int) -> Iterator[Run]:
+    def _interleave(self, pieces: _Pieces, lanes: Array, first: int, last: int) -> Iterator[Array]:
         """Places `first` to `last` of the order in which groups of lanes are read side by side."""
         if first >= last:
             return
         bounds = np.concatenate([[0], np.cumsum(pieces.sizes)])
-        count = len(lanes) - 1
-        groups = -(-count // self.mixing.lanes)
-        group_lanes = np.arange(groups + 1) * count // groups
-        for group in range(np.searchsorted(bounds[lanes[group_lanes]], first, "right") - 1, groups):
-            own = lanes[group_lanes[group] : group_lanes[group + 1] + 1].tolist()
-            shards, starts, _ = (column[own[0] : own[-1]].tolist() for column in pieces)
-            edges = bounds[own[0] : own[-1] + 1].tolist()
-            lane_edges = [edges[piece - own[0]] for piece in own]
-            if edges[0] >= last:
-                return
-            for lane, low, high in _turns(lane_edges, self.mixing.run, first, last):
-                while low < high:
-                    i = bisect.bisect_right(edges, low) - 1
-                    stop, origin = min(high, edges[i + 1]), starts[i] - edges[i]
-                    ends_lane = stop == lane_edges[lane + 1]
-                    yield Run(lane, shards[i], origin + low, origin + stop, origin + edges[i + 1], ends_lane)
-                    low = stop
+        lane_edges = bounds[lanes]
+        for lane, side, lows, highs in _turns(lane_edges, self.mixing, first, last):
+            # A turn is one run for each piece that it touches.
+            starts, stops = np.searchsorted(bounds, lows, "right") - 1, np.searchsorted(bounds, highs)
+            piece, turn = ranges(starts, stops - starts), np.repeat(np.arange(len(lows)), stops - starts)
+            low, high = np.maximum(lows[turn], bounds[piece]), np.minimum(highs[turn], bounds[piece + 1])
+            origin, ends_lane = pieces.starts[piece] - bounds[piece], high == lane_edges[lane[turn] + 1]
+            runs = side[turn], pieces.shards[piece], origin + low, origin + high, origin + bounds[piece + 1], ends_lane
+            if (low < high).any():
+                yield np.stack(runs, axis=1)[low < high]
 
 
-def _turns(edges: list[int], run: int, first: int, last: int) -> Iterator[tuple[int, int, int]]:
-    """Lanes take turns, in proportion to their sizes so that all end together. Yields lane, start, stop."""
-    sizes = [high - low for low, high in itertools.pairwise(edges)]
-    rounds = -(-max(sizes) // run)
+def _turns(edges: Array, mixing: Mixing, first: int, last: int) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """A group's lanes take turns, in proportion to their sizes so that all end together.
+
+    Yields, for many turns at a time: the lane, its place in its group, and the turn's start and stop.
+    """
+    sizes = np.diff(edges)
+    groups = -(-len(sizes) // mixing.lanes)
+    leaders = np.arange(groups + 1) * len(sizes) // groups
+    widths, rounds = np.diff(leaders), -(-np.maximum.reduceat(sizes, leaders[:-1]) // mixing.run)
+    firsts = np.concatenate([[0], np.cumsum(widths * rounds)])
+    begun = int(np.searchsorted(edges[leaders], first, "right")) - 1
 
     def before(round_: int) -> int:
-        return edges[0] + sum(size * round_ // rounds for size in sizes)
+        own = sizes[leaders[begun] : leaders[begun + 1]]
+        return int(edges[leaders[begun]] + (own * round_ // rounds[begun]).sum())
 
-    start = bisect.bisect_right(range(rounds), first, key=before) - 1 if first > edges[0] else 0
-    place = before(start)
-    for round_ in range(start, rounds):
-        for lane, size in enumerate(sizes):
-            low, high = (edges[lane] + size * round_ // rounds, edges[lane] + size * (round_ + 1) // rounds)
-            yield lane, low + max(first - place, 0), min(high, low + last - place)
-            place += high - low
-            if place >= last:
-                return
+    skipped = bisect.bisect_right(range(rounds[begun]), first, key=before) - 1
+    place = before(skipped)
+    for start in range(firsts[begun] + skipped * widths[begun], firsts[-1], _TURNS_AT_ONCE):
+        turns = np.arange(start, min(start + _TURNS_AT_ONCE, firsts[-1]))
+        group = np.searchsorted(firsts, turns, "right") - 1
+        round_, side = np.divmod(turns - firsts[group], widths[group])
+        lane = leaders[group] + side
+        low, high = (edges[lane] + sizes[lane] * edge // rounds[group] for edge in (round_, round_ + 1))
+        ends = place + np.cumsum(high - low)
+        low, high = low + np.maximum(first - (ends - (high - low)), 0), high - np.maximum(ends - last, 0)
+        yield lane[low < high], side[low < high], low[low < high], high[low < high]
+        if (place := int(ends[-1])) >= last:
+            return
 
 
 def stripes(shards: int, seat: Seat, deal_key: int | None, order_key: int) -> list[Stripe]:

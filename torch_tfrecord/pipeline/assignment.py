@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,10 +13,10 @@ from torch_tfrecord.order.hashing import BUFFER, DEAL, ORDER, derive
 from torch_tfrecord.order.mixing import IN_ORDER, unknown_mixing
 from torch_tfrecord.order.plan import Plan, Stripe, stripes
 from torch_tfrecord.order.shares import Seat, Share, Span, endless_spans, finite_spans, share_of
-from torch_tfrecord.pipeline.feeds import NO_RECORDS, CountedFeed, Feed, StripedFeed
+from torch_tfrecord.pipeline.feeds import EMPTY_DATASET, CountedFeed, Feed, StripedFeed
+from torch_tfrecord.pipeline.lanes import Lanes
 from torch_tfrecord.pipeline.options import Options
 from torch_tfrecord.pipeline.source import HOW_TO_COUNT, Source
-from torch_tfrecord.storage.cursor import Cursor
 
 # A reader delivers its own records first. If they leave it short of its quota, spare ones make up the rest.
 OWN, SPARE = range(2)
@@ -74,16 +74,16 @@ class Assignment:
     def _key(self, use: int, phase: int) -> int:
         return derive(use, self.options.seed, self.epoch.lap, self.seat.rank, self.seat.worker, phase)
 
-    def feed(self, phase: int, cursor: Callable[[int], Cursor]) -> Feed:
+    def feed(self, phase: int, lanes: Lanes) -> Feed:
         source, options, seat = self.source, self.options, self.seat
         share, filtered = self.share, options.filter is not None
         endless = phase == SPARE or options.num_epochs is None
         if source.records == 0 and (endless or options.epoch_size):
-            raise DataError(NO_RECORDS)
+            raise DataError(EMPTY_DATASET)
         if phase == SPARE and filtered:
             seat = seat.moved(1)
         if source.records is None:
-            return self._striped(phase, seat, cursor, endless, None if filtered else share)
+            return self._striped(phase, seat, lanes, endless, None if filtered else share)
         records, size = source.records, None
         if share and not endless:
             if filtered:  # read all of it: nobody knows how much will pass
@@ -98,11 +98,9 @@ class Assignment:
         deal_key = derive(DEAL, options.seed, self.epoch.deal, phase) if options.shuffle_files else None
         mixing = source.mixing(options, seat.world_size)
         plan = Plan(source.starts, source.stops, mixing, deal_key, self._key(ORDER, phase))
-        return CountedFeed(lambda skip: plan.runs(spans(), self.head_start + skip), size, records, cursor)
+        return CountedFeed(lambda skip: plan.runs(spans(), self.head_start + skip), size, records, lanes)
 
-    def _striped(
-        self, phase: int, seat: Seat, cursor: Callable[[int], Cursor], endless: bool, share: Share | None
-    ) -> Feed:
+    def _striped(self, phase: int, seat: Seat, lanes: Lanes, endless: bool, share: Share | None) -> Feed:
         options = self.options
         cycling = endless or share is not None
 
@@ -114,4 +112,4 @@ class Assignment:
         passes = map(part, itertools.count() if cycling else range(options.num_epochs or 1))
         mixing = unknown_mixing(options.min_after_dequeue) if options.shuffle_files else IN_ORDER
         size = share.real if share and not endless else None
-        return StripedFeed(passes, mixing, cursor, seat.readers if cycling else None, size)
+        return StripedFeed(passes, mixing, lanes, seat.readers if cycling else None, size)

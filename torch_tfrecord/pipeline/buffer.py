@@ -11,11 +11,12 @@ from torch_tfrecord.errors import DataError
 from torch_tfrecord.native import core
 from torch_tfrecord.order.shuffle import Picks
 from torch_tfrecord.pipeline.feeds import CountedFeed, Feed
-from torch_tfrecord.records import LENGTH, Records, new_table
+from torch_tfrecord.pipeline.tray import Tray
+from torch_tfrecord.records import NO_RECORDS, Records
 
 WARNING_BYTES = 2 * 2**30
 TRAY_BYTES = 8 * 2**20  # at which a tray that need not be a whole batch is full
-_NO_RECORDS = Records(np.empty(0, np.uint8), new_table(0))
+_PICKS_AT_ONCE = 4096
 
 
 class ShuffleBuffer:
@@ -26,7 +27,7 @@ class ShuffleBuffer:
         self._filled = 0
         self._draining: Array | None = None  # the slots that have yet to leave, once the feed has ended
         self._failure: DataError | None = None
-        self._record_bytes = 0  # lately, on average
+        self.record_bytes = 0  # lately, on average
         self._warned = False
 
     def seek(self, step: int) -> None:
@@ -62,51 +63,62 @@ class ShuffleBuffer:
         """
         if self._failure:
             raise self._failure
-        room = count * (self._record_bytes + self._record_bytes // 8)
-        tray, table = np.empty(min(room, max_bytes or room), np.uint8), new_table(min(count, 2**16))
-        rows = used = 0
+        room = count * (self.record_bytes + self.record_bytes // 8)
+        tray = Tray(min(count, _PICKS_AT_ONCE), min(room, max_bytes or room))
         try:
-            while rows < count and (max_bytes is None or used < max_bytes):
-                wanted = count - rows
+            while self._filled < self._capacity and self._draining is None:
+                self._fill()
+            while tray.rows < count and (max_bytes is None or tray.used < max_bytes):
+                wanted = min(count - tray.rows, _PICKS_AT_ONCE)
                 if max_bytes:  # slots may be far larger than what arrives, so measure before taking many
-                    wanted = min(wanted, max(max_bytes // self._record_bytes, 1) if self._record_bytes else 1)
-                arriving, picks = self._next_picks(wanted, self.step + rows)
-                if not len(picks):
+                    wanted = min(wanted, max(max_bytes // self.record_bytes, 1) if self.record_bytes else 1)
+                tray.reserve(wanted)
+                if self._draining is None:
+                    self._replace(self._picks.at(self.step + tray.rows, wanted), tray)
+                elif len(self._draining):
+                    picks, self._draining = self._draining[:wanted], self._draining[wanted:]
+                    self._exchange(NO_RECORDS, picks, tray)
+                else:
                     break
-                if rows + len(picks) > len(table):
-                    table = np.concatenate([table, new_table(max(len(table), len(picks)))])
-                while True:
-                    done, used = self._slots.exchange(*arriving, picks, tray, table[rows:], used)
-                    rows += done
-                    if done == len(picks):
-                        break
-                    arriving, picks = Records(arriving.data, arriving.table[done:]), picks[done:]
-                    smaller, tray = tray, np.empty(2 * len(tray) + 4096, np.uint8)
-                    tray[:used] = smaller[:used]
-                self._record_bytes = used // rows + 1
+                if tray.rows:
+                    self.record_bytes = tray.used // tray.rows + 1
         except DataError as error:
             self._failure = error
-            if not rows:
+            if not tray.rows:
                 raise
-        self.step += rows
+        self.step += tray.rows
         self._check_size()
-        return Records(tray[:used], table[:rows]) if rows else None
+        return tray.records() if tray.rows else None
 
-    def _next_picks(self, wanted: int, step: int) -> tuple[Records, Array]:
-        while self._draining is None:
-            filling = self._filled < self._capacity
-            records = self._feed.read(self._capacity - self._filled if filling else wanted)
-            if records is None:
-                self._draining = self._picks.drain(self._filled)
-            elif not filling:
-                return records, self._picks.at(step, records.size)
-            else:
-                self._slots.store(*records, np.arange(self._filled, self._filled + records.size))
-                self._filled += records.size
-                self._record_bytes = self._record_bytes or int(records.table[0, LENGTH])
-                self._check_size()
-        picks, self._draining = self._draining[:wanted], self._draining[wanted:]
-        return _NO_RECORDS, picks
+    def _fill(self) -> None:
+        places = np.arange(self._filled, min(self._filled + _PICKS_AT_ONCE, self._capacity))
+        stored = self._feed.pour(self._slots, places, None)
+        if not stored and (records := self._read(len(places))):
+            self._slots.store(*records, places[: records.size])
+            stored = records.size
+        self._filled += stored
+        self.record_bytes = self._slots.held_bytes() // max(self._filled, 1)
+        self._check_size()
+
+    def _replace(self, picks: Array, tray: Tray) -> None:
+        """Put some of the picks on the tray, and arriving records in their slots."""
+        if not self._feed.pour(self._slots, picks, tray) and (records := self._read(len(picks))):
+            self._exchange(records, picks[: records.size], tray)
+
+    def _read(self, limit: int) -> Records | None:
+        records = self._feed.read(limit)
+        if records is None:
+            self._draining = self._picks.drain(self._filled)
+        return records
+
+    def _exchange(self, arriving: Records, picks: Array, tray: Tray) -> None:
+        while True:
+            done, tray.used = self._slots.exchange(*arriving, picks, tray.data, tray.table[tray.rows :], tray.used)
+            tray.rows += done
+            if done == len(picks):
+                return
+            arriving, picks = Records(arriving.data, arriving.table[done:]), picks[done:]
+            tray.grow()
 
     def _check_size(self) -> None:
         if not self._warned and self._slots.held_bytes() > WARNING_BYTES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +18,14 @@ from torch_tfrecord.pipeline.background import Background, Stage
 from torch_tfrecord.pipeline.buffer import TRAY_BYTES, ShuffleBuffer
 from torch_tfrecord.pipeline.decoding import Decoded, Keep, decode_tray
 from torch_tfrecord.pipeline.feeds import Feed
+from torch_tfrecord.pipeline.lanes import Lanes
 from torch_tfrecord.pipeline.losses import Losses
 from torch_tfrecord.pipeline.state import Progress, Trail, changed_records
 from torch_tfrecord.records import LENGTH, Records
-from torch_tfrecord.storage.cursor import Cursor
 
 _GROUP = 256  # samples decoded at once, where they are not batched here
 _SLOW_GROUP = 16
+_CACHED_BYTES, _MOST_ROWS = 2**19, 4096
 
 
 class Group(NamedTuple):
@@ -32,6 +34,17 @@ class Group(NamedTuple):
     columns: Columns
     size: int
     progress: Callable[[int], Progress]
+
+
+class _TraySize(NamedTuple):
+    rows: int
+    whole: bool  # it is a batch, which is not cut short however large its records are
+    repeats: bool  # small records are decoded several times `rows` at once, which spreads the cost of a call
+
+    def count(self, record_bytes: int) -> int:
+        if not (self.repeats and record_bytes):
+            return self.rows
+        return self.rows * max(min(_CACHED_BYTES // record_bytes, _MOST_ROWS) // self.rows, 1)
 
 
 class Reader:
@@ -69,9 +82,9 @@ class Reader:
         slots = options.min_after_dequeue if start.phase == OWN or self._keep else 0
         size = self._tray_size()
         if start.phase == SPARE and quota is not None and not self._keep:
-            size = min(size, quota - start.delivered)
-        feed = self._assignment.feed(start.phase, self._cursor)
-        trays = _trays(feed, self._assignment.buffer_key(start.phase), slots, start, size, bool(options.batch_size))
+            size = _TraySize(min(size.rows, quota - start.delivered), size.whole, False)
+        feed = self._assignment.feed(start.phase, Lanes(self._codec, self._opener, options.tolerant))
+        trays = _trays(feed, self._assignment.buffer_key(start.phase), slots, start, size)
         delivered, step, barren = start.delivered, start.step, 0
         with closing(self._background.map(self._decode, trays)) as stage:
             for decoded in stage:
@@ -97,17 +110,14 @@ class Reader:
                     cause = "filter= or on_error=" if options.tolerant else "filter="
                     raise DataError(f"No record gets past {cause}, so the dataset cannot fill its epoch. Check it.")
 
-    def _tray_size(self) -> int:
+    def _tray_size(self) -> _TraySize:
         options, grain = self._options, self._assignment.grain
+        light = not self._codec.slow and not self._keep
         if options.batch_size:
-            return options.batch_size
+            return _TraySize(options.batch_size, True, light)
         if self._codec.slow or (options.threads and options.transform is not None):
-            return _SLOW_GROUP
-        return grain * max(_GROUP // grain, 1)
-
-    def _cursor(self, number: int) -> Cursor:
-        shard = self._codec.shards[number]
-        return Cursor(shard, self._codec.framer(shard), self._opener, self._options.tolerant)
+            return _TraySize(_SLOW_GROUP, False, False)
+        return _TraySize(grain * max(_GROUP // grain, 1), False, light)
 
     def _decode(self, tray: Records) -> Decoded:
         return decode_tray(tray, self._codec, self._options.tolerant, self._options.with_keys, self._keep)
@@ -126,7 +136,7 @@ def _witness(tray: Records) -> int:
     return core.crc32c(tray.data[: min(tray.table[0, LENGTH], 2**16)])
 
 
-def _trays(feed: Feed, key: int, slots: int, start: Progress, size: int, whole: bool) -> Stage[Records]:
+def _trays(feed: Feed, key: int, slots: int, start: Progress, size: _TraySize) -> Stage[Records]:
     with closing(feed):
         buffer = ShuffleBuffer(feed, key, slots)
         buffer.seek(start.witness_step)
@@ -134,14 +144,14 @@ def _trays(feed: Feed, key: int, slots: int, start: Progress, size: int, whole: 
             tray = buffer.take(start.step - start.witness_step)
             if tray is None or _witness(tray) != start.witness_crc:
                 raise changed_records()
-        while tray := buffer.take(size, None if whole else TRAY_BYTES):
+        while tray := buffer.take(size.count(buffer.record_bytes), None if size.whole else TRAY_BYTES):
             yield tray
 
 
 def _batches(groups: Stage[Group], size: int, drop_last: bool) -> Stage[Group]:
-    """Groups are whole batches already, unless some of their records were filtered out or skipped."""
+    """Groups hold whole batches already, unless some of their records were filtered out or skipped."""
     parts: list[Columns] = []
-    held, progress = 0, Progress()
+    held = 0
     with closing(groups):
         for group in groups:
             if group.size == size and not held:
@@ -152,13 +162,14 @@ def _batches(groups: Stage[Group], size: int, drop_last: bool) -> Stage[Group]:
                 count = min(size - held, group.size - used)
                 parts.append(cut_all(group.columns, used, used + count))
                 used, held = used + count, held + count
-                progress = group.progress(used)
+                progress = partial(after_all, group.progress, used)
                 if held == size:
-                    yield _batch(parts, held, progress)
+                    yield Group(join_all(parts), held, progress)
                     parts, held = [], 0
     if held and not drop_last:
-        yield _batch(parts, held, progress)
+        yield Group(join_all(parts), held, progress)
 
 
-def _batch(parts: list[Columns], size: int, progress: Progress) -> Group:
-    return Group(join_all(parts), size, lambda _: progress)
+def after_all(progress: Callable[[int], Progress], count: int, _: int) -> Progress:
+    """The progress of something that is delivered at once."""
+    return progress(count)

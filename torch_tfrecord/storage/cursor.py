@@ -70,7 +70,7 @@ class Cursor:
         if likely_stop is not None and entrance:
             self._likely_stop = self.shard.offset_from(likely_stop)
         if not self._stream or number < self.number or (entrance and entrance[0] > self.number):
-            self._open(*entrance or (0, 0))
+            self.enter(*entrance or (0, 0))
         while self.number < number and self._next(number - self.number, check=False, tolerant=True):
             pass
 
@@ -100,7 +100,8 @@ class Cursor:
             if number == self.number and offset != self.offset:
                 raise self._mismatch(f"this record should start at byte {offset}", self.offset)
 
-    def _open(self, number: int, offset: int) -> None:
+    def enter(self, number: int, offset: int) -> None:
+        """Go to a record whose offset is known."""
         self.close()
         self.number, self.offset = number, offset
         self._data, self._final, self._abandoned, self._damage = _NOTHING, False, False, None
@@ -111,7 +112,7 @@ class Cursor:
         if self._damage and self.shard.offsets is not None:
             limit, entrance = 1, self.shard.entrance(self.number)
             if entrance and entrance[0] == self.number:
-                self._open(*entrance)
+                self.enter(*entrance)
             elif self.offset >= self.shard.offset_from(self.number):
                 return self._shortfall(1, tolerant)
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from torch_tfrecord.dtypes import Array
 
@@ -21,8 +22,25 @@ class Damage(Exception):
         self.cause, self.skip, self.gap, self.fatal = cause, skip, gap, fatal
 
 
+class Framing(NamedTuple):
+    """A framer as the C core's conveyor knows it."""
+
+    kind: int  # see native/codes.py
+    start: int
+    footer: int
+    limit: int  # of a record's length, or that length itself if it is fixed
+    hop: int = 1
+    delimiter: int = 0
+    keep_bare: bool = False
+
+
 class Framer(ABC):
     start: int  # the bytes before the first record
+
+    @property
+    def framing(self) -> Framing | None:
+        """None if only `split` can find these records."""
+        return None
 
     @abstractmethod
     def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:

@@ -6,12 +6,13 @@ import codecs
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.storage.compression import HEAD_BYTES, Chunks, detect, inflate
+from torch_tfrecord.storage.diagnosis import LFS_POINTER
 from torch_tfrecord.storage.framer import Damage
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import LocalStore, RemoteStore
@@ -63,6 +64,17 @@ class Opener:
         if self.encoding:
             chunks = _recode(chunks, self.encoding)
         return _ChunkStream(_ahead(chunks, self.executor) if self.executor else chunks)
+
+    def plain_file(self, shard: Shard) -> tuple[str, int, int] | None:
+        """The path, inode and modification time of a local shard that can be read as it is."""
+        if not isinstance(shard.store, LocalStore) or not self.can_enter(shard):
+            return None
+        head = bytearray(len(LFS_POINTER))
+        with closing(_LocalFile(shard, 0, self.stamps)) as file, suppress(Damage):
+            file.readinto(memoryview(head))
+            if head != LFS_POINTER and shard.number in self.stamps:
+                return shard.store.locate(shard.entry.name), *self.stamps[shard.number]
+        return None
 
     def read_head(self, shard: Shard, size: int) -> tuple[bytes, bool]:
         """Up to `size` plain bytes from the start, and whether they are the whole shard."""

@@ -12,7 +12,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.formats.text import line_end
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
-from torch_tfrecord.storage.framer import Damage, Framer, too_large
+from torch_tfrecord.storage.framer import Damage, Framer, Framing, too_large
 
 BAD_QUOTE = 'a quoted field is never closed, or has text after its closing quote. Inside quotes, write " as "".'
 
@@ -44,6 +44,12 @@ class RowFramer(Framer):
 
     def where(self, offset: int) -> str:
         return f"line {self.line_at(offset)}: " if self.line_at else ""
+
+    @property
+    def framing(self) -> Framing | None:
+        if self.footer:
+            return None
+        return Framing(codes.CSV_ROWS, self.start, 0, self.limit, 1, ord(self.delimiter), self.keep_bare)
 
     def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
         count, used, status = core.split_csv(data, table, self.limit, final, ord(self.delimiter), self.keep_bare)

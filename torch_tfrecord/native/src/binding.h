@@ -5,7 +5,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "core.h"
+#include "slots.h"
 
 /* Letting go of the GIL costs more than a short loop when another thread wants it. */
 #define WITHOUT_GIL(bytes, statement)                                     \
@@ -65,7 +65,13 @@ static inline void free_instance(PyObject *self) {
     Py_DECREF((PyObject *)type);
 }
 
-extern PyType_Spec slots_spec, parser_spec;
+typedef struct {
+    PyObject_HEAD
+    Slots slots;
+} SlotsObject;
+
+extern PyType_Spec slots_spec, parser_spec, conveyor_spec;
+bool is_slots(PyObject *object);
 PyObject *py_parse_csv(PyObject *module, PyObject *args);
 
 #endif

@@ -83,29 +83,8 @@ typedef struct {
 Split split_tfrecords(Bytes data, Row *rows, size_t room, size_t limit, bool check);
 Split split_lines(Bytes data, Row *rows, size_t room, size_t limit, bool final);
 Split split_csv(Bytes data, Row *rows, size_t room, size_t limit, bool final, uint8_t delimiter, bool keep_bare);
+Split split_fixed(Bytes data, Row *rows, size_t room, size_t length, size_t hop);
 ptrdiff_t find_header(Bytes data);
-
-/* slots.c */
-typedef struct {
-    uint8_t *data;
-    Row row; /* `start` holds the capacity of `data` */
-} Slot;
-
-typedef struct {
-    Slot *slots;
-    size_t count, room, bytes;
-} Slots;
-
-typedef struct {
-    uint8_t *data;
-    size_t used, room;
-    Row *rows;
-} Tray;
-
-bool slots_store(Slots *slots, size_t place, const uint8_t *data, const Row *row);
-ptrdiff_t slots_exchange(Slots *slots, const uint8_t *data, const Row *rows, const int64_t *picks, size_t count,
-                         Tray *tray);
-void slots_free(Slots *slots);
 
 /* copies.c */
 void pad_rows(const uint8_t *items, const int64_t *lengths, size_t count, size_t item_bytes, size_t row_bytes,

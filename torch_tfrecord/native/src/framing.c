@@ -1,4 +1,4 @@
-/* Finding where records start and end: TFRecord frames, text lines and CSV rows. */
+/* Finding where records start and end: TFRecord frames, fixed lengths, text lines and CSV rows. */
 #include "csv.h"
 
 static inline uint32_t masked_crc(const uint8_t *data, size_t size) {
@@ -40,6 +40,14 @@ ptrdiff_t find_header(Bytes data) {
     for (size_t i = 0; i + 12 <= size_of(data); i++)
         if (load32(data.at + i + 4) == 0 && is_header(data.at + i)) return (ptrdiff_t)i;
     return -1;
+}
+
+/* A record is taken only together with the gap after it. */
+Split split_fixed(Bytes data, Row *rows, size_t room, size_t length, size_t hop) {
+    Split split = {0};
+    while (split.count < room && size_of(data) - split.used >= (length > hop ? length : hop))
+        add_row(&split, rows, split.used, length, split.used + hop);
+    return split;
 }
 
 Split split_lines(Bytes data, Row *rows, size_t room, size_t limit, bool final) {

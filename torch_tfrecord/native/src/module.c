@@ -132,6 +132,7 @@ static bool add_type(PyObject *module, PyType_Spec *spec) {
 PyMODINIT_FUNC PyInit__core(void) {
     crc32c_init();
     PyObject *module = PyModule_Create(&definition);
-    if (module && !(add_type(module, &slots_spec) && add_type(module, &parser_spec))) Py_CLEAR(module);
+    if (module && !(add_type(module, &slots_spec) && add_type(module, &parser_spec) && add_type(module, &conveyor_spec)))
+        Py_CLEAR(module);
     return module;
 }

@@ -1,21 +1,21 @@
-/* The shuffle buffer's storage. A record that leaves is copied out, and its slot is refilled while it is
-   still in the cache. */
-#include "core.h"
+/* A record that leaves is copied out, and its slot is refilled while it is still in the cache. */
+#include "slots.h"
 
-static bool fill(Slots *slots, Slot *slot, const uint8_t *data, const Row *row) {
-    int64_t capacity = slot->row.start;
-    /* A slot that only ever grew would end up as large as the largest record. */
-    if (!slot->data || row->length > capacity || capacity - row->length > 32 + row->length / 64) {
-        uint8_t *fresh = malloc((size_t)row->length + 1);
+#ifndef AHEAD
+#define AHEAD 4096
+#endif
+
+static inline bool fill(Slots *slots, Slot *slot, const uint8_t *data, const Row *row) {
+    size_t length = (size_t)row->length, before = (size_t)slot->row.length;
+    if (!slot->data || size_class(length) != size_class(before)) {
+        uint8_t *fresh = pool_take(&slots->pool, length);
         if (!fresh) return false;
-        free(slot->data);
+        if (slot->data) pool_give_back(&slots->pool, slot->data, before);
         slot->data = fresh;
-        capacity = row->length;
     }
-    memcpy(slot->data, data + row->start, (size_t)row->length);
-    slots->bytes += (size_t)(row->length - slot->row.length);
+    memcpy(slot->data, data + row->start, length);
+    slots->bytes += length - before;
     slot->row = *row;
-    slot->row.start = capacity;
     return true;
 }
 
@@ -42,22 +42,21 @@ static bool put_on_tray(Tray *tray, const uint8_t *record, const Row *row) {
     return true;
 }
 
-/* For each pick, the record in that slot goes on the tray and the next of `rows` takes its place. A pick
-   past the last slot sends the arriving record itself. With no `rows`, slots are only copied out.
-   Returns how many picks fitted on the tray, or -1 when memory runs out. */
-ptrdiff_t slots_exchange(Slots *slots, const uint8_t *data, const Row *rows, const int64_t *picks, size_t count,
-                         Tray *tray) {
+ptrdiff_t slots_exchange(Slots *slots, const uint8_t *data, const Row *rows, size_t count, Picks picks, Tray *tray) {
     for (size_t i = 0; i < count; i++) {
-        if (i + 6 < count && (size_t)picks[i + 6] < slots->count) PREFETCH(&slots->slots[picks[i + 6]]);
-        if (i + 2 < count && (size_t)picks[i + 2] < slots->count) {
-            const Slot *soon = &slots->slots[picks[i + 2]];
-            for (int64_t at = 0; at < soon->row.length && at < 4096; at += 64) PREFETCH(soon->data + at);
+        if (i + 8 < picks.count && (size_t)picks.at[i + 8] < slots->count) {
+            PREFETCH(&slots->slots[picks.at[i + 8]].data);
+            PREFETCH(&slots->slots[picks.at[i + 8]].row.damage);
         }
-        if ((size_t)picks[i] >= slots->count) {
+        if (i + 2 < picks.count && (size_t)picks.at[i + 2] < slots->count) {
+            const Slot *soon = &slots->slots[picks.at[i + 2]];
+            for (int64_t at = 0; at < soon->row.length && at < AHEAD; at += 64) PREFETCH(soon->data + at);
+        }
+        if ((size_t)picks.at[i] >= slots->count) {
             if (!put_on_tray(tray, data + rows[i].start, &rows[i])) return (ptrdiff_t)i;
             continue;
         }
-        Slot *slot = &slots->slots[picks[i]];
+        Slot *slot = &slots->slots[picks.at[i]];
         if (!put_on_tray(tray, slot->data, &slot->row)) return (ptrdiff_t)i;
         if (rows && !fill(slots, slot, data, &rows[i])) return -1;
     }
@@ -65,6 +64,10 @@ ptrdiff_t slots_exchange(Slots *slots, const uint8_t *data, const Row *rows, con
 }
 
 void slots_free(Slots *slots) {
-    for (size_t i = 0; i < slots->count; i++) free(slots->slots[i].data);
+    for (size_t i = 0; i < slots->count; i++) {
+        uint8_t *block = slots->slots[i].data;
+        if (!pool_holds(&slots->pool, block)) free(block);
+    }
+    pool_free(&slots->pool);
     free(slots->slots);
 }

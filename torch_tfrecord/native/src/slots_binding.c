@@ -1,15 +1,12 @@
 /* Slots for Python. One thread at a time may use an instance. */
 #include "binding.h"
 
-typedef struct {
-    PyObject_HEAD
-    Slots slots;
-} SlotsObject;
-
 static void dealloc(PyObject *self) {
     slots_free(&((SlotsObject *)self)->slots);
     free_instance(self);
 }
+
+bool is_slots(PyObject *object) { return PyType_GetSlot(Py_TYPE(object), Py_tp_dealloc) == (void *)dealloc; }
 
 static bool store_all(Slots *slots, const uint8_t *data, const Row *rows, const int64_t *places, size_t count) {
     for (size_t i = 0; i < count; i++)
@@ -44,7 +41,7 @@ static PyObject *exchange(PyObject *self, PyObject *args) {
     if (require(fine, "the picks do not suit the slots or the tray") && spans_fit(&data, &table, sizeof(Row))) {
         Tray tray = {out.buf, (size_t)used, (size_t)out.len, out_table.buf};
         ptrdiff_t done;
-        WITHOUT_GIL(out.len / 4, done = slots_exchange(slots, bytes_in(&data).at, rows, picks.buf, count, &tray));
+        WITHOUT_GIL(out.len / 4, done = slots_exchange(slots, bytes_in(&data).at, rows, count, (Picks){picks.buf, count}, &tray));
         result = done < 0 ? PyErr_NoMemory() : Py_BuildValue("nn", (Py_ssize_t)done, (Py_ssize_t)tray.used);
     }
     RELEASE(&data, &table, &picks, &out, &out_table);
