@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torch_tfrecord._version import __version__ as __version__
 from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError
 
 if TYPE_CHECKING:
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from torch_tfrecord.order.shuffle import shuffle
     from torch_tfrecord.writing.shards import write_shards
     from torch_tfrecord.writing.writer import TFRecordWriter
-
-__version__ = "1.0.0"
 
 __all__ = [
     "CSVDataset",

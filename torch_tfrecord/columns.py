@@ -84,7 +84,8 @@ def stack_if_alike(items: list[Any]) -> Column:
 def cut_all(columns: Columns, start: int, stop: int) -> Columns:
     rows = slice(start, stop)
     return {
-        name: cut(column, start, stop) if type(column) is Ragged else column[rows] for name, column in columns.items()
+        name: cut(column, start, stop) if isinstance(column, Ragged) else column[rows]
+        for name, column in columns.items()
     }
 
 

@@ -74,10 +74,11 @@ def batches(path, size=8, **options):
     return list(DataLoader(tfr.TFRecordDataset(path, FEATURES, **options), batch_size=size))
 
 
+CHANCE = random.Random(0)
 HANDLING = {
     "untouched": lambda sample: sample,
     "looked at": looked_at,
-    "some looked at": lambda sample, rng=random.Random(0): looked_at(sample) if rng.random() < 0.3 else sample,
+    "some looked at": lambda sample: looked_at(sample) if CHANCE.random() < 0.3 else sample,
     "copied": copy.copy,
     "deep-copied": copy.deepcopy,
     "pickled": lambda sample: pickle.loads(pickle.dumps(sample)),

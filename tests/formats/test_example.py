@@ -44,7 +44,7 @@ class TestNoValues:
 @pytest.mark.parametrize("stored", [[1.5], float])
 @pytest.mark.parametrize("spec", ["int64", Fixed("int64", default=0), VarLen("int64"), VarLen("int64", (2,))])
 def test_another_type_is_an_error_even_when_empty(read, spec, stored):
-    with pytest.raises(FeatureError, match='"a": expected int64, found float32. Declare it as "float32"'):
+    with pytest.raises(FeatureError, match=r'"a": expected int64, found float32\. Declare it as "float32"'):
         read([{"a": stored}], spec)
 
 

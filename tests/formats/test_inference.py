@@ -74,7 +74,7 @@ def test_records_that_each_bring_a_key_are_all_seen(infer):
 
 
 def test_endless_keys_are_refused(infer):
-    with pytest.raises(FeatureError, match="over 10000 distinct features.*Pass features="):
+    with pytest.raises(FeatureError, match=r"over 10000 distinct features.*Pass features="):
         infer([{f"{i}/{j}": [1] for j in range(500)} for i in range(30)])
 
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from torch_tfrecord import __version__
+from torch_tfrecord._version import __version__
 from torch_tfrecord.cli import convert, head, index, inspect, verify
 from torch_tfrecord.cli.output import PROGRAM, complain
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
