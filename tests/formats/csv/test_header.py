@@ -31,6 +31,7 @@ def test_a_header_is_told_from_data(tmp_path, header, body):
     "body",
     [
         "1,2\n",
+        "ann,30\n",
         "1,2\n3,4\n5,6\n7,8\n",
         "5,3,a\n4.5,3.5,a\n",
         "ann,30\nbob,25\n",
@@ -53,6 +54,7 @@ def test_no_row_of_data_is_taken_for_a_header(tmp_path, title, body):
         "name,city\nann,rome\nbob,oslo\n",
         "0,1\n0.1,0.99\n0.2,0.98\n0.3,0.96\n",
         "gene,0.5,1.0\nBRCA1,0.3,0.2\nTP53,0.1,0.9\n",
+        "country,2020,2021\n",
         "n/k,setosa\n4.9,setosa\n4.7,setosa\n",
     ],
 )

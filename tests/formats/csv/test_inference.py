@@ -62,3 +62,10 @@ def test_a_stray_word_does_not_turn_numbers_into_text(tmp_path):
     assert math.isnan(read(path, na_values="oops")["a"][-1])
     with pytest.warns(UserWarning, match="line 22"):
         assert read(path, on_error="skip")["a"] == [1.5] * 20
+
+
+@pytest.mark.parametrize("failures", [1, 30])
+def test_failed_formulas_do_not_turn_numbers_into_text_however_many(tmp_path, failures):
+    path = save(tmp_path, "a,b\n1.5,1\n2.5,1\n" + "#DIV/0!,1\n" * failures)
+    with pytest.raises(tfr.FeatureError, match=r'line 4, column 1 .*"#DIV/0!".*na_values='):
+        tfr.CSVDataset(path, header=True)

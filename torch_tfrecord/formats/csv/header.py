@@ -140,7 +140,8 @@ def _verdict(top: Top, place: int, expected: Expectation) -> bool | None:
     if repeated:
         return False
     if numbers:
-        return False if expected.numeric or not (outlying or clues[_Clue.OTHER_TEXT]) else None
+        is_odd = outlying or clues[_Clue.OTHER_TEXT] or _is_lone_row_of_years(top, place)
+        return None if is_odd and not expected.numeric else False
     if labels := clues[_Clue.LABEL_OVER_NUMBERS]:  # one odd number proves nothing, and 0, 1 may well be data
         has_years = any(map(_YEAR.fullmatch, top.rows[place].cells))
         is_backed = clues[_Clue.OTHER_TEXT] or 1 < labels < clues.total()
@@ -150,6 +151,13 @@ def _verdict(top: Top, place: int, expected: Expectation) -> bool | None:
     if expected.numeric or not clues:
         return False
     return True if place + 1 == len(top.rows) else None
+
+
+def _is_lone_row_of_years(top: Top, place: int) -> bool:
+    """Such as "country,2020,2021" with nothing below, which an export of no rows leaves."""
+    cells = top.rows[place].cells
+    numbers = list(filter(_is_number, cells))
+    return place + 1 == len(top.rows) and len(numbers) < len(cells) and all(map(_YEAR.fullmatch, numbers))
 
 
 def _clues(top: Top, place: int, expected: Expectation) -> Counter[_Clue]:

@@ -17,6 +17,7 @@ from torch_tfrecord.native import codes
 
 _FLOAT32_EXACT = 2**24
 _STRAY_WORDS = 3
+_FAILED_FORMULAS = frozenset(("#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"))
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Tally:
 
     states: Array = field(default_factory=lambda: np.zeros(codes.CELL_BOOL + 1, np.int64))
     largest: float = 0.0
-    words: dict[str, bool] = field(default_factory=dict)  # the first few, and whether each is nearly a number
+    words: dict[str, bool] = field(default_factory=dict)  # the first few, and whether each stands for a number
     first_word: DataError | None = None
 
     def add(self, values: Array, states: Array) -> None:
@@ -36,7 +37,7 @@ class Tally:
         return len(self.words) < 50
 
     def add_words(self, words: Sequence[str]) -> None:
-        self.words |= {word: is_nearly_number(word) for word in words}
+        self.words |= {word: is_nearly_number(word) or word in _FAILED_FORMULAS for word in words}
 
     def is_spoiled(self) -> bool:
         """Whether it is numbers but for a stray word or their spelling. To call that text would be to misread."""
