@@ -74,7 +74,7 @@ def seen(log, training=True):
     return [[numbers for mode, numbers in lines if mode == training] for lines in logs]
 
 
-def assert_whole_epochs(ranks, epochs, steps=157, padding=0):
+def assert_whole_epochs(ranks, epochs, steps=157):
     assert [len(own) for own in ranks] == [epochs * steps] * 2
     orders = [
         tuple(number for own in ranks for step in own[start : start + steps] for number in step)
@@ -83,7 +83,7 @@ def assert_whole_epochs(ranks, epochs, steps=157, padding=0):
     assert len(set(orders)) == epochs
     for order in orders:
         assert set(order) == set(range(TRAIN))
-        assert len(order) == TRAIN + padding
+        assert len(order) == TRAIN
 
 
 def calling(function, *arguments):
@@ -101,7 +101,7 @@ def run_ranks(folder, function, *arguments):
 
 
 @functools.cache
-def _private_network():
+def private_network():
     """Where the system allows, a network of loopback alone: torch's store listens on every interface, and asks
     the name server about its clients."""
     prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -113,7 +113,7 @@ def run(folder, command, **variables):
     """Returns the program's output. If the test times out, the program and its children are ended."""
     with open(folder / "output.txt", "w+") as output:
         streams = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL}
-        process = psutil.Popen(_private_network() + command, cwd=folder, env=os.environ | _LOCAL | variables, **streams)
+        process = psutil.Popen(private_network() + command, cwd=folder, env=os.environ | _LOCAL | variables, **streams)
         try:
             code = process.wait()
         except BaseException:

@@ -55,4 +55,4 @@ def test_every_record_is_seen_or_the_second_split_is_refused(tmp_path):
     harness.assert_whole_epochs(harness.seen(tmp_path / "recipe"), 2)
     for dispatch in True, False:
         harness.assert_whole_epochs(harness.seen(tmp_path / f"dispatch-{dispatch}"), 2, steps=125)
-    harness.assert_whole_epochs(harness.seen(tmp_path / "trainer"), 2, padding=48)
+    harness.assert_whole_epochs(harness.seen(tmp_path / "trainer"), 2)

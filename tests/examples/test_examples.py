@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
+from tests.engines.harness import private_network
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,7 @@ def start(name, *arguments, cwd, launcher=()):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # the loopback interface
     command = [sys.executable, *launcher, ROOT / "examples" / f"train_{name}.py", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    return subprocess.run(private_network() + command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 def accuracy(result):
@@ -38,7 +39,7 @@ def test_cifar10_reads_the_binary_files_directly_on_two_ranks(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    result = start("cifar10", "--epochs", 3, "--direct", cwd=tmp_path, launcher=torchrun)
+    result = start("cifar10", "--epochs", 3, "--direct", cwd=tmp_path, launcher=[*torchrun, "--local-addr=127.0.0.1"])
     assert accuracy(result) >= 0.6
     assert "2 x 15 steps" in result.stdout  # 960 images, 64 a step over both ranks
     assert result.stdout.count("test accuracy") == 1
