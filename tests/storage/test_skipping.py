@@ -59,6 +59,8 @@ def test_a_wiped_stretch_costs_up_to_the_next_header(tmp_path, counts, skipped):
 def test_a_cut_shard_of_three_costs_its_last_record(tmp_path, scan, compress):
     for number, cut in enumerate([None, -5, None]):
         (tmp_path / f"part-{number}").write_bytes(compress(frames(payloads(10, number * 10))[:cut]))
+    with pytest.raises(tfr.CorruptRecordError, match=rf"part-1, record 9 \(byte {9 * FRAME}\)"):
+        read(opened(tmp_path, scan=scan))
     dataset = opened(tmp_path, on_error="skip", scan=scan)
     for _ in range(2):
         assert (read(dataset), dataset.skipped) == (without([19], 30), 1)
