@@ -34,9 +34,15 @@ def exact(data):
     return np.frombuffer(data, np.uint8).copy()
 
 
-def records(payloads):
+def slack(rng):
+    """Bytes to put after the records. The short cuts load whole words, so they run only where there are some."""
+    size = rng.choice((0, rng.randrange(150), 150))
+    return rng.choice((rng.randbytes(size), bytes(rng.choices(b"01,.", k=size))))
+
+
+def records(payloads, after=b""):
     data, table = Records.of(payloads)
-    return Records(data.copy(), table)
+    return Records(exact(data.tobytes() + after), table)
 
 
 def agree(native, run):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class Block:
         return {name: values[row] for name, values in self._values}
 
     def samples(self, count: int) -> list[Sample]:
-        samples = [_new(Sample) for _ in range(count)]
+        samples = list(map(_new, repeat(Sample, count)))
         for row, sample in enumerate(samples):
             sample._block = self
             sample._row = row

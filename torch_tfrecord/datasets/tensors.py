@@ -91,10 +91,10 @@ def _padded(column: Ragged, pad: Pad) -> tuple[Any, list[Array]]:
 
 def _pad(items: Array, lengths: Array, pad: Any) -> Array:
     shape = len(lengths), int(lengths.max(initial=0)), *items.shape[1:]
-    if not pad:
-        out = np.zeros(shape, items.dtype)
-    else:
-        out = np.full(shape, cast(np.array(pad), "bfloat16") if items.dtype == BFLOAT16 else pad, items.dtype)
-    if items.size:
+    out = np.empty(shape, items.dtype)
+    if out.size:
         core.pad_rows(np.ascontiguousarray(items), lengths, math.prod(shape[2:]) * items.itemsize, out)
+    if pad:
+        filler = cast(np.array(pad), "bfloat16") if items.dtype == BFLOAT16 else np.array(pad).astype(items.dtype)
+        out[np.arange(shape[1]) >= lengths[:, None]] = filler
     return out

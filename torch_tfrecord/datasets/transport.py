@@ -5,14 +5,21 @@ Torch sends each storage as shared memory of its own, at about a millisecond and
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-_PIPE_BYTES = 2**18  # up to which the pipe is quicker than shared memory
+from torch_tfrecord.datasets.mailbox import Address, Mailbox, collect
+
+_PIPE_BYTES = 2**15  # up to which the pipe is quicker than a mailbox
+_UNSHARED_BYTES = 2**18  # and than fresh shared memory
 _ALIGNMENT = 64
 
 
@@ -30,7 +37,37 @@ def for_parent(batch: Any) -> Any:
     return Parcel(batch) if type(batch) is dict and get_worker_info() else batch
 
 
-def pack(values: Mapping[str, Any]) -> tuple[Any, ...]:
+@functools.cache
+def _mailbox(process: int) -> Mailbox:
+    return Mailbox()
+
+
+def _post(parcel: Parcel) -> tuple[Any, ...]:
+    """Only the pickler of multiprocessing's queues comes here: any other pickle may be loaded twice, or never."""
+    mailbox = _mailbox(os.getpid())
+
+    def room(size: int) -> tuple[Any, Any]:
+        return (size > _PIPE_BYTES and mailbox.lend(size)) or _own_room(size)
+
+    return _receive, (*pack(parcel, room), mailbox.trial)
+
+
+def _receive(others: dict[str, Any], layout: list[Any], store: Any, trial: Address | None) -> dict[str, Any]:
+    if trial:
+        with suppress(OSError):
+            collect(trial)
+    return unpack(others, layout, collect(store) if isinstance(store, Address) else store)
+
+
+ForkingPickler.register(Parcel, _post)
+
+
+def _own_room(size: int) -> tuple[Any, Any]:
+    store = bytearray(size) if size <= _UNSHARED_BYTES or not get_worker_info() else _shared(size)
+    return store, _memory(store)
+
+
+def pack(values: Mapping[str, Any], room: Callable[[int], tuple[Any, Any]] = _own_room) -> tuple[Any, ...]:
     """The arguments of `unpack`: the values that are not plain tensors, where the tensors lie, and their bytes."""
     others, layout, arrays, size = dict(values), [], [], 0
     for name, value in values.items():
@@ -45,8 +82,7 @@ def pack(values: Mapping[str, Any]) -> tuple[Any, ...]:
         layout.append((name, array.shape, array.dtype.str, size))
         arrays.append(array)
         size += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
-    store: Any = bytearray(size) if size <= _PIPE_BYTES or not get_worker_info() else _shared(size)
-    memory = _memory(store)
+    store, memory = room(size)
     for (_, shape, dtype, offset), array in zip(layout, arrays, strict=True):
         np.ndarray(shape, dtype, memory, offset)[...] = array
     return others, layout, store

@@ -46,7 +46,7 @@ def gather(data: _Data, spans: _Array, out: _Array, /) -> None:
     """Copy the spans into `out`, end to end."""
 
 def pad_rows(items: _Array, lengths: _Array, item_bytes: int, out: _Array, /) -> None:
-    """Copy the next `lengths[i]` items to the start of row i of `out`."""
+    """Copy the next `lengths[i]` items to the start of row i of `out`, and fill the rest with zeros."""
 
 def to_planes(pixels: _Array, channels: int, out: _Array, /) -> None:
     """Copy an image from height, width, channel order into channel, height, width order."""

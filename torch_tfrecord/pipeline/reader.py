@@ -25,7 +25,7 @@ from torch_tfrecord.records import LENGTH, Records
 
 _GROUP = 256  # samples decoded at once, where they are not batched here
 _SLOW_GROUP = 16
-_CACHED_BYTES, _MOST_ROWS = 2**19, 4096
+_CACHED_BYTES, _MOST_ROWS = 2**18, 4096
 
 
 class Group(NamedTuple):
@@ -57,6 +57,9 @@ class Reader:
 
     def read(self, start: Progress) -> Stage[Group]:
         """Batches if the options ask for them, and groups of any size if not."""
+        # Once glibc has freed a block this large, it keeps the memory of freed batches for the next ones. It
+        # would otherwise return it to the system each time, and page faults can cost more than the decoding.
+        np.empty(2**24, np.uint8)
         groups, size = self._groups(start), self._options.batch_size
         return _batches(groups, size, self._options.drop_last) if size else groups
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, wait
 from contextlib import closing, suppress
@@ -19,6 +20,7 @@ from torch_tfrecord.storage.stores import LocalStore, RemoteStore
 
 REQUEST_BYTES = 4 * 2**20
 _LOCAL_CHUNK = 2**18
+_STOCK_BYTES = 2**21  # for each open shard
 _CHANGED = "the file changed while in use. Make the dataset again once it is written."
 
 
@@ -57,7 +59,7 @@ class Opener:
         if self.can_enter(shard) and not shard.store.remote:
             return _LocalFile(shard, start, self.stamps)
         stop = shard.size if likely_stop is None else likely_stop
-        if shard.compression == "none":
+        if self.compression(shard) == "none":
             chunks = self._stored(shard, start, stop)
         else:
             chunks = inflate(lambda: self._stored(shard, 0, shard.size), self.compression(shard))
@@ -170,13 +172,33 @@ def _recode(chunks: Chunks, encoding: str) -> Chunks:
 
 
 def _ahead(chunks: Chunks, executor: Executor) -> Chunks:
-    """Keeps the next chunk in the making, so that interleaved shards inflate side by side."""
+    """Keeps some chunks in stock, so that interleaved shards inflate side by side."""
+    stock: deque[bytes] = deque()
+    made = taken = 0  # bytes. Each has one writer.
+
+    def restock() -> bool:
+        nonlocal made
+        for chunk in chunks:
+            made += len(chunk)
+            stock.append(chunk)
+            if not chunk or made - taken >= _STOCK_BYTES:
+                return True
+        return False
+
     with closing(chunks):
-        coming = executor.submit(next, chunks, None)
+        restocking = executor.submit(restock)
         try:
-            while (chunk := coming.result()) is not None:
-                coming = executor.submit(next, chunks, None)
+            while True:
+                if not stock:
+                    restocking.exception()  # only waits: what came before an error goes first
+                if not stock and not restocking.result():
+                    return
+                chunk = stock.popleft() if stock else b""
+                taken += len(chunk)
+                has_more = restocking.done() and not restocking.exception() and restocking.result()
+                if has_more and made - taken < _STOCK_BYTES and all(stock):
+                    restocking = executor.submit(restock)
                 yield chunk
         finally:
-            if not coming.cancel():
-                wait([coming])
+            if not restocking.cancel():
+                wait([restocking])

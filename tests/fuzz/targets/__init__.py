@@ -2,9 +2,9 @@
 returns whether the input was accepted as valid.
 """
 
-from tests.fuzz.targets import cells, copies, examples, frames, indexes, rows, slots, tfds
+from tests.fuzz.targets import cells, conveyor, copies, examples, frames, indexes, rows, slots, tfds
 
 TARGETS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (frames, examples, rows, cells, slots, copies, indexes, tfds)
+    for module in (frames, examples, rows, cells, slots, conveyor, copies, indexes, tfds)
 }

@@ -6,7 +6,7 @@ from decimal import Context, Decimal
 
 import numpy as np
 
-from tests.fuzz.tools import agree, comparable, mutate, records
+from tests.fuzz.tools import agree, comparable, mutate, records, slack
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import new_table
 
@@ -29,7 +29,7 @@ def _midpoint(rng):
 
 def _number(rng):
     def digits():
-        return "".join(rng.choices("00123456789", k=rng.choice((0, 1, 2, 7, 9, 16, 19, 20))))
+        return "".join(rng.choices("00123456789", k=rng.choice((0, 1, 1, 2, 3, 4, 7, 8, 9, 16, 19, 20))))
 
     match rng.randrange(6):
         case 0:
@@ -41,7 +41,7 @@ def _number(rng):
         case 3:
             return rng.choice(("", "-", "+")) + digits()
         case 4:
-            return f"{digits()}.{digits()}"
+            return f"{rng.choice(('', '-'))}{digits()}.{digits()}"
         case _:
             exponent = rng.choice((rng.randint(-50, 50), rng.randint(-350, 350), digits()))
             return f"{digits()}.{digits()}{rng.choice('eE')}{exponent}"
@@ -57,13 +57,14 @@ def generate(rng):
 
     data = "\n".join(row() for _ in range(rng.choice((1, 1, 3)))).encode()
     data = mutate(rng, data, b'",; \t.eE+-09\0\xff') if rng.random() < 0.3 else data
-    return data, types, ord(delimiter), ord(decimal), rng.choice((b"", b"?\0-0\0")), rng.choice((b"", b"NA\0nan\0"))
+    missing = rng.choice((b"", b"?\0", b"?\0-0\0")), rng.choice((b"", b"NA\0nan\0"))
+    return data, slack(rng), types, ord(delimiter), ord(decimal), *missing
 
 
-def check(native, text, types, *dialect):
+def check(native, text, after, types, *dialect):
     found = new_table(8)
     count, _, _ = native.split_csv(text, found, len(text), True, dialect[0], True)
-    data, table = records([text[start : start + length] for start, length, *_ in found[:count].tolist()])
+    data, table = records([text[start : start + length] for start, length, *_ in found[:count].tolist()], after)
 
     def run(core):
         try:

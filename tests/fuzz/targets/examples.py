@@ -3,16 +3,17 @@
 import numpy as np
 
 from tests import wire
-from tests.fuzz.tools import agree, comparable, mutate, records
+from tests.fuzz.tools import agree, comparable, mutate, records, slack
 from torch_tfrecord.formats.survey import Survey
 from torch_tfrecord.native import codes
 
-_NAMES = (b"", b"a", b"b", b"\xff\x00", b"eight888", b"a/name/of/19/bytes.", b"a/name/of/19/bytes!")
+_NAMES = (b"", b"a", b"b", b"\xff\x00", b"a\0", b"eight888", b"eight8888", b"a/name/of/19/bytes.", b"a/name/oF/19/bytes.")
 
 
 class _Writer:
     def __init__(self, rng, kinds):
         self.rng, self.kinds = rng, kinds
+        self.bits = rng.choice(((1, 7, 14, 21, 35, 56, 57, 64), (7, 14, 21), (7, 14, 21, 28, 28, 29)))
         self.odd, self.damaged = rng.choice((0, 0.05, 0.3)), rng.choice((0, 0, 0.01, 0.05))
 
     def is_odd(self):
@@ -57,7 +58,7 @@ class _Writer:
         return head + wire.varint(len(body), self.padding()) + body
 
     def integer(self):
-        return wire.varint(self.rng.getrandbits(self.rng.choice((1, 7, 14, 21, 35, 56, 57, 64))), self.padding())
+        return wire.varint(self.rng.getrandbits(self.rng.choice(self.bits)), self.padding())
 
     def run(self, kind):
         rng, count = self.rng, self.rng.choice((0, 1, 1, 2, 3, 40))
@@ -103,11 +104,12 @@ def generate(rng):
         if rng.random() < share
     ]
     writer = _Writer(rng, kinds)
-    return wanted, rng.random() < 0.2, [writer.payload() for _ in range(rng.choice((0, 1, 1, 1, 2, 3)))]
+    payloads = [writer.payload() for _ in range(rng.choice((0, 1, 1, 1, 2, 3, 3, 18)))]
+    return wanted, rng.random() < 0.2, payloads, slack(rng)
 
 
-def check(native, wanted, strict, payloads):
-    data, table = records(payloads)
+def check(native, wanted, strict, payloads, after):
+    data, table = records(payloads, after)
 
     def values(core, buffer, kind):
         if kind == codes.BYTES:

@@ -20,6 +20,7 @@ def gather(data: Any, spans: Array, out: Array) -> None:
 
 
 def pad_rows(items: Array, lengths: Array, item_bytes: int, out: Array) -> None:
+    out.view(np.uint8).fill(0)
     out[np.arange(out.shape[1]) < lengths[:, None]] = items
 
 

@@ -6,6 +6,7 @@ void pad_rows(const uint8_t *items, const int64_t *lengths, size_t count, size_t
     for (size_t i = 0; i < count; i++) {
         size_t size = (size_t)lengths[i] * item_bytes;
         if (size) memcpy(out + i * row_bytes, items, size);
+        if (size < row_bytes) memset(out + i * row_bytes + size, 0, row_bytes - size);
         items += size;
     }
 }

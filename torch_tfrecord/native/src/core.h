@@ -13,9 +13,11 @@
 #endif
 
 #ifdef __GNUC__
+#define NEVER_INLINE static __attribute__((noinline))
 #define PREFETCH(address) __builtin_prefetch(address)
 static inline int lowest_bit(uint64_t word) { return __builtin_ctzll(word); }
 #else
+#define NEVER_INLINE static
 #define PREFETCH(address) ((void)0)
 static inline int lowest_bit(uint64_t word) {
     int bit = 0;
@@ -34,6 +36,16 @@ static inline uint64_t load64(const uint8_t *at) {
     uint64_t word;
     memcpy(&word, at, 8);
     return word;
+}
+
+#define TOP_BITS 0x8080808080808080u
+#define EACH_BYTE 0x0101010101010101u
+
+/* The first `count` bytes of a word, for a count from 0 to 8. */
+static inline uint64_t first_bytes(uint64_t word, size_t count) {
+    static const uint64_t masks[] = {0,           0xff,          0xffff,          0xffffff,  0xffffffff,
+                                     0xffffffffff, 0xffffffffffff, 0xffffffffffffff, UINT64_MAX};
+    return word & masks[count];
 }
 
 typedef struct {

@@ -1,5 +1,7 @@
 #include "csv.h"
 
+#include <math.h>
+
 static inline Bytes trimmed(Bytes text, uint8_t delimiter) {
     text.at = skip_blanks(text.at, text.end, delimiter);
     while (text.end > text.at && is_blank(text.end[-1], delimiter)) text.end--;
@@ -54,17 +56,71 @@ static inline CellState parse_cell(const Dialect *dialect, Bytes text, bool quot
     return state == CELL_BAD && is_listed(text, dialect->usual) ? CELL_MISSING : state;
 }
 
+/* Reads a cell of up to seven digits and marks, after perhaps a minus, without a branch on any digit.
+   Returns its size, or 0 for any other cell. Nine bytes may be looked at. */
+static inline size_t short_number(Bytes rest, CellType type, uint8_t delimiter, uint8_t decimal, uint8_t *out) {
+    static const float powers[] = {1e0f, 1e1f, 1e2f, 1e3f, 1e4f, 1e5f, 1e6f, 1e7f};
+    size_t negative = *rest.at == '-', left = size_of(rest) - negative;
+    uint64_t word = load64(rest.at + negative), last = 1ull << 63;
+    uint64_t delimiters = matches(word, delimiter);
+    if (!delimiters && left > 7) return 0;
+    size_t size = (size_t)lowest_bit(delimiters | last) / 8, whole = (size_t)lowest_bit(matches(word, decimal) | last) / 8;
+    size = size < left ? size : left;
+    whole = whole < size ? whole : size;
+    size_t count = size - (whole < size);
+    if (!count || (type == AS_INT64 && whole < size)) return 0;
+    uint64_t before = first_bytes(UINT64_MAX, whole);
+    uint64_t digits = (((word & before) | (word >> 8 & ~before)) ^ '0' * EACH_BYTE) << 8 * (8 - count);
+    if ((digits | (digits + 0x76 * EACH_BYTE)) & TOP_BITS) return 0;
+    digits = (digits * 10 + (digits >> 8)) & 0x00ff00ff00ff00ffu;
+    digits = (digits * 100 + (digits >> 16)) & 0x0000ffff0000ffffu;
+    int32_t number = (int32_t)((digits * 10000 + (digits >> 32)) & 0xffffffu), sign = 1 - 2 * (int32_t)negative;
+    /* Seven digits and their power of ten are exact even as floats, so the division rounds correctly. */
+    if (type == AS_INT64) {
+        int64_t value = sign * number;
+        memcpy(out, &value, 8);
+    } else if (type == AS_FLOAT32) {
+        float value = (float)number / powers[count - whole] * (float)sign;
+        memcpy(out, &value, 4);
+    } else {
+        double value = (double)number / powers[count - whole] * sign;
+        memcpy(out, &value, 8);
+    }
+    return negative + size;
+}
+
+/* Whether `short_number` may be used: no number spells "missing", and no mark could pass for something else. */
+static bool is_plain(const Dialect *dialect) {
+    Bytes list = dialect->always;
+    double value;
+    for (const uint8_t *end; (end = memchr(list.at, 0, size_of(list))); list.at = end + 1)
+        if (parse_float((Bytes){list.at, end}, dialect->decimal, false, &value) && isfinite(value)) return false;
+    return dialect->delimiter != dialect->decimal && dialect->delimiter != '-' &&
+           (dialect->decimal == '.' || dialect->decimal == ',');
+}
+
 /* `columns` has a zeroed buffer for each field, and `states` has `count` zeroed bytes for each field. Empty
    fields past the last one are allowed: some programs end every row with a delimiter. */
 RowOutcome parse_rows(const Dialect *dialect, Bytes data, const Row *rows, size_t count, uint8_t **columns,
                       uint8_t *states) {
-    const uint8_t delimiter = dialect->delimiter;
+    const uint8_t delimiter = dialect->delimiter, decimal = dialect->decimal, *types = dialect->types.at;
     const size_t width = size_of(dialect->types);
+    const bool plain = is_plain(dialect);
     for (size_t row = 0; row < count; row++) {
         Bytes rest = record_of(data.at, &rows[row]);
         size_t field = 0;
         bool too_many = false;
         for (;; rest.at++) {
+            CellType type = field < width ? (CellType)types[field] : AS_NOTHING;
+            uint8_t *out = type == AS_NOTHING ? NULL : columns[field] + row * cell_bytes(type);
+            if (plain && type >= AS_INT64 && type <= AS_FLOAT64 && rest.at < rest.end && data.end - rest.at >= 9) {
+                size_t size = short_number(rest, type, delimiter, decimal, out);
+                if (size) {
+                    field++;
+                    if ((rest.at += size) == rest.end) break;
+                    continue;
+                }
+            }
             Bytes text = {skip_blanks(rest.at, rest.end, delimiter), NULL};
             bool quoted = text.at < rest.end && *text.at == '"';
             if (quoted) {
@@ -79,9 +135,7 @@ RowOutcome parse_rows(const Dialect *dialect, Bytes data, const Row *rows, size_
             }
             if (field >= width) {
                 too_many |= text.at < text.end;
-            } else if (dialect->types.at[field] != AS_NOTHING) {
-                CellType type = (CellType)dialect->types.at[field];
-                uint8_t *out = columns[field] + row * cell_bytes(type);
+            } else if (type != AS_NOTHING) {
                 states[field * count + row] = (uint8_t)parse_cell(dialect, text, quoted, type, data, out);
             }
             field++;

@@ -13,6 +13,12 @@ static inline const uint8_t *skip_blanks(const uint8_t *at, const uint8_t *end, 
     return at;
 }
 
+/* Sets the top bit of the lowest byte of `word` that equals `byte`, and of no lower one. */
+static inline uint64_t matches(uint64_t word, uint8_t byte) {
+    uint64_t zeroed = word ^ EACH_BYTE * byte;
+    return (zeroed - EACH_BYTE) & ~zeroed & TOP_BITS;
+}
+
 /* The first quote from `at` on that is not doubled, or NULL. */
 static inline const uint8_t *closing_quote(const uint8_t *at, const uint8_t *end) {
     while ((at = memchr(at, '"', (size_t)(end - at))) && end - at > 1 && at[1] == '"') at += 2;

@@ -4,45 +4,6 @@
 
 #include "wire.h"
 
-static inline size_t hash_name(Bytes name) {
-    uint64_t hash = size_of(name), word = 0;
-    if (size_of(name) >= 8) {
-        for (; size_of(name) > 8; name.at += 8) hash = (hash ^ hash >> 32 ^ load64(name.at)) * 0x9e3779b97f4a7c15u;
-        word = load64(name.end - 8);
-    } else {
-        while (name.at < name.end) word = word << 8 | *name.at++;
-    }
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
-    return (size_t)((hash ^ hash >> 32) * 0x9e3779b97f4a7c15u >> 32);
-}
-
-bool schema_index(Schema *schema) {
-    size_t size = 8;
-    while (size < 8 * schema->count) size *= 2;
-    schema->mask = size - 1;
-    schema->buckets = calloc(size, sizeof(uint32_t));
-    if (!schema->buckets) return false;
-    schema->reads_lists = schema->strict;
-    for (size_t i = 0; i < schema->count; i++) {
-        size_t bucket = hash_name(schema->wanted[i].name) & schema->mask;
-        while (schema->buckets[bucket]) bucket = (bucket + 1) & schema->mask;
-        schema->buckets[bucket] = (uint32_t)i + 1;
-        schema->reads_lists |= schema->wanted[i].in_lists;
-    }
-    return true;
-}
-
-static inline ptrdiff_t look_up(const Schema *schema, Bytes name, bool in_lists) {
-    for (size_t bucket = hash_name(name);; bucket++) {
-        uint32_t entry = schema->buckets[bucket & schema->mask];
-        if (!entry) return -1;
-        const Wanted *wanted = &schema->wanted[entry - 1];
-        if (wanted->in_lists == in_lists && size_of(wanted->name) == size_of(name) &&
-            memcmp(wanted->name.at, name.at, size_of(name)) == 0)
-            return entry - 1;
-    }
-}
-
 /* What a Feature holds. It may come in several parts, which protobuf merges. */
 typedef struct {
     Kind kind;
@@ -118,15 +79,17 @@ static inline bool tally_entry(Bytes entry, Tally *tally) {
     return true;
 }
 
+static inline Cell cell_of(Form form, Bytes bytes, size_t count) {
+    return (Cell){.at = bytes.at, .form = form, .size = size_of(bytes), .count = count};
+}
+
 static inline Bytes bytes_of(const Cell *cell) { return (Bytes){cell->at, cell->at + cell->size}; }
 
-static inline Status count_context(Cell *cell, Kind kind, Output *output) {
+static inline Status count_context(Cell *cell, Kind kind) {
     Tally tally = {0};
     if (!tally_entry(bytes_of(cell), &tally)) return MALFORMED;
     if (tally.kind != UNSET && tally.kind != kind) return WRONG_KIND;
-    if (tally.runs == 1) *cell = (Cell){.at = tally.last.body.at, .size = (uint32_t)size_of(tally.last.body), .direct = 1};
-    cell->count = (uint32_t)tally.count;
-    output->total += tally.count;
+    *cell = tally.runs == 1 ? cell_of(RUN, tally.last.body, tally.count) : cell_of(ENTRY, bytes_of(cell), tally.count);
     return FINE;
 }
 
@@ -153,8 +116,41 @@ static Status walk_steps(Cell *cell, Kind kind, Output *output, const Bytes *dat
     return status;
 }
 
-static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, Cell *cells, bool *unknown_key) {
-    for (Field entry, field; map.at < map.end;) {
+/* Wide tables consist of entries under 128 bytes that have a key and then one list of one number. This takes
+   the short entries at the start of `map`, without a branch on a key's size or a number's kind or size, since
+   keys come in any order. */
+NEVER_INLINE const uint8_t *short_entries(const Schema *shared, Bytes map, const uint8_t *readable, Cell *cells,
+                                          bool *unknown_key) {
+    const Schema schema = *shared; /* a copy that writing a cell cannot change, so it stays in registers */
+    for (const uint8_t *next; readable - map.at >= 130 + 8; map.at = next) {
+        size_t size = map.at[1], key = map.at[3], run = size - key - 8;
+        if ((load32(map.at) & 0x80ff80ffu) != 0x000a000au || size + 2 > size_of(map) || run > size) break;
+        const uint8_t *value = map.at + 4 + key;
+        uint64_t header = load64(value) - run * 0x010001000100u; /* three tags, and three lengths that agree */
+        if ((header & 0xffffff00ffffu) != 0x000a02000412u) break;
+        next = map.at + 2 + size;
+        Bytes name = {map.at + 4, value};
+        const Wanted *wanted = look_up(&schema, name, padded_ends(name), false);
+        if (!wanted) {
+            *unknown_key = true;
+            continue;
+        }
+        uint64_t word = load64(value + 6), stops = stops_in(word), is_float = 0 - (uint64_t)(wanted->kind == FLOAT);
+        uint64_t one_number = (4 & is_float) | ((uint64_t)(lowest_bit(stops | 1ull << 63) / 8 + 1) & ~is_float);
+        uint64_t number = (word & is_float) | (squeezed(word & (stops ^ (stops - 1))) & ~is_float);
+        if (value[2] == TAG(wanted->kind, DELIMITED) && wanted->kind >= FLOAT && run == one_number && run < 8)
+            cells[wanted->column] = (Cell){.number = number, .form = NUMBER, .count = 1};
+        else
+            cells[wanted->column] = cell_of(ENTRY, (Bytes){map.at + 2, next}, 0);
+    }
+    return map.at;
+}
+
+static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, const uint8_t *readable, Cell *cells,
+                                bool *unknown_key) {
+    for (Field entry, field;;) {
+        if (!in_lists) map.at = short_entries(schema, map, readable, cells, unknown_key);
+        if (map.at == map.end) return true;
         if (!read_field(&map, &entry, 1)) return false;
         if (entry.tag != TAG(1, DELIMITED)) continue;
         Bytes rest = entry.body, key = {rest.at, rest.at};
@@ -162,16 +158,15 @@ static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, 
             if (!read_field(&rest, &field, 2)) return false;
             if (field.tag == TAG(1, DELIMITED)) key = field.body;
         }
-        ptrdiff_t column = look_up(schema, key, in_lists);
-        if (column >= 0)
-            cells[column] = (Cell){.at = entry.body.at, .size = (uint32_t)size_of(entry.body)};
+        const Wanted *wanted = look_up(schema, key, ends_of(key, readable), in_lists);
+        if (wanted)
+            cells[wanted->column] = cell_of(ENTRY, entry.body, 0);
         else
             *unknown_key = true;
     }
-    return true;
 }
 
-static Status find_cells(const Schema *schema, Bytes record, Cell *cells) {
+static Status find_cells(const Schema *schema, Bytes record, const uint8_t *readable, Cell *cells) {
     bool is_example = record.at == record.end, unknown_key = false;
     if (size_of(record) > INT32_MAX) return MALFORMED;
     for (Field field; record.at < record.end;) {
@@ -180,47 +175,73 @@ static Status find_cells(const Schema *schema, Bytes record, Cell *cells) {
         if (!in_lists && field.tag != TAG(1, DELIMITED)) continue;
         is_example = true;
         if (in_lists && !schema->reads_lists) continue;
-        if (!find_entries(schema, field.body, in_lists, cells, &unknown_key)) return MALFORMED;
+        if (!find_entries(schema, field.body, in_lists, readable, cells, &unknown_key)) return MALFORMED;
     }
     return !is_example ? FOREIGN : unknown_key && schema->strict ? UNKNOWN_KEY : FINE;
 }
 
 Outcome count_examples(const Schema *schema, Bytes data, const Row *rows, size_t count, Cell *cells, Output *outputs) {
+    const size_t width = schema->count;
     for (size_t row = 0; row < count; row++) {
-        Cell *own = cells + row * schema->count;
-        memset(own, 0, schema->count * sizeof(Cell));
-        Status status = find_cells(schema, record_of(data.at, &rows[row]), own);
+        Cell *own = cells + row * width;
+        memset(own, 0, width * sizeof(Cell));
+        if (row + 4 < count) PREFETCH(data.at + rows[row + 4].start);
+        Status status = find_cells(schema, record_of(data.at, &rows[row]), data.end, own);
         if (status != FINE) return (Outcome){status, row, 0};
-        for (size_t column = 0; column < schema->count; column++) {
+        for (size_t column = 0; column < width; column++) {
+            if (own[column].form == NUMBER) continue;
             const Wanted *wanted = &schema->wanted[column];
             Output *output = &outputs[column];
-            if (own[column].at)
+            if (own[column].form == ENTRY)
                 status = wanted->in_lists ? walk_steps(&own[column], wanted->kind, output, NULL)
-                                          : count_context(&own[column], wanted->kind, output);
+                                          : count_context(&own[column], wanted->kind);
             if (status != FINE) return (Outcome){status, row, column};
+            output->total += wanted->in_lists ? 0 : own[column].count;
             output->uneven |= own[column].count != cells[column].count;
+            output->others++;
         }
+    }
+    for (size_t column = 0; column < width; column++) {
+        size_t numbers = count - outputs[column].others;
+        outputs[column].total += numbers;
+        outputs[column].uneven |= numbers && cells[column].count != 1;
     }
     return (Outcome){FINE, 0, 0};
 }
 
+static void copy_cell(Cell cell, const Wanted *wanted, Bytes data, Output *output) {
+    if (cell.form == RUN) {
+        output->values = copy_run(bytes_of(&cell), wanted->kind, data, output->values);
+    } else if (cell.form == NUMBER) {
+        memcpy(output->values, &cell.number, wanted->kind == FLOAT ? 4 : 8);
+        output->values += value_bytes(wanted->kind);
+    } else if (wanted->in_lists) {
+        walk_steps(&cell, wanted->kind, output, &data);
+    } else {
+        Tally tally = {0};
+        Bytes entry = bytes_of(&cell), value;
+        tally_entry(entry, &tally);
+        while (next_value(&entry, &value)) copy_feature(value, &tally, data, output);
+    }
+}
+
+/* A few rows at a time, so that both the cells and the outputs are used a whole cache line at once. */
 void copy_examples(const Schema *schema, Bytes data, size_t count, const Cell *cells, Output *outputs) {
-    for (size_t row = 0; row < count; row++)
-        for (size_t column = 0; column < schema->count; column++) {
-            Cell cell = *cells++;
-            Kind kind = schema->wanted[column].kind;
+    const size_t width = schema->count;
+    for (size_t first = 0; first < count; first += 16)
+        for (size_t column = 0, last = first + 16 < count ? first + 16 : count; column < width; column++) {
+            const Wanted *wanted = &schema->wanted[column];
             Output *output = &outputs[column];
-            if (output->counts) output->counts[row] = cell.count;
-            if (!cell.count) continue;
-            if (cell.direct) {
-                output->values = copy_run(bytes_of(&cell), kind, data, output->values);
-            } else if (schema->wanted[column].in_lists) {
-                walk_steps(&cell, kind, output, &data);
-            } else {
-                Tally tally = {0};
-                Bytes entry = bytes_of(&cell), value;
-                tally_entry(entry, &tally);
-                while (next_value(&entry, &value)) copy_feature(value, &tally, data, output);
-            }
+            uint8_t *values = output->values;
+            if (!output->others && wanted->kind == FLOAT)
+                for (size_t row = first; row < last; row++) memcpy(values + 4 * row, &cells[row * width + column], 4);
+            else if (!output->others)
+                for (size_t row = first; row < last; row++) memcpy(values + 8 * row, &cells[row * width + column], 8);
+            else
+                for (size_t row = first; row < last; row++) {
+                    const Cell *cell = &cells[row * width + column];
+                    if (output->counts) output->counts[row] = cell->count;
+                    if (cell->count) copy_cell(*cell, wanted, data, output);
+                }
         }
 }

@@ -31,7 +31,7 @@ static bool build(Parser *parser, PyObject *wanted, bool strict) {
         if (!PyArg_ParseTuple(PyTuple_GetItem(parser->names, (Py_ssize_t)i), "y#ip", &name, &size, &kind, &in_lists) ||
             !require(kind >= UNSET && kind <= INT64, "no such kind"))
             return false;
-        schema->wanted[i] = (Wanted){{name, name + size}, (Kind)kind, in_lists};
+        schema->wanted[i] = (Wanted){.name = {name, name + size}, .kind = (Kind)kind, .in_lists = in_lists};
     }
     return schema_index(schema) || PyErr_NoMemory();
 }

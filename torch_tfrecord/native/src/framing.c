@@ -66,12 +66,6 @@ Split split_lines(Bytes data, Row *rows, size_t room, size_t limit, bool final) 
 
 static inline bool ends_line(uint8_t byte) { return byte == '\n' || byte == '\r'; }
 
-/* Sets the top bit of the lowest byte of `word` that equals `byte`, and of no lower one. */
-static inline uint64_t matches(uint64_t word, uint8_t byte) {
-    uint64_t zeroed = word ^ 0x0101010101010101u * byte;
-    return (zeroed - 0x0101010101010101u) & ~zeroed & 0x8080808080808080u;
-}
-
 static inline const uint8_t *quote_or_line_end(const uint8_t *at, const uint8_t *end) {
     for (; end - at >= 8; at += 8) {
         uint64_t word = load64(at), found = matches(word, '"') | matches(word, '\n') | matches(word, '\r');
