@@ -128,13 +128,13 @@ def test_the_state_stays_under_a_kilobyte_with_many_shards_and_a_large_buffer(tm
 
 
 def test_a_late_resume_reads_only_near_where_it_stopped(tmp_path):
-    files = write_numbered(tmp_path, [500] * 10)
-    options = {"min_after_dequeue": 10, "shuffle_files": False, "batch_size": 50}
+    files = write_numbered(tmp_path, [5000] * 4)
+    options = {"min_after_dequeue": 10, "shuffle_files": False, "batch_size": 200}
     dataset, other = open_numbered(files, **options), open_numbered(files, **options)
-    state = state_after(dataset, 95)
+    state = state_after(dataset, 98)
     dataset.set_epoch(0)
-    expected = steps(dataset)[95:]
-    for shard in range(9):
+    expected = steps(dataset)[98:]
+    for shard in range(3):
         (tmp_path / f"part-{shard:03}").unlink()
     assert steps(resumed(other, state)) == expected
 

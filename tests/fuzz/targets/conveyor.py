@@ -16,7 +16,9 @@ _WILD = (-1, -(2**63), 2**31, 2**62, 2**63 - 1)
 def generate(rng):
     kind = rng.randrange(4)
     make = frames.generate if kind == codes.TFRECORDS else rows.generate
-    data = b"".join(make(rng)[0] for _ in range(rng.choice((1, 3)))) * (200 if rng.random() < 0.01 else rng.choice((1, 1, 4)))
+    data = b"".join(make(rng)[0] for _ in range(rng.choice((1, 3)))) * (
+        200 if rng.random() < 0.01 else rng.choice((1, 1, 4))
+    )
     data = mutate(rng, data) if rng.random() < 0.2 else data
     limit = rng.choice((1, 7, 30) if kind == codes.FIXED else (30, 2**30, 2**30))
     framing = kind, 0, 0, limit, rng.choice((limit, 3, 40)), ord(","), rng.random() < 0.5

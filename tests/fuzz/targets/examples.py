@@ -7,7 +7,17 @@ from tests.fuzz.tools import agree, comparable, mutate, records, slack
 from torch_tfrecord.formats.survey import Survey
 from torch_tfrecord.native import codes
 
-_NAMES = (b"", b"a", b"b", b"\xff\x00", b"a\0", b"eight888", b"eight8888", b"a/name/of/19/bytes.", b"a/name/oF/19/bytes.")
+_NAMES = (
+    b"",
+    b"a",
+    b"b",
+    b"\xff\x00",
+    b"a\0",
+    b"eight888",
+    b"eight8888",
+    b"a/name/of/19/bytes.",
+    b"a/name/oF/19/bytes.",
+)
 
 
 class _Writer:
