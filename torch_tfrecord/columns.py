@@ -61,6 +61,8 @@ def cut(column: Column, start: int, stop: int) -> Column:
 def join(parts: Sequence[Any]) -> Column:
     """One feature's columns, end to end."""
     first = parts[0]
+    if len(parts) == 1 and type(first) is np.ndarray:
+        return first.copy()
     if isinstance(first, Ragged):
         return Ragged(join([part.items for part in parts]), np.concatenate([part.lengths for part in parts]))
     parts = [part for part in parts if len(part)] or [first]

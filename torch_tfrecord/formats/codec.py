@@ -21,6 +21,7 @@ INFER_ALL_BYTES = 32 * 2**20
 SAMPLE_SHARDS = 8
 SAMPLE_RECORDS = 1000  # from the start of each sampled shard
 SAMPLE_BYTES = 16 * 2**20
+ANY_SIZE = 2**62
 
 
 class Codec(ABC):
@@ -28,6 +29,7 @@ class Codec(ABC):
 
     features: Features
     slow = False  # decoding a record takes long or makes it much larger, so few are decoded ahead
+    row_bytes = 0  # that decoding may take for even the smallest record
 
     def __init__(self, shards: list[Shard], opener: Opener) -> None:
         self.shards, self.opener = shards, opener

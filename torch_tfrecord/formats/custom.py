@@ -12,7 +12,7 @@ import numpy as np
 from torch_tfrecord.columns import Column, Columns, stack_if_alike
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.codec import ANY_SIZE, Codec
 from torch_tfrecord.native import core
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.framer import REST, Damage, Framer, too_large
@@ -76,6 +76,8 @@ class _CustomFramer(Framer):
 
 
 class CustomCodec(Codec):
+    row_bytes = ANY_SIZE
+
     def __init__(self, shards: list[Shard], format: Format, limit: int) -> None:
         if not isinstance(format, Format):
             raise TypeError(f"format must be an instance of a subclass of tfr.Format, not {format!r}.")

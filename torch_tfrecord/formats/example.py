@@ -12,7 +12,8 @@ import numpy as np
 from torch_tfrecord.columns import Column, Columns, Ragged, stack_if_alike
 from torch_tfrecord.dtypes import FLOATS, INTEGERS, Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote, quote_some
-from torch_tfrecord.features import Feature, Features, Fixed, Image, Raw, Sequence, Shaped, Stack, VarLen
+from torch_tfrecord.features import Deflated, Feature, Features, Fixed, Image, Raw, Sequence, Shaped, Stack, VarLen
+from torch_tfrecord.formats.codec import ANY_SIZE
 from torch_tfrecord.formats.survey import Key, NotExample, describe, encode_name, not_example
 from torch_tfrecord.formats.values import Absent, Counts, by_row, decode_values, each, spread
 from torch_tfrecord.native import codes, core
@@ -44,6 +45,15 @@ def _leaves(spec: Feature) -> Iterator[Any]:
 
 def has_images(features: Features) -> bool:
     return any(isinstance(leaf, Image) for spec in features.values() for leaf in _leaves(spec))
+
+
+def row_bytes(features: Features) -> int:
+    """A record that has none of its features still gets their defaults."""
+    leaves = [leaf for spec in features.values() for leaf in _leaves(spec)]
+    if any(isinstance(leaf, Deflated) for leaf in leaves):
+        return ANY_SIZE
+    parts = [part for leaf in leaves if isinstance(leaf, Stack) for _, part in leaf.parts()]
+    return sum(16 + 8 * math.prod(leaf.shape) if isinstance(leaf, Fixed) else 16 for leaf in leaves + parts)
 
 
 def _kind(spec: Feature) -> int:

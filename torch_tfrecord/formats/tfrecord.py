@@ -11,7 +11,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, as_code, as_features
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.example import ExampleDecoder, has_images
+from torch_tfrecord.formats.example import ExampleDecoder, has_images, row_bytes
 from torch_tfrecord.formats.survey import Conflict, Survey
 from torch_tfrecord.formats.tfds_features import tfds_features
 from torch_tfrecord.native import codes, core
@@ -149,7 +149,7 @@ class ExampleCodec(PayloadCodec):
         if found is None:
             self._inferred_from = payloads.survey(tolerant)
             found = self._inferred_from.features()
-        self.features, self.slow = found, has_images(found)
+        self.features, self.slow, self.row_bytes = found, has_images(found), row_bytes(found)
         self._decoder = ExampleDecoder(found, strict=self._inferred_from is not None)
 
     def decode(self, records: Records) -> Columns:

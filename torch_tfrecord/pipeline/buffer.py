@@ -15,7 +15,7 @@ from torch_tfrecord.pipeline.tray import Tray
 from torch_tfrecord.records import NO_RECORDS, Records
 
 WARNING_BYTES = 2 * 2**30
-TRAY_BYTES = 8 * 2**20  # at which a tray that need not be a whole batch is full
+_TRAY_BYTES = 8 * 2**20
 _PICKS_AT_ONCE = 4096
 
 
@@ -37,7 +37,7 @@ class ShuffleBuffer:
             self.step = step if feed.size is None else min(step, max(feed.size - self._capacity, 0))
             if self.step:
                 self._restore(feed)
-        while self.step < step and self.take(min(step - self.step, 4096), TRAY_BYTES):
+        while self.step < step and self.take(min(step - self.step, _PICKS_AT_ONCE)):
             pass
 
     def _restore(self, feed: CountedFeed) -> None:
@@ -56,22 +56,22 @@ class ShuffleBuffer:
         self._filled = len(inputs)
         feed.skip(self._capacity + self.step - position)
 
-    def take(self, count: int, max_bytes: int | None = None) -> Records | None:
-        """The next `count` records in a buffer of their own; fewer at the end, or once `max_bytes` is reached.
+    def take(self, count: int, least: int = 1) -> Records | None:
+        """The next `count` records in a buffer of their own; fewer at the end, or if `least` of them fill a tray.
 
         An error waits for the next call if there are records to give first.
         """
         if self._failure:
             raise self._failure
-        room = count * (self.record_bytes + self.record_bytes // 8)
-        tray = Tray(min(count, _PICKS_AT_ONCE), min(room, max_bytes or room))
+        room = self.record_bytes + self.record_bytes // 8
+        tray = Tray(min(count, _PICKS_AT_ONCE), min(count * room, max(min(least, _PICKS_AT_ONCE) * room, _TRAY_BYTES)))
         try:
             while self._filled < self._capacity and self._draining is None:
                 self._fill()
-            while tray.rows < count and (max_bytes is None or tray.used < max_bytes):
-                wanted = min(count - tray.rows, _PICKS_AT_ONCE)
-                if max_bytes:  # slots may be far larger than what arrives, so measure before taking many
-                    wanted = min(wanted, max(max_bytes // self.record_bytes, 1) if self.record_bytes else 1)
+            while tray.rows < count and (tray.rows < least or tray.used < _TRAY_BYTES):
+                # Slots may be far larger than what arrives, so measure before taking many.
+                fitting = _TRAY_BYTES // self.record_bytes if self.record_bytes else 0
+                wanted = min(count - tray.rows, _PICKS_AT_ONCE, max(fitting, least - tray.rows, 1))
                 tray.reserve(wanted)
                 if self._draining is None:
                     self._replace(self._picks.at(self.step + tray.rows, wanted), tray)

@@ -56,6 +56,8 @@ class Lanes:
                 tray.rows, tray.used = tray.rows + moved, used
             if tray and stop == codes.TRAY_FULL:
                 tray.grow()
+                if total:  # whether a larger tray is wanted is for the caller to say
+                    break
             elif stop != codes.NEW_SHARD or not self.conveys(int(runs[0, SHARD])):
                 break
         return runs, total

@@ -15,7 +15,7 @@ from torch_tfrecord.native import core
 from torch_tfrecord.order.shares import share_of
 from torch_tfrecord.pipeline.assignment import OWN, SPARE, Assignment
 from torch_tfrecord.pipeline.background import Background, Stage
-from torch_tfrecord.pipeline.buffer import TRAY_BYTES, ShuffleBuffer
+from torch_tfrecord.pipeline.buffer import ShuffleBuffer
 from torch_tfrecord.pipeline.decoding import Decoded, Keep, decode_tray
 from torch_tfrecord.pipeline.feeds import Feed
 from torch_tfrecord.pipeline.lanes import Lanes
@@ -25,7 +25,7 @@ from torch_tfrecord.records import LENGTH, Records
 
 _GROUP = 256  # samples decoded at once, where they are not batched here
 _SLOW_GROUP = 16
-_CACHED_BYTES, _MOST_ROWS = 2**18, 4096
+_CACHED_BYTES, _MOST_ROWS = 2**20, 4096
 
 
 class Group(NamedTuple):
@@ -39,12 +39,11 @@ class Group(NamedTuple):
 class _TraySize(NamedTuple):
     rows: int
     whole: bool  # it is a batch, which is not cut short however large its records are
-    repeats: bool  # small records are decoded several times `rows` at once, which spreads the cost of a call
+    most: int = 0  # small records are decoded several times `rows` at once, which spreads the cost of a call
 
     def count(self, record_bytes: int) -> int:
-        if not (self.repeats and record_bytes):
-            return self.rows
-        return self.rows * max(min(_CACHED_BYTES // record_bytes, _MOST_ROWS) // self.rows, 1)
+        fitting = min(_CACHED_BYTES // record_bytes, self.most) if record_bytes else 0
+        return self.rows * max(fitting // self.rows, 1)
 
 
 class Reader:
@@ -61,7 +60,7 @@ class Reader:
         # would otherwise return it to the system each time, and page faults can cost more than the decoding.
         np.empty(2**24, np.uint8)
         groups, size = self._groups(start), self._options.batch_size
-        return _batches(groups, size, self._options.drop_last) if size else groups
+        return _batches(groups, size, self._options.drop_last) if size else _slices(groups, self._tray_size().rows)
 
     def _groups(self, start: Progress) -> Stage[Group]:
         assignment, share, quota = self._assignment, self._assignment.share, self._assignment.quota
@@ -85,7 +84,7 @@ class Reader:
         slots = options.min_after_dequeue if start.phase == OWN or self._keep else 0
         size = self._tray_size()
         if start.phase == SPARE and quota is not None and not self._keep:
-            size = _TraySize(min(size.rows, quota - start.delivered), size.whole, False)
+            size = _TraySize(min(size.rows, quota - start.delivered), size.whole)
         feed = self._assignment.feed(start.phase, Lanes(self._codec, self._opener, options.tolerant))
         trays = _trays(feed, self._assignment.buffer_key(start.phase), slots, start, size)
         delivered, step, barren = start.delivered, start.step, 0
@@ -116,11 +115,12 @@ class Reader:
     def _tray_size(self) -> _TraySize:
         options, grain = self._options, self._assignment.grain
         light = not self._codec.slow and not self._keep
+        most = min(_CACHED_BYTES // (self._codec.row_bytes + 1), _MOST_ROWS) if light else 0
         if options.batch_size:
-            return _TraySize(options.batch_size, True, light)
+            return _TraySize(options.batch_size, True, most)
         if self._codec.slow or (options.threads and options.transform is not None):
-            return _TraySize(_SLOW_GROUP, False, False)
-        return _TraySize(grain * max(_GROUP // grain, 1), False, light)
+            return _TraySize(_SLOW_GROUP, False)
+        return _TraySize(grain * max(_GROUP // grain, 1), False, most)
 
     def _decode(self, tray: Records) -> Decoded:
         return decode_tray(tray, self._codec, self._options.tolerant, self._options.with_keys, self._keep)
@@ -144,11 +144,24 @@ def _trays(feed: Feed, key: int, slots: int, start: Progress, size: _TraySize) -
         buffer = ShuffleBuffer(feed, key, slots)
         buffer.seek(start.witness_step)
         if start.witness_crc is not None:
-            tray = buffer.take(start.step - start.witness_step)
+            tray = buffer.take(start.step - start.witness_step, start.step - start.witness_step)
             if tray is None or _witness(tray) != start.witness_crc:
                 raise changed_records()
-        while tray := buffer.take(size.count(buffer.record_bytes), None if size.whole else TRAY_BYTES):
+        while tray := buffer.take(size.count(buffer.record_bytes), size.rows if size.whole else 1):
             yield tray
+
+
+def _slices(groups: Stage[Group], size: int) -> Stage[Group]:
+    """Thousands of samples alive at once would keep the garbage collector busy."""
+    with closing(groups):
+        for group in groups:
+            for start in range(0, group.size, size):
+                stop = min(start + size, group.size)
+                yield Group(cut_all(group.columns, start, stop), stop - start, partial(_from, group.progress, start))
+
+
+def _from(progress: Callable[[int], Progress], start: int, count: int) -> Progress:
+    return progress(start + count)
 
 
 def _batches(groups: Stage[Group], size: int, drop_last: bool) -> Stage[Group]:

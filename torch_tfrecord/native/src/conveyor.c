@@ -3,9 +3,7 @@
 #include "conveyor.h"
 
 #define BUFFER_BYTES (256 << 10)
-#ifndef LONGEST_READ
-#define LONGEST_READ (64 << 10) /* stays in a core's own cache until it is checksummed and copied on */
-#endif
+#define LONGEST_READ (128 << 10) /* stays in a core's own cache until it is checksummed and copied on */
 #define SHORTEST_READ (16 << 10)
 #define ROWS_AT_ONCE 128
 

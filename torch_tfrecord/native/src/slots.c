@@ -1,9 +1,7 @@
 /* A record that leaves is copied out, and its slot is refilled while it is still in the cache. */
 #include "slots.h"
 
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
+#define AHEAD 4096 /* bytes of a slot to prefetch. The CPU follows a longer one by itself. */
 
 static inline bool fill(Slots *slots, Slot *slot, const uint8_t *data, const Row *row) {
     size_t length = (size_t)row->length, before = (size_t)slot->row.length;

@@ -1,0 +1,29 @@
+"""Small records are decoded many batches at once. That must not make a reader hold many large ones."""
+
+import tracemalloc
+
+import pytest
+
+import torch_tfrecord as tfr
+
+
+def peak_megabytes(dataset, records):
+    tracemalloc.start()
+    try:
+        assert sum(len(batch["id"]) for batch in dataset) == records
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", [100_000, 400_000])
+def test_records_that_turn_large(tmp_path, size):
+    count = 120_000_000 // size
+    files = tfr.write_shards(tmp_path / "a", ({"id": i, "data": bytes(size * (i > 20))} for i in range(count)))
+    assert peak_megabytes(tfr.TFRecordDataset(files, {"id": "int64"}, batch_size=4), count) < 80
+
+
+def test_small_records_with_large_defaults(tmp_path):
+    files = tfr.write_shards(tmp_path / "a", ({"id": i} for i in range(1000)))
+    features = {"id": "int64", "mask": tfr.Fixed("float32", (300, 300), default=0)}
+    assert peak_megabytes(tfr.TFRecordDataset(files, features, batch_size=4), 1000) < 80
