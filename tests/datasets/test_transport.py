@@ -62,3 +62,20 @@ def test_only_a_queues_pickle_is_good_for_one_load():
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 2
     with pytest.raises(OSError, match="received before"):
         pickle.loads(posted)
+
+
+def test_with_no_shared_memory_to_be_had_batches_go_through_the_pipe(dataset, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(transport, "_shared", full)
+    monkeypatch.setattr(mailbox.Mailbox, "lend", full)
+    assert_whole(list(DataLoader(dataset, batch_size=None, num_workers=1, timeout=60)))
+
+
+def test_a_tensor_keeps_its_memory_format():
+    images = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    sent = {"images": images, "every_other": images[:, :, ::2], "repeated": torch.ones(1, 3).expand(4, 3)}
+    received = pickle.loads(pickle.dumps(transport.Parcel(sent)))
+    assert all(torch.equal(received[name], tensor) for name, tensor in sent.items())
+    assert received["images"].stride() == images.stride()

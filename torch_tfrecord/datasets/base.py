@@ -63,6 +63,20 @@ class RecordDataset(IterableDataset[Any]):
         self._recipe = Recipe(Source.of(codec), options, padding(codec.features), Clock())
         self._courier = Courier()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A subclass may have attributes of any name."""
+        if name in OptionArguments.__optional_keys__ and type(self).__module__.startswith(f"{__package__}."):
+            raise AttributeError(f"A dataset's options do not change. Make another dataset with {name}=.")
+        super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        return self._with(self._recipe.source, copy.deepcopy(self._recipe.clock))
+
+    def _with(self, source: Source, clock: Clock) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _recipe=self._recipe._replace(source=source, clock=clock))
+        return twin
+
     def __iter__(self) -> RecordIterator:
         return RecordIterator(self._recipe)
 
@@ -105,10 +119,8 @@ class RecordDataset(IterableDataset[Any]):
         """
         if not 0 <= start <= stop <= 1:
             raise ValueError(f"subset takes fractions with 0 <= start <= stop <= 1, not {start} and {stop}.")
-        records, part = self._count("subset()"), copy.copy(self)
-        source = self._recipe.source.part(round(start * records), round(stop * records))
-        part._recipe = self._recipe._replace(source=source, clock=Clock())
-        return part
+        records = self._count("subset()")
+        return self._with(self._recipe.source.part(round(start * records), round(stop * records)), Clock())
 
     def indexed(self) -> Dataset[Any]:
         """A map-style view of all records, for samplers and global shuffles. It seeks for each record."""

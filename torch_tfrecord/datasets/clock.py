@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from torch_tfrecord.datasets.surroundings import is_spawning
+from torch_tfrecord.datasets.surroundings import calling_fetcher, is_spawning
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.shares import Seat
@@ -88,8 +88,9 @@ class Clock:
             raise ValueError(f"A DataLoader may have up to {MAX_WORKERS} workers, not {seat.workers}.")
         table = self._table()
         # Workers start at different moments. Those just started agree if they go by the parent's epoch as it
-        # was when it started them.
-        epoch = int(table[_EPOCH, 0]) if self._last_user == os.getpid() else self._epoch_at_start
+        # was when it started them. A dataset inside another, such as a chain, may first be reached epochs later.
+        just_started = self._last_user != os.getpid() and calling_fetcher() is None
+        epoch = self._epoch_at_start if just_started else int(table[_EPOCH, 0])
         lap, self._last_user = int(table[_LAPS, seat.worker]), os.getpid()
         table[_LAPS, seat.worker] = lap + 1
         table[_SKIPPED, seat.worker] = table[_SKIPPED, seat.workers :] = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -10,13 +11,13 @@ from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.datasets.clock import Clock
 from torch_tfrecord.datasets.collation import stack_samples
 from torch_tfrecord.datasets.sample import Block, transformed
-from torch_tfrecord.datasets.surroundings import find_seat, loader_batch_size
+from torch_tfrecord.datasets.surroundings import calling_fetcher, find_seat, loader_batch_size
 from torch_tfrecord.datasets.tensors import Padding, to_batch
 from torch_tfrecord.datasets.transport import for_parent
 from torch_tfrecord.dtypes import Array
@@ -52,6 +53,7 @@ class RecordIterator(Iterator[Any]):
     def __init__(self, recipe: Recipe, epoch: Epoch | None = None, lap_records: int = 0) -> None:
         self._recipe, self._lap_records = recipe, lap_records
         self._seat, self._epoch = Seat(), Epoch()
+        self._asked_for = 0  # the epoch that was set when this was made
         self._failure: BaseException | None = None
         self._rewind(None)
         try:
@@ -59,6 +61,7 @@ class RecordIterator(Iterator[Any]):
             refuse_uneven(recipe.source, recipe.options, self._seat.world_size)
             own_epoch = recipe.clock.begin(self._seat)
             self._epoch = epoch or own_epoch
+            self._asked_for = own_epoch.deal
         except ValueError as error:
             if not get_worker_info():
                 raise
@@ -101,6 +104,7 @@ class RecordIterator(Iterator[Any]):
 
     def _start(self) -> Stage[_Items]:
         source, options, padding, clock = self._recipe
+        self._warn_of_slips()
         self._grain = options.batch_size or loader_batch_size()
         assignment = Assignment(
             source, options, self._seat, self._epoch, self._grain, self._epoch.lap * self._lap_records
@@ -113,6 +117,16 @@ class RecordIterator(Iterator[Any]):
         self._stage = (background if heavy else Background(0)).map(partial(_finish, options, padding), groups)
         self._stop = weakref.finalize(self, _stop, background, self._stage)
         return self._stage
+
+    def _warn_of_slips(self) -> None:
+        fetcher = calling_fetcher() if self._recipe.options.batch_size else None
+        if getattr(fetcher, "dataset_iter", None) is self and getattr(fetcher, "collate_fn", None) is default_collate:
+            cause = "Both the dataset and its DataLoader make batches, which gives every tensor an extra axis."
+            warnings.warn(f"{cause} Use DataLoader(dataset, batch_size=None).", stacklevel=2)
+        if self._checkpoint and self._asked_for > self._epoch.lap:
+            cause = f"The state was taken in epoch {self._epoch.lap}, so this iteration gives what was left of that"
+            fix = "Go on from the state's epoch or, to start a later one, do not load the state."
+            warnings.warn(f"{cause}, not epoch {self._asked_for}. {fix}", stacklevel=2)
 
     def close(self) -> None:
         """Stop the threads and close the files now, without waiting for the iterator to be dropped."""

@@ -6,6 +6,7 @@ a batch. A box is used again and again. The parent copies the batch out, so noth
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -32,7 +33,10 @@ class Address(NamedTuple):
 
 class _Box:
     def __init__(self, size: int) -> None:
-        self.size, descriptor = size, os.memfd_create("torch_tfrecord")
+        # Conda's Python has no os.memfd_create. The flag is MFD_CLOEXEC.
+        self.size, descriptor = size, ctypes.CDLL(None).memfd_create(b"torch_tfrecord", 1)
+        if descriptor < 0:
+            raise OSError("memfd_create failed.")
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, _HEADER_BYTES + size)
         self._memory, self._path = mmap.mmap(descriptor, 0), f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -54,7 +58,7 @@ class Mailbox:
         self._lock = threading.Lock()
         self._trial: _Box | None = None
         self.trial: Address | None = None
-        with suppress(AttributeError, OSError):
+        with suppress(AttributeError, OSError, TypeError):
             self._trial = _Box(0)
             self.trial, _ = self._trial.lend(0)
 

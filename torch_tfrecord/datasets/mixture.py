@@ -120,7 +120,9 @@ class MixtureIterator(Iterator[Any]):
             self.close()
             raise StopIteration
         if not self._choices:
-            key = derive(MIX, self._mixture._seed, self._epoch.lap, self._seat.worker)
+            # Ranks may have counted different laps, but they agree on the deal.
+            epoch = self._epoch.lap if self._seat.world_size == 1 else self._epoch.deal
+            key = derive(MIX, self._mixture._seed, epoch, self._seat.worker)
             points = (hashes(key, np.arange(self._step, self._step + _STEPS_AT_ONCE)) >> np.uint64(11)) / 2**53
             edges = np.cumsum(self._mixture._weights)
             self._choices = np.searchsorted(edges / edges[-1], points, "right")[::-1].tolist()

@@ -83,6 +83,15 @@ def find_seat(options: Options) -> Seat:
     return Seat(rank, world_size, worker.id, worker.num_workers) if worker else Seat(rank, world_size)
 
 
+def _is_fetch(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__", "").startswith("torch.utils.data")
+
+
+def calling_fetcher() -> Any:
+    """The part of a DataLoader that is drawing a batch, or None."""
+    return next((frame.f_locals.get("self") for frame in _callers() if _is_fetch(frame)), None)
+
+
 def loader_batch_size() -> int:
     """How many samples the DataLoader that is calling collates at once, or 1 if that cannot be seen.
 
@@ -94,7 +103,7 @@ def loader_batch_size() -> int:
         # With dispatch_batches=False, Accelerate takes a batch for every rank at once, and pads each worker's last.
         if module == _ACCELERATE and "real_batch_size" in frame.f_locals:
             return int(frame.f_locals["real_batch_size"])
-        if frame.f_code.co_name == "fetch" and module.startswith("torch.utils.data"):
+        if _is_fetch(frame):
             names = frame.f_locals
             batching = getattr(names.get("self"), "auto_collation", False)
             return len(names.get("possibly_batched_index") or [None]) if batching else 1

@@ -47,7 +47,11 @@ def _post(parcel: Parcel) -> tuple[Any, ...]:
     mailbox = _mailbox(os.getpid())
 
     def room(size: int) -> tuple[Any, Any]:
-        return (size > _PIPE_BYTES and mailbox.lend(size)) or _own_room(size)
+        try:
+            return (size > _PIPE_BYTES and mailbox.lend(size)) or _own_room(size)
+        except (OSError, RuntimeError):  # the queue would print it and drop the batch, and the parent would hang
+            store = bytearray(size)
+            return store, store
 
     return _receive, (*pack(parcel, room), mailbox.trial)
 
@@ -79,19 +83,20 @@ def pack(values: Mapping[str, Any], room: Callable[[int], tuple[Any, Any]] = _ow
             others[name] = value.detach().clone().requires_grad_(value.requires_grad)
             continue
         others[name] = None
-        layout.append((name, array.shape, array.dtype.str, size))
+        strides = None if array.flags.c_contiguous else np.empty_like(array).strides  # keeps channels_last
+        layout.append((name, array.shape, array.dtype.str, size, strides))
         arrays.append(array)
         size += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
     store, memory = room(size)
-    for (_, shape, dtype, offset), array in zip(layout, arrays, strict=True):
-        np.ndarray(shape, dtype, memory, offset)[...] = array
+    for (_, shape, dtype, offset, strides), array in zip(layout, arrays, strict=True):
+        np.ndarray(shape, dtype, memory, offset, strides)[...] = array
     return others, layout, store
 
 
 def unpack(others: dict[str, Any], layout: list[Any], store: Any) -> dict[str, Any]:
     memory = _memory(store)
-    for name, shape, dtype, offset in layout:
-        others[name] = torch.from_numpy(np.ndarray(shape, dtype, memory, offset))
+    for name, shape, dtype, offset, strides in layout:
+        others[name] = torch.from_numpy(np.ndarray(shape, dtype, memory, offset, strides))
     return others
 
 

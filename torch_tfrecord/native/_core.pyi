@@ -88,7 +88,7 @@ class Conveyor:
         modified_ns: int,
         framing: tuple[int, ...],
         count: int,
-        offsets: bytes,
+        offsets: _Array,
         stride: int,
         doubted: bool,
         /,

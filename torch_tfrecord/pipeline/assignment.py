@@ -69,10 +69,10 @@ class Assignment:
         return self.share.quota if self.share and (self.options.epoch_size or in_step) else None
 
     def buffer_key(self, phase: int) -> int:
-        return self._key(BUFFER, phase)
+        return self._key(BUFFER, phase, self.epoch.lap)
 
-    def _key(self, use: int, phase: int) -> int:
-        return derive(use, self.options.seed, self.epoch.lap, self.seat.rank, self.seat.worker, phase)
+    def _key(self, use: int, phase: int, lap: int) -> int:
+        return derive(use, self.options.seed, lap, self.seat.rank, self.seat.worker, phase)
 
     def feed(self, phase: int, lanes: Lanes) -> Feed:
         source, options, seat = self.source, self.options, self.seat
@@ -95,9 +95,13 @@ class Assignment:
                 return endless_spans(seat, records)
             return finite_spans(share, records, self.epoch.lap if options.epoch_size else 0)
 
-        deal_key = derive(DEAL, options.seed, self.epoch.deal, phase) if options.shuffle_files else None
+        deal, lap = self.epoch
+        if share and not endless and options.epoch_size and share.total < records:
+            # Short epochs move on through one order, and get another only once they have been through it.
+            deal, lap = deal * share.total // records, lap * share.total // records
+        deal_key = derive(DEAL, options.seed, deal, phase) if options.shuffle_files else None
         mixing = source.mixing(options, seat.world_size)
-        plan = Plan(source.starts, source.stops, mixing, deal_key, self._key(ORDER, phase))
+        plan = Plan(source.starts, source.stops, mixing, deal_key, self._key(ORDER, phase, lap))
         return CountedFeed(lambda skip: plan.runs(spans(), self.head_start + skip), size, records, lanes)
 
     def _striped(self, phase: int, seat: Seat, lanes: Lanes, endless: bool, share: Share | None) -> Feed:
@@ -107,7 +111,8 @@ class Assignment:
         def part(number: int) -> list[Stripe]:
             deal, own = (number // seat.readers, seat.moved(number)) if cycling else (number, seat)
             deal_key = derive(DEAL, options.seed, self.epoch.deal, phase, deal) if options.shuffle_files else None
-            return stripes(len(self.source.codec.shards), own, deal_key, derive(self._key(ORDER, phase), number))
+            order_key = derive(self._key(ORDER, phase, self.epoch.lap), number)
+            return stripes(len(self.source.codec.shards), own, deal_key, order_key)
 
         passes = map(part, itertools.count() if cycling else range(options.num_epochs or 1))
         mixing = unknown_mixing(options.min_after_dequeue) if options.shuffle_files else IN_ORDER

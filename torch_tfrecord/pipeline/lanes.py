@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 
+import numpy as np
+
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.native import backend, codes, core
@@ -37,7 +39,7 @@ class Lanes:
         if not (self._conveyor and framing and file):
             return False
         path, inode, modified = file
-        offsets = b"" if shard.offsets is None or isinstance(shard.offsets, range) else shard.offsets.tobytes()
+        offsets = np.ascontiguousarray(shard.offsets if isinstance(shard.offsets, np.ndarray) else (), np.int64)
         count = -1 if shard.count is None else shard.count
         stamp = shard.size, inode, modified
         self._conveyor.admit(

@@ -21,7 +21,7 @@ from torch_tfrecord.pipeline.feeds import Feed
 from torch_tfrecord.pipeline.lanes import Lanes
 from torch_tfrecord.pipeline.losses import Losses
 from torch_tfrecord.pipeline.state import Progress, Trail, changed_records
-from torch_tfrecord.records import LENGTH, Records
+from torch_tfrecord.records import DAMAGE, LENGTH, Records
 
 _GROUP = 256  # samples decoded at once, where they are not batched here
 _SLOW_GROUP = 16
@@ -136,6 +136,8 @@ class Reader:
 
 
 def _witness(tray: Records) -> int:
+    if tray.table[0, DAMAGE]:  # a hole holds a message, with paths in it
+        return 0
     return core.crc32c(tray.data[: min(tray.table[0, LENGTH], 2**16)])
 
 

@@ -81,7 +81,8 @@ def check_state(state: Any, expected: Mapping[str, Any], others: Sequence[str]) 
     if not isinstance(state, Mapping) or not {"version", *expected, *others} <= state.keys():
         raise ValueError("This is not the state of this kind of iterator. Pass what its state_dict() returned.")
     if state.get("data") != expected.get("data"):
-        cause = "The data has changed since the state was taken: its files, their sizes or their counts differ."
+        cause = "The data has changed since the state was taken: its files, their sizes or their counts differ,"
+        cause += " or it has gained or lost an index, or moved between a disk and an object store."
         raise ValueError(f"{cause} {_AFRESH}")
     changes = [f"{key}={state[key]!r} (now {value!r})" for key, value in expected.items() if state[key] != value]
     if changes:

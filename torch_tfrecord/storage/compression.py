@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import Any, TypeAlias
 
-from torch_tfrecord.storage.framer import Damage
+from torch_tfrecord.storage.framer import Damage, Garbled
 
 Chunks: TypeAlias = Generator[bytes, None, None]
 
@@ -55,7 +55,7 @@ def inflate(open_chunks: Callable[[], Chunks], compression: str) -> Chunks:
     except library.error as error:
         yield from _salvage(open_chunks, compression, given)
         cause = f"the {compression} stream is damaged ({error}). Restore the file, or check compression=."
-        raise Damage(cause) from None
+        raise Garbled(cause) from None
 
 
 def _members(chunks: Chunks, library: Any, compression: str, size: int) -> Chunks:

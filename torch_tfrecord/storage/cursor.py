@@ -21,7 +21,7 @@ from torch_tfrecord.records import (
     new_table,
 )
 from torch_tfrecord.storage.diagnosis import LFS_POINTER, foreign_file, unframed_file
-from torch_tfrecord.storage.framer import REST, Damage, Framer
+from torch_tfrecord.storage.framer import REST, Damage, Framer, Garbled
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener, Stream
 
@@ -103,6 +103,9 @@ class Cursor:
     def enter(self, number: int, offset: int) -> None:
         """Go to a record whose offset is known."""
         self.close()
+        if self.shard.garbled and not self._tolerant:
+            cause, self.number, offset = self.shard.garbled
+            raise self._error(cause, offset)
         self.number, self.offset = number, offset
         self._data, self._final, self._abandoned, self._damage = _NOTHING, False, False, None
         self._to_pass = 0 if offset else self._framer.start
@@ -119,6 +122,9 @@ class Cursor:
             return self._split(min(limit, _MAX_ROWS), check) or self._shortfall(limit, tolerant)
         except Damage as damage:
             offset, cause = self.offset, self._explain(damage)
+            if isinstance(damage, Garbled) and self.number and not self._opener.has_checksums:
+                cause += " These records have no checksums of their own, so those before this one may be wrong."
+                self.shard.garbled = cause, self.number, offset
             if damage.fatal or not tolerant:
                 raise self._error(cause, offset) from None
             self._recover(damage)

@@ -22,6 +22,10 @@ class Damage(Exception):
         self.cause, self.skip, self.gap, self.fatal = cause, skip, gap, fatal
 
 
+class Garbled(Damage):
+    """A compressed stream shows its damage late, so the bytes that it gave before may be wrong too."""
+
+
 class Framing(NamedTuple):
     """A framer as the C core's conveyor knows it."""
 

@@ -19,6 +19,7 @@ from torch_tfrecord.storage.shard import Shard, SparseOffsets
 from torch_tfrecord.storage.streams import Opener
 
 T = TypeVar("T")
+# Counts decide the order, so changing these changes users' orders and refuses their checkpoints.
 PLAIN_LIMIT = 2 * 2**30
 COMPRESSED_LIMIT = 128 * 2**20
 
@@ -49,6 +50,8 @@ def count_records(shards: list[Shard], framer: Callable[[Shard], Framer], opener
         if shard.counted_by and offsets.count != shard.count:
             claim = f"{printable(shard.counted_by)} gives {printable(shard.path)} {shard.count} records"
             warnings.warn(f"{claim}, but it holds {offsets.count}. That count is ignored.", stacklevel=2)
+        if shard.garbled:  # a reader that stops early would never come to it
+            warnings.warn(f"{printable(shard.path)}: {shard.garbled[0]}", stacklevel=2)
         shard.count, shard.counted_by = offsets.count, None
         if opener.can_enter(shard):
             shard.offsets, shard.stride = offsets.offsets(), offsets.stride
@@ -84,6 +87,7 @@ def read_in_parallel(
                 if plain:
                     advance(cursor.offset - shown)
                     shown = cursor.offset
+        shard.garbled = cursor.shard.garbled
         advance(shard.size - shown)
 
     if not shards:

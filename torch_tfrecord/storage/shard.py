@@ -22,6 +22,7 @@ class Shard:
     offsets: Array | range | None = None  # of every `stride`-th record, where the shard can be entered midway
     stride: int = 1
     unreadable: int = 0  # how many of its stored bytes a scan found no record in
+    garbled: tuple[str, int, int] | None = None  # the cause, record and offset, if any of its records may be wrong
 
     @property
     def size(self) -> int:

@@ -20,7 +20,10 @@ from torch_tfrecord.storage.stores import LocalStore, RemoteStore
 
 REQUEST_BYTES = 4 * 2**20
 _LOCAL_CHUNK = 2**18
+_PART_BYTES = 2**19
 _STOCK_BYTES = 2**21  # for each open shard
+_REMOTE_RESTOCK_BYTES = 2**19  # lower, since a whole request arrives at once
+_SHRANK = "the file shrank while in use. Restore it."
 _CHANGED = "the file changed while in use. Make the dataset again once it is written."
 
 
@@ -43,6 +46,11 @@ class Opener:
     def for_pass(self, executor: Executor | None = None) -> Opener:
         return Opener(self.recognises, self.encoding, executor)
 
+    @property
+    def has_checksums(self) -> bool:
+        """Only a format whose records can be checked can also be recognised."""
+        return self.recognises is not None
+
     def detect(self, shard: Shard) -> str:
         return detect(shard.head(HEAD_BYTES), self.recognises)
 
@@ -57,7 +65,7 @@ class Opener:
     def open(self, shard: Shard, start: int = 0, likely_stop: int | None = None) -> Stream:
         """`start` needs `can_enter`. `likely_stop` only sizes the requests."""
         if self.can_enter(shard) and not shard.store.remote:
-            return _LocalFile(shard, start, self.stamps)
+            return _LocalFile(shard, start, self)
         stop = shard.size if likely_stop is None else likely_stop
         if self.compression(shard) == "none":
             chunks = self._stored(shard, start, stop)
@@ -65,14 +73,15 @@ class Opener:
             chunks = inflate(lambda: self._stored(shard, 0, shard.size), self.compression(shard))
         if self.encoding:
             chunks = _recode(chunks, self.encoding)
-        return _ChunkStream(_ahead(chunks, self.executor) if self.executor else chunks)
+        low = _REMOTE_RESTOCK_BYTES if shard.store.remote else _STOCK_BYTES
+        return _ChunkStream(_ahead(chunks, self.executor, low) if self.executor else chunks)
 
     def plain_file(self, shard: Shard) -> tuple[str, int, int] | None:
         """The path, inode and modification time of a local shard that can be read as it is."""
         if not isinstance(shard.store, LocalStore) or not self.can_enter(shard):
             return None
         head = bytearray(len(LFS_POINTER))
-        with closing(_LocalFile(shard, 0, self.stamps)) as file, suppress(Damage):
+        with closing(_LocalFile(shard, 0, self)) as file, suppress(Damage):
             file.readinto(memoryview(head))
             if head != LFS_POINTER and shard.number in self.stamps:
                 return shard.store.locate(shard.entry.name), *self.stamps[shard.number]
@@ -93,7 +102,7 @@ class Opener:
 
     def _stored(self, shard: Shard, start: int, likely_stop: int) -> Chunks:
         if not shard.store.remote:
-            with closing(_LocalFile(shard, start, self.stamps)) as file:
+            with closing(_LocalFile(shard, start, self)) as file:
                 buffer = memoryview(bytearray(min(_LOCAL_CHUNK, shard.size + 1)))
                 while count := file.readinto(buffer):
                     yield bytes(buffer[:count])
@@ -124,9 +133,9 @@ def _fetch(shard: Shard, start: int, stop: int) -> bytes:
 class _LocalFile:
     """Plain reads, not mmap: a mapped file that is truncated kills the process."""
 
-    def __init__(self, shard: Shard, start: int, stamps: dict[int, tuple[int, int]]) -> None:
+    def __init__(self, shard: Shard, start: int, opener: Opener) -> None:
         assert isinstance(shard.store, LocalStore)
-        self._shard, self._stamps = shard, stamps
+        self._shard, self._stamps, self._has_checksums = shard, opener.stamps, opener.has_checksums
         self._file = open(shard.store.locate(shard.entry.name), "rb", buffering=0)  # noqa: SIM115
         if start:
             self._file.seek(start)
@@ -135,9 +144,12 @@ class _LocalFile:
         count = self._file.readinto(buffer) or 0
         now, size = os.fstat(self._file.fileno()), self._shard.size
         stamp = now.st_ino, now.st_mtime_ns
+        # With no checksums, nothing would show that old offsets lead into the middle of other records.
+        if not self._has_checksums and (now.st_size, now.st_mtime) != (size, self._shard.entry.modified):
+            raise Damage(_SHRANK if now.st_size < size else _CHANGED, fatal=True)
         if now.st_size < size:
             if not count:
-                raise Damage("the file shrank while in use. Restore it.")
+                raise Damage(_SHRANK)
         elif now.st_size > size or self._stamps.setdefault(self._shard.number, stamp) != stamp:
             raise Damage(_CHANGED, fatal=True)
         return count
@@ -171,8 +183,8 @@ def _recode(chunks: Chunks, encoding: str) -> Chunks:
             raise Damage(f"the text is not {encoding} ({error}). Check encoding=.", fatal=True) from None
 
 
-def _ahead(chunks: Chunks, executor: Executor) -> Chunks:
-    """Keeps some chunks in stock, so that interleaved shards inflate side by side."""
+def _ahead(chunks: Chunks, executor: Executor, low: int) -> Chunks:
+    """Keeps some chunks in stock, so that interleaved shards inflate side by side. Makes more below `low` bytes."""
     stock: deque[bytes] = deque()
     made = taken = 0  # bytes. Each has one writer.
 
@@ -180,7 +192,8 @@ def _ahead(chunks: Chunks, executor: Executor) -> Chunks:
         nonlocal made
         for chunk in chunks:
             made += len(chunk)
-            stock.append(chunk)
+            # In parts, so that a large chunk's memory is freed as it is used.
+            stock.extend([chunk[at : at + _PART_BYTES] for at in range(0, len(chunk) or 1, _PART_BYTES)])
             if not chunk or made - taken >= _STOCK_BYTES:
                 return True
         return False
@@ -196,7 +209,7 @@ def _ahead(chunks: Chunks, executor: Executor) -> Chunks:
                 chunk = stock.popleft() if stock else b""
                 taken += len(chunk)
                 has_more = restocking.done() and not restocking.exception() and restocking.result()
-                if has_more and made - taken < _STOCK_BYTES and all(stock):
+                if has_more and made - taken < low and all(stock):
                     restocking = executor.submit(restock)
                 yield chunk
         finally:

@@ -55,7 +55,7 @@ def check(native, data, framing, runs, stride, lies, room):
         file.flush()
         stat = os.stat(file.name)
         stamp = stat.st_size, stat.st_ino, stat.st_mtime_ns
-        conveyor.admit(0, os.fsencode(file.name), *stamp, framing, -1, offsets.tobytes(), stride or 1, True)
+        conveyor.admit(0, os.fsencode(file.name), *stamp, framing, -1, offsets, stride or 1, True)
         picks = np.zeros(len(table), np.int64)  # past the last of no slots, so each record goes straight on
         stop, _, moved, _ = conveyor.pour(np.array(runs, np.int64), 0, native.Slots(), picks, tray, table, 0)
     if not lies:

@@ -4,7 +4,8 @@
 
 typedef struct {
     File file;
-    PyObject *arguments; /* keeps the path and the offsets alive */
+    PyObject *arguments; /* keeps the path alive */
+    Py_buffer offsets;
 } Admitted;
 
 typedef struct {
@@ -36,6 +37,7 @@ static void dealloc(PyObject *object) {
     for (size_t i = 0; i < self->count; i++)
         if (self->shards[i]) {
             Py_DECREF(self->shards[i]->arguments);
+            PyBuffer_Release(&self->shards[i]->offsets);
             free(self->shards[i]);
         }
     free(self->shards);
@@ -47,17 +49,22 @@ static inline bool is_size(int64_t value, int64_t lowest) { return value >= lowe
 static PyObject *admit(PyObject *object, PyObject *args) {
     Conveyor *self = (Conveyor *)object;
     File file;
-    Py_ssize_t shard, offset_bytes;
-    if (!PyArg_ParseTuple(args, "nyLKL(iLLLLbp)Ly#Lp", &shard, &file.path, &file.size, &file.inode, &file.modified_ns,
+    Py_ssize_t shard;
+    Py_buffer offsets;
+    if (!PyArg_ParseTuple(args, "nyLKL(iLLLLbp)Ly*Lp", &shard, &file.path, &file.size, &file.inode, &file.modified_ns,
                           &file.framing, &file.start, &file.footer, &file.limit, &file.hop, &file.delimiter,
-                          &file.keep_bare, &file.count, &file.offsets, &offset_bytes, &file.stride, &file.doubted))
+                          &file.keep_bare, &file.count, &offsets, &file.stride, &file.doubted))
         return NULL;
-    file.entrances = offset_bytes / 8;
+    file.offsets = offsets.buf;
+    file.entrances = offsets.len / 8;
     bool sizes_fit = is_size(file.size, 0) && is_size(file.start, 0) && is_size(file.footer, 0) && file.limit >= 0 &&
                      is_size(file.hop, 1) && is_size(file.stride, 1) && file.entrances <= INT64_MAX / 4 / file.stride;
-    if (!require((size_t)shard < self->count && !self->shards[shard] && sizes_fit, "no such shard")) return NULL;
-    if (!(self->shards[shard] = malloc(sizeof(Admitted)))) return PyErr_NoMemory();
-    *self->shards[shard] = (Admitted){file, Py_NewRef(args)};
+    bool fine = require((size_t)shard < self->count && !self->shards[shard] && sizes_fit, "no such shard");
+    if (!fine || !(self->shards[shard] = malloc(sizeof(Admitted)))) {
+        RELEASE(&offsets);
+        return fine ? PyErr_NoMemory() : NULL;
+    }
+    *self->shards[shard] = (Admitted){file, Py_NewRef(args), offsets};
     Py_RETURN_NONE;
 }
 

@@ -1,0 +1,107 @@
+"""Ways of using a dataset that must not go wrong in silence."""
+
+import copy
+import time
+import warnings
+
+import pytest
+from torch.utils.data import ChainDataset, DataLoader
+
+import torch_tfrecord as tfr
+from tests.support import ids, open_numbered, write_numbered
+
+
+@pytest.fixture
+def files(tmp_path):
+    return write_numbered(tmp_path, [250] * 4)
+
+
+def test_batching_twice_warns(files):
+    dataset = open_numbered(files, batch_size=8)
+    with pytest.warns(UserWarning, match=r"DataLoader\(dataset, batch_size=None\)"):
+        next(iter(DataLoader(dataset)))
+    with warnings.catch_warnings(action="error"):
+        assert next(iter(DataLoader(dataset, batch_size=None)))["id"].shape == (8,)
+        assert next(iter(DataLoader(dataset, collate_fn=lambda batches: batches[0])))["id"].shape == (8,)
+
+
+def test_an_option_cannot_be_assigned_but_a_subclass_keeps_its_names(files):
+    with pytest.raises(AttributeError, match="another dataset with transform="):
+        open_numbered(files).transform = dict
+    mine = type("Mine", (tfr.TFRecordDataset,), {})(files)
+    mine.transform = dict
+    assert mine.transform is dict
+
+
+def test_a_copy_has_an_epoch_of_its_own(files):
+    dataset = open_numbered(files, min_after_dequeue=20)
+    copy.copy(dataset).set_epoch(6)
+    assert ids(dataset) != ids(dataset)
+
+
+def test_a_state_from_an_earlier_epoch_than_was_set_warns(files):
+    loaders = pytest.importorskip("torchdata.stateful_dataloader")
+    first, second, third = (loaders.StatefulDataLoader(open_numbered(files), batch_size=100) for _ in range(3))
+    first.dataset.set_epoch(0)
+    inside = [first.state_dict() for _ in first][5]
+    second.load_state_dict(inside)
+    third.load_state_dict(first.state_dict())
+    second.dataset.set_epoch(1)
+    third.dataset.set_epoch(1)
+    with pytest.warns(UserWarning, match="taken in epoch 0.*not epoch 1"):
+        assert ids(second) == list(range(600, 1000))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The state was taken")
+        assert ids(third) == list(range(1000))
+
+
+def test_persistent_workers_agree_on_the_epoch_of_a_dataset_that_only_some_had_reached(files):
+    head, dataset = open_numbered(files, epoch_size=40), open_numbered(files, min_after_dequeue=20)
+    loader = DataLoader(ChainDataset([head, dataset]), batch_size=10, num_workers=2, persistent_workers=True)
+    next(iter(loader))
+    time.sleep(0.3)  # for the first worker to read ahead into the second dataset
+    dataset.set_epoch(3)
+    assert sorted(ids(loader)[40:]) == list(range(1000))
+
+
+def test_a_peek_on_one_rank_leaves_a_mix_in_step(files):
+    def mixed(rank):
+        whole = open_numbered(files, rank=rank, world_size=2)
+        return tfr.mix([whole.subset(0, 0.5), whole.subset(0.5, 1)], [1, 1], epoch_size=80)
+
+    ranks = [mixed(0), mixed(1)]
+    next(iter(ranks[0]))
+    first, second = ([number < 500 for number in ids(rank)] for rank in ranks)
+    assert first == second
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_short_shuffled_epochs_come_to_every_record_before_any_repeats(files, world_size, sets_epoch):
+    seen = []
+    for rank in range(world_size):
+        dataset = open_numbered(files, min_after_dequeue=20, epoch_size=100, rank=rank, world_size=world_size)
+        for epoch in range(10):
+            if sets_epoch:
+                dataset.set_epoch(epoch)
+            seen += ids(dataset)
+    assert sorted(seen) == list(range(1000))
+
+
+def test_a_state_taken_at_damage_loads_after_the_folder_has_moved(tmp_path):
+    (path,) = tfr.write_shards(tmp_path / "old" / "a", ({"id": number} for number in range(100)))
+    with open(path, "r+b") as file:
+        file.seek(31 * 10 + 2)
+        file.write(b"\xff")
+
+    def reader(folder):
+        return iter(tfr.TFRecordDataset(tmp_path / folder, on_error="skip", batch_size=10, filter=bool))
+
+    with warnings.catch_warnings(action="ignore"):
+        first = reader("old")
+        batches, states = zip(*((batch, first.state_dict()) for batch in first), strict=True)
+        (tmp_path / "old").rename(tmp_path / "new")
+        for done, state in enumerate(states, 1):
+            second = reader("new")
+            second.load_state_dict(state)
+            assert ids(second) == ids(batches[done:])
