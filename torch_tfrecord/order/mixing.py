@@ -7,7 +7,7 @@ from typing import NamedTuple
 _MIB = 2**20
 _WHOLE_SHARD = 2**62
 _MAX_BLOCKS = 2**19  # keeps a plan under a second and 100 MB
-_MAX_LANES = 16  # shards or blocks open at once
+MAX_LANES = 16  # shards or blocks open at once
 _SOURCES = 32  # how many places of the data a full buffer should hold records from
 
 
@@ -26,7 +26,7 @@ def run_length(min_after_dequeue: int) -> int:
 
 
 def unknown_mixing(min_after_dequeue: int) -> Mixing:
-    return Mixing(_WHOLE_SHARD, _MAX_LANES, run_length(min_after_dequeue), True)
+    return Mixing(_WHOLE_SHARD, MAX_LANES, run_length(min_after_dequeue), True)
 
 
 def choose_mixing(
@@ -51,8 +51,8 @@ def choose_mixing(
         # With small blocks every reader inflates every shard. That is cheap for small data, and no worse
         # than skipping to one's own part where shards are too few to go round.
         cheap = (size <= 256 * _MIB and not remote) or shards < max(2, world_size)
-        return Mixing(block if cheap else _WHOLE_SHARD, _MAX_LANES, run, True)
-    lanes = min(_MAX_LANES, -(-block // run))
+        return Mixing(block if cheap else _WHOLE_SHARD, MAX_LANES, run, True)
+    lanes = min(MAX_LANES, -(-block // run))
     return Mixing(block, lanes, run if lanes > 1 else block, False)
 
 

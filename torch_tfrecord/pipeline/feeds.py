@@ -93,6 +93,8 @@ class CountedFeed(Feed):
         if not self._advance():
             return None
         run = Run(*self._runs[0].tolist())
+        if run.lane not in self._lanes.cursors:
+            self._lanes.open_ahead(self._runs)
         cursor = self._lanes.cursor(run.lane, run.shard, run.start, run.piece_stop)
         records = cursor.read(min(limit, run.stop - run.start))
         assert records is not None  # a cursor raises, or gives holes, where a counted shard ends early

@@ -7,13 +7,16 @@ that meets anything else goes to a `Cursor`, from the same place on, and stays w
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.native import backend, codes, core
-from torch_tfrecord.order.plan import SHARD
+from torch_tfrecord.order.mixing import MAX_LANES
+from torch_tfrecord.order.plan import SHARD, Run
 from torch_tfrecord.pipeline.tray import Tray
 from torch_tfrecord.storage.cursor import Cursor
 from torch_tfrecord.storage.streams import Opener
@@ -66,6 +69,20 @@ class Lanes:
 
     def cursor(self, lane: int, shard: int, number: int, likely_stop: int | None = None) -> Cursor:
         """The lane's cursor, at that record of that shard."""
+        cursor = self._cursor(lane, shard, number)
+        cursor.seek(number, likely_stop)
+        return cursor
+
+    def open_ahead(self, runs: Array) -> None:
+        """Set the threads to work on the coming runs. An error is left to be met again in its turn."""
+        with suppress(DataError, OSError):
+            for run in map(Run._make, runs[:MAX_LANES].tolist() if self._opener.executor else ()):
+                if self.conveys(run.shard):
+                    break
+                if run.lane not in self.cursors:
+                    self._cursor(run.lane, run.shard, run.start).approach(run.start, run.piece_stop)
+
+    def _cursor(self, lane: int, shard: int, number: int) -> Cursor:
         cursor = self.cursors.get(lane)
         if cursor is None or cursor.shard.number != shard:
             self.release(lane)
@@ -75,7 +92,6 @@ class Lanes:
             place = self._conveyor and self._conveyor.leave(lane)
             if place and place[0] == shard and 0 < place[1] <= number:
                 cursor.enter(*place[1:])
-        cursor.seek(number, likely_stop)
         return cursor
 
     def release(self, lane: int) -> None:

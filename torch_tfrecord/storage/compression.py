@@ -13,7 +13,7 @@ Chunks: TypeAlias = Generator[bytes, None, None]
 
 HEAD_BYTES = 4096
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
-_CHUNK = 2**19
+_CHUNK = 2**20
 
 
 def compression_name(compression: str | None) -> str | None:

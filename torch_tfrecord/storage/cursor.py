@@ -64,6 +64,12 @@ class Cursor:
 
     def seek(self, number: int, likely_stop: int | None = None) -> None:
         """Go to a record. `likely_stop` is the record at which reading will probably end."""
+        self.approach(number, likely_stop)
+        while self.number < number and self._next(number - self.number, check=False, tolerant=True):
+            pass
+
+    def approach(self, number: int, likely_stop: int | None) -> None:
+        """As much of `seek` as takes no reading."""
         if self._stream and number == self.number:
             return
         entrance = self.shard.entrance(number)
@@ -71,8 +77,6 @@ class Cursor:
             self._likely_stop = self.shard.offset_from(likely_stop)
         if not self._stream or number < self.number or (entrance and entrance[0] > self.number):
             self.enter(*entrance or (0, 0))
-        while self.number < number and self._next(number - self.number, check=False, tolerant=True):
-            pass
 
     def read(self, limit: int) -> Records | None:
         """From one to `limit` records, valid until the next call. None at the end of the shard."""

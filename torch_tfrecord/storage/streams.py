@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,13 +15,11 @@ from torch_tfrecord.storage.compression import HEAD_BYTES, Chunks, detect, infla
 from torch_tfrecord.storage.diagnosis import LFS_POINTER
 from torch_tfrecord.storage.framer import Damage
 from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stock import stocked
 from torch_tfrecord.storage.stores import LocalStore, RemoteStore
 
 REQUEST_BYTES = 4 * 2**20
-_LOCAL_CHUNK = 2**18
-_PART_BYTES = 2**19
-_STOCK_BYTES = 2**21  # for each open shard
-_REMOTE_RESTOCK_BYTES = 2**19  # lower, since a whole request arrives at once
+_LOCAL_CHUNK = 2**19
 _SHRANK = "the file shrank while in use. Restore it."
 _CHANGED = "the file changed while in use. Make the dataset again once it is written."
 
@@ -73,8 +70,7 @@ class Opener:
             chunks = inflate(lambda: self._stored(shard, 0, shard.size), self.compression(shard))
         if self.encoding:
             chunks = _recode(chunks, self.encoding)
-        low = _REMOTE_RESTOCK_BYTES if shard.store.remote else _STOCK_BYTES
-        return _ChunkStream(_ahead(chunks, self.executor, low) if self.executor else chunks)
+        return _ChunkStream(stocked(chunks, self.executor, shard.store.remote) if self.executor else chunks)
 
     def plain_file(self, shard: Shard) -> tuple[str, int, int] | None:
         """The path, inode and modification time of a local shard that can be read as it is."""
@@ -181,37 +177,3 @@ def _recode(chunks: Chunks, encoding: str) -> Chunks:
                 yield text.encode()
         except UnicodeError as error:
             raise Damage(f"the text is not {encoding} ({error}). Check encoding=.", fatal=True) from None
-
-
-def _ahead(chunks: Chunks, executor: Executor, low: int) -> Chunks:
-    """Keeps some chunks in stock, so that interleaved shards inflate side by side. Makes more below `low` bytes."""
-    stock: deque[bytes] = deque()
-    made = taken = 0  # bytes. Each has one writer.
-
-    def restock() -> bool:
-        nonlocal made
-        for chunk in chunks:
-            made += len(chunk)
-            # In parts, so that a large chunk's memory is freed as it is used.
-            stock.extend([chunk[at : at + _PART_BYTES] for at in range(0, len(chunk) or 1, _PART_BYTES)])
-            if not chunk or made - taken >= _STOCK_BYTES:
-                return True
-        return False
-
-    with closing(chunks):
-        restocking = executor.submit(restock)
-        try:
-            while True:
-                if not stock:
-                    restocking.exception()  # only waits: what came before an error goes first
-                if not stock and not restocking.result():
-                    return
-                chunk = stock.popleft() if stock else b""
-                taken += len(chunk)
-                has_more = restocking.done() and not restocking.exception() and restocking.result()
-                if has_more and made - taken < low and all(stock):
-                    restocking = executor.submit(restock)
-                yield chunk
-        finally:
-            if not restocking.cancel():
-                wait([restocking])
