@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import pkgutil
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ from benchmarks.comparing import Method, add_method_options, compare, describe, 
 from benchmarks.contenders import CONTENDERS, OURS, Contender, Settings
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import REPOSITORY, WORKLOADS, Workload
 
 BATCH_MODE, TF_DATA = CONTENDERS["batch"], CONTENDERS["tf.data"]
 RAW, TABLE = WORKLOADS["raw"], WORKLOADS["table"]
@@ -96,6 +97,7 @@ def cold(hosts: Hosts, method: Method) -> str:
 
 def imports(hosts: Hosts, method: Method) -> str:
     """The time that importing a dataset class adds to importing torch."""
+    compileall.compile_dir(REPOSITORY / "torch_tfrecord", quiet=1)  # as pip does, but not for an editable install
     outputs = [subprocess.check_output([sys.executable, "-c", TIME_IMPORT]) for _ in range(method.repeats)]
     seconds = _medians([tuple(map(float, output.split())) for output in outputs])
     return markdown(["torch, ms", "torch_tfrecord after it, ms"], [[f"{part * 1e3:,.0f}" for part in seconds]])

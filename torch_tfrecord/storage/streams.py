@@ -107,9 +107,9 @@ class Opener:
             if start == likely_stop:
                 yield b""  # what reads ahead stops here, so it fetches nothing that is not needed
             stop = min(start + REQUEST_BYTES, shard.size, likely_stop if start < likely_stop else shard.size)
-            chunk = _fetch(shard, start, stop)
-            start += len(chunk)
-            yield chunk
+            fetched = [_fetch(shard, start, stop)]
+            start += len(fetched[0])
+            yield fetched.pop()  # a name would keep it in memory until the next request
 
 
 def _fetch(shard: Shard, start: int, stop: int) -> bytes:

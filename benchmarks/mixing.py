@@ -1,0 +1,50 @@
+"""How well the CIFAR-10 example trains when its images are stored one class to a file."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.utils.data import DataLoader
+
+import torch_tfrecord as tfr
+from benchmarks.report import markdown
+from examples import train_cifar10 as example
+
+LAYOUT = {"label": tfr.Raw("uint8", to="int64"), "image": tfr.Raw("uint8", (3, 32, 32))}
+ORDERS = {
+    "A full shuffle": ({"min_after_dequeue": 50_000}, 0),
+    "`min_after_dequeue=1000`, 8 workers": ({"min_after_dequeue": 1000}, 8),
+    "`min_after_dequeue=1000`, no workers": ({"min_after_dequeue": 1000}, 0),
+    "The same with `shuffle_files=False`": ({"min_after_dequeue": 1000, "shuffle_files": False}, 0),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.mixing", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with data_batch_*.bin and test_batch.bin")
+    data = parser.parse_args().data
+    samples = list(tfr.FixedLengthDataset(sorted(data.glob("data_batch_*.bin")), LAYOUT))
+    test_set = tfr.FixedLengthDataset(data / "test_batch.bin", LAYOUT, batch_size=250)
+    rows = []
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        for label in range(10):
+            tfr.write_shards(Path(folder, str(label)), (sample for sample in samples if sample["label"] == label))
+        for title, (options, workers) in ORDERS.items():
+            batching = {"batch_size": example.BATCH_SIZE, "drop_last": True, "batch_transform": example.augment}
+            torch.manual_seed(0)
+            model = example.network()
+            with mock.patch.object(example, "DataLoader", functools.partial(DataLoader, num_workers=workers)):
+                example.train(model, tfr.TFRecordDataset(folder, **options, **batching), epochs=6)
+            rows.append([title, f"{example.accuracy(model, test_set):.3f}"])
+    print(markdown([f"Order of {len(samples):,} images", "Test accuracy"], rows))
+
+
+if __name__ == "__main__":
+    main()
