@@ -54,9 +54,6 @@ def test_cifar10_learns_real_images_and_leaves_their_folder_alone(real_data, tmp
     assert sorted(os.listdir(tmp_path)) == names
 
 
-@pytest.mark.skipif(
-    not os.environ.get("TORCH_TFRECORD_TEST_FULL"), reason="takes minutes; set TORCH_TFRECORD_TEST_FULL"
-)
 def test_cifar10_reaches_its_accuracy(real_data, tmp_path):
     assert accuracy(start("cifar10", "--data", real_data / "cifar10", "--epochs", 6, cwd=tmp_path)) >= 0.68
 

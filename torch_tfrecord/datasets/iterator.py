@@ -24,8 +24,9 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.pipeline.assignment import Assignment, Epoch, refuse_uneven
 from torch_tfrecord.pipeline.background import Background, Stage
+from torch_tfrecord.pipeline.groups import Group, after_all
 from torch_tfrecord.pipeline.options import Options
-from torch_tfrecord.pipeline.reader import Group, Reader, after_all
+from torch_tfrecord.pipeline.reader import Reader
 from torch_tfrecord.pipeline.source import Source
 from torch_tfrecord.pipeline.state import Checkpoint, Progress, dump_state, parse_state
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.columns import Columns, cut_all, join_all
+from torch_tfrecord.columns import Columns, cut_all
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.native import core
 from torch_tfrecord.order.shares import share_of
@@ -18,6 +17,7 @@ from torch_tfrecord.pipeline.background import Background, Stage
 from torch_tfrecord.pipeline.buffer import ShuffleBuffer
 from torch_tfrecord.pipeline.decoding import Decoded, Keep, decode_tray
 from torch_tfrecord.pipeline.feeds import Feed
+from torch_tfrecord.pipeline.groups import Group, in_batches, in_slices
 from torch_tfrecord.pipeline.lanes import Lanes
 from torch_tfrecord.pipeline.losses import Losses
 from torch_tfrecord.pipeline.state import Progress, Trail, changed_records
@@ -25,15 +25,7 @@ from torch_tfrecord.records import DAMAGE, LENGTH, Records
 
 _GROUP = 256  # samples decoded at once, where they are not batched here
 _SLOW_GROUP = 16
-_CACHED_BYTES, _MOST_ROWS = 2**20, 4096
-
-
-class Group(NamedTuple):
-    """Decoded samples. `progress(n)` is where the reader stands once the first n have been delivered."""
-
-    columns: Columns
-    size: int
-    progress: Callable[[int], Progress]
+_CACHED_BYTES, _MOST_ROWS = 2**20, 4096  # a tray of several batches should stay in a core's own cache
 
 
 class _TraySize(NamedTuple):
@@ -60,7 +52,7 @@ class Reader:
         # would otherwise return it to the system each time, and page faults can cost more than the decoding.
         np.empty(2**24, np.uint8)
         groups, size = self._groups(start), self._options.batch_size
-        return _batches(groups, size, self._options.drop_last) if size else _slices(groups, self._tray_size().rows)
+        return in_batches(groups, size, self._options.drop_last) if size else in_slices(groups, self._tray_size().rows)
 
     def _groups(self, start: Progress) -> Stage[Group]:
         assignment, share, quota = self._assignment, self._assignment.share, self._assignment.quota
@@ -151,43 +143,3 @@ def _trays(feed: Feed, key: int, slots: int, start: Progress, size: _TraySize) -
                 raise changed_records()
         while tray := buffer.take(size.count(buffer.record_bytes), size.rows if size.whole else 1):
             yield tray
-
-
-def _slices(groups: Stage[Group], size: int) -> Stage[Group]:
-    """Thousands of samples alive at once would keep the garbage collector busy."""
-    with closing(groups):
-        for group in groups:
-            for start in range(0, group.size, size):
-                stop = min(start + size, group.size)
-                yield Group(cut_all(group.columns, start, stop), stop - start, partial(_from, group.progress, start))
-
-
-def _from(progress: Callable[[int], Progress], start: int, count: int) -> Progress:
-    return progress(start + count)
-
-
-def _batches(groups: Stage[Group], size: int, drop_last: bool) -> Stage[Group]:
-    """Groups hold whole batches already, unless some of their records were filtered out or skipped."""
-    parts: list[Columns] = []
-    held = 0
-    with closing(groups):
-        for group in groups:
-            if group.size == size and not held:
-                yield group
-                continue
-            used = 0
-            while used < group.size:
-                count = min(size - held, group.size - used)
-                parts.append(cut_all(group.columns, used, used + count))
-                used, held = used + count, held + count
-                progress = partial(after_all, group.progress, used)
-                if held == size:
-                    yield Group(join_all(parts), held, progress)
-                    parts, held = [], 0
-    if held and not drop_last:
-        yield Group(join_all(parts), held, progress)
-
-
-def after_all(progress: Callable[[int], Progress], count: int, _: int) -> Progress:
-    """The progress of something that is delivered at once."""
-    return progress(count)

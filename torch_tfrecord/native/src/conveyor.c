@@ -130,7 +130,8 @@ Stop convey(Lane *lane, const File *file, Run *run, Outlet *outlet) {
     if (!enter(lane, file, run)) return DOUBT;
     while (run->start < run->stop && outlet->picks.count) {
         bool passing = lane->number < run->start;
-        int64_t room = passing ? run->start - lane->number : least(run->stop - run->start, (int64_t)outlet->picks.count);
+        int64_t wanted = least(run->stop - run->start, (int64_t)outlet->picks.count);
+        int64_t room = passing ? run->start - lane->number : wanted;
         Split split = split_unread(lane, rows, (size_t)least(room, ROWS_AT_ONCE), !passing);
         Stop stop = split.status == FINE ? POURED : DOUBT;
         if (split.count && !passing) {

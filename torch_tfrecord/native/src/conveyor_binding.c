@@ -73,7 +73,8 @@ static Stop convey_runs(Conveyor *self, Run **next, const Run *end, unsigned tak
         Run *run = *next;
         if (!outlet->picks.count) break;
         if ((uint64_t)run->lane >= LANES || taken >> run->lane & 1 || (uint64_t)run->shard >= self->count) return DOUBT;
-        if (run->start < 0 || run->start > run->stop || run->piece_stop < run->stop || run->stop == INT64_MAX) return DOUBT;
+        if (run->start < 0 || run->start > run->stop || run->piece_stop < run->stop || run->stop == INT64_MAX)
+            return DOUBT;
         if (!self->shards[run->shard]) return NEW_SHARD;
         Stop stop = convey(&self->lanes[run->lane], &self->shards[run->shard]->file, run, outlet);
         if (stop != POURED || run->start < run->stop) return stop;
@@ -123,4 +124,5 @@ static PyMethodDef methods[] = {
 
 static PyType_Slot type_slots[] = {{Py_tp_new, create}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0, NULL}};
 
-PyType_Spec conveyor_spec = {"torch_tfrecord.native._core.Conveyor", sizeof(Conveyor), 0, Py_TPFLAGS_DEFAULT, type_slots};
+PyType_Spec conveyor_spec = {
+    "torch_tfrecord.native._core.Conveyor", sizeof(Conveyor), 0, Py_TPFLAGS_DEFAULT, type_slots};

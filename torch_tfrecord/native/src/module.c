@@ -132,7 +132,8 @@ static bool add_type(PyObject *module, PyType_Spec *spec) {
 PyMODINIT_FUNC PyInit__core(void) {
     crc32c_init();
     PyObject *module = PyModule_Create(&definition);
-    if (module && !(add_type(module, &slots_spec) && add_type(module, &parser_spec) && add_type(module, &conveyor_spec)))
-        Py_CLEAR(module);
+    PyType_Spec *specs[] = {&slots_spec, &parser_spec, &conveyor_spec, NULL};
+    for (PyType_Spec **spec = specs; module && *spec; spec++)
+        if (!add_type(module, *spec)) Py_CLEAR(module);
     return module;
 }

@@ -40,8 +40,9 @@ static PyObject *exchange(PyObject *self, PyObject *args) {
     for (size_t i = 0; fine && !rows && i < count; i++) fine = ((const uint64_t *)picks.buf)[i] < slots->count;
     if (require(fine, "the picks do not suit the slots or the tray") && spans_fit(&data, &table, sizeof(Row))) {
         Tray tray = {out.buf, (size_t)used, (size_t)out.len, out_table.buf};
+        Picks chosen = {picks.buf, count};
         ptrdiff_t done;
-        WITHOUT_GIL(out.len / 4, done = slots_exchange(slots, bytes_in(&data).at, rows, count, (Picks){picks.buf, count}, &tray));
+        WITHOUT_GIL(out.len / 4, done = slots_exchange(slots, bytes_in(&data).at, rows, count, chosen, &tray));
         result = done < 0 ? PyErr_NoMemory() : Py_BuildValue("nn", (Py_ssize_t)done, (Py_ssize_t)tray.used);
     }
     RELEASE(&data, &table, &picks, &out, &out_table);
