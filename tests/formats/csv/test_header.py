@@ -39,6 +39,7 @@ def test_a_header_is_told_from_data(tmp_path, header, body):
         "Rome,2021\nOslo,1999\nBern,2005\nNice,2010\n",
         "ann,1,\nbob,1,2\ncyd,3,4\n",
         "NA,1\n2,3\n",
+        "0,1,2\n3,4,5\n6,7,8\n",
         REVIEWS,
     ],
 )
@@ -55,6 +56,11 @@ def test_no_row_of_data_is_taken_for_a_header(tmp_path, title, body):
         "0,1\n0.1,0.99\n0.2,0.98\n0.3,0.96\n",
         "gene,0.5,1.0\nBRCA1,0.3,0.2\nTP53,0.1,0.9\n",
         "country,2020,2021\n",
+        ",0\n0,50.5\n1,49.5\n2,50.25\n",
+        "0\n50.5\n49.5\n50.25\n",
+        "0,1,2\n7,1,9\n0,4,2\n3,3,8\n",
+        "0,1,2\n7,1,9\n",
+        ",0,1\n0,120,200\n1,130,110\n2,250,101\n",
         "n/k,setosa\n4.9,setosa\n4.7,setosa\n",
     ],
 )
@@ -177,3 +183,18 @@ def test_a_file_with_other_columns_is_named(tmp_path, second, message):
 def test_a_file_with_no_rows_gives_none(tmp_path, content, arguments):
     dataset = tfr.CSVDataset(save(tmp_path, content), **arguments)
     assert (len(dataset), list(dataset)) == (0, [])
+
+
+@pytest.mark.parametrize("arguments", [{}, {"header": True}, {"features": {"x": "float32"}}])
+def test_a_header_that_leaves_out_rs_row_names(tmp_path, arguments):
+    path = save(tmp_path, '"x" "y"\n"1" 1.5 2\n"2" 2.5 3\n')
+    with pytest.raises(tfr.DataError, match='delimiter=" "'):
+        read(path, **arguments)
+    with pytest.raises(tfr.DataError, match=r'row names.*skip_rows=1 and names=\["row", "x", "y"\]'):
+        read(path, delimiter=" ", **arguments)
+    assert read(path, delimiter=" ", skip_rows=1, names=["row", "x", "y"])["x"] == [1.5, 2.5]
+
+
+@pytest.mark.parametrize("values", [[0], [0, 1], [0, 1, 2, 3], [0, 0.5, 1]])
+def test_one_column_that_counts_from_zero_is_data(tmp_path, values):
+    assert read(save(tmp_path, "\n".join(map(str, values)))) == {"column_0": values}

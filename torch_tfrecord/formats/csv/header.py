@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from torch_tfrecord.errors import quote
 from torch_tfrecord.formats.csv.cells import USUAL_MISSING
 from torch_tfrecord.formats.csv.sniffing import Row, Top
 from torch_tfrecord.formats.csv.spelling import is_nearly_number, number
@@ -58,6 +60,9 @@ def find_header(top: Top, header: bool | None, expected: Expectation) -> tuple[R
     row = top.rows[place]
     if not is_header:
         return None, row.start if place else top.start
+    if fix := _row_names_fix(top, place):
+        cause = f"has {len(row.cells)} fields, and the rows below have {top.width}."
+        raise top.error(row, f"{cause}{fix} Otherwise quote values that hold the delimiter, or check delimiter=.")
     if header is None:
         _refuse_second_header(top, place + 1, expected)
     return row, row.stop
@@ -85,20 +90,46 @@ def _below_title(top: Top, header: bool | None, expected: Expectation) -> int:
         return place
     fix = f"If it is a title, pass skip_rows={top.line(rows[place]) - 1}."
     if len(first.cells) != top.width and (len(first.cells) == 1 or not _has_numbers(first)):
-        cause = f"has {len(first.cells)} fields, and the rows below have {top.width}."
+        cause = f"has {len(first.cells)} fields, and the rows below have {top.width}.{_row_names_fix(top, 0)}"
         raise top.error(first, f'{cause} {fix} Otherwise check delimiter=, which is ";" with decimal commas.')
     if header is None and first.filled == 1 and top.width > 2 and _verdict(top, 0, expected):
         raise top.error(first, f"names only one of {top.width} columns. {fix} Otherwise pass header=True.")
     return 0
 
 
+def _row_names_fix(top: Top, place: int) -> str:
+    """What to do if a row is one field short of all those below it, as the header of R's `write.table` is."""
+    row, below = top.rows[place], top.rows[place + 1 :]
+    if len(below) < 2 or not all(len(other.cells) == len(row.cells) + 1 and other.cells[-1] for other in below):
+        return ""
+    names = ", ".join(map(quote, ["row", *row.cells[:8]])) + ", ..." * (len(row.cells) > 8)
+    return f" If they start with row names, as R writes them, pass skip_rows={top.line(row)} and names=[{names}]."
+
+
 def _decide(top: Top, place: int, expected: Expectation) -> bool:
     row, verdict = top.rows[place], _verdict(top, place, expected)
     if not set(map(fold, expected.names)).isdisjoint(map(fold, row.cells)) and not _has_numbers(row):
         verdict = verdict or None  # a header with a misspelt name, or data that happens to hold a name
-    if verdict is None:
+    if verdict is None or (not verdict and _may_number_columns(top, place)):
         raise top.error(row, f"may or may not be a header. {_ASK.format(line=top.line(row))}")
     return verdict
+
+
+def _may_number_columns(top: Top, place: int) -> bool:
+    """Whether a row is the 0, 1, 2 that pandas writes for unnamed columns, and the rows below do not carry it on."""
+    first, *below = (row.cells for row in top.rows[place:])
+    labels = first if first[0] else first[1:]
+    if not below or labels != [str(field) for field in range(len(labels))] or not labels:
+        return False
+    if len(below) == 1 and below[0][0] not in ("1", str(len(first))):
+        return True  # any two rows are evenly spaced
+    return not all(_steps_evenly(column) for column in zip(first, *below, strict=False))
+
+
+def _steps_evenly(column: Sequence[str]) -> bool:
+    values = [value for value in map(number, column) if value is not None]
+    steps = [right - left for left, right in itertools.pairwise(values)]
+    return len(values) == len(column) and all(math.isclose(step, steps[0]) for step in steps)
 
 
 def _refuse_second_header(top: Top, place: int, expected: Expectation) -> None:

@@ -137,6 +137,7 @@ def read_top(shard: Shard, opener: Opener, delimiter: str | None, skip_rows: int
         size = min(8 * size, start + 2 * limit + 1)
     if not top.rows and data[start:].strip(b" \t\r\n" + top.delimiter.encode()):
         cause = f"the first row is over max_record_bytes={limit} or {MAX_COLUMNS} fields, or {BAD_QUOTE}"
+        cause += ' If spaces separate the columns, pass delimiter=" ".' * (b'" "' in data[start : start + 2**10])
         line = count_lines(data[: len(data) - len(data[start:].lstrip())]) + 1
         raise CorruptRecordError(f"line {line}: {cause}", path=shard.path, record=0, offset=start)
     return top
