@@ -94,7 +94,7 @@ class CSVDataset(RecordDataset):
         delimiter: str | None = None,
         decimal: str | None = None,
         skip_rows: int = 0,
-        na_values: str | Sequence[str] | None = None,
+        na_values: str | float | Sequence[str | float] | None = None,
         encoding: str = "utf-8",
         **options: Unpack[OptionArguments],
     ) -> None:

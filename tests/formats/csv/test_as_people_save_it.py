@@ -214,3 +214,24 @@ def test_control_characters_in_a_message_are_escaped(tmp_path):
     with pytest.raises(tfr.FeatureError) as error:
         read(save(tmp_path, "a,b\n1,1\n\x1b[2J,1\n"), {"a": "int64"})
     assert str(error.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("listed", "missing", "other", "dtype"),
+    [
+        (-999, "-999.0", "-998", "float32"),
+        (-999, "-9.99e2", "-998", "int64"),
+        (-999.0, "-999", "999", "int64"),
+        (-99.5, "-99,50", "99", "float64"),
+        (1e50, "1E50", "1", "float32"),
+        (2**63 - 1, f"+{2**63 - 1}", str(2**63 - 2), "int64"),
+    ],
+)
+def test_numbers_in_na_values_match_by_value(tmp_path, listed, missing, other, dtype):
+    path, features = save(tmp_path, f"a;b\n{missing};1\n{other};2\n"), {"a": tfr.Fixed(dtype, default=7)}
+    assert read(path, features, na_values=[listed]) == {"a": [7, int(other)]}
+
+
+def test_na_values_for_each_column_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="na_values must be a list"):
+        read(save(tmp_path, CLEAN), na_values={"count": [3]})

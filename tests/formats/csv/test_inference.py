@@ -21,7 +21,9 @@ from tests.formats.csv.reading import dtypes, read, save
         ("9007199254740993 NA", "str"),
         ("99999999999999999999 1", "str"),
         ("true False", "bool"),
-        ("true NA", "str"),
+        ("true NA", "float32"),
+        ("1.5 1e50 inf", "float64"),
+        pytest.param("1.5 " + "9" * 400, "str", id="beyond float64"),
         ("cat 1 dog", "str"),
         ("2 3 4 5more " * 10, "str"),
         ("2024-01-02 2024-01-03", "str"),
@@ -69,3 +71,19 @@ def test_failed_formulas_do_not_turn_numbers_into_text_however_many(tmp_path, fa
     path = save(tmp_path, "a,b\n1.5,1\n2.5,1\n" + "#DIV/0!,1\n" * failures)
     with pytest.raises(tfr.FeatureError, match=r'line 4, column 1 .*"#DIV/0!".*na_values='):
         tfr.CSVDataset(path, header=True)
+
+
+def test_truth_values_with_gaps_are_ones_zeros_and_nan(tmp_path):
+    assert repr(read(save(tmp_path, "x,y\n1,TRUE\n2,NA\n3,FALSE\n"))["y"]) == "[1.0, nan, 0.0]"
+
+
+@pytest.mark.parametrize(
+    ("cell", "features", "spec"),
+    [("-1e50", {"x": "float32"}, "float64"), ("1e400", {"x": "float64"}, "str"), ("1e400", None, "str")],
+)
+def test_a_number_that_overflows_is_an_error(tmp_path, cell, features, spec):
+    path = save(tmp_path, f"x,y\n-inf,1\n{cell},2\n")
+    with pytest.raises(tfr.FeatureError, match=f'line 3, .*{cell}.*does not fit. Declare it as "{spec}"'):
+        read(path, features)
+    with pytest.warns(UserWarning, match="line 3"):
+        assert read(path, features, on_error="skip")["x"] == [-math.inf]

@@ -39,9 +39,12 @@ def decode_csv(tf, line, defaults):
         (INT, [" 1", "1\t", "+1", "-0", "007", '"1"', " ", "", "0x10", "1_0", "- 1", "True", "\u0661", "7.4"]),
         (INT, ["2147483647", "2147483648", "-2147483648", "-2147483649"]),
         (np.array([], np.int64), [str(2**63 - 1), str(2**63), str(-(2**63)), str(-(2**63) - 1), str(2**64 + 1)]),
-        (FLOAT, [" 1 ", "+1", ".5", "5.", "1E3", "nan", "NaN", "-nan", "inf", "+INF", "-Infinity", "1e39", "1e-50"]),
+        (
+            FLOAT,
+            [" 1 ", "+1", ".5", "5.", "1E3", "nan", "NaN", "-nan", "inf", "+INF", "-Infinity", "3.4028235e38", "1e-50"],
+        ),
         (FLOAT, ["1.00000005960464477539062500001", "0." + "123" * 9, " ", "1e", "1d3", "1f", "1_0", "NA", "null"]),
-        (DOUBLE, ["0.1", "1e400", "4.9e-324", "2.2250738585072011e-308", "9007199254740993"]),
+        (DOUBLE, ["0.1", "1e308", "4.9e-324", "2.2250738585072011e-308", "9007199254740993"]),
         ([7], ["", '""', "3"]),
         ([0.5], ["", '""', "3"]),
         ([b"none"], ["", '""', "a", '"a,b"', '"a""b"', '"a\r\nb"', '" a "', "a\\", "#a", "a\0b", '"a"b', '"a', "a,b"]),
@@ -67,6 +70,9 @@ def test_cells_parse_as_in_decode_csv(tf, tmp_path, default, cells):
         ('5" disk,1', [b""], b'5" disk'),
         (' "a" ,1', [b""], b"a"),
         ("0x10,1", [0.0], None),
+        ("1e39,1", [0.0], None),
+        ("1e400,1", DOUBLE, None),
+        ("TRUE,1", [0.0], 1),
         ("nan(1),1", [0.0], None),
     ],
 )
@@ -165,7 +171,7 @@ def test_floats_are_rounded_once_and_correctly(tmp_path):
 @given(st.text("0123456789+-.eE", min_size=2, max_size=7).filter(lambda text: text != "--" and text.count(".") < 2))
 def test_a_cell_is_a_float_exactly_when_python_says_so(tmp_path, text):
     try:
-        expected = [[1], [float(text)]]
+        expected = [[1], [float(text)]] if math.isfinite(float(text)) else "error"
     except ValueError:
         expected = "error"
     assert ours(tmp_path, f"1,{text}", [[0], DOUBLE]) == expected

@@ -57,7 +57,7 @@ def generate(rng):
 
     data = "\n".join(row() for _ in range(rng.choice((1, 1, 3)))).encode()
     data = mutate(rng, data, b'",; \t.eE+-09\0\xff') if rng.random() < 0.3 else data
-    missing = rng.choice((b"", b"?\0", b"?\0-0\0")), rng.choice((b"", b"NA\0nan\0"))
+    missing = rng.choice((b"", b"?\0", b"?\0-0\0", b"1.0\0inf\x009007199254740993\0")), rng.choice((b"", b"NA\0nan\0"))
     return data, slack(rng), types, ord(delimiter), ord(decimal), *missing
 
 

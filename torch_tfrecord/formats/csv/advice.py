@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch_tfrecord.dtypes import INTEGERS
 from torch_tfrecord.errors import quote
 from torch_tfrecord.formats.csv.cells import Dialect, is_utf8
@@ -9,6 +11,8 @@ from torch_tfrecord.formats.csv.decoder import BadCell
 from torch_tfrecord.formats.csv.header import fold
 from torch_tfrecord.formats.csv.spelling import is_nearly_number, number, reads_two_ways, respell
 from torch_tfrecord.formats.text import ENCODING_FIX
+
+_FLOAT32_MAX = (2 - 2**-23) * 2**127
 
 
 def describe(bad: BadCell, cell: str, name: str, dialect: Dialect, inferred: bool, is_first_row: bool) -> str:
@@ -31,6 +35,9 @@ def _fix(bad: BadCell, cell: str, name: str, dialect: Dialect, is_first_row: boo
         mark, other = (",", ".") if "," in cell else (".", ",")
         fix = f'Pass decimal="{mark}" if its "{mark}" marks decimals, or decimal="{other}" if it marks thousands.'
         return fix, '"float32"'
+    if (size := abs(number(cell) or 0)) > _FLOAT32_MAX and respell(cell, dialect, False, True):
+        spec = '"str"' if math.isinf(size) or cell.lstrip("+-").isdigit() else '"float64"'
+        return f"It does not fit. Declare it as {spec}, or add it to na_values=.", spec
     if bad.dtype in INTEGERS and respell(cell, dialect, False, True):
         spec = '"str"' if cell.lstrip("+-").isdigit() else '"float32"'
         return f"Declare it as {spec}.", spec

@@ -31,7 +31,9 @@ class Tally:
 
     def add(self, values: Array, states: Array) -> None:
         self.states += np.bincount(states, minlength=len(self.states))
-        self.largest = max(self.largest, float(np.abs(values[np.isfinite(values)]).max(initial=0)))
+        self.largest = max(
+            self.largest, float(np.abs(values[np.isfinite(values) | (states == codes.CELL_HUGE)]).max(initial=0))
+        )
 
     def wants_words(self) -> bool:
         return len(self.words) < 50
@@ -47,10 +49,10 @@ class Tally:
 
     def feature(self) -> Fixed:
         real, missing, text, _, whole, huge, bools = self.states.tolist()
-        if text or (huge and not real) or (bools and (real or whole)):
+        if text or (huge and not real) or math.isinf(self.largest) or (bools and (real or whole)):
             return Fixed("str", default="")
         if bools:
-            return Fixed("str", default="") if missing else Fixed("bool")
+            return Fixed("float32", default=math.nan) if missing else Fixed("bool")
         if whole and not (real or missing):
             return Fixed("int64")
         if not real and self.largest >= 2**53:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,6 +42,8 @@ class CsvOptions:
         if self.names is not None and (isinstance(self.names, str) or len(set(self.names)) < len(self.names)):
             raise ValueError(f"names must be a list of distinct names, not {self.names!r}.")
         require_int("skip_rows", self.skip_rows, 0)
+        if isinstance(self.na_values, Mapping):
+            raise ValueError("na_values must be a list, which holds for every column, not a dict.")
         values = [self.na_values] if isinstance(self.na_values, str | int | float) else self.na_values or ()
         self.na_values = tuple(sorted(str(value).strip() for value in values))
 
@@ -92,13 +94,19 @@ def find_table(top: Top, options: CsvOptions, features: Features, header: bool |
     own = tuple(cell.strip() or f"column_{field}" for field, cell in enumerate(cells))
     return Table(
         start,
-        Dialect(top.delimiter, *decimal, options.na_values),
+        Dialect(top.delimiter, *decimal, _missing_spellings(options.na_values, decimal[0])),
         own if options.names is None else tuple(options.names),
         own if row else (),
         bool(row or options.names),
         bool(top.rows),
         find_footer(top, start, len(cells)),
     )
+
+
+def _missing_spellings(na_values: tuple[str, ...], decimal: str) -> tuple[str, ...]:
+    """Python's floats have a point, whatever the file's decimal mark."""
+    floats = [text for text in na_values if str(number(text)) == text]
+    return tuple(dict.fromkeys([*na_values, *(text.replace(".", decimal) for text in floats)]))
 
 
 def _used_width(cells: list[str]) -> int:

@@ -76,6 +76,7 @@ def parse_csv(
 ) -> list[bytearray]:
     view, blanks = memoryview(data), _grammar(delimiter).blanks
     missing, usually_missing = {b"", *always.split(b"\0")[:-1]}, set(usual.split(b"\0")[:-1])
+    numbers = [text for text in missing if _spelled(text, decimal)]
     states = np.zeros((len(types), len(table)), np.uint8)
     widths = {codes.AS_NOTHING: 0, codes.AS_TEXT: 2}
     columns = [np.zeros((len(table), widths.get(kind, 1)), _DTYPES.get(kind, np.int64)) for kind in types]
@@ -96,6 +97,8 @@ def parse_csv(
             elif kind == codes.AS_TEXT:
                 columns[i][row] = field.start(1 if quoted else 3), len(text)
                 states[i, row] = codes.CELL_ESCAPED if quoted and b'"' in text else codes.CELL_FINE
+            elif any(_is_same_number(text, listed, decimal) for listed in numbers):
+                states[i, row] = codes.CELL_MISSING
             else:
                 state, columns[i][row] = _number(text, kind, decimal)
                 states[i, row] = codes.CELL_MISSING if state == codes.CELL_BAD and text in usually_missing else state
@@ -115,13 +118,29 @@ def _number(text: bytes, kind: int, decimal: int) -> tuple[int, float]:
     if kind in (codes.AS_INT64, codes.AS_BOOL):
         whole = _int64(text)
         return (codes.CELL_BAD, 0) if whole is None else (codes.CELL_FINE, whole)
-    real = rb"[+-]?(\d++(\x%02x\d*+)?|\x%02x\d++)([eE][+-]?\d++)?" % (decimal, decimal)
-    if not (re.fullmatch(real, text) or _WORD.fullmatch(text)):
-        return (codes.CELL_BOOL if kind == codes.AS_PROBE and is_bool else codes.CELL_BAD), 0
-    spelled = text.replace(bytes([decimal]), b".").decode()
+    if is_bool:
+        return (codes.CELL_BOOL, 0) if kind == codes.AS_PROBE else (codes.CELL_FINE, text.lower() == b"true")
+    if _WORD.fullmatch(text):
+        return codes.CELL_FINE, float(text)
+    if not (spelled := _spelled(text, decimal)):
+        return codes.CELL_BAD, 0
     if kind == codes.AS_PROBE and _WHOLE.fullmatch(text):
         return (codes.CELL_HUGE if _int64(text) is None else codes.CELL_WHOLE), float(spelled)
-    return codes.CELL_FINE, _float32(spelled) if kind == codes.AS_FLOAT32 else float(spelled)
+    value = _float32(spelled) if kind == codes.AS_FLOAT32 else float(spelled)
+    return (codes.CELL_BAD, 0) if math.isinf(value) else (codes.CELL_FINE, value)
+
+
+def _spelled(text: bytes, decimal: int) -> str | None:
+    """A number in digits, as `float` takes it."""
+    real = rb"[+-]?(\d++(\x%02x\d*+)?|\x%02x\d++)([eE][+-]?\d++)?" % (decimal, decimal)
+    return text.replace(bytes([decimal]), b".").decode() if re.fullmatch(real, text) else None
+
+
+def _is_same_number(text: bytes, listed: bytes, decimal: int) -> bool:
+    if None not in (wholes := (_int64(text), _int64(listed))):
+        return wholes[0] == wholes[1]
+    value, other = (float(_spelled(one, decimal) or "nan") for one in (text, listed))
+    return math.isfinite(value) and value == other
 
 
 def _float32(text: str) -> float:

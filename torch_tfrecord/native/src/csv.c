@@ -14,6 +14,19 @@ static bool is_listed(Bytes text, Bytes list) {
     return false;
 }
 
+/* Whether the cell is a finite number that equals a listed one. Doubles cannot tell large integers apart. */
+static bool equals_listed(Bytes text, Bytes list, uint8_t decimal) {
+    double value, listed;
+    int64_t whole, listed_whole;
+    if (!parse_float(text, decimal, false, &value) || !isfinite(value)) return false;
+    for (const uint8_t *end; (end = memchr(list.at, 0, size_of(list))); list.at = end + 1) {
+        Bytes entry = {list.at, end};
+        if (!parse_float(entry, decimal, false, &listed) || listed != value) continue;
+        if (!parse_int64(text, &whole) || !parse_int64(entry, &listed_whole) || whole == listed_whole) return true;
+    }
+    return false;
+}
+
 static bool is_digits(Bytes text) {
     if (*text.at == '+' || *text.at == '-') text.at++;
     while (text.at < text.end && *text.at >= '0' && *text.at <= '9') text.at++;
@@ -31,8 +44,15 @@ static inline CellState parse_number(Bytes text, CellType type, uint8_t decimal,
         memcpy(out, &whole, 8);
         return CELL_FINE;
     }
-    if (!parse_float(text, decimal, type == AS_FLOAT32, &real))
-        return type == AS_PROBE && (is_word(text, "true") || is_word(text, "false")) ? CELL_BOOL : CELL_BAD;
+    if (!parse_float(text, decimal, type == AS_FLOAT32, &real)) {
+        real = is_word(text, "true");
+        if (!real && !is_word(text, "false")) return CELL_BAD;
+        if (type == AS_PROBE) return CELL_BOOL;
+    }
+    /* An infinity that is not spelled out is an overflow. */
+    if (isinf(real) && (text.end[-1] | 0x20) != 'f' && (text.end[-1] | 0x20) != 'y' &&
+        !(type == AS_PROBE && is_digits(text)))
+        return CELL_BAD;
     if (type == AS_FLOAT32) {
         float single = (float)real;
         memcpy(out, &single, 4);
@@ -43,8 +63,8 @@ static inline CellState parse_number(Bytes text, CellType type, uint8_t decimal,
     return CELL_FINE;
 }
 
-static inline CellState parse_cell(const Dialect *dialect, Bytes text, bool quoted, CellType type, Bytes data,
-                                   uint8_t *out) {
+static inline CellState parse_cell(const Dialect *dialect, Bytes text, bool quoted, CellType type, bool plain,
+                                   Bytes data, uint8_t *out) {
     if (quoted && type != AS_TEXT) text = trimmed(text, 0);
     if (text.at == text.end || (size_of(dialect->always) && is_listed(text, dialect->always))) return CELL_MISSING;
     if (type == AS_TEXT) {
@@ -52,6 +72,7 @@ static inline CellState parse_cell(const Dialect *dialect, Bytes text, bool quot
         memcpy(out, &span, sizeof span);
         return quoted && memchr(text.at, '"', size_of(text)) ? CELL_ESCAPED : CELL_FINE;
     }
+    if (!plain && equals_listed(text, dialect->always, dialect->decimal)) return CELL_MISSING;
     CellState state = parse_number(text, type, dialect->decimal, out);
     return state == CELL_BAD && is_listed(text, dialect->usual) ? CELL_MISSING : state;
 }
@@ -136,7 +157,7 @@ RowOutcome parse_rows(const Dialect *dialect, Bytes data, const Row *rows, size_
             if (field >= width) {
                 too_many |= text.at < text.end;
             } else if (type != AS_NOTHING) {
-                states[field * count + row] = (uint8_t)parse_cell(dialect, text, quoted, type, data, out);
+                states[field * count + row] = (uint8_t)parse_cell(dialect, text, quoted, type, plain, data, out);
             }
             field++;
             if (rest.at == rest.end) break;
