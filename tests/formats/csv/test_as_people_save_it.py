@@ -235,3 +235,10 @@ def test_numbers_in_na_values_match_by_value(tmp_path, listed, missing, other, d
 def test_na_values_for_each_column_are_refused(tmp_path):
     with pytest.raises(ValueError, match="na_values must be a list"):
         read(save(tmp_path, CLEAN), na_values={"count": [3]})
+
+
+def test_only_a_bare_row_between_data_rows_warns(tmp_path, recwarn):
+    assert len(read(save(tmp_path, 'a,b\n1,"x\n,\ny"\n3,z\n,\n'))["a"]) == 2
+    assert not recwarn
+    with pytest.warns(UserWarning, match="line 3 .*only delimiters"):
+        assert read(save(tmp_path, "a,b\n1,1\n,\n3,3\n"))["a"] == [1, 3]

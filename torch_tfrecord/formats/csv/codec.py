@@ -18,6 +18,7 @@ from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.csv.advice import describe
 from torch_tfrecord.formats.csv.cells import RowFramer, unescaped
 from torch_tfrecord.formats.csv.decoder import BadCell, Layout, RowDecoder, parse
+from torch_tfrecord.formats.csv.footer import warn_of_bare_row
 from torch_tfrecord.formats.csv.header import fold
 from torch_tfrecord.formats.csv.inference import Tally, from_record_default
 from torch_tfrecord.formats.csv.layouts import CsvOptions, Table, column_names, find_table, match_columns, renamed_like
@@ -58,6 +59,7 @@ class CsvCodec(Codec):
         # Spreadsheets save empty rows as bare delimiters. They are data only to someone who gave all defaults.
         specs: list[Any] = list(self.features.values())
         self._keep_bare = bool(specs) and all(getattr(spec, "default", None) is not None for spec in specs)
+        self._warned_of_bare = False
 
         first = next((shard for shard in shards if self._table(shard).has_rows), None)
         if first is None:
@@ -85,6 +87,8 @@ class CsvCodec(Codec):
                 header = False
             top = read_top(shard, self.opener, options.delimiter, options.skip_rows, self._limit, header is False)
             table = find_table(top, options, self.features, header, names)
+            if not (self._keep_bare or self._warned_of_bare):
+                self._warned_of_bare = warn_of_bare_row(top, table.start, table.footer)
             self._tables[shard.number] = renamed_like(table, first) if first and options.names else table
         return self._tables[shard.number]
 

@@ -1,14 +1,21 @@
-"""Finding the lines below a table that are not data: notes, and a row of totals."""
+"""Finding the lines that are not data: notes and totals below a table, and empty rows in it."""
 
 from __future__ import annotations
 
+import bisect
 import math
 import re
 import warnings
+from contextlib import suppress
+
+import numpy as np
 
 from torch_tfrecord.errors import printable, quote
-from torch_tfrecord.formats.csv.sniffing import Row, Top
+from torch_tfrecord.formats.csv.cells import RowFramer
+from torch_tfrecord.formats.csv.sniffing import Row, Top, count_lines
 from torch_tfrecord.formats.csv.spelling import number
+from torch_tfrecord.records import LENGTH, START, new_table
+from torch_tfrecord.storage.framer import Damage
 
 _TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 _LAST_LINES = 10
@@ -32,6 +39,26 @@ def find_footer(top: Top, start: int, width: int) -> frozenset[bytes]:
         return frozenset()
     _warn(top, rows[end], "starts a footer of totals or notes, which is not read as data.")
     return footer
+
+
+def warn_of_bare_row(top: Top, start: int, footer: frozenset[bytes]) -> bool:
+    """Warn if a row of bare delimiters lies between data rows in the file's head. Returns whether one does."""
+    data, mark = top.data[start:], re.escape(top.delimiter.encode())
+    found = [match.span(1) for match in re.finditer(rb"[\r\n]( *+%b[ %b]*+)(?=[\r\n])" % (mark, mark), data)]
+    if not found:
+        return False
+    count, table = 0, new_table(count_lines(data) + 1)
+    with suppress(Damage):  # reading will report it
+        framer = RowFramer(0, top.delimiter, top.limit, footer=footer)
+        count, _ = framer.split(np.frombuffer(data, np.uint8), table, top.is_whole, False)
+    starts = table[:count, START].tolist()
+    for first, stop in found:
+        below = bisect.bisect(starts, first)
+        if 0 < below < count and starts[below - 1] + table[below - 1, LENGTH] <= first:
+            cause = "holds only delimiters. Such rows are left out, unless features= gives each feature a default."
+            _warn(top, Row(start + first, start + stop, []), cause)
+            return True
+    return False
 
 
 def _may_have_footer(top: Top, start: int) -> bool:
