@@ -6,7 +6,8 @@ import torch
 
 import torch_tfrecord as tfr
 from torch_tfrecord import Fixed, Image, Raw, Sequence, Stack, VarLen
-from torch_tfrecord.features import as_features, from_json, to_json
+from torch_tfrecord.cli.snippet import features_code
+from torch_tfrecord.features import Deflated, Depth, as_features, from_json, to_json
 
 SPECS = [
     Fixed("float32", (2, 2), np.eye(2)),
@@ -63,3 +64,9 @@ def test_a_dtype_is_short_for_fixed(dtype):
 def test_a_wrong_spec_is_refused_where_it_is_written(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_printed_features_can_be_pasted():
+    public, scope = {repr(spec): spec for spec in SPECS}, {"tfr": tfr}
+    exec(features_code(public | {"a": Deflated("uint8"), "b": VarLen(Depth())}), scope)
+    assert scope["features"] == public

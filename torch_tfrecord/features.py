@@ -213,8 +213,7 @@ def as_code(spec: Feature, prefix: str = "tfr.") -> str:
             arguments.append(spelled)
         else:
             arguments.append(f"{field.name}={spelled}")
-    module = "features." if prefix and isinstance(spec, Shaped | Deflated | Depth) else ""
-    return f"{prefix}{module}{type(spec).__name__}({', '.join(arguments)})"
+    return f"{prefix}{type(spec).__name__}({', '.join(arguments)})"
 
 
 def default_values(default: Any, dtype: str, shape: tuple[int, ...]) -> Array:
@@ -240,7 +239,7 @@ def padding(features: Features) -> dict[str, Pad | None]:
         axes = isinstance(spec, Sequence) + isinstance(inner, VarLen)
         return Pad(getattr(inner, "pad", 0), axes, *_item(inner)) if axes else None
 
-    return {name: pad(spec) for name, spec in features.items()}
+    return {name: pad(spec) for name, spec in features.items() if not isinstance(spec, Fixed | Stack)}
 
 
 def shape_varies(spec: Raw) -> bool:
@@ -261,7 +260,8 @@ def _item(spec: Fixed | VarLen | Raw | Image) -> tuple[str, tuple[int, ...] | No
 def to_json(spec: Feature) -> dict[str, Any]:
     if isinstance(spec, Deflated | Depth):
         raise ValueError(f"{spec!r} only reads TFDS's files. To write the feature, declare it as Raw.")
-    fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    values = vars(spec)
+    fields = {one.name: values[one.name] for one in dataclasses.fields(spec) if values[one.name] != one.default}
     return {"type": type(spec).__name__} | {key: _field_to_json(value) for key, value in fields.items()}
 
 
@@ -296,6 +296,8 @@ def _field_from_json(value: Any) -> Any:
 def _as_feature(spec: Any) -> Feature:
     if isinstance(spec, type) and issubclass(spec, Feature):
         raise ValueError(f"{spec.__name__} is a class. Call it: {spec.__name__}(...).")
+    if type(spec).__name__ in ("FixedLenFeature", "VarLenFeature", "FixedLenSequenceFeature"):
+        raise ValueError("TensorFlow's specs are not taken. Use tfr.Fixed(dtype, shape), tfr.VarLen or tfr.Sequence.")
     return spec if isinstance(spec, Feature) else Fixed(spec)
 
 

@@ -201,3 +201,20 @@ def test_a_pickled_sample_carries_only_itself(tmp_path, wrap):
     )
     sample["a"] = wrap(sample["a"])
     assert len(pickle.dumps(sample)) < 3000
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool])
+def test_a_pad_that_the_new_dtype_cannot_hold_is_an_error(path, dtype):
+    with pytest.raises(ValueError, match=r'"tokens" cannot be padded.*-1 does not fit'):
+        list(batches(path, 48, transform=lambda sample: {"tokens": sample["tokens"].to(dtype)}))
+
+
+def test_text_that_is_tokenised_in_place_is_padded(tmp_path):
+    path = write(tmp_path / "data", [{"text": [b"ab"]}, {"text": [b"c"]}])
+    batch = one_batch(path, transform=lambda sample: {"text": torch.tensor(list(sample["text"]))})
+    assert plain(batch) == {"text": [[97, 98], [99, 0]], "text_length": [2, 1]}
+
+
+def test_ragged_tuples_point_to_dicts():
+    with pytest.raises(RuntimeError, match="return a dict"):
+        tfr.collate([(torch.ones(1), 0), (torch.ones(2), 1)])

@@ -105,3 +105,19 @@ def test_a_state_taken_at_damage_loads_after_the_folder_has_moved(tmp_path):
             second = reader("new")
             second.load_state_dict(state)
             assert ids(second) == ids(batches[done:])
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda files: tfr.TFRecordDataset(files, shuffle=True), "pass min_after_dequeue="),
+        (lambda files: tfr.CSVDataset(files, sep=","), "delimiter"),
+        (lambda files: tfr.TFRecordDataset(files)[0], "indexed"),
+        (lambda files: tfr.TFRecordDataset(None), "files must"),
+        (lambda files: tfr.TFRecordDataset(files, shuffle_files="no"), "True or False"),
+        (lambda files: tfr.TFRecordDataset(files, {"a": type("FixedLenFeature", (), {})()}), "tfr.Fixed"),
+    ],
+)
+def test_a_slip_names_the_fix(files, slip, message):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        slip(files)

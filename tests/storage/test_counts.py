@@ -318,3 +318,18 @@ def test_a_scan_shows_a_progress_bar_on_a_terminal_only(tmp_path, monkeypatch, t
     (tmp_path / "a").write_bytes(frames(RECORDS))
     opened(tmp_path)
     assert "Counting records: 100%" in screen.getvalue() if terminal else not screen.getvalue()
+
+
+@pytest.mark.parametrize("change", [{"new": 1}, {"type": "New"}])
+def test_unknown_features_leave_the_counts(tmp_path, change):
+    paths = tfr.write_shards(tmp_path / "a", [{"x": 1}] * 3)
+    edit(tmp_path / "a.index.json", lambda stored: stored["features"]["x"].update(change))
+    with pytest.warns(UserWarning, match="Upgrade"):
+        assert len(tfr.TFRecordDataset(paths, scan=False)) == 3
+
+
+def test_an_ignored_index_says_that_its_features_go_too(tmp_path):
+    (path,) = tfr.write_shards(tmp_path / "a", [{"x": 1}] * 9)
+    os.truncate(path, os.path.getsize(path) - 5)
+    with pytest.warns(UserWarning, match="index is ignored.*features are not used"):
+        tfr.TFRecordDataset(path, on_error="skip")

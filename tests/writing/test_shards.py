@@ -197,3 +197,9 @@ def test_wrong_arguments_are_refused_before_anything_is_written(tmp_path, prefix
     with pytest.raises(ValueError, match="must"):
         tfr.write_shards(f"{tmp_path}/{prefix}", numbered(1), **options)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("mode", ["P", "CMYK"])
+def test_an_image_that_would_lose_its_colours_is_refused(tmp_path, mode):
+    with pytest.raises(tfr.FeatureError, match=f"mode {mode} .*convert"):
+        tfr.write_shards(tmp_path / "a", [{"image": PIL.Image.new(mode, (2, 2))}])

@@ -19,7 +19,15 @@ from torch_tfrecord.features import Features
 from torch_tfrecord.formats.example import ExampleDecoder
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec
 from torch_tfrecord.records import OFFSET, Records
-from torch_tfrecord.storage.index import BadIndex, Index, Listing, dump_index, is_plausible, listing_of
+from torch_tfrecord.storage.index import (
+    UNKNOWN_FEATURES,
+    BadIndex,
+    Index,
+    Listing,
+    dump_index,
+    is_plausible,
+    listing_of,
+)
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, find_shards
 from torch_tfrecord.storage.scan import read_in_parallel
 from torch_tfrecord.storage.shard import Shard, SparseOffsets
@@ -111,6 +119,8 @@ def _beside(shards: list[Shard]) -> _Targets:
             if old is None:
                 raise DataError(f"this file is in the way, and is not one of our indexes. {_ELSEWHERE}", path=path)
             old = old if isinstance(old, Index) else Index([])
+            if old.unknown_features:
+                raise DataError(f"{UNKNOWN_FEATURES}, or delete the index.", path=path)
             targets[path] = Index([one for one in old.listings if one.name in others], old.features), own
         for name in sorted(stored.keys() - assigned.keys()):
             if isinstance(stored[name], BadIndex):

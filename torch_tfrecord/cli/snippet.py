@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import re
-
 from torch_tfrecord.errors import quote
-from torch_tfrecord.features import Feature, Features, Fixed, Shaped
-
-# Strings come first, so that nothing inside one is taken for a class.
-_STRING_OR_CLASS = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\b([A-Z]\w+\()""")
+from torch_tfrecord.features import Deflated, Depth, Feature, Features, Fixed, Shaped, as_code
 
 
 def features_code(features: Features) -> str:
@@ -20,5 +15,6 @@ def _entry(name: str, spec: Feature) -> str:
         return f"# {quote(name)} has a shape of its own in each record, which only features=None restores."
     if isinstance(spec, Fixed) and spec == Fixed(spec.dtype):
         return f"{quote(name)}: {quote(spec.dtype)},"
-    code = _STRING_OR_CLASS.sub(lambda match: f"tfr.{match[1]}" if match[1] else match[0], repr(spec))
-    return f"{quote(name)}: {code},"
+    if any(isinstance(part, Deflated | Depth) for part in (spec, *vars(spec).values())):
+        return f"# {quote(name)} has an encoding of TFDS's, which only features=None decodes."
+    return f"{quote(name)}: {as_code(spec)},"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from typing import Any, Self, Unpack
 
 from torch.utils.data import Dataset, IterableDataset
@@ -48,8 +49,10 @@ class RecordDataset(IterableDataset[Any]):
 
     def _check(self, options: OptionArguments) -> Options:
         for name in sorted(options.keys() - OptionArguments.__optional_keys__):
-            known = ", ".join(OptionArguments.__annotations__)
-            raise TypeError(f"{type(self).__name__} has no argument {name!r}. Its options are: {known}.")
+            ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith(f"{__package__}."))
+            known = ", ".join([*list(inspect.signature(ours).parameters)[:-1], *OptionArguments.__annotations__])
+            fix = " To shuffle, pass min_after_dequeue=." * name.startswith("shuffle")
+            raise TypeError(f"{type(self).__name__} has no argument {name!r}.{fix} Its options are: {known}.")
         return Options(**options)
 
     @staticmethod
@@ -79,6 +82,9 @@ class RecordDataset(IterableDataset[Any]):
 
     def __iter__(self) -> RecordIterator:
         return RecordIterator(self._recipe)
+
+    def __getitem__(self, index: Any) -> Any:
+        raise NotImplementedError("A dataset is a stream. Use indexed() to pick records, or subset() for a part.")
 
     def __len__(self) -> int:
         """This rank's samples, or its batches if `batch_size` is set. `TypeError` where that is not known."""

@@ -17,7 +17,8 @@ from torch_tfrecord import columns
 from torch_tfrecord.datasets.sample import Block, Sample
 from torch_tfrecord.datasets.tensors import Padding, add_lengths, to_batch
 from torch_tfrecord.datasets.transport import for_parent
-from torch_tfrecord.errors import quote_some
+from torch_tfrecord.dtypes import FLOATS, INTEGERS, DoesNotFit, cast
+from torch_tfrecord.errors import quote, quote_some
 from torch_tfrecord.features import Pad
 
 _WITH_ZEROS = Pad(0, 1, "", None)  # for what no spec describes
@@ -37,12 +38,21 @@ def stack_samples(samples: Sequence[Any]) -> Any:
         raise ValueError("There are no samples to collate.")
     first = samples[0]
     if type(first) not in (Sample, dict):
-        return default_collate(list(samples))
+        return _by_torch(list(samples))
     if runs := _untouched_runs(samples):
         parts = [columns.cut_all(block.columns, start, stop) for block, start, stop in runs]
         return to_batch({name: columns.join([part[name] for part in parts]) for name in parts[0]}, runs[0][0].padding)
     rows = [sample._open() if type(sample) is Sample else sample for sample in samples]
     return _by_key(rows, next((sample._padding for sample in samples if type(sample) is Sample), {}))
+
+
+def _by_torch(values: list[Any]) -> Any:
+    try:
+        return default_collate(values)
+    except RuntimeError as error:
+        if "equal size" not in str(error) and "not resizable" not in str(error):
+            raise
+        raise RuntimeError(f"{error}. Only the values of a dict are padded: return a dict, not a tuple.") from None
 
 
 def _untouched_runs(samples: Sequence[Any]) -> list[tuple[Block, int, int]] | None:
@@ -78,7 +88,11 @@ def _by_key(rows: list[Mapping[str, Any]], padding: Padding) -> dict[str, Any]:
         if pad and all(isinstance(value, list) or getattr(value, "ndim", 0) for value in values):
             # A transform may have made one tensor of a list of steps.
             nested = pad.axes == 2 and all(isinstance(value, list) for value in values)
-            batch[name], lengths = (_padded_steps if nested else _padded)(values, pad)
+            try:
+                batch[name], lengths = (_padded_steps if nested else _padded)(values, pad)
+            except DoesNotFit as error:
+                fix = "Keep a dtype that holds its pad=, or use a new key, which is padded with 0."
+                raise ValueError(f"feature {quote(name)} cannot be padded: {error}. {fix}") from None
             add_lengths(batch, name, lengths, first)
         else:
             batch[name] = _stacked(values)
@@ -109,7 +123,7 @@ def _stacked(values: list[Any]) -> Any:
         return torch.stack(values) if _stackable(values, 0) else values
     if all(map(_holds_text, values)):
         return values
-    return stack_samples(values) if type(values[0]) is dict else default_collate(values)
+    return stack_samples(values) if type(values[0]) is dict else _by_torch(values)
 
 
 def _padded_steps(rows: list[list[Any]], pad: Pad) -> tuple[Any, list[torch.Tensor]]:
@@ -129,6 +143,8 @@ def _padded(rows: list[Any], pad: Pad) -> tuple[Any, list[torch.Tensor]]:
     if not _stackable(filled, 1):
         return [list(row) for row in rows], lengths
     dtype = functools.reduce(torch.promote_types, {row.dtype for row in filled})
+    if pad.value and (kind := str(dtype).removeprefix("torch.")) != pad.dtype and kind in INTEGERS + FLOATS:
+        cast(np.array(pad.value), kind)  # torch would wrap it round
     padded = filled[0].new_full((len(rows), max(counts, default=0), *filled[0].shape[1:]), pad.value, dtype=dtype)
     for place, row in enumerate(rows):
         if len(row):

@@ -85,6 +85,9 @@ class Options:
         for name, choices in ("remainder", ("pad", "mask", "drop", "keep")), ("on_error", ("raise", "skip")):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        for name in "shuffle_files", "drop_last", "scan", "with_keys":
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
         for name in "transform", "batch_transform", "filter":
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}.")

@@ -16,6 +16,7 @@ from torch_tfrecord.storage.shard import Shard, SparseOffsets
 
 FORMAT = "torch_tfrecord.index"
 VERSION = 1
+UNKNOWN_FEATURES = "this release cannot read the features in this index. Upgrade torch_tfrecord"
 _FRAME_BYTES = 16
 _MAX_OFFSETS = 2**20
 
@@ -48,6 +49,7 @@ class Index(NamedTuple):
     listings: list[Listing]
     features: Features | None = None
     unfinished: dict[str, str] | None = None  # the `prefix` being replaced, and the `folder` with both versions
+    unknown_features: bool = False  # it has features that this release cannot parse
 
 
 def dump_index(index: Index) -> bytes:
@@ -78,13 +80,23 @@ def parse_index(data: bytes, path: str) -> Index | None:
         if _whole(stored["version"], 1) > VERSION:
             cause = f"the index has version {stored['version']}, and this release reads up to {VERSION}."
             raise DataError(f"{cause} Upgrade torch_tfrecord.", path=path)
-        features = stored["features"] and {name: from_json(spec) for name, spec in stored["features"].items()}
+        features = _features(stored["features"] or {})
         unfinished = stored.get("unfinished") and {key: str(stored["unfinished"][key]) for key in ("prefix", "folder")}
-        return Index([_listing(shard) for shard in stored["shards"]], features or None, unfinished or None)
+        return Index(
+            [_listing(shard) for shard in stored["shards"]], features or None, unfinished or None, features is None
+        )
     except DataError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise BadIndex(f"it is damaged ({type(error).__name__}: {error})") from None
+
+
+def _features(stored: dict[str, Any]) -> Features | None:
+    """None if any has a type, field or value that this release does not know."""
+    try:
+        return {name: from_json(spec) for name, spec in stored.items()}
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _whole(value: Any, least: int) -> int:

@@ -37,6 +37,8 @@ def is_tfrecord_sidecar(base: str) -> bool:
 
 
 def as_paths(files: Files) -> list[str]:
+    if not isinstance(files, os.PathLike | Iterable):
+        raise TypeError(f"files must be a path, a glob, a folder or a list of them, not {files!r}.")
     paths = [os.fspath(path) for path in ([files] if isinstance(files, str | os.PathLike) else files)]
     if not paths or "" in paths:
         raise MissingShardError("The path or list of files is empty. Pass a path, a glob, a folder or a list of them.")

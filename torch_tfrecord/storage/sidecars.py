@@ -13,6 +13,7 @@ from torch_tfrecord.errors import DataError, printable
 from torch_tfrecord.features import Features
 from torch_tfrecord.storage import tfds
 from torch_tfrecord.storage.index import (
+    UNKNOWN_FEATURES,
     BadIndex,
     Index,
     Listing,
@@ -42,10 +43,13 @@ class Sidecars:
     features: dict[int, Features] = field(default_factory=dict)  # by shard number, from our index
     tfds_features: dict[int, tuple[Store, Entry]] = field(default_factory=dict)
     problems: list[DataError] = field(default_factory=list)  # files that were not trusted
+    lost_features: bool = False  # one of them had features for a shard
 
     def warn(self) -> None:
         if self.problems:
             more = f" ({len(self.problems) - 1} more like this.)" if len(self.problems) > 1 else ""
+            if self.lost_features:
+                more += " Stored features are not used, so arrays may come flat or as bytes: pass features=."
             warnings.warn(f"{self.problems[0]}{more}", stacklevel=2)
 
 
@@ -118,6 +122,9 @@ def _apply_indexes(shards: list[Shard], files: list[Shard], sidecars: Sidecars, 
             sidecars.problems.append(newer)
             continue
         _refuse_unfinished(index, file, shards)
+        if index.unknown_features and {one.name for one in index.listings} & {shard.entry.base for shard in shards}:
+            sidecars.problems.append(DataError(f"{UNKNOWN_FEATURES}. Its counts still serve.", path=file.path))
+            sidecars.lost_features = True
         for listing in index.listings:
             claims[listing.name].append(_Claim(listing, file, index.features))
     paired = _pair(shards, lists, given)
@@ -138,6 +145,7 @@ def _apply_indexes(shards: list[Shard], files: list[Shard], sidecars: Sidecars, 
         for claim in claims.get(shard.entry.base, []) if shard.count is None else ():
             if claim.features and claim.file.path in trusted:
                 sidecars.features[shard.number] = claim.features
+            sidecars.lost_features |= bool(claim.features) and shard.number not in sidecars.features
     return spoke
 
 

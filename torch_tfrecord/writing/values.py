@@ -33,6 +33,9 @@ def as_value(value: Any) -> Value:
     first = value
     while isinstance(first, list | tuple) and first:
         first = first[0]
+    if hasattr(first, "getbands") and first.mode in ("P", "PA", "CMYK", "YCbCr", "LAB", "HSV"):
+        fix = 'Pass image.convert("RGB"), declare it as Image(), or pass np.asarray(image) for the bare numbers'
+        raise ValueError(f"an image of mode {first.mode} would lose its colours as an array. {fix}")
     if isinstance(first, _BYTES | str) or (isinstance(first, np.ndarray) and first.dtype.kind in "OSUT"):
         return _text(value)
     if isinstance(first, list | tuple) and not np.size(value):
