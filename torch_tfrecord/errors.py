@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable
 
 
@@ -45,6 +46,11 @@ class BadRow(Exception):
     def __init__(self, row: int, cause: str, kind: type[DataError] = FeatureError) -> None:
         super().__init__(row, cause)
         self.row, self.cause, self.kind = int(row), cause, kind
+
+
+def as_skipped(error: DataError) -> str:
+    """The warning for an error that `on_error="skip"` passed over, without the advice to pass that."""
+    return "Skipped: " + re.sub(r', or pass on_error="skip"[^.]*', "", str(error))
 
 
 def printable(text: str) -> str:

@@ -121,3 +121,19 @@ def test_a_state_taken_at_damage_loads_after_the_folder_has_moved(tmp_path):
 def test_a_slip_names_the_fix(files, slip, message):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         slip(files)
+
+
+def test_slips_with_stored_arrays_name_the_fix(tmp_path):
+    (path,) = tfr.write_shards(tmp_path / "a", [{"b": b"ab", "x": [0.5, 1.5]}] * 9)
+    with pytest.raises(tfr.FeatureError, match=r'Raw\("uint8", \(2,\)\)'):
+        list(tfr.TFRecordDataset(path, {"b": tfr.Fixed("uint8", 2)}))
+    with pytest.raises(tfr.FeatureError, match=r'Fixed\("float32", \(2,\)\)'):
+        list(tfr.TFRecordDataset(path, {"x": tfr.Raw("float32", 2)}))
+    with pytest.raises(tfr.DataError, match="an index, not data"):
+        tfr.TFRecordDataset(tmp_path / "a.index.json")
+
+
+def test_a_skipped_record_does_not_advise_skipping(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b\n1,2\n3\n4,5\n6,7\n")
+    with pytest.warns(UserWarning, match=r"Skipped: .*Mend or remove it\.$"):
+        list(tfr.CSVDataset(tmp_path / "a.csv", on_error="skip"))

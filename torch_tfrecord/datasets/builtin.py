@@ -35,6 +35,8 @@ class TFRecordDataset(RecordDataset):
         **options: Unpack[OptionArguments],
     ) -> None:
         chosen = self._check(options)
+        if not isinstance(parse, bool):
+            raise TypeError(f"parse must be True or False, not {parse!r}.")
         if not parse and features is not None:
             raise ValueError("parse=False gives each payload as it is, so it takes no features.")
         shards = tfrecord_shards(files, split, chosen.storage_options, chosen.compression)

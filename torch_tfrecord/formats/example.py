@@ -12,7 +12,19 @@ import numpy as np
 from torch_tfrecord.columns import Column, Columns, Ragged, stack_if_alike
 from torch_tfrecord.dtypes import FLOATS, INTEGERS, Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote, quote_some
-from torch_tfrecord.features import Deflated, Feature, Features, Fixed, Image, Raw, Sequence, Shaped, Stack, VarLen
+from torch_tfrecord.features import (
+    Deflated,
+    Feature,
+    Features,
+    Fixed,
+    Image,
+    Raw,
+    Sequence,
+    Shaped,
+    Stack,
+    VarLen,
+    shape_varies,
+)
 from torch_tfrecord.formats.codec import ANY_SIZE
 from torch_tfrecord.formats.survey import Key, NotExample, describe, encode_name, not_example
 from torch_tfrecord.formats.values import Absent, Counts, by_row, decode_values, each, spread
@@ -113,6 +125,11 @@ class ExampleDecoder:
                 other = next(other for other, _ in describe(payload)[key] if other not in (kind, codes.UNSET))
                 expected, found = codes.KIND_NAMES[kind], codes.KIND_NAMES[other]
                 fix = f'Declare it as "{found}"' + (", or as Raw or Image." if other == codes.BYTES else ".")
+                spec = self._arguments[0].get(key[0])
+                if isinstance(spec, Fixed) and spec.shape and other == codes.BYTES:
+                    fix += f" An array that is stored as its bytes is {Raw(spec.dtype, spec.shape)!r}."
+                elif isinstance(spec, Raw) and spec.shape:
+                    fix = f"Declare it as {VarLen(found) if shape_varies(spec) else Fixed(found, spec.shape)!r}."
                 return BadRow(row, f"feature {quote(key[0])}: expected {expected}, found {found}. {fix}")
         except NotExample:
             pass

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import BadRow, FeatureError, quote, quote_some
+from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, as_code, as_features
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.example import ExampleDecoder, has_images, row_bytes
@@ -20,7 +21,14 @@ from torch_tfrecord.storage import tfds
 from torch_tfrecord.storage.compression import compression_name
 from torch_tfrecord.storage.cursor import Cursor
 from torch_tfrecord.storage.framer import Damage, Framer, Framing, too_large
-from torch_tfrecord.storage.patterns import Files, as_paths, find_shards, is_tfrecord_sidecar
+from torch_tfrecord.storage.patterns import (
+    INDEX_SUFFIX,
+    OFFSET_LIST_SUFFIXES,
+    Files,
+    as_paths,
+    find_shards,
+    is_tfrecord_sidecar,
+)
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.sidecars import Sidecars
 from torch_tfrecord.storage.streams import Opener
@@ -44,7 +52,11 @@ def tfrecord_shards(
 ) -> list[Shard]:
     files = as_paths(files)  # it may be an iterator
     found = tfds.split_shards(files, split, storage_options, compression)
-    return found or find_shards(files, storage_options, is_tfrecord_sidecar, compression)
+    shards = found or find_shards(files, storage_options, is_tfrecord_sidecar, compression)
+    first = shards[0]
+    if first.path.endswith((INDEX_SUFFIX, *OFFSET_LIST_SUFFIXES)) and re.match(rb'{\s*"|0 \d', first.head(16)):
+        raise DataError("it is an index, not data. Pass the shards as files, and this as index=.", path=first.path)
+    return shards
 
 
 class TFRecordFramer(Framer):

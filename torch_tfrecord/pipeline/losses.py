@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from functools import cached_property
 
-from torch_tfrecord.errors import CorruptRecordError, DataError
+from torch_tfrecord.errors import CorruptRecordError, DataError, as_skipped
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.pipeline.decoding import Decoded
@@ -41,7 +41,7 @@ class Losses:
             if self._first is None or (damage != SHORTFALL and self._places <= MAX_WARNINGS):
                 error = self._codec.locate(tray, bad)
                 self._first = self._first or error
-                warnings.warn(f"Skipped: {error}", stacklevel=2)
+                warnings.warn(as_skipped(error), stacklevel=2)
         if decoded.bad:
             self._publish(self.lost)
             records, size, unreadable = self._totals

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import CorruptRecordError, DataError, printable
+from torch_tfrecord.errors import CorruptRecordError, DataError, as_skipped, printable
 from torch_tfrecord.records import (
     DAMAGE,
     LENGTH,
@@ -96,9 +96,7 @@ class Cursor:
             if extra and not extra.table[0, DAMAGE]:
                 raise self._mismatch(f"it holds more than {shard.count} records", extra.table[0, OFFSET])
             if extra:
-                warnings.warn(
-                    f"Skipped: {self._error(extra.payload(0).decode(), extra.table[0, OFFSET])}", stacklevel=2
-                )
+                warnings.warn(as_skipped(self._error(extra.payload(0).decode(), extra.table[0, OFFSET])), stacklevel=2)
         elif shard.counted_by and not self._damage:
             number, offset = shard.entrance(self.number) or (None, None)
             if number == self.number and offset != self.offset:
