@@ -48,9 +48,9 @@ class BadRow(Exception):
         self.row, self.cause, self.kind = int(row), cause, kind
 
 
-def as_skipped(error: DataError) -> str:
-    """The warning for an error that `on_error="skip"` passed over, without the advice to pass that."""
-    return "Skipped: " + re.sub(r', or pass on_error="skip"[^.]*', "", str(error))
+def as_skipped(error: DataError | None) -> str:
+    """The message of an error that `on_error="skip"` passed over, without the advice to pass that."""
+    return re.sub(r', or pass on_error="skip"[^.]*', "", str(error))
 
 
 def printable(text: str) -> str:

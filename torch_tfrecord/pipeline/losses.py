@@ -41,7 +41,7 @@ class Losses:
             if self._first is None or (damage != SHORTFALL and self._places <= MAX_WARNINGS):
                 error = self._codec.locate(tray, bad)
                 self._first = self._first or error
-                warnings.warn(as_skipped(error), stacklevel=2)
+                warnings.warn(f"Skipped: {as_skipped(error)}", stacklevel=2)
         if decoded.bad:
             self._publish(self.lost)
             records, size, unreadable = self._totals
@@ -73,4 +73,5 @@ class Losses:
 
     def _give_up(self, amount: str) -> DataError:
         kind = type(self._first) if self._first else CorruptRecordError
-        return kind(f'Most of the data is bad ({amount}), so on_error="skip" gives up. The first was: {self._first}')
+        cause = f'Most of the data is bad ({amount}), so on_error="skip" gives up.'
+        return kind(f"{cause} The first was: {as_skipped(self._first)}")

@@ -96,7 +96,8 @@ class Cursor:
             if extra and not extra.table[0, DAMAGE]:
                 raise self._mismatch(f"it holds more than {shard.count} records", extra.table[0, OFFSET])
             if extra:
-                warnings.warn(as_skipped(self._error(extra.payload(0).decode(), extra.table[0, OFFSET])), stacklevel=2)
+                error = self._error(extra.payload(0).decode(), extra.table[0, OFFSET])
+                warnings.warn(f"Skipped: {as_skipped(error)}", stacklevel=2)
         elif shard.counted_by and not self._damage:
             number, offset = shard.entrance(self.number) or (None, None)
             if number == self.number and offset != self.offset:
