@@ -218,3 +218,15 @@ def test_text_that_is_tokenised_in_place_is_padded(tmp_path):
 def test_ragged_tuples_point_to_dicts():
     with pytest.raises(RuntimeError, match="return a dict"):
         tfr.collate([(torch.ones(1), 0), (torch.ones(2), 1)])
+
+
+@pytest.mark.parametrize("size", [1, 7, 256, 300, 5000])
+def test_a_plain_loader_gives_the_batches_of_the_samples_that_it_never_makes(tmp_path, size):
+    files = tfr.write_shards(tmp_path / "a", ({"id": n, "tokens": [n] * (n % 5 + 1)} for n in range(1500)))
+    dataset = tfr.TFRecordDataset(files, min_after_dequeue=50, filter=lambda sample: sample["id"] % 9)
+    dataset.set_epoch(0)
+    expected = list(DataLoader(dataset, batch_size=size, collate_fn=tfr.collate))
+    for batch, same in zip(DataLoader(dataset, batch_size=size), expected, strict=True):
+        assert batch.keys() == same.keys()
+        assert all(torch.equal(batch[name], same[name]) for name in batch)
+        batch["id"].zero_()  # which must not reach a later batch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -156,8 +156,29 @@ def _numbers_as_tensor(row: Any) -> Any:
     return torch.tensor(row) if isinstance(row, list) and row and isinstance(row[0], int | float) else row
 
 
+class Unseen:
+    """Stands for each row of some columns in turn, where a DataLoader passes them straight to default collation.
+
+    Nobody can look at such samples or keep them, so they need not be made, and their batch need not be a copy.
+    """
+
+    __slots__ = ("columns", "padding", "taken")
+
+    def __init__(self, decoded: columns.Columns, padding: Padding) -> None:
+        self.columns, self.padding, self.taken = decoded, padding, 0
+
+
+def _collate_unseen(samples: Sequence[Unseen], *, collate_fn_map: Any = None) -> Any:
+    parts = []
+    for rows, run in groupby(samples):
+        start, rows.taken = rows.taken, rows.taken + len(list(run))
+        parts.append(columns.cut_all(rows.columns, start, rows.taken))
+    return for_parent(to_batch(columns.join_all(parts), samples[0].padding))
+
+
 def _collate_hook(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     return collate(samples)
 
 
 default_collate_fn_map[Sample] = _collate_hook
+default_collate_fn_map[Unseen] = _collate_unseen

@@ -11,13 +11,13 @@ from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import get_worker_info
 
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.datasets.clock import Clock
-from torch_tfrecord.datasets.collation import stack_samples
+from torch_tfrecord.datasets.collation import Unseen, stack_samples
 from torch_tfrecord.datasets.sample import Block, transformed
-from torch_tfrecord.datasets.surroundings import calling_fetcher, find_seat, loader_batch_size
+from torch_tfrecord.datasets.surroundings import find_seat, goes_to_default_collate, loader_batch_size
 from torch_tfrecord.datasets.tensors import Padding, to_batch
 from torch_tfrecord.datasets.transport import for_parent
 from torch_tfrecord.dtypes import Array
@@ -115,13 +115,14 @@ class RecordIterator(Iterator[Any]):
         keep = None if options.filter is None else partial(_keep, options.filter, padding)
         groups = Reader(assignment, background, keep, partial(clock.publish_skipped, self._seat)).read(start)
         heavy = options.transform is not None or options.batch_transform is not None
-        self._stage = (background if heavy else Background(0)).map(partial(_finish, options, padding), groups)
+        unseen = not (heavy or options.batch_size) and goes_to_default_collate(self)
+        finish = partial(_unseen, padding) if unseen else partial(_finish, options, padding)
+        self._stage = (background if heavy else Background(0)).map(finish, groups)
         self._stop = weakref.finalize(self, _stop, background, self._stage)
         return self._stage
 
     def _warn_of_slips(self) -> None:
-        fetcher = calling_fetcher() if self._recipe.options.batch_size else None
-        if getattr(fetcher, "dataset_iter", None) is self and getattr(fetcher, "collate_fn", None) is default_collate:
+        if self._recipe.options.batch_size and goes_to_default_collate(self):
             cause = "Both the dataset and its DataLoader make batches, which gives every tensor an extra axis."
             warnings.warn(f"{cause} Use DataLoader(dataset, batch_size=None).", stacklevel=2)
         if self._checkpoint and self._asked_for > self._epoch.lap:
@@ -174,6 +175,10 @@ def _stop(background: Background, stage: Stage[_Items]) -> None:
 
 def _keep(passes: Callable[[Any], Any], padding: Padding, columns: Columns, count: int) -> Array:
     return np.array([bool(passes(sample)) for sample in Block(columns, padding).samples(count)])
+
+
+def _unseen(padding: Padding, group: Group) -> _Items:
+    return _Items([Unseen(group.columns, padding)] * group.size, group.progress)
 
 
 def _finish(options: Options, padding: Padding, group: Group) -> _Items:

@@ -10,7 +10,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.pipeline.options import Options
@@ -90,6 +91,14 @@ def _is_fetch(frame: FrameType) -> bool:
 def calling_fetcher() -> Any:
     """The part of a DataLoader that is drawing a batch, or None."""
     return next((frame.f_locals.get("self") for frame in _callers() if _is_fetch(frame)), None)
+
+
+def goes_to_default_collate(iterator: Iterator[Any]) -> bool:
+    """Whether a DataLoader is calling this very iterator, and will do nothing with its items but collate them."""
+    fetcher = calling_fetcher()
+    if type(fetcher) is not _IterableDatasetFetcher or fetcher.dataset_iter is not iterator:
+        return False
+    return bool(fetcher.auto_collation) and fetcher.collate_fn is default_collate
 
 
 def loader_batch_size() -> int:

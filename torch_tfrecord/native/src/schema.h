@@ -42,9 +42,9 @@ static inline Ends ends_of(Bytes name, const uint8_t *readable) {
 }
 
 static inline size_t bucket_of(const Schema *schema, Bytes name, Ends ends) {
-    uint64_t hash = ends.head * 0x9e3779b97f4a7c15u + ends.tail;
-    for (; size_of(name) > 16; name.at += 8) hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15u + load64(name.at + 8);
-    return (size_t)((hash ^ hash >> 29) * 0xbf58476d1ce4e5b9u >> schema->shift);
+    uint64_t hash = ends.head * 0x9e3779b97f4a7c14u + ends.tail * 0xbf58476d1ce4e5b9u;
+    for (; size_of(name) > 16; name.at += 8) hash = (hash ^ hash >> 32 ^ load64(name.at + 8)) * 0x9e3779b97f4a7c15u;
+    return (size_t)(hash >> schema->shift);
 }
 
 static inline const Wanted *look_up(const Schema *schema, Bytes name, Ends ends, bool in_lists) {
