@@ -25,16 +25,19 @@ from torch_tfrecord.records import DAMAGE, LENGTH, Records
 
 _GROUP = 256  # samples decoded at once, where they are not batched here
 _SLOW_GROUP = 16
-_CACHED_BYTES, _MOST_ROWS = 2**20, 4096  # a tray of several batches should stay in a core's own cache
+_MOST_ROWS = 4096
+_CACHED_BYTES = 2**21  # a tray of several batches should stay in a core's own cache,
+_HANDED_BYTES = 2**22  # unless it goes to another thread, where waking that thread is the greater cost
 
 
 class _TraySize(NamedTuple):
     rows: int
     whole: bool  # it is a batch, which is not cut short however large its records are
     most: int = 0  # small records are decoded several times `rows` at once, which spreads the cost of a call
+    room: int = 0  # bytes that those may take
 
     def count(self, record_bytes: int) -> int:
-        fitting = min(_CACHED_BYTES // record_bytes, self.most) if record_bytes else 0
+        fitting = min(self.room // record_bytes, self.most) if record_bytes else 0
         return self.rows * max(fitting // self.rows, 1)
 
 
@@ -107,12 +110,13 @@ class Reader:
     def _tray_size(self) -> _TraySize:
         options, grain = self._options, self._assignment.grain
         light = not self._codec.slow and not self._keep
-        most = min(_CACHED_BYTES // (self._codec.row_bytes + 1), _MOST_ROWS) if light else 0
+        room = _HANDED_BYTES if options.threads else _CACHED_BYTES
+        most = min(room // (self._codec.row_bytes + 1), _MOST_ROWS) if light else 0
         if options.batch_size:
-            return _TraySize(options.batch_size, True, most)
+            return _TraySize(options.batch_size, True, most, room)
         if self._codec.slow or (options.threads and options.transform is not None):
             return _TraySize(_SLOW_GROUP, False)
-        return _TraySize(grain * max(_GROUP // grain, 1), False, most)
+        return _TraySize(grain * max(_GROUP // grain, 1), False, most, room)
 
     def _decode(self, tray: Records) -> Decoded:
         return decode_tray(tray, self._codec, self._options.tolerant, self._options.with_keys, self._keep)
