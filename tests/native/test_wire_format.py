@@ -1,5 +1,7 @@
 """Where TensorFlow's parser and protobuf's disagree, every value is kept, as protobuf keeps it."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -131,6 +133,20 @@ def test_an_entry_without_a_key_has_the_empty_name(core):
 def test_malformed_bytes_are_refused_with_their_row(core, case):
     kind = codes.FLOAT if "floats" in case else codes.INT64
     assert refusal(core, [b"", MALFORMED[case]], kind=kind) == (codes.MALFORMED, 1, 0)
+
+
+@pytest.mark.parametrize("bits", [7, 14, 28, 35, 56, 57, 63])
+def test_runs_of_every_length_give_their_values(core, bits):
+    draw = random.Random(bits)
+    rows = [[draw.getrandbits(draw.randint(1, bits)) for _ in range(count)] for count in range(200)]
+    assert parse(core, [ints(packed_ints(*row)) for row in rows])[0] == [value for row in rows for value in row]
+
+
+def test_ten_bytes_are_a_varint_and_eleven_are_not_wherever_they_lie_in_a_long_run(core):
+    for place in range(200):
+        before, after = [1] * place, [1] * (200 - place)
+        assert parse(core, [ints(packed_ints(*before, -1, *after))])[0] == [*before, -1, *after]
+        assert refusal(core, [ints(field(1, bytes(before), wire.varint(1, 10), bytes(after)))])[0] == codes.MALFORMED
 
 
 def test_groups_nest_a_hundred_deep(core):

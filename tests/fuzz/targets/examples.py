@@ -23,7 +23,7 @@ _NAMES = (
 class _Writer:
     def __init__(self, rng, kinds):
         self.rng, self.kinds = rng, kinds
-        self.bits = rng.choice(((1, 7, 14, 21, 35, 56, 57, 64), (7, 14, 21), (7, 14, 21, 28, 28, 29)))
+        self.bits = rng.choice(((1, 7, 14, 21, 35, 56, 57, 64), (7, 14, 21), (7, 14, 21, 28, 28, 29), (7, 42, 56)))
         self.odd, self.damaged = rng.choice((0, 0.05, 0.3)), rng.choice((0, 0, 0.01, 0.05))
 
     def is_odd(self):
@@ -71,7 +71,7 @@ class _Writer:
         return wire.varint(self.rng.getrandbits(self.rng.choice(self.bits)), self.padding())
 
     def run(self, kind):
-        rng, count = self.rng, self.rng.choice((0, 1, 1, 2, 3, 40))
+        rng, count = self.rng, self.rng.choice((0, 1, 1, 2, 3, 40, 40, 130))
         if kind == codes.BYTES:
             return self.field(1, rng.randbytes(4 * count))
         if kind == codes.FLOAT and self.is_odd():

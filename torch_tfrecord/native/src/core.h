@@ -82,6 +82,7 @@ typedef enum {
 } Status;
 
 /* crc32c.c */
+#define CRC_POLYNOMIAL 0x82f63b78u
 void crc32c_init(void);
 uint32_t crc32c(const uint8_t *data, size_t size);
 uint32_t crc32c_portable(const uint8_t *data, size_t size);

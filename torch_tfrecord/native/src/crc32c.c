@@ -1,7 +1,5 @@
 /* CRC-32C by the CPU's instruction where it has one, and by tables elsewhere. */
-#include "core.h"
-
-#define POLYNOMIAL 0x82f63b78u
+#include "wide.h"
 
 #if defined(__GNUC__) && defined(__x86_64__)
 #include <nmmintrin.h>
@@ -56,8 +54,7 @@ static inline uint32_t advance(uint64_t crc) {
            over_lane[3][crc >> 24 & 0xff];
 }
 
-HARDWARE static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
-    uint64_t crc = ~0u;
+HARDWARE static uint32_t hardware_steps(uint64_t crc, const uint8_t *data, size_t size) {
     for (; size >= 3 * LANE; data += 3 * LANE, size -= 3 * LANE) {
         uint64_t first = 0, second = 0, third = 0;
         for (int i = 0; i < LANE; i += 8) {
@@ -69,7 +66,14 @@ HARDWARE static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
     }
     for (; size >= 8; data += 8, size -= 8) crc = STEP8(crc, load64(data));
     while (size--) crc = STEP1(crc, *data++);
-    return ~(uint32_t)crc;
+    return (uint32_t)crc;
+}
+
+static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
+    Bytes rest = {data, data + size};
+    uint8_t folded[WIDE_BYTES];
+    uint32_t crc = size > LANE && wide_fold_crc(&rest, folded) ? hardware_steps(0, folded, WIDE_BYTES) : ~0u;
+    return ~hardware_steps(crc, rest.at, size_of(rest));
 }
 #endif
 
@@ -83,7 +87,7 @@ uint32_t crc32c(const uint8_t *data, size_t size) {
 void crc32c_init(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;
-        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? POLYNOMIAL : 0);
+        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? CRC_POLYNOMIAL : 0);
         by_byte[0][byte] = crc;
     }
     for (int k = 1; k < 8; k++)

@@ -1,5 +1,6 @@
 /* The module, and the bindings of the functions that keep no state. _core.pyi documents them. */
 #include "binding.h"
+#include "wide.h"
 
 static PyObject *checksum(PyObject *args, uint32_t (*function)(const uint8_t *, size_t)) {
     Py_buffer data;
@@ -131,6 +132,7 @@ static bool add_type(PyObject *module, PyType_Spec *spec) {
 
 PyMODINIT_FUNC PyInit__core(void) {
     crc32c_init();
+    wide_init();
     PyObject *module = PyModule_Create(&definition);
     PyType_Spec *specs[] = {&slots_spec, &parser_spec, &conveyor_spec, NULL};
     for (PyType_Spec **spec = specs; module && *spec; spec++)
