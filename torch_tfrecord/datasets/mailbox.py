@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torch_tfrecord import memory
 from torch_tfrecord.dtypes import Array
 
 _MOST_BOXES = 16
@@ -87,7 +88,7 @@ def _opened(address: Address) -> Iterator[int]:
 
 def collect(address: Address) -> Array:
     """Copy a box's contents out, and give the box back."""
-    contents, filled = np.empty(address.size, np.uint8), 0
+    contents, filled = memory.empty((address.size,), np.uint8), 0
     with _opened(address) as descriptor:
         while filled < address.size:  # one read gives 2 GiB at most
             filled += os.preadv(descriptor, [contents.data[filled:]], _HEADER_BYTES + filled)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from torch_tfrecord import memory
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError
@@ -32,7 +33,7 @@ def decode_images(spec: Image, data: Array, spans: Array) -> Column:
             sizes.append(spec.size or size)
         alike = len(set(sizes)) == 1
         images: Array | list[Array] = (
-            np.empty((len(sizes), channels, *sizes[0]), dtype)
+            memory.empty((len(sizes), channels, *sizes[0]), dtype)
             if alike
             else [np.empty((channels, *size), dtype) for size in sizes]
         )

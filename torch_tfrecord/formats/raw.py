@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from torch_tfrecord import memory
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array, DoesNotFit, cast, numpy_dtype
 from torch_tfrecord.errors import BadRow, CorruptRecordError
@@ -80,7 +81,7 @@ def _wrong_size(spec: Raw, shape: tuple[int, ...], row: int, found: int) -> BadR
 
 
 def _arrays(spec: Raw, data: Array, spans: Array, shape: tuple[int, ...], first_row: int = 0) -> Array:
-    values = np.empty((len(spans), *shape), numpy_dtype("uint8" if spec.dtype == "bool" else spec.dtype))
+    values = memory.empty((len(spans), *shape), numpy_dtype("uint8" if spec.dtype == "bool" else spec.dtype))
     core.gather(data, spans, values.view(np.uint8))
     if spec.byteorder == "big":
         values.byteswap(inplace=True)
