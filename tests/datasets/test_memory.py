@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import torch_tfrecord as tfr
@@ -27,3 +28,10 @@ def test_small_records_with_large_defaults(tmp_path):
     files = tfr.write_shards(tmp_path / "a", ({"id": i} for i in range(1000)))
     features = {"id": "int64", "mask": tfr.Fixed("float32", (300, 300), default=0)}
     assert peak_megabytes(tfr.TFRecordDataset(files, features, batch_size=4), 1000) < 80
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_records_that_swell_when_decoded_ahead(tmp_path, threads):
+    files = tfr.write_shards(tmp_path / "a", ({"id": i, "tokens": np.ones(1000, np.int64)} for i in range(30_000)))
+    dataset = tfr.TFRecordDataset(files, {"id": "int64", "tokens": tfr.VarLen("int64")}, batch_size=4, threads=threads)
+    assert peak_megabytes(dataset, 30_000) < 80

@@ -113,9 +113,9 @@ class RecordIterator(Iterator[Any]):
         start = self._checkpoint.progress_for(assignment) if self._checkpoint else Progress()
         background = Background(options.threads)
         keep = None if options.filter is None else partial(_keep, options.filter, padding)
-        groups = Reader(assignment, background, keep, partial(clock.publish_skipped, self._seat)).read(start)
         heavy = options.transform is not None or options.batch_transform is not None
         unseen = not (heavy or options.batch_size) and goes_to_default_collate(self)
+        groups = Reader(assignment, background, keep, partial(clock.publish_skipped, self._seat), unseen).read(start)
         finish = partial(_unseen, padding) if unseen else partial(_finish, options, padding)
         self._stage = (background if heavy else Background(0)).map(finish, groups)
         self._stop = weakref.finalize(self, _stop, background, self._stage)

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.errors import BadRow, DataError
-from torch_tfrecord.features import Features
+from torch_tfrecord.features import Features, Raw, Sequence, Shaped, VarLen
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, SHARD, Records
 from torch_tfrecord.storage.cursor import Cursor
 from torch_tfrecord.storage.framer import Framer
@@ -33,6 +33,14 @@ class Codec(ABC):
 
     def __init__(self, shards: list[Shard], opener: Opener) -> None:
         self.shards, self.opener = shards, opener
+
+    @property
+    def swells(self) -> bool:
+        """Whether a record may be several times larger once decoded, as token ids and widened arrays are."""
+        return any(
+            isinstance(spec, VarLen | Sequence | Shaped) or (isinstance(spec, Raw) and spec.to and spec.shape)
+            for spec in self.features.values()
+        )
 
     @abstractmethod
     def framer(self, shard: Shard) -> Framer: ...

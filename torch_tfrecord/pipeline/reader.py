@@ -26,8 +26,8 @@ from torch_tfrecord.records import DAMAGE, LENGTH, Records
 _GROUP = 256  # samples decoded at once, where they are not batched here
 _SLOW_GROUP = 16
 _MOST_ROWS = 4096
-_CACHED_BYTES = 2**21  # a tray of several batches should stay in a core's own cache,
-_HANDED_BYTES = 2**22  # unless it goes to another thread, where waking that thread is the greater cost
+_CACHED_BYTES = 2**21  # a tray of several batches should stay in a core's own cache
+_AHEAD_BYTES = 12 * 2**20  # for all the trays under way in threads, where waking a thread is the greater cost
 
 
 class _TraySize(NamedTuple):
@@ -42,11 +42,19 @@ class _TraySize(NamedTuple):
 
 
 class Reader:
+    """`collated` says that the rows will only be batched, by the assignment's grain, and no samples made."""
+
     def __init__(
-        self, assignment: Assignment, background: Background, keep: Keep | None, publish: Callable[[int], int]
+        self,
+        assignment: Assignment,
+        background: Background,
+        keep: Keep | None,
+        publish: Callable[[int], int],
+        collated: bool,
     ) -> None:
         self._assignment, self._background, self._keep, self._publish = assignment, background, keep, publish
         self._options, self._codec = assignment.options, assignment.source.codec
+        self._collated = collated
         self._opener = self._codec.opener.for_pass(background.executor)
 
     def read(self, start: Progress) -> Stage[Group]:
@@ -55,7 +63,9 @@ class Reader:
         # would otherwise return it to the system each time, and page faults can cost more than the decoding.
         np.empty(2**24, np.uint8)
         groups, size = self._groups(start), self._options.batch_size
-        return in_batches(groups, size, self._options.drop_last) if size else in_slices(groups, self._tray_size().rows)
+        if size:
+            return in_batches(groups, size, self._options.drop_last)
+        return groups if self._collated else in_slices(groups, self._tray_size().rows)
 
     def _groups(self, start: Progress) -> Stage[Group]:
         assignment, share, quota = self._assignment, self._assignment.share, self._assignment.quota
@@ -110,10 +120,11 @@ class Reader:
     def _tray_size(self) -> _TraySize:
         options, grain = self._options, self._assignment.grain
         light = not self._codec.slow and not self._keep
-        room = _HANDED_BYTES if options.threads else _CACHED_BYTES
+        room = _AHEAD_BYTES // (options.threads + 2) if options.threads else _CACHED_BYTES
         most = min(room // (self._codec.row_bytes + 1), _MOST_ROWS) if light else 0
-        if options.batch_size:
-            return _TraySize(options.batch_size, True, most, room)
+        room //= 4 if self._codec.swells else 1
+        if options.batch_size or self._collated:
+            return _TraySize(grain, True, most, room)
         if self._codec.slow or (options.threads and options.transform is not None):
             return _TraySize(_SLOW_GROUP, False)
         return _TraySize(grain * max(_GROUP // grain, 1), False, most, room)
