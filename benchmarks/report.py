@@ -17,9 +17,10 @@ CHART = REPOSITORY / "docs" / "speed.png"
 MARKED = re.compile(r"(?<=<!-- table -->).*?(?=<!-- /table -->)", re.DOTALL)
 PACKAGES = ["torch", "tensorflow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfrecord"]
 COLOURS = {
-    "batch": "#0b4f9e",
-    "drop-in": "#3f8fd9",
-    "workers": "#9cc7ee",
+    "threads": "#08306b",
+    "batch": "#2171b5",
+    "drop-in": "#6baed6",
+    "workers": "#bdd7ee",
     "tf.data": "#e8862a",
     "dali": "#6aa32b",
     "tfrecord": "#8c8c8c",
@@ -66,7 +67,7 @@ def draw_chart(results: list[Result], path: Path) -> None:
     names = list(dict.fromkeys(result.contender.name for result in shown))
     # One cell more than there are workloads, for the legend.
     rows = len(workloads) // 2 + 1
-    figure = Figure(figsize=(10, 0.4 + 1.6 * rows), layout="constrained")
+    figure = Figure(figsize=(10, 0.4 + 1.8 * rows), layout="constrained")
     figure.suptitle(f"Examples a second on {CORES} cores, and the ratio to tf.data")
     panels = figure.subplots(rows, 2).ravel()
     for panel in panels:

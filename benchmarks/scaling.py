@@ -88,7 +88,7 @@ def cold(hosts: Hosts, method: Method) -> str:
 
     def best(contender: Contender) -> Settings:
         choices = hosts.call(contender.module, measuring.choices, contender.module, workload)
-        return tune(choices or {}, lambda settings: epoch(contender, settings))
+        return tune(choices or {}, lambda settings: epoch(contender, settings)) | contender.settings
 
     ours, theirs = best(BATCH_MODE), best(TF_DATA)
     rates = [(epoch(BATCH_MODE, ours), epoch(TF_DATA, theirs)) for _ in range(method.repeats)]

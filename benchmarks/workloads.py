@@ -29,7 +29,7 @@ class Workload:
     wanted: tuple[str, ...] = ()
     buffer: int = 10_000
     batch_size: int = 256
-    threads: int = 0
+    threads: int = 1  # of ours, where it runs with threads
 
     @property
     def stored_columns(self) -> dict[str, str]:

@@ -30,8 +30,9 @@ class Contender:
 CONTENDERS = {
     contender.name: contender
     for contender in [
-        Contender("batch", "torch_tfrecord, batch mode", OURS),
-        Contender("drop-in", "torch_tfrecord, DataLoader batches", OURS, {"batched_by": "DataLoader"}),
+        Contender("threads", "torch_tfrecord, batch mode, threads", OURS),
+        Contender("batch", "torch_tfrecord, batch mode", OURS, {"threads": 0}),
+        Contender("drop-in", "torch_tfrecord, DataLoader batches", OURS, {"threads": 0, "batched_by": "DataLoader"}),
         Contender("workers", "torch_tfrecord, batch mode, 2 workers", OURS, {"threads": 0, "workers": 2}),
         Contender("tf.data", "tf.data", f"{__name__}.tf_data"),
         Contender("dali", "DALI on the CPU", f"{__name__}.dali"),
