@@ -1,3 +1,4 @@
+import json
 import os
 import warnings
 
@@ -123,3 +124,15 @@ def test_a_read_only_folder_is_told_before_any_reading(run, tmp_path, monkeypatc
 def test_csv_is_pointed_to_what_counts_it(run, tmp_path):
     (tmp_path / "a.csv").write_bytes(encode("csv", range(3)))
     assert "scan=True" in run("index", tmp_path).error
+
+
+def test_an_index_with_features_of_a_later_release_is_not_overwritten(run, tmp_path):
+    tfr.write_shards(tmp_path / "a", halves(range(3)))
+    index = tmp_path / "a.index.json"
+    stored = json.loads(index.read_text())
+    stored["features"]["x"]["type"] = "New"
+    index.write_text(json.dumps(stored))
+    result = run("index", tmp_path)
+    assert result.status == 1
+    assert "Upgrade torch_tfrecord, or delete the index" in result.err
+    assert json.loads(index.read_text()) == stored

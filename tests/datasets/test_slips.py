@@ -137,3 +137,8 @@ def test_a_skipped_record_does_not_advise_skipping(tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n1,2\n3\n4,5\n6,7\n")
     with pytest.warns(UserWarning, match=r"Skipped: .*Mend or remove it\.$"):
         list(tfr.CSVDataset(tmp_path / "a.csv", on_error="skip"))
+
+
+def test_parse_is_a_switch_and_not_a_parser(files):
+    with pytest.raises(TypeError, match="parse must be True or False"):
+        tfr.TFRecordDataset(files, parse=bytes.decode)
