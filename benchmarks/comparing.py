@@ -21,6 +21,8 @@ from benchmarks.workloads import Workload
 
 # A trial of a peer's settings lasts this share of a measurement.
 TRIAL_SHARE = 0.4
+# The best of these counts, so that a slow spell of the machine does not leave a peer with worse settings.
+TRIALS = 3
 # Up to these sizes a dataset counts its records by itself, and the benchmark charges it for that.
 PLAIN_SCAN_LIMIT = 2 * 2**30
 COMPRESSED_SCAN_LIMIT = 128 * 2**20
@@ -112,7 +114,8 @@ def _enter(hosts: Hosts, workload: Workload, contender: Contender, method: Metho
 
     def trial(settings: Settings) -> float:
         limits = TRIAL_SHARE * method.seconds, method.seconds
-        rate = hosts.call(module, measuring.time_epochs, module, workload, settings, *limits).rate
+        runs = (hosts.call(module, measuring.time_epochs, module, workload, settings, *limits) for _ in range(TRIALS))
+        rate = max(run.rate for run in runs)
         log(f"{workload.name}: {contender.name} tries {describe(settings)}: {rate:,.0f} a second")
         return rate
 
