@@ -76,7 +76,7 @@ def draw_chart(results: list[Result], path: Path) -> None:
         group = [result for result in shown if result.workload == workload]
         rates, baseline = [result.median("rate") for result in group], _baseline(results, group[0])
         bars = panel.barh(range(len(group)), rates, color=[COLOURS[result.contender.name] for result in group])
-        labels = [f"{float(f'{r:.3g}'):,.0f}" + (f"  ({r / baseline:.1f}x)" if baseline else "") for r in rates]
+        labels = [f"{float(f'{r:.3g}'):,.0f}" + (f"  ({r / baseline:.2f}x)" if baseline else "") for r in rates]
         panel.bar_label(bars, labels, padding=4, fontsize=9)
         panel.set(xlim=(0, 1.4 * max(rates)), ylim=(len(names) - 0.4, -0.6))
         panel.set_title(workload.title, loc="left", fontsize=10, fontweight="bold")
