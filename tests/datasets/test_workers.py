@@ -97,12 +97,14 @@ def test_every_start_method_gives_the_same_epochs(tmp_path, method, way):
 
 @pytest.mark.slow
 def test_every_kind_of_dataset_reaches_new_spawned_workers_each_epoch(tmp_path):
+    files = {}
+    for format in FORMATS:
+        (tmp_path / format).mkdir()
+        files[format] = write_numbered(tmp_path / format, [30, 9], format, "gzip" if format == "csv" else None)
+
     def chain():
-        datasets = []
-        for format in FORMATS:
-            (tmp_path / format).mkdir(exist_ok=True)
-            files = write_numbered(tmp_path / format, [30, 9], format, "gzip" if format == "csv" else None)
-            datasets.append(open_numbered(files, format, min_after_dequeue=5, batch_size=4, threads=1))
+        options = {"min_after_dequeue": 5, "batch_size": 4, "threads": 1}
+        datasets = [open_numbered(files[format], format, **options) for format in FORMATS]
         return ChainDataset([*datasets, datasets[0].subset(0.5, 1), tfr.mix(datasets, [1, 1, 1, 1])])
 
     spawned, local = DataLoader(chain(), None, num_workers=1, multiprocessing_context="spawn"), chain()
