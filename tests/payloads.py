@@ -1,4 +1,4 @@
-"""Datasets of hand-made Examples, and their batches as plain values."""
+"""Datasets of crafted Examples, and their batches as plain values."""
 
 import io
 
