@@ -82,7 +82,7 @@ typedef enum {
 } Status;
 
 /* crc32c.c */
-#define CRC_POLYNOMIAL 0x82f63b78u
+static inline uint32_t crc_times_x(uint32_t crc) { return crc >> 1 ^ (crc & 1 ? 0x82f63b78u : 0); }
 void crc32c_init(void);
 uint32_t crc32c(const uint8_t *data, size_t size);
 uint32_t crc32c_portable(const uint8_t *data, size_t size);

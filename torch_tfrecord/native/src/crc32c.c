@@ -72,7 +72,7 @@ HARDWARE static uint32_t hardware_steps(uint64_t crc, const uint8_t *data, size_
 static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
     Bytes rest = {data, data + size};
     uint8_t folded[WIDE_BYTES];
-    uint32_t crc = size > LANE && wide_fold_crc(&rest, folded) ? hardware_steps(0, folded, WIDE_BYTES) : ~0u;
+    uint32_t crc = size >= SHORTEST_FOLD && wide_fold_crc(&rest, folded) ? hardware_steps(0, folded, WIDE_BYTES) : ~0u;
     return ~hardware_steps(crc, rest.at, size_of(rest));
 }
 #endif
@@ -87,7 +87,7 @@ uint32_t crc32c(const uint8_t *data, size_t size) {
 void crc32c_init(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;
-        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? CRC_POLYNOMIAL : 0);
+        for (int bit = 0; bit < 8; bit++) crc = crc_times_x(crc);
         by_byte[0][byte] = crc;
     }
     for (int k = 1; k < 8; k++)

@@ -4,15 +4,13 @@
 #include <immintrin.h>
 #define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,vpclmulqdq,popcnt"))) static
 
-#define SHORTEST_FOLD 1024 /* below this the CRC instruction is as quick */
-
 static bool usable;
 static uint64_t over_one[2], over_four[2]; /* what moves each half of 16 bytes on by one block, or by four */
 
 /* x to this power, modulo the polynomial, with its bits in the CRC's order. */
 static uint64_t power(int exponent) {
     uint32_t value = 1u << 31;
-    while (exponent--) value = value >> 1 ^ (value & 1 ? CRC_POLYNOMIAL : 0);
+    while (exponent--) value = crc_times_x(value);
     return value;
 }
 

@@ -8,6 +8,7 @@
 #include "core.h"
 
 #define WIDE_BYTES 64
+#define SHORTEST_FOLD 1024 /* below this the CRC instruction is as quick */
 
 void wide_init(void);
 
