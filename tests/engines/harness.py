@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -86,10 +87,15 @@ def assert_whole_epochs(ranks, epochs, steps=157):
         assert len(order) == TRAIN
 
 
+def pause_before_forks():
+    """A child of CPython 3.11.7 hangs inside `fork` if another thread was starting or ending at that moment."""
+    os.register_at_fork(before=lambda: time.sleep(0.02))
+
+
 def calling(function, *arguments):
     """The command that runs a test module's function in a new process."""
     code = f"from {function.__module__} import {function.__name__}; {function.__name__}(*{arguments!r})"
-    return [sys.executable, "-c", code]
+    return [sys.executable, "-c", f"from {__name__} import pause_before_forks; pause_before_forks(); {code}"]
 
 
 def run_ranks(folder, function, *arguments):
