@@ -150,6 +150,7 @@ def main():
         train(model, train_set, arguments.epochs)
         say(f"test accuracy {accuracy(model, test_set):.3f}")
     if dist.is_initialized():
+        dist.barrier()  # without it, gloo can abort the process at exit
         dist.destroy_process_group()
 
 

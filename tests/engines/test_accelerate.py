@@ -45,6 +45,7 @@ def run_trainer():
 def run_both():
     run_accelerate()
     run_trainer()
+    torch.distributed.barrier()  # without it, gloo can abort the process at exit
     torch.distributed.destroy_process_group()
 
 

@@ -41,6 +41,7 @@ def train_on_uneven_shards(rank, files, dataset):
         assert ids(batches) == ids(explicit)
         dist.all_gather_object(seen, ids(batches))
         assert sorted(seen[0] + seen[1]) == list(range(40))
+    dist.barrier()  # without it, gloo can abort the process at exit
     dist.destroy_process_group()
 
 
