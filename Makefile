@@ -2,22 +2,33 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+TORCHVISION ?= torchvision==0.29.1
+# The least that setup.cfg admits. It has no build for Python 3.13 or later, so name a newer one there.
+OLDEST_TORCH ?= torch==2.4.0
 FUZZ_SECONDS ?= 1200
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CORE := $(wildcard torch_tfrecord/native/src/*)
+OLDEST := $(VENV)-oldest
+RUNNERS := $(shell grep -E '^(hypothesis|psutil|pytest)' requirements-dev.txt)
 
-.PHONY: demo test lint bench fuzz dist
+.PHONY: demo test test-oldest lint bench fuzz dist
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_cifar10.py
 
 test: lint
 	$(BIN)/python -m tests.fuzz --seconds 60 --seed 0
+	$(BIN)/python -m tests.fuzz --threads --seconds 10 --seed 0
 	TORCH_TFRECORD_BACKEND=native $(BIN)/pytest -q -n 2 -m "not slow"
 	TORCH_TFRECORD_BACKEND=reference $(BIN)/pytest -q -n 2 -m "not slow"
 	TORCH_TFRECORD_BACKEND=native $(BIN)/pytest -q -m slow
+	$(MAKE) test-oldest
+
+# Tests that need TensorFlow or another test-only package skip here.
+test-oldest: $(OLDEST)/.package
+	TORCH_TFRECORD_BACKEND=native $(OLDEST)/bin/pytest -q -n 2 -m "not slow"
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check
@@ -30,6 +41,7 @@ bench: $(VENV)/.peers
 
 fuzz: $(VENV)/.tools
 	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS)
+	$(BIN)/python -m tests.fuzz --threads --seconds 120
 
 dist: $(VENV)/.tools
 	$(BIN)/python -m build
@@ -43,10 +55,18 @@ $(VENV)/.package: $(VENV)/.torch setup.cfg setup.py $(CORE)
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.tools: requirements-dev.txt | $(VENV)/.package
+# torchvision would replace torch with the one that it was built for. Its transforms work with any.
+$(VENV)/.tools: requirements-dev.txt Makefile | $(VENV)/.package
 	$(INSTALL) $(TORCH) -r $<
+	$(INSTALL) --no-deps $(TORCHVISION)
+	$(BIN)/python -m tests.vision
 	touch $@
 
 $(VENV)/.peers: benchmarks/requirements.txt | $(VENV)/.package
 	$(INSTALL) $(TORCH) -r $<
+	touch $@
+
+$(OLDEST)/.package: requirements-dev.txt Makefile setup.cfg setup.py $(CORE)
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check $(OLDEST_TORCH) $(RUNNERS) --editable .
 	touch $@

@@ -8,12 +8,10 @@ import argparse
 import glob
 import os
 import tempfile
-import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import torch_tfrecord as tfr
@@ -67,9 +65,14 @@ def network():
     return model.to(DEVICE, memory_format=torch.channels_last)
 
 
-def batches(dataset):
-    """Images and labels on the device. For a GPU they are pinned, so that the copy does not block."""
-    for batch in DataLoader(dataset, batch_size=None, pin_memory=DEVICE.type == "cuda"):
+def loader_of(dataset):
+    """For a GPU, batches are pinned, so that the copy does not block."""
+    return tfr.DataLoader(dataset, batch_size=None, pin_memory=DEVICE.type == "cuda")
+
+
+def batches(loader):
+    """Images and labels on the device."""
+    for batch in loader:
         yield batch["image"].to(DEVICE, non_blocking=True), batch["label"].to(DEVICE, non_blocking=True)
 
 
@@ -81,28 +84,27 @@ def train(model, dataset, epochs):
     model = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, epochs * len(dataset), anneal_strategy="linear")
-    started, busy = time.perf_counter(), 0.0
+    loader = loader_of(dataset)
     for epoch in range(epochs):
-        dataset.set_epoch(epoch)
+        loader.set_epoch(epoch)
         label, total = f"epoch {epoch + 1}/{epochs}", 0.0
-        for images, labels in tqdm(batches(dataset), label, len(dataset), leave=False, disable=RANK > 0 or None):
-            arrived = time.perf_counter()
+        for images, labels in tqdm(batches(loader), label, len(loader), leave=False, disable=RANK > 0 or None):
             loss = nn.functional.cross_entropy(model(normalise(images)), labels, label_smoothing=0.1)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             schedule.step()
             total += loss.detach()
-            busy += time.perf_counter() - arrived
-        say(f"{label}: loss {total / len(dataset):.3f}, {time.perf_counter() - started:.0f} s")
-    say(f"waited for data {1 - busy / (time.perf_counter() - started):.1%} of the time")
+        stats = loader.stats()
+        timing = f"{stats['seconds']:.0f} s, waited for data {stats['waiting']:.1%} of the time"
+        say(f"{label}: loss {total / stats['batches']:.3f}, {timing}")
 
 
 @torch.no_grad()
 def accuracy(model, dataset):
     model.eval()
     counts = torch.zeros(2, device=DEVICE)
-    for images, labels in batches(dataset):
+    for images, labels in batches(loader_of(dataset)):
         counts[0] += (model(normalise(images)).argmax(1) == labels).sum()
         counts[1] += len(labels)
     if dist.is_initialized():

@@ -9,7 +9,6 @@ import tempfile
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 
@@ -66,7 +65,7 @@ def main():
         train_set = open_rows(files, filter=is_for_training, min_after_dequeue=150, num_epochs=arguments.epochs)
         model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 3))
         optimizer = torch.optim.Adam(model.parameters(), 0.005)
-        for step, batch in enumerate(DataLoader(train_set, batch_size=5)):
+        for step, batch in enumerate(tfr.DataLoader(train_set, batch_size=5)):
             loss = nn.functional.cross_entropy(model(batch["features"]), batch["label"])
             optimizer.zero_grad()
             loss.backward()

@@ -12,7 +12,6 @@ import tempfile
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import nn
-from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from torch_tfrecord.writing.converters import convert_mnist
@@ -60,14 +59,14 @@ def main():
         model = nn.Sequential(nn.Flatten(), *layers)
         optimizer = torch.optim.Adam(model.parameters(), 0.003)
         for epoch in range(arguments.epochs):
-            for batch in DataLoader(train_set, batch_size=100):
+            for batch in tfr.DataLoader(train_set, batch_size=100):
                 loss = nn.functional.cross_entropy(model(batch["image_raw"] / 255), batch["label"])
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
             print(f"epoch {epoch + 1}/{arguments.epochs}: loss {loss.item():.3f}")
         with torch.no_grad():
-            batches = DataLoader(test_set, batch_size=500)
+            batches = tfr.DataLoader(test_set, batch_size=500)
             hits = torch.cat([model(batch["image_raw"] / 255).argmax(1) == batch["label"] for batch in batches])
         print(f"test accuracy {hits.float().mean():.3f}")
 

@@ -20,6 +20,13 @@ def tf():
 
 
 @pytest.fixture(scope="session")
+def torchvision():
+    """The package, with `transforms.v2` and `tv_tensors` loaded."""
+    pytest.importorskip("torchvision.transforms.v2", reason="torchvision is not installed")
+    return pytest.importorskip("torchvision")
+
+
+@pytest.fixture(scope="session")
 def real_data():
     """Public files from other writers. They keep their owners' terms, so they are not in the repository."""
     folder = Path(os.environ.get("TORCH_TFRECORD_TEST_DATA", ROOT.parent / "shared" / "data"))

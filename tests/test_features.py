@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_tfrecord as tfr
-from torch_tfrecord import Fixed, Image, Raw, Sequence, Stack, VarLen
+from torch_tfrecord import Fixed, Hashed, Image, Lookup, Ragged, Raw, Sequence, Serialized, Stack, VarLen
 from torch_tfrecord.cli.snippet import features_code
 from torch_tfrecord.features import Deflated, Depth, as_features, from_json, to_json
 
@@ -19,6 +19,11 @@ SPECS = [
     Raw("uint16", (-1, "width"), "int32", "big"),
     Stack(["x"], "float32", [1]),
     Sequence(VarLen("str", (2,))),
+    Sequence(Hashed(10), max_len=3),
+    Ragged(Lookup(["a", b"\xff"], -1), (2,), 5),
+    VarLen(Stack(["x", "y"], Hashed(3), "")),
+    Serialized("bfloat16", (None, 3)),
+    Serialized("str", ()),
 ]
 
 
@@ -59,6 +64,20 @@ def test_a_dtype_is_short_for_fixed(dtype):
         (lambda: Image(size=(3, 8, 8)), "height, width"),
         (lambda: Stack("xy", "float32"), "a list of"),
         (lambda: Sequence(Sequence("int64")), "holds a Fixed"),
+        (lambda: Sequence(Ragged("int64")), "holds a Fixed"),
+        (lambda: Sequence(VarLen(Stack(["x"], "int64"))), "holds a Fixed"),
+        (lambda: Sequence("int64", max_len=0), "max_len"),
+        (lambda: Ragged(Stack(["x"], "int64"), (2,)), "takes no shape"),
+        (lambda: Fixed(Image()), "not a dtype"),
+        (lambda: Hashed(0), "buckets"),
+        (lambda: Hashed(2**63), "int64"),
+        (lambda: Lookup("words.txt"), "a list of"),
+        (lambda: Lookup({"a": 1, "b": 0}), "a list of"),
+        (lambda: Lookup({"a", "b"}), "a list of"),
+        (lambda: Lookup([1, 2]), "a list of"),
+        (lambda: Lookup(["a", b"a"]), "twice"),
+        (lambda: Fixed(Lookup(["a"]), default="b"), "not in the vocabulary"),
+        (lambda: Serialized("float32", (0,)), "positive"),
     ],
 )
 def test_a_wrong_spec_is_refused_where_it_is_written(make, message):

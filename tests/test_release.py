@@ -31,6 +31,8 @@ assert all((batch["x"] == batch["id"][:, None]).all() for batch in batches)
 assert all((batch["tokens_length"] == batch["id"] % 4 + 1).all() for batch in batches)
 first = tfr.proto.Example.FromString(next(tfr.read_records("data/train-*")))
 assert list(first.features.feature["id"].int64_list.value) == [0]
+chained = tfr.DataLoader(dataset.batch(16), None, num_workers=2)
+assert sorted(n for batch in chained for n in batch["id"].tolist()) == list(range(100))
 print(tfr.backend())
 """
 
@@ -80,6 +82,19 @@ def test_the_wheel_is_abi3_and_typed_and_holds_the_package_alone(dist):
         assert not [name for name in archive.getnames() if name.endswith(".so")]
 
 
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+def test_the_sdist_holds_every_file_that_building_and_testing_need(dist):
+    tracked = set(run("git", "ls-files", cwd=ROOT).stdout.splitlines())
+    with tarfile.open(dist[0]) as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    assert tracked - held == {".ci/run", ".gitignore"}
+
+
+def test_the_oldest_torch_that_is_tested_is_the_oldest_that_we_admit():
+    admitted = re.search(r"torch>=([\d.]+)", (ROOT / "setup.cfg").read_text())[1]
+    assert f"OLDEST_TORCH ?= torch=={admitted}.0\n" in (ROOT / "Makefile").read_text()
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_main_job_without_tensorflow(source, dist, install, programs, tmp_path):
     if source == "git" and not (ROOT / ".git").exists():
@@ -103,7 +118,7 @@ def test_an_install_with_no_compiler_works_and_says_that_it_is_slow(dist, instal
 def test_the_oldest_dependencies_that_we_admit_work(dist, install, programs, tmp_path):
     settings = configparser.ConfigParser()
     settings.read(ROOT / "setup.cfg")
-    ranges = settings["options"]["install_requires"].split()
+    ranges = settings["options"]["install_requires"].strip().splitlines()
     install(dist[1], *(line.replace(">=", "==") for line in ranges if not line.startswith("torch")))
     for backend in ("native", "reference"):
         result = run(programs / "python", "-c", ROUND_TRIP, cwd=tmp_path, TORCH_TFRECORD_BACKEND=backend)

@@ -17,28 +17,59 @@ if TYPE_CHECKING:
         TextLineDataset,
         TFRecordDataset,
     )
-    from torch_tfrecord.datasets.collation import collate
-    from torch_tfrecord.datasets.mixture import mix
-    from torch_tfrecord.features import Fixed, Image, Raw, Sequence, Stack, VarLen
+    from torch_tfrecord.datasets.chain import Chain
+    from torch_tfrecord.datasets.mix import mix
+    from torch_tfrecord.features import (
+        CenterCrop,
+        Fixed,
+        Hashed,
+        Image,
+        Lookup,
+        Mask,
+        Ragged,
+        RandomResizedCrop,
+        Raw,
+        Sequence,
+        Serialized,
+        Stack,
+        VarLen,
+    )
     from torch_tfrecord.formats.custom import Format
     from torch_tfrecord.formats.tfrecord import read_records
+    from torch_tfrecord.loader.loader import DataLoader
     from torch_tfrecord.native import backend
     from torch_tfrecord.order.shuffle import shuffle
+    from torch_tfrecord.padding import Pad
+    from torch_tfrecord.tensors.collation import collate
+    from torch_tfrecord.tensors.images import decode_image
+    from torch_tfrecord.tensors.sample import Sample
+    from torch_tfrecord.writing.reshard import reshard
     from torch_tfrecord.writing.shards import write_shards
     from torch_tfrecord.writing.writer import TFRecordWriter
 
 __all__ = [
     "CSVDataset",
+    "CenterCrop",
+    "Chain",
     "CorruptRecordError",
     "DataError",
+    "DataLoader",
     "FeatureError",
     "Fixed",
     "FixedLengthDataset",
     "Format",
+    "Hashed",
     "Image",
+    "Lookup",
+    "Mask",
+    "Pad",
+    "Ragged",
+    "RandomResizedCrop",
     "Raw",
     "RecordDataset",
+    "Sample",
     "Sequence",
+    "Serialized",
     "Stack",
     "TFRecordDataset",
     "TFRecordWriter",
@@ -46,10 +77,12 @@ __all__ = [
     "VarLen",
     "backend",
     "collate",
+    "decode_image",
     "mix",
     "proto",
     "queues",
     "read_records",
+    "reshard",
     "shuffle",
     "write_shards",
 ]
@@ -58,13 +91,20 @@ __all__ = [
 _HOMES = {
     "datasets.base": ("RecordDataset",),
     "datasets.builtin": ("CSVDataset", "FixedLengthDataset", "TextLineDataset", "TFRecordDataset"),
-    "datasets.collation": ("collate",),
-    "datasets.mixture": ("mix",),
-    "features": ("Fixed", "Image", "Raw", "Sequence", "Stack", "VarLen"),
+    "tensors.collation": ("collate",),
+    "tensors.images": ("decode_image",),
+    "datasets.chain": ("Chain",),
+    "datasets.mix": ("mix",),
+    "tensors.sample": ("Sample",),
+    "features": ("Fixed", "Hashed", "Lookup", "Ragged", "Raw", "Sequence", "Serialized", "Stack", "VarLen"),
+    "features.images": ("CenterCrop", "Image", "Mask", "RandomResizedCrop"),
     "formats.custom": ("Format",),
     "formats.tfrecord": ("read_records",),
+    "loader.loader": ("DataLoader",),
     "native": ("backend",),
     "order.shuffle": ("shuffle",),
+    "padding": ("Pad",),
+    "writing.reshard": ("reshard",),
     "writing.shards": ("write_shards",),
     "writing.writer": ("TFRecordWriter",),
 }

@@ -5,11 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
+from torch_tfrecord.native import core
+
+PIECE_BYTES = 2**16  # from which copying a batch out of a column costs more than a call
 
 
 @dataclass(slots=True)
@@ -27,11 +31,49 @@ class Ragged:
 
     def heads(self, lengths: Array) -> Ragged:
         """The first `lengths[i]` items of each row."""
-        return Ragged(take(self.items, ranges(np.cumsum(self.lengths) - self.lengths, lengths)), lengths)
+        return _runs(self.items, np.cumsum(self.lengths) - self.lengths, lengths)
+
+
+@dataclass
+class Pieces:
+    """An array that was made a batch at a time, so that each batch can have its memory without a copy."""
+
+    arrays: list[Array]
+
+    def __len__(self) -> int:
+        return self._edges[-1]
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        return [0, *itertools.accumulate(map(len, self.arrays))]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.arrays[0].dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    @cached_property
+    def whole(self) -> Array:
+        return np.concatenate(self.arrays)
+
+    def __getitem__(self, rows: slice | Array) -> Array | Pieces:
+        if not isinstance(rows, slice):
+            return self.whole[rows]
+        parts = [
+            array[max(rows.start - start, 0) : rows.stop - start]
+            for array, start in zip(self.arrays, self._edges, strict=False)
+            if start < rows.stop and rows.start < start + len(array)
+        ]
+        if len(parts) > 1:
+            return Pieces(parts)
+        return parts[0] if parts else self.arrays[0][:0]
 
 
 # An array with the rows along its first axis, a list with an item for each row, or ragged rows.
-Column: TypeAlias = Array | list[Any] | Ragged
+Column: TypeAlias = Array | Pieces | list[Any] | Ragged
 Columns: TypeAlias = dict[str, Column]
 
 
@@ -43,11 +85,20 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 def take(column: Column, rows: Array) -> Column:
     if isinstance(column, Ragged):
-        starts, lengths = (np.cumsum(column.lengths) - column.lengths)[rows], column.lengths[rows]
-        return Ragged(take(column.items, ranges(starts, lengths)), lengths)
+        return _runs(column.items, (np.cumsum(column.lengths) - column.lengths)[rows], column.lengths[rows])
     if isinstance(column, list):
         return [column[row] for row in rows.tolist()]
     return column[rows]
+
+
+def _runs(items: Column, starts: Array, lengths: Array) -> Ragged:
+    """Row i is the `lengths[i]` items from `starts[i]`."""
+    if not isinstance(items, np.ndarray) or not items.size or items.dtype.hasobject:
+        return Ragged(take(items, ranges(starts, lengths)), lengths)
+    taken = np.empty((lengths.sum(), *items.shape[1:]), items.dtype)
+    spans = np.stack([starts, lengths], axis=1).astype(np.int64) * items[:1].nbytes
+    core.gather(items.ravel().view(np.uint8), spans, taken.ravel().view(np.uint8))
+    return Ragged(taken, lengths)
 
 
 def cut(column: Column, start: int, stop: int) -> Column:
@@ -60,6 +111,7 @@ def cut(column: Column, start: int, stop: int) -> Column:
 
 def join(parts: Sequence[Any]) -> Column:
     """One feature's columns, end to end."""
+    parts = [part.whole if isinstance(part, Pieces) else part for part in parts]
     first = parts[0]
     if len(parts) == 1 and type(first) is np.ndarray:
         return first.copy()
@@ -99,3 +151,17 @@ def join_all(parts: Sequence[Columns]) -> Columns:
     if len(parts) == 1:
         return parts[0]
     return {name: join([part[name] for part in parts]) for name in parts[0]}
+
+
+def nbytes(columns: Columns) -> int:
+    """The bytes of the values, counting a character of text as one."""
+    return sum(map(_nbytes, columns.values()))
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, Ragged):
+        return _nbytes(value.items) + value.lengths.nbytes
+    if not isinstance(value, list):
+        return len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 8)
+    is_text = value and isinstance(value[0], bytes | str)
+    return 8 * len(value) + sum(map(len if is_text else _nbytes, value))

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable
 
 
 class DataError(ValueError):
     """The data cannot be read as asked.
 
-    `path`, `record` (from 0) and `offset` (in the uncompressed shard) are set where they are known. They are
-    in the message too, which is all that survives the trip from a DataLoader worker.
+    `cause` is set, and `path`, `record` (from 0) and `offset` (in the uncompressed shard) where they are known. They
+    are in the message too, which is all that survives the trip from a DataLoader worker.
     """
 
     def __init__(
-        self, cause: str, *, path: str | None = None, record: int | None = None, offset: int | None = None
+        self,
+        cause: str,
+        *,
+        path: str | None = None,
+        record: int | None = None,
+        offset: int | None = None,
+        skippable: bool = False,
     ) -> None:
-        self.path, self.record, self.offset = path, record, offset
-        if path is not None:
-            place = printable(path)
-            if record is not None:
-                place += f", record {record}"
-            if offset is not None:
-                place += f" (byte {offset})"
-            cause = f"{place}: {cause}"
-        super().__init__(cause)
+        self.cause, self.path, self.record, self.offset = cause, path, record, offset
+        super().__init__(f'{self.finding} To read the rest, pass on_error="skip".' if skippable else self.finding)
+
+    @property
+    def finding(self) -> str:
+        """The place and the cause, without the advice to skip."""
+        if self.path is None:
+            return self.cause
+        place = printable(self.path)
+        if self.record is not None:
+            place += f", record {self.record}"
+        if self.offset is not None:
+            place += f" (byte {self.offset})"
+        return f"{place}: {self.cause}"
 
 
 class CorruptRecordError(DataError):
@@ -43,14 +53,10 @@ class MissingShardError(DataError, FileNotFoundError):
 class BadRow(Exception):
     """Raised by decoders, which know the cause and the row but not the file. The pipeline adds the place."""
 
-    def __init__(self, row: int, cause: str, kind: type[DataError] = FeatureError) -> None:
+    def __init__(self, row: int, cause: str, kind: type[DataError] = FeatureError, *, skippable: bool = False) -> None:
         super().__init__(row, cause)
         self.row, self.cause, self.kind = int(row), cause, kind
-
-
-def as_skipped(error: DataError | None) -> str:
-    """The message of an error that `on_error="skip"` passed over, without the advice to pass that."""
-    return re.sub(r', or pass on_error="skip"[^.]*', "", str(error))
+        self.skippable = skippable  # whether on_error="skip" is worth suggesting
 
 
 def printable(text: str) -> str:

@@ -30,9 +30,11 @@ __all__ = [
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {
     "bytes": _Field.TYPE_BYTES,
+    "double": _Field.TYPE_DOUBLE,
     "float": _Field.TYPE_FLOAT,
     "int64": _Field.TYPE_INT64,
     "string": _Field.TYPE_STRING,
+    "uint64": _Field.TYPE_UINT64,
 }
 
 # Fields are numbered in the order given. "*" marks a repeated field.
@@ -54,6 +56,13 @@ _MESSAGES = {
     "_Entries": {"entry": "*_Entry"},
     "_Outline": {"context": "_Entries"},
     "_SequenceOutline": {"context": "_Entries", "lists": "_Entries"},
+    # TensorFlow's TensorProto.
+    "_Size": {"size": "int64"},
+    "_Shape": {"unused": "int64", "dim": "*_Size"},
+    "_Tensor": {"dtype": "int64", "shape": "_Shape", "version": "int64", "content": "bytes", "floats": "*float"}
+    | {"doubles": "*double", "ints": "*int64", "strings": "*bytes", "float_pairs": "*float", "longs": "*int64"}
+    | {"bools": "*int64", "double_pairs": "*double", "halves": "*int64", "resources": "*bytes", "variants": "*bytes"}
+    | {"unsigned_ints": "*uint64", "unsigned_longs": "*uint64"},
 }
 
 
@@ -102,3 +111,6 @@ SequenceExample = _message("SequenceExample")
 _Entry = _message("_Entry")
 _Outline = _message("_Outline")
 _SequenceOutline = _message("_SequenceOutline")
+_Size = _message("_Size")
+_Shape = _message("_Shape")
+_Tensor = _message("_Tensor")

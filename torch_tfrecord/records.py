@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import BadRow, CorruptRecordError
 
 # The columns of a record table. native/src/core.h declares the same layout.
 START = 0  # of the record in `data`
@@ -16,7 +17,8 @@ OFFSET = 2  # of the record's frame in its uncompressed shard
 SHARD = 3
 NUMBER = 4  # of the record in its shard
 DAMAGE = 5  # 0 for a record. A hole has one of the values below, and its data is the cause, as text.
-WIDTH = 6
+PASS = 6  # over the data, in which the record was read
+WIDTH = 7
 
 SHORTFALL = 1  # a record that a count promised
 ONE_RECORD = 2  # anything larger is the size in bytes of a gap that may hide many records
@@ -40,12 +42,21 @@ class Records(NamedTuple):
         """The start and length of each record."""
         return np.ascontiguousarray(self.table[:, : LENGTH + 1])
 
+    @property
+    def payload_bytes(self) -> int:
+        return int(self.table[:, LENGTH].sum())
+
     def take(self, rows: Any) -> Records:
         return Records(self.data, np.ascontiguousarray(self.table[rows]))
 
     def payload(self, row: int) -> bytes:
         start, length = self.table[row, : LENGTH + 1]
         return self.data[start : start + length].tobytes()
+
+    def holes(self) -> list[BadRow]:
+        """The damaged places among records that were read tolerantly."""
+        rows = np.flatnonzero(self.table[:, DAMAGE]).tolist()
+        return [BadRow(row, self.payload(row).decode(), CorruptRecordError) for row in rows]
 
     @staticmethod
     def of(payloads: Sequence[bytes]) -> Records:

@@ -121,11 +121,6 @@ def test_a_read_only_folder_is_told_before_any_reading(run, tmp_path, monkeypatc
     assert "--output" in run("index", write_numbered(tmp_path, [1])).error
 
 
-def test_csv_is_pointed_to_what_counts_it(run, tmp_path):
-    (tmp_path / "a.csv").write_bytes(encode("csv", range(3)))
-    assert "scan=True" in run("index", tmp_path).error
-
-
 def test_an_index_with_features_of_a_later_release_is_not_overwritten(run, tmp_path):
     tfr.write_shards(tmp_path / "a", halves(range(3)))
     index = tmp_path / "a.index.json"

@@ -139,6 +139,58 @@ def test_a_feature_of_two_types_is_warned_of(run, tmp_path):
     assert 'feature "x"' in result.err and "record 2" in result.err
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "flags"),
+    [
+        ("a.csv", b"n,m\nx,1\ny,2\n", "--dtype n=int64"),
+        ("a.csv", b"n,m\n1,2,3,4\n5,6,7,8\n", ""),
+        ("a", b"\xff\n", "--format text"),
+    ],
+)
+def test_a_file_whose_rows_are_all_bad_is_an_error(run, tmp_path, name, text, flags):
+    (tmp_path / name).write_bytes(text)
+    result = run("inspect", tmp_path / name, *flags.split())
+    assert name in result.error and not result.out
+
+
+@pytest.mark.parametrize(
+    ("case", "spec"),
+    [
+        ("records/serialize_tensor", tfr.Serialized("float32")),
+        ("records/serialize_tensor_flat", tfr.Serialized("float32")),
+        ("images/palette_mask", tfr.Mask()),
+        ("images/png16", tfr.Mask("uint16")),
+        ("images/gif", tfr.Image()),
+        ("images/webp", tfr.Image()),
+    ],
+)
+def test_the_spec_that_keeps_the_values_is_offered(run, real_data, case, spec):
+    assert spec in pasted(run("inspect", real_data / "cases" / f"{case}.tfrecord").out).values()
+
+
+@pytest.mark.parametrize("name", ["elwc", "scenario_like"])
+def test_other_messages_get_no_features(run, real_data, name):
+    result = run("inspect", real_data / "cases" / "records" / f"{name}.tfrecord", "--json")
+    assert (result.json["format"], result.json["code"], result.json["examined"]) == (
+        "TFRecord, other payloads",
+        None,
+        1,
+    )
+    assert "not an Example" in result.err
+
+
+def test_masks_are_offered_only_where_every_value_has_one_channel_and_are_drawn_in_colour(run, tmp_path):
+    palette, grey = io.BytesIO(), io.BytesIO()
+    Image.new("RGB", (4, 4), "red").convert("P").save(palette, "PNG")
+    Image.new("L", (4, 4), 1).save(grey, "PNG")
+    first = {"a": palette.getvalue(), "b": palette.getvalue(), "c": grey.getvalue()}
+    path = write(tmp_path / "a", [first, first | {"a": grey.getvalue(), "b": encoded("red")}])
+    assert pasted(run("inspect", path).out) == {"a": tfr.Mask(), "b": tfr.Image(), "c": tfr.Image()}
+    assert run("inspect", path, "--images", tmp_path / "sheet.png", "--json").json["sheet"]["images"] == 6
+    with Image.open(tmp_path / "sheet.png") as sheet:
+        assert sheet.getpixel((64, 64)) == (255, 0, 0)
+
+
 def test_no_records(run, tmp_path):
     report = run("inspect", write_numbered(tmp_path, [0, 0]), "--json").json
     assert (report["records"], report["features"], report["code"]) == (0, [], None)

@@ -75,7 +75,6 @@ def test_help(run, command):
         ("inspect --images part-000 part-000", "PNG file to write"),
         ("index -o part-000 part-000", ".json"),
         ("convert csv a.csv part-000", "is a file"),
-        ("convert csv a.csv memory://out", "only local"),
     ],
 )
 def test_misuse_is_one_line_and_status_2(run, tmp_path, monkeypatch, line, told):
@@ -155,8 +154,10 @@ def test_remote_shards(run, tmp_path):
     assert run("verify", folder, "--json").json["records"] == 5
     assert run("head", folder, "-n", 1, "--json").json["id"] == 0
     assert run("inspect", folder, "--json").json["records"] is None
+    assert run("inspect", folder, "--json").json["shards"][0]["compression"] == "none"
     assert run("inspect", folder, "--all", "--json").json["records"] == 5
-    assert "--output" in run("index", folder).error
     assert run("index", folder, "--output", tmp_path / "a.index.json").status == 0
     assert len(tfr.TFRecordDataset(folder, index=tmp_path / "a.index.json")) == 5
     assert run("verify", folder, "--index", tmp_path / "a.index.json", "--json").json["indexes"]
+    assert run("index", folder).status == 0
+    assert len(tfr.TFRecordDataset(folder)) == 5

@@ -1,5 +1,6 @@
 import itertools
 import json
+import warnings
 from collections import Counter
 
 import pytest
@@ -19,6 +20,26 @@ def pair(tmp_path):
 
 def sources(items):
     return [number // 1000 for number in ids(items)]
+
+
+def test_batches_that_a_flat_map_takes_apart_count_as_samples(pair):
+    first, second = pair()
+    apart = first.batch(5).flat_map(lambda batch: [{"id": number} for number in batch["id"]])
+    mixed = tfr.mix([apart, second.map(lambda sample: {"id": sample["id"]})], [1, 1], epoch_size=100)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert [len(batch["id"]) for batch in tfr.DataLoader(mixed, 25)] == [25] * 4
+        assert ids(tfr.DataLoader(apart, 7)) == list(range(100))
+
+
+def test_parts_that_pad_differently_warn_unless_they_have_padded_already(tmp_path):
+    files = tfr.write_shards(tmp_path / "a", [{"t": [1]}, {"t": [1, 2]}])
+    plain, own = tfr.TFRecordDataset(files), tfr.TFRecordDataset(files, pad={"t": -100})
+    for other in own, tfr.mix([own], [1]), tfr.TFRecordDataset(files, {"t": tfr.Ragged("int64")}):
+        with pytest.warns(UserWarning, match='pad "t" differently'):
+            tfr.mix([plain, other], [1, 1])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        tfr.mix([plain.batch(2), own.batch(2)], [1, 1])
+        tfr.mix([plain.pack(2), own.pack(2)], [1, 1])
 
 
 def test_samples_come_by_weight_and_each_dataset_cycles_evenly(pair):

@@ -26,6 +26,12 @@ reading = st.fixed_dictionaries(
 remainders = st.sampled_from(["pad", "mask", "drop", "keep"])
 
 
+def delivered(state):
+    (text,) = (text for key, text in state.items() if key != "version")
+    stages = json.loads(text)["stages"]
+    return stages["delivered"] if stages else 0
+
+
 def read_and_resume(make, workers, fraction):
     """Each worker's items. On the way, checks that a new dataset resumes each of them exactly."""
     dataset, everything = make(), []
@@ -40,7 +46,7 @@ def read_and_resume(make, workers, fraction):
         assert len(saved) < 1000
         resumed = worker_iterator(make(), worker, workers, json.loads(saved))
         assert steps(itertools.islice(resumed, 2000 - stop)) == steps(items[stop:])
-        assert resumed.state_dict()["delivered"] == states[-1]["delivered"]
+        assert delivered(resumed.state_dict()) == delivered(states[-1])
         everything.append(items)
     return everything
 

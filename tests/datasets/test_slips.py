@@ -115,7 +115,6 @@ def test_a_state_taken_at_damage_loads_after_the_folder_has_moved(tmp_path):
         (lambda files: tfr.TFRecordDataset(files)[0], "indexed"),
         (lambda files: tfr.TFRecordDataset(None), "files must"),
         (lambda files: tfr.TFRecordDataset(files, shuffle_files="no"), "True or False"),
-        (lambda files: tfr.TFRecordDataset(files, {"a": type("FixedLenFeature", (), {})()}), "tfr.Fixed"),
     ],
 )
 def test_a_slip_names_the_fix(files, slip, message):
@@ -135,8 +134,9 @@ def test_slips_with_stored_arrays_name_the_fix(tmp_path):
 
 def test_a_skipped_record_does_not_advise_skipping(tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n1,2\n3\n4,5\n6,7\n")
-    with pytest.warns(UserWarning, match=r"Skipped: .*Mend or remove it\.$"):
+    with pytest.warns(UserWarning, match="Skipped: .*expected 2 fields") as caught:
         list(tfr.CSVDataset(tmp_path / "a.csv", on_error="skip"))
+    assert "on_error" not in str(caught[0].message)
 
 
 def test_parse_is_a_switch_and_not_a_parser(files):

@@ -1,5 +1,6 @@
 import gc
 import itertools
+import os
 import signal
 import subprocess
 import sys
@@ -58,16 +59,53 @@ def test_transforms_and_filters_keep_their_order_inside_workers_too(files, optio
 
 
 def test_transforms_run_side_by_side_in_other_threads(files):
-    both, met = threading.Barrier(2, timeout=60), set()
+    have_met, met = threading.Event(), set()
+    both = threading.Barrier(2, have_met.set, timeout=60)
 
     def meet(sample):
-        if len(met) < 2 and threading.current_thread() not in met:
+        if not have_met.is_set():
             both.wait()
             met.add(threading.current_thread())
         return sample
 
     assert len(list(open_numbered(files, transform=meet, threads=2))) == 2000
-    assert threading.current_thread() not in met
+    assert len(met - {threading.current_thread()}) == 2
+
+
+def test_no_more_functions_run_at_once_than_there_are_threads(files):
+    inside, overlaps = threading.Lock(), []
+
+    def alone(sample):
+        if inside.acquire(blocking=False):
+            os.sched_yield()
+            inside.release()
+        else:
+            overlaps.append(sample)
+        return sample
+
+    assert len(list(open_numbered(files, threads=1).map(alone).filter(alone).map(alone))) == 2000
+    assert not overlaps
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_ctrl_c_does_not_wait_for_a_later_buffer_to_fill(files, threads, assert_nothing_left):
+    calls, buffer = itertools.count(1), 200_000
+
+    def interrupt(sample):
+        if next(calls) == 1000:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return sample
+
+    samples = open_numbered(files, threads=threads, num_epochs=None).map(interrupt).shuffle(buffer)
+    chain = (samples if threads else tfr.mix([samples, open_numbered(files, threads=2)], [1, 0])).map(doubled)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(chain))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert next(calls) < buffer
+    assert_nothing_left()
 
 
 def test_reading_ahead_is_bounded(files):
@@ -125,9 +163,14 @@ class TestNothingIsLeft:
             assert_nothing_left()
 
 
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
 @pytest.mark.parametrize("threads", [0, 3])
 @pytest.mark.parametrize("stage", ["transform", "batch_transform", "filter"])
-@pytest.mark.parametrize(("raised", "seen"), [(KeyError, KeyError), (StopIteration, RuntimeError)])
+@pytest.mark.parametrize(("raised", "seen"), [(KeyError, KeyError), (StopIteration, RuntimeError), (Falsy, Falsy)])
 def test_a_functions_error_comes_in_its_turn(files, threads, stage, raised, seen, assert_nothing_left):
     def fail(item):
         if (item["id"] == 500).any():
@@ -167,6 +210,9 @@ for _ in range(10):
         print(threading.active_count(), flush=True)
 alive = iter(dataset)
 next(alive)
+import torch_tfrecord as tfr
+loading = iter(tfr.DataLoader(open_numbered(sys.argv[1], threads=2, num_epochs=None), 10))
+next(loading)
 """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code, files], cwd=ROOT, **pipes) as process:

@@ -1,7 +1,8 @@
-"""Accelerate and the Hugging Face Trainer split the data a second time."""
+"""Accelerate and the Hugging Face Trainer, which would split the data a second time."""
 
-import runpy
-from pathlib import Path
+import itertools
+import json
+from collections import Counter
 
 import pytest
 import torch
@@ -9,51 +10,76 @@ from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from tests.engines import harness
-from tests.test_docs import script
 
 pytestmark = harness.needs("accelerate", "transformers")
 REFUSAL = "Pass rank=0, world_size=1"
 
 
+def test_the_trainers_recipe_is_killed_on_2_ranks_and_goes_on_with_3(tmp_path):
+    before, ranks, _ = harness.kill_and_resize(tmp_path, "trainer_train.py")
+    assert [len(own) for own in ranks] == [100] * 3
+    assert set(Counter(before + harness.records(ranks)).values()) == {1, 2}  # 1.6 passes
+    # Passes mix in the buffer, so a few records of the first are still there. Read on, as a longer run would.
+    state = json.loads((tmp_path / "out/checkpoint-100/trainer_state.json").read_text())["stateful_callbacks"]["loader"]
+    longer = [read_on(tmp_path, state, rank, steps=1000) for rank in range(3)]
+    assert [own[:100] for own in longer] == ranks
+    assert set(before + harness.records(longer)) == set(range(harness.TRAIN))
+
+
+def read_on(folder, state, rank, steps):
+    options = {"min_after_dequeue": 1000, "num_epochs": None, "rank": rank, "world_size": 3}
+    loader = tfr.DataLoader(tfr.TFRecordDataset(folder / "data/train-*", **options), 32)
+    loader.load_state_dict(state)
+    return [harness.numbers_in(batch["x"]) for batch in itertools.islice(loader, steps)]
+
+
 def run_accelerate():
     from accelerate import Accelerator, DataLoaderConfiguration
 
-    with harness.spy("recipe"):
-        runpy.run_path("accelerate_train.py")
+    harness.run_recipe("accelerate_train.py", "recipe")
     for dispatch in True, False:
         accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
         split = tfr.TFRecordDataset("data/train-*")
-        for dataset in split, tfr.mix([split], [1]):
-            for workers in 0, 1:
-                with pytest.raises(ValueError, match=REFUSAL):
-                    list(accelerator.prepare(DataLoader(dataset, 32, num_workers=workers)))
-        whole = tfr.TFRecordDataset("data/train-*", min_after_dequeue=100, rank=0, world_size=1)
-        loader, model = accelerator.prepare(DataLoader(whole, 40, num_workers=2)), torch.nn.Linear(4, 2)
-        with harness.spy(f"dispatch-{dispatch}"):
-            for _ in range(2):
-                for batch in loader:
-                    model(batch["x"])
+        whole = tfr.TFRecordDataset("data/train-*", ["x"], min_after_dequeue=100, rank=0, world_size=1)
+        for name, kind in ("torch", DataLoader), ("ours", tfr.DataLoader):
+            for dataset in split, tfr.mix([split], [1]):
+                for workers in 0, 1:
+                    with pytest.raises(ValueError, match=REFUSAL):
+                        list(accelerator.prepare(kind(dataset, 32, **harness.workers(workers))))
+            loader, model = accelerator.prepare(kind(whole, 200, **harness.workers(2))), torch.nn.Linear(4, 2)
+            with harness.spy(f"{name}-{dispatch}"):
+                for _ in range(2):
+                    for batch in loader:
+                        model(batch["x"])
 
 
-def run_trainer():
+def run_the_trainers_own_loader():
+    from transformers import Trainer, TrainingArguments
+
+    class Classifier(torch.nn.Linear):
+        def forward(self, x, y):
+            return {"loss": torch.nn.functional.cross_entropy(super().forward(x), y)}
+
+    def train(**options):
+        dataset = tfr.TFRecordDataset("data/train-*", ["x", "y"], min_after_dequeue=1000, **options)
+        arguments = TrainingArguments("output", per_device_train_batch_size=200, num_train_epochs=2, use_cpu=True)
+        Trainer(Classifier(4, 2), arguments, train_dataset=dataset, data_collator=tfr.collate).train()
+
     with harness.spy("trainer"):
-        runpy.run_path("trainer_train.py")
+        train(rank=0, world_size=1)
     with pytest.raises(ValueError, match=REFUSAL):
-        exec(Path("trainer_train.py").read_text().replace(", rank=0, world_size=1", ""), {"__name__": "recipe"})
+        train()
 
 
 def run_both():
     run_accelerate()
-    run_trainer()
-    torch.distributed.barrier()  # without it, gloo can abort the process at exit
-    torch.distributed.destroy_process_group()
+    run_the_trainers_own_loader()
+    harness.leave_group()
 
 
 def test_every_record_is_seen_or_the_second_split_is_refused(tmp_path):
     harness.set_up(tmp_path, "accelerate_train.py")
-    (tmp_path / "trainer_train.py").write_text(script("trainer_train.py"))
     harness.run_ranks(tmp_path, run_both)
     harness.assert_whole_epochs(harness.seen(tmp_path / "recipe"), 2)
-    for dispatch in True, False:
-        harness.assert_whole_epochs(harness.seen(tmp_path / f"dispatch-{dispatch}"), 2, steps=125)
-    harness.assert_whole_epochs(harness.seen(tmp_path / "trainer"), 2)
+    for log in "torch-True", "torch-False", "ours-True", "ours-False", "trainer":
+        harness.assert_whole_epochs(harness.seen(tmp_path / log), 2, steps=25)

@@ -1,48 +1,30 @@
-import runpy
-import shutil
-from pathlib import Path
+"""Lightning on real ranks. test_resume_callback.py tries every place for a checkpoint."""
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from tests.engines import harness
+from tests.support import open_numbered
 
 pytestmark = harness.needs("lightning", "torchdata")
+DAMAGED = 3, 4, 11, 58
 
 
-def run_whole_then_in_parts():
-    with harness.spy("whole"):
-        runpy.run_path("lightning_train.py")
-    dist.barrier()
-    if dist.get_rank() == 0:
-        shutil.rmtree("checkpoints")
-    dist.barrier()
-    on_the_last_batch = Path("lightning_train.py").read_text().replace("steps=50", "steps=157")
-    with harness.spy("first", stop_after=160), pytest.raises(harness.Preempted):
-        exec(on_the_last_batch, {"__name__": "recipe"})
-    with harness.spy("second", stop_after=50), pytest.raises(harness.Preempted):
-        runpy.run_path("lightning_train.py")
-    with harness.spy("third"):
-        runpy.run_path("lightning_train.py")
+def test_the_recipe_is_killed_on_2_ranks_and_goes_on_with_3(tmp_path):
+    before, ranks, _ = harness.kill_and_resize(tmp_path, "lightning_train.py")
+    harness.assert_two_epochs_after_resize(before, ranks)
+    validated = harness.records(harness.seen(tmp_path / "resized", training=False))
+    assert set(validated) == set(range(harness.VALIDATION))
+    assert len(validated) == 2 * 102
 
 
-def test_the_recipe_takes_157_steps_validates_and_resumes(tmp_path):
-    harness.set_up(tmp_path, "lightning_train.py")
-    harness.run_ranks(tmp_path, run_whole_then_in_parts)
-    whole = harness.seen(tmp_path / "whole")
-    harness.assert_whole_epochs(whole, 3)
-    validated = [number for own in harness.seen(tmp_path / "whole", training=False) for step in own for number in step]
-    assert set(validated) == set(range(101))
-    assert len(validated) == 4 * 102  # the sanity check, then each epoch
-    assert harness.seen(tmp_path / "first") == [own[:160] for own in whole]
-    assert harness.seen(tmp_path / "second") == [own[157:207] for own in whole]
-    assert harness.seen(tmp_path / "third") == [own[200:] for own in whole]
+class Preempted(Exception):
+    pass
 
 
-def fit_with_plain_loaders():
+def fit(log, train, callbacks=(), start=None, stop_at=None, devices=2):
     import lightning
 
     class Bare(lightning.LightningModule):
@@ -51,7 +33,9 @@ def fit_with_plain_loaders():
             self.layer = torch.nn.Linear(4, 2)
 
         def training_step(self, batch):
-            return self.layer(batch["x"]).mean()
+            if self.global_step == stop_at:
+                raise Preempted
+            return self.layer(batch["x"] if "x" in batch else harness.as_input(batch["id"])).mean()
 
         def validation_step(self, batch):
             self.layer(batch["x"])
@@ -59,23 +43,79 @@ def fit_with_plain_loaders():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    def fit(log, train):
-        quiet = {"logger": False, "enable_checkpointing": False, "num_sanity_val_steps": 0}
-        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet)
-        with harness.spy(log):
-            trainer.fit(Bare(), train, DataLoader(tfr.TFRecordDataset("data/val-*"), 32))
+    options = harness.QUIET | {"devices": devices, "strategy": "ddp", "max_epochs": 2}
+    trainer = lightning.Trainer(callbacks=list(callbacks), **options)
+    with harness.spy(log):
+        trainer.fit(Bare(), train, DataLoader(tfr.TFRecordDataset("data/val-*"), 32), ckpt_path=start)
 
-    fit("plain", DataLoader(tfr.TFRecordDataset("data/train-*", min_after_dequeue=1000), 32, num_workers=2))
+
+def skipping(kind):
+    return kind(open_numbered("damaged/part-*", min_after_dequeue=9, on_error="skip"), 5)
+
+
+def fit_in_every_way():
+    import lightning
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from torch_tfrecord.lightning import Resume
+
+    class SaveAlone(lightning.Callback):
+        """Rank 1 only meets the barrier that ends Lightning's own saving."""
+
+        def on_exception(self, trainer, *_):
+            if trainer.is_global_zero:
+                trainer.save_checkpoint("alone.ckpt", weights_only=False)
+            else:
+                trainer.strategy.barrier()
+
+    for name, kind in ("torch", DataLoader), ("ours", tfr.DataLoader), ("stateful", StatefulDataLoader):
+        fit(name, kind(tfr.TFRecordDataset("data/train-*", min_after_dequeue=1000), 320, **harness.workers(2)))
     for drop_last in False, True:
         batches = tfr.TFRecordDataset("data/train-*", batch_size=32, drop_last=drop_last).subset(0, 0.02)
-        fit(f"drop-{drop_last}", DataLoader(batches, None, num_workers=2))
+        fit(f"drop-{drop_last}", DataLoader(batches, None, **harness.workers(2)))
+    for name, kind in ("stateful", StatefulDataLoader), ("ours", tfr.DataLoader):
+        fit(f"whole-{name}", skipping(kind), [Resume()])
+        with pytest.raises(Preempted):
+            fit(f"first-{name}", skipping(kind), [Resume(), SaveAlone()], stop_at=6)
+        fit(f"second-{name}", skipping(kind), [Resume()], "alone.ckpt")
+    harness.leave_group()
 
 
-def test_a_plain_loader_needs_no_hooks_and_validation_follows_its_last_batch(tmp_path):
-    harness.set_up(tmp_path, "lightning_train.py")
-    harness.run_ranks(tmp_path, fit_with_plain_loaders)
-    harness.assert_whole_epochs(harness.seen(tmp_path / "plain"), 2)
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lightning")
+    harness.set_up(folder, "lightning_train.py")
+    harness.write_damaged(folder / "damaged", DAMAGED)
+    harness.run_ranks(folder, fit_in_every_way)
+    return folder
+
+
+def test_any_loader_needs_no_hooks_and_validation_follows_its_last_batch(logs):
+    harness.assert_whole_epochs(harness.seen(logs / "torch"), 2, steps=16)
+    assert harness.seen(logs / "ours") == harness.seen(logs / "stateful") == harness.seen(logs / "torch")
     for drop_last, sizes in (False, [32, 32, 32, 4]), (True, [32, 32, 32]):
-        log = tmp_path / f"drop-{drop_last}"
+        log = logs / f"drop-{drop_last}"
         assert [list(map(len, own)) for own in harness.seen(log)] == [sizes * 2] * 2
         assert [list(map(len, own)) for own in harness.seen(log, training=False)] == [[32, 19] * 2] * 2
+
+
+@pytest.mark.parametrize("name", ["ours", "stateful"])
+def test_skipped_damage_resumes_from_a_checkpoint_that_one_rank_saved(logs, name):
+    whole = harness.seen(logs / f"whole-{name}")
+    assert set(harness.records(whole, 0, 10)) == set(range(100)) - set(DAMAGED)
+    assert harness.seen(logs / f"first-{name}") == [own[:6] for own in whole]
+    assert harness.seen(logs / f"second-{name}") == [own[6:] for own in whole]
+
+
+def fit_alone():
+    from torch_tfrecord.lightning import Resume
+
+    fit("alone", skipping(tfr.DataLoader), [Resume()], "alone.ckpt", devices=1)
+    harness.leave_group()
+
+
+def test_skipped_damage_resumes_on_another_number_of_ranks(logs):
+    harness.run_ranks(logs, fit_alone, ranks=1)
+    rest = harness.records(harness.seen(logs / "alone"))[: -(100 - len(DAMAGED))]
+    assert set(harness.records(harness.seen(logs / "first-ours")) + rest) == set(range(100)) - set(DAMAGED)
+    assert len(rest) <= 100 - 6 * 2 * 5

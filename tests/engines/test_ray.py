@@ -1,9 +1,12 @@
+import contextlib
 import os
 import runpy
 import tempfile
 from unittest import mock
 
 from tests.engines import harness
+from tests.test_docs import script
+from tests.writing.test_parts import assert_four_parts
 
 pytestmark = harness.needs("ray")
 
@@ -21,18 +24,10 @@ STAY_LOCAL = {
 CLUSTER_FILE = "ray_bootstrap_config.yaml", "provider: {type: local}\n"
 
 
-def run_recipe():
-    import ray.train.torch
+@contextlib.contextmanager
+def local_cluster():
+    import ray
 
-    class SpiedTrainer(ray.train.torch.TorchTrainer):
-        def __init__(self, train, **options):
-            def spied():
-                with harness.spy(log):
-                    train()
-
-            super().__init__(spied, **options)
-
-    log = os.path.abspath("seen")
     # Sockets go under this folder, and pytest's own paths are too long for them.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
         ray.init(
@@ -46,15 +41,46 @@ def run_recipe():
             _temp_dir=short,
         )
         try:
-            with mock.patch("ray.train.torch.TorchTrainer", SpiedTrainer):
-                runpy.run_path("ray_train.py", run_name="__main__")
+            yield
         finally:
             ray.shutdown()
 
 
+def run_locally(folder, function):
+    (folder / CLUSTER_FILE[0]).write_text(CLUSTER_FILE[1])
+    patience = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300", "RAY_worker_register_timeout_seconds": "300"}
+    harness.run(folder, harness.calling(function), HOME=str(folder), **STAY_LOCAL, **patience)
+
+
+def run_recipe():
+    import ray.train.torch
+
+    class SpiedTrainer(ray.train.torch.TorchTrainer):
+        def __init__(self, train, **options):
+            def spied():
+                with harness.spy(log):
+                    train()
+
+            super().__init__(spied, **options)
+
+    log = os.path.abspath("seen")
+    with local_cluster(), mock.patch("ray.train.torch.TorchTrainer", SpiedTrainer):
+        runpy.run_path("ray_train.py", run_name="__main__")
+
+
 def test_the_recipe_splits_a_dataset_that_was_made_on_the_driver(tmp_path):
     harness.set_up(tmp_path, "ray_train.py")
-    (tmp_path / CLUSTER_FILE[0]).write_text(CLUSTER_FILE[1])
-    patience = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300", "RAY_worker_register_timeout_seconds": "300"}
-    harness.run(tmp_path, harness.calling(run_recipe), HOME=str(tmp_path), **STAY_LOCAL, **patience)
+    run_locally(tmp_path, run_recipe)
     harness.assert_whole_epochs(harness.seen(tmp_path / "seen"), 2)
+
+
+def write_parts():
+    with local_cluster():
+        runpy.run_path("ray_write_parts.py", run_name="__main__")
+
+
+def test_parts_from_tasks_read_back_as_one_dataset(tmp_path):
+    for recipe in "write_parts.py", "ray_write_parts.py":
+        (tmp_path / recipe).write_text(script(recipe))
+    run_locally(tmp_path, write_parts)
+    assert_four_parts(tmp_path)

@@ -81,9 +81,3 @@ def test_mnist_learns_the_real_digits(real_data, tmp_path):
     result = start("mnist", "--data", real_data / "mnist", cwd=tmp_path)
     assert accuracy(result) >= 0.9
     assert "held out" in result.stdout
-
-
-def test_images_of_any_size_come_in_batches_of_100_at_299_pixels(tmp_path):
-    result = start("images", "--epochs", 2, cwd=tmp_path)
-    assert accuracy(result) >= 0.8
-    assert result.stdout.count("[100, 3, 299, 299]") == 6

@@ -1,5 +1,6 @@
 import json
 import struct
+import threading
 
 import numpy as np
 import pytest
@@ -100,3 +101,17 @@ def test_a_fault_in_the_format_is_never_skipped_as_damage(tmp_path, method, body
 def test_a_class_is_not_a_format(tmp_path):
     with pytest.raises(TypeError, match="instance"):
         tfr.RecordDataset(save(tmp_path, b""), Prefixed)
+
+
+def test_with_threads_decode_never_runs_in_the_callers(tmp_path):
+    """Under the caller's autocast, some batches would come out otherwise than the rest."""
+    used = set()
+
+    class Noting(Prefixed):
+        def decode(self, records):
+            used.add(threading.current_thread())
+            return super().decode(records)
+
+    dataset = tfr.RecordDataset(save(tmp_path, prefixed(payloads(30_000))), Noting(), threads=1, batch_size=100)
+    assert len(list(dataset)) == 300
+    assert threading.current_thread() not in used

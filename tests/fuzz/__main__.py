@@ -1,4 +1,4 @@
-"""python -m tests.fuzz --seconds N [--seed S]: exits with 1 on a finding, and with 2 if it cannot run."""
+"""python -m tests.fuzz --seconds N [--seed S] [--threads]: exits with 1 on a finding, and with 2 if it cannot run."""
 
 import argparse
 import random
@@ -8,10 +8,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.fuzz.sanitizers import ROOT, SOURCE, NoSanitizers, build, environment
+from tests.fuzz.sanitizers import ROOT, SOURCE, THREAD, NoSanitizers, build, environment, race_command
 from tests.fuzz.targets import TARGETS
 
 HANG_SECONDS = 120  # past the end of the run
+
+
+def look_for_races(library, seed, seconds):
+    print(f"Reading with threads for {seconds:g} s with seed {seed}", flush=True)
+    command = race_command(library, seed, seconds)
+    return int(bool(subprocess.run(command, cwd=ROOT, timeout=seconds + HANG_SECONDS).returncode))
 
 
 def main():
@@ -21,9 +27,12 @@ def main():
     parser.add_argument("--target", action="append", choices=TARGETS, help="all by default")
     parser.add_argument("--replay", type=Path, metavar="FILE", help="run one saved input")
     parser.add_argument("--source", type=Path, default=SOURCE, metavar="FOLDER", help="the C files to build")
+    parser.add_argument("--threads", action="store_true", help="read with threads= under ThreadSanitizer instead")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         try:
+            if arguments.threads:
+                return look_for_races(build(arguments.source, Path(folder), THREAD), arguments.seed, arguments.seconds)
             library, variables = build(arguments.source, Path(folder)), environment()
         except NoSanitizers as error:
             parser.exit(2, f"{error}\n")

@@ -12,7 +12,7 @@ from tests.fuzz.sanitizers import ROOT, SOURCE, NoSanitizers, runtime
 from tests.fuzz.targets import TARGETS
 
 FAULTS = {
-    "overread": ("examples", "wire.h", "readable - run.at >= 8", "readable - run.at >= 1", "heap-buffer-overflow"),
+    "overread": ("examples", "wire.h", "readable - run.at >= 8", "readable - run.at >= 1", "READ of size 8"),
     "wrong answer": ("frames", "framing.c", "if (check && masked", "if (!check && masked", "the back ends differ"),
 }
 

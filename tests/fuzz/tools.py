@@ -56,3 +56,11 @@ def comparable(floats):
     """The bits, with one NaN for all: its sign and payload do not survive a Python float."""
     with np.errstate(invalid="ignore"):
         return np.where(np.isnan(floats), np.nan, floats).tobytes()
+
+
+def refuses(call, *arguments):
+    try:
+        call(*arguments)
+    except IndexError:
+        return True
+    return False

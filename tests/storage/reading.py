@@ -1,5 +1,6 @@
 """What the tests of this folder share."""
 
+import os
 import warnings
 from contextlib import contextmanager
 
@@ -21,6 +22,14 @@ def flipped(data, byte, bit=0):
     data = bytearray(data)
     data[byte] ^= 1 << bit
     return bytes(data)
+
+
+def rot(path, data):
+    """Change a file as a failing disk does, which leaves its time as it was."""
+    before = os.stat(path)
+    with open(path, "wb") as file:
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def opened(files, **options):

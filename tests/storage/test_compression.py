@@ -1,15 +1,21 @@
+import bz2
 import gzip
+import lzma
 import random
+import struct
 import zlib
 
 import pytest
 
 import torch_tfrecord as tfr
-from tests.storage.reading import flipped, frames, opened, payloads, read, until_error
+from tests.storage.reading import flipped, frames, opened, payloads, read, rot, until_error
+from tests.support import FORMATS, encode, ids, open_numbered
+from torch_tfrecord.storage import compression, streams
 
 RECORDS = payloads(10)
 DATA = frames(RECORDS)
 COMPRESSORS = {"gzip": gzip.compress, "zlib": zlib.compress}
+OTHERS = {"bzip2": bz2.compress, "xz": lzma.compress, "zstd": compression.zstd.compress}
 
 
 @pytest.fixture
@@ -97,14 +103,77 @@ def test_a_flipped_bit_in_the_stream_is_an_error_wherever_zlib_sees_one(shard, k
 
 @pytest.mark.parametrize("counts", ["index", "scan", "none"])
 @pytest.mark.parametrize(("kind", "byte"), [("gzip", -6), ("gzip", -1), ("zlib", -1)])
-def test_a_wrong_trailer_is_an_error_after_all_the_records(tmp_path, shard, kind, byte, counts):
+def test_a_wrong_trailer_is_an_error_after_all_the_records(tmp_path, kind, byte, counts):
     records = [random.Random(number).randbytes(1000) for number in range(700)]
     (path,) = tfr.write_shards(tmp_path / "a", records, compression=kind)
     if counts != "index":
         (tmp_path / "a.index.json").unlink()
     dataset = opened(path, scan=False) if counts != "scan" else None
     with open(path, "rb") as file:
-        shard(flipped(file.read(), byte), path)
+        rot(path, flipped(file.read(), byte))
     seen, error = until_error(opened(path) if dataset is None else dataset)
     assert seen == records
     assert f"the {kind} stream is damaged" in str(error)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_compressions_are_streams_in_every_format(shard, kind, format):
+    data = encode(format, range(300))
+    path = shard(b"".join(map(OTHERS[kind], (data[:101], b"", data[101:]))))
+    dataset = open_numbered(path, format)
+    assert (len(dataset), ids(dataset)) == (300, list(range(300)))
+    assert sorted(ids(open_numbered(path, format, compression=kind, threads=2, min_after_dequeue=9))) == ids(dataset)
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_compressions_may_inflate_far_beyond_a_chunk(shard, kind):
+    records = payloads(3, size=1_500_000)
+    assert read(opened(shard(OTHERS[kind](frames(records))), scan=False)) == records
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_damage_to_other_compressions_is_an_error_after_right_records(shard, kind):
+    data = OTHERS[kind](DATA)
+    for size in range(1, len(data)):
+        seen, error = until_error(tfr.read_records(shard(data[:size])))
+        assert (seen, type(error)) == (RECORDS[: len(seen)], tfr.CorruptRecordError)
+    seen, error = until_error(tfr.read_records(shard(data + b"some junk after it")))
+    assert (seen, type(error)) == (RECORDS, tfr.CorruptRecordError)
+    assert isinstance(until_error(tfr.read_records(shard(flipped(data, len(data) // 2))))[1], tfr.CorruptRecordError)
+
+
+def test_padding_between_xz_streams_and_skippable_zstd_frames_are_passed_over(shard):
+    assert read(opened(shard((lzma.compress(DATA) + bytes(8)) * 2))) == RECORDS * 2
+    assert read(opened(shard((struct.pack("<III", 0x184D2A50, 4, 7) + OTHERS["zstd"](DATA)) * 2))) == RECORDS * 2
+
+
+def test_a_missing_library_is_named(shard, monkeypatch):
+    monkeypatch.delitem(compression._LIBRARIES, "zstd")
+    with pytest.raises(tfr.DataError, match=r"pip install backports\.zstd"):
+        read(opened(shard(OTHERS["zstd"](DATA)), on_error="skip"))
+
+
+def test_sparks_bzip2_is_read(real_data):
+    assert ids(tfr.TFRecordDataset(real_data / "cases/records/part-0.tfrecord.bz2"))[:3] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("flags", [2, 8, 4 | 8, 8 | 16, 2 | 4 | 8 | 16])
+def test_a_gzip_header_with_optional_fields_may_lie_across_two_chunks(shard, monkeypatch, flags):
+    plain = gzip.compress(DATA)
+    fields = {4: b"\4\0AB\0\0", 8: b"name\0", 16: b"comment\0"}
+    header = plain[:3] + bytes([flags]) + plain[4:10] + b"".join(fields[bit] for bit in fields if flags & bit)
+    header += struct.pack("<H", zlib.crc32(header) & 0xFFFF) if flags & 2 else b""
+    path = shard(plain + header + plain[10:])
+    assert gzip.decompress(path.read_bytes()) == DATA * 2
+    for inside in range(len(header) + 1):
+        monkeypatch.setattr(streams, "_LOCAL_CHUNK", len(plain) + inside)
+        assert list(tfr.read_records(path)) == RECORDS * 2, inside
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_records_of_any_size_cross_the_seams_of_chunks(shard, monkeypatch, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(compression, "_CHUNK", draw.choice([1000, 20_000, 100_000]))
+    records = [draw.randbytes(draw.choice([0, 10, 3000, 17_000, 150_000])) for _ in range(30)]
+    assert read(opened(shard(gzip.compress(frames(records), 1)))) == records

@@ -11,8 +11,8 @@ from itertools import accumulate
 import pytest
 
 import torch_tfrecord as tfr
-from tests.storage.reading import flipped, frames, load, opened, payloads, read, until_error
-from tests.support import _masked_crc, example
+from tests.storage.reading import flipped, frames, load, opened, payloads, read, rot, until_error
+from tests.support import FORMATS, _masked_crc, encode, example, open_numbered
 
 RECORDS = [b"first", b"", b"the third", b"x"]
 DATA = frames(RECORDS)
@@ -80,7 +80,6 @@ FOREIGN = {
     "XML": b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>',
     "zip archive": b"PK\x03\x04" + bytes(40),
     "tar archive": gzip.compress(tar_of(frames([example(0)]))),
-    "not with gzip or zlib": b"\x28\xb5\x2f\xfd" + bytes(40),
     "compressed twice": gzip.compress(gzip.compress(DATA)),
     "an image": b"\xff\xd8\xff\xe0\0\x10JFIF" + bytes(40),
     "CSVDataset": b"id,name\n1,a\n2,b\n",
@@ -93,6 +92,56 @@ def test_a_file_that_is_something_else_is_named_as_that(tmp_path, guess, feature
     (tmp_path / "a").write_bytes(FOREIGN[guess])
     with pytest.raises(tfr.CorruptRecordError, match=rf"record 0 \(byte 0\).*{guess}"):
         list(tfr.TFRecordDataset(tmp_path / "a", features))
+
+
+def snappy_block(data):
+    """Up to 127 bytes as one literal."""
+    block = bytes([len(data), 60 << 2, len(data) - 1]) + data
+    return len(block).to_bytes(4) + block
+
+
+UNREAD = {
+    "Hadoop's": ("a", "snappy", len(DATA).to_bytes(4) + snappy_block(DATA)),
+    "TensorFlow's": ("a", "snappy", snappy_block(DATA)),
+    "framed": ("a", "snappy", b"\xff\x06\0\0sNaPpY" + bytes(40)),
+    "lz4": ("a", "LZ4", b"\x04\x22\x4d\x18" + bytes(40)),
+    "brotli": ("a.br", "Brotli", bytes(range(200, 250))),
+    "parquet": ("a", "Parquet", b"PAR1\x15\x04" + bytes(40)),
+    "avro in gzip": ("a", "Avro", gzip.compress(b"Obj\x01" + bytes(40))),
+    "numpy": ("a", "NumPy", b"\x93NUMPY" + bytes(40)),
+}
+
+
+@pytest.mark.parametrize("kind", UNREAD)
+@pytest.mark.parametrize("features", [None, {"id": "int64"}], ids=["inferred", "given"])
+def test_a_healthy_file_in_another_format_is_named_and_not_called_corrupt(tmp_path, kind, features):
+    name, format, data = UNREAD[kind]
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(tfr.DataError, match=f"{format}.*which we do not read") as caught:
+        list(tfr.TFRecordDataset(tmp_path / name, features))
+    assert not isinstance(caught.value, tfr.CorruptRecordError)
+    assert "Restore" not in str(caught.value)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_sparks_snappy_is_named_in_every_format(real_data, format):
+    with pytest.raises(tfr.DataError, match=r"compressed with snappy.*Unpack it") as caught:
+        list(open_numbered(real_data / "cases/records/part-0.tfrecord.snappy", format))
+    assert not isinstance(caught.value, tfr.CorruptRecordError)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("compress", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gzip"])
+@pytest.mark.parametrize("deleted", [False, True], ids=["rewritten", "deleted"])
+def test_a_shard_that_changes_before_its_reader_opens_it_is_an_error(tmp_path, format, compress, deleted):
+    for name, first in ("a", 1000), ("b", 1007):
+        (tmp_path / name).write_bytes(compress(encode(format, range(first, first + 7))))
+        os.utime(tmp_path / name, (0, 0))
+    dataset = open_numbered(tmp_path, format, on_error="skip")
+    (tmp_path / "b").unlink() if deleted else (tmp_path / "b").write_bytes((tmp_path / "a").read_bytes())
+    with pytest.raises(tfr.DataError, match=f"/b.*the file {'was deleted' if deleted else 'changed'}") as caught:
+        list(dataset)
+    assert isinstance(caught.value, FileNotFoundError) == deleted
 
 
 @pytest.mark.parametrize("given", ["none", "gzip", "zlib"])
@@ -139,7 +188,7 @@ def test_a_file_that_changes_while_it_is_read_is_an_error_that_cannot_be_skipped
 def test_a_file_of_the_same_size_that_replaces_a_counted_one_is_an_error(tmp_path, count, size):
     (tmp_path / "a").write_bytes(frames(payloads(10, size=32)))
     dataset = opened(tmp_path)
-    (tmp_path / "a").write_bytes(frames(payloads(count, size=size)))
+    rot(tmp_path / "a", frames(payloads(count, size=size)))
     with pytest.raises(tfr.DataError, match="changed after it was counted"):
         read(dataset)
 

@@ -1,5 +1,9 @@
 import os
+import shutil
+from pathlib import Path
+from urllib.parse import quote
 
+import fsspec
 import pytest
 
 import torch_tfrecord as tfr
@@ -31,6 +35,38 @@ def test_globs_match_and_sort_as_in_tensorflow(tf, lay, tmp_path, pattern):
     assert found(pattern) == expected
 
 
+PATTERNS = ["d/t-[^1]", "d/*/", "d/**-1", "d/**/t-*", "*/*/t-*", "d/", "d/k=*/*", "d/*é/t*", "d/v[1]/*", "d/v[[]1]/*"]
+
+
+@pytest.mark.parametrize("store", ["memory", "watched", "zip", "tar", "tar with dots", "http"])
+def test_a_pattern_picks_the_same_files_on_every_store(lay, tmp_path, monkeypatch, watched, web, store):
+    names = ["d/t-1", "d/t-2", "d/k=1/t-3", "d/v[1]/t-4", "d/v1/t-5", "d/a é/t-6", "d/.hidden/t-7"]
+    lay(*(f"h/{name}" for name in names))
+    monkeypatch.chdir("h")
+    if store == "memory":
+        fsspec.filesystem("memory").put(".", str(tmp_path), recursive=True)
+        url = f"memory://{tmp_path}/{{}}"
+    elif store == "watched":
+        watched(lambda *_: None)
+        url = "watched://h/{}"
+    elif store == "http":
+        web.files = {quote(f"/{name}"): Path(name).read_bytes() for name in names}
+        url = web.url + "/{}"
+    else:
+        kind, inside = store[:3], "." if "dots" in store else "d"
+        url = f"{kind}://{{}}::{shutil.make_archive(tmp_path / 'all', kind, '.', inside)}"
+    for pattern in PATTERNS[: -2 if store == "http" else None]:  # a URL spells brackets as %5B and %5D
+        with no_warning():
+            assert sorted(found(url.format(pattern))) == sorted(found(pattern)), pattern
+
+
+def test_a_folder_that_a_link_names_again_is_read_twice_with_a_warning(lay):
+    lay("d/v2/t")
+    os.symlink("v2", "d/latest")
+    with pytest.warns(UserWarning, match="d/latest/t and d/v2/t are one file"):
+        assert found("d/*/t") == ["d/v2/t"] * 2
+
+
 def test_every_way_to_name_files_gives_them_sorted(lay, tmp_path, monkeypatch):
     names = ["d/t-00000-of-00002.rec", "d/t-00001-of-00002.rec"]
     lay(*names)
@@ -53,6 +89,16 @@ def test_a_spark_folder_is_read_as_it_is(lay, files):
     data = ["out/day=1/hour=2/part-r-00000", "out/day=2/part-r-00000", "out/part-r-00000"]
     lay(*data, "out/_SUCCESS", "out/.part-r-00000.crc", "out/_committed_12", "out/day=2_$folder$", "out/.tmp/part")
     assert found(files) == data
+
+
+@pytest.mark.parametrize("files", ["d", "d/*"])
+def test_metadata_beside_the_shards_is_not_a_shard(lay, files):
+    lay("d/part", "d/schema.pbtxt", "d/mixer.json")
+    assert {
+        sample["_key"] for sample in tfr.FixedLengthDataset(files, {"x": tfr.Raw("uint8", 22)}, with_keys=True)
+    } == {"d/part:0"}
+    lay("d/stats.json", "d/README.md", "d/LICENSE", "d/label_map.pbtxt", "d/config.yaml", "d/SHA256SUMS")
+    assert found(files) == ["d/part"]
 
 
 def test_other_subfolders_are_not_entered(lay):

@@ -13,7 +13,7 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.storage.reading import flipped, frames, load, no_warning, opened, payloads, read, until_error
-from torch_tfrecord.storage import stores, streams
+from torch_tfrecord.storage import fetching, remote
 
 HOST = "127.0.0.1"
 RECORDS = [random.Random(number).randbytes(1000) for number in range(600)]
@@ -89,9 +89,10 @@ def bucket(server):
 
 @pytest.fixture
 def small_requests(monkeypatch):
-    """Only our own retries are left, and they do not pause."""
-    monkeypatch.setattr(streams, "REQUEST_BYTES", 100_000)
-    monkeypatch.setattr(stores, "FIRST_PAUSE", 0)
+    """Requests come one at a time. Only our own retries are left, and they do not pause."""
+    monkeypatch.setattr(fetching, "REQUEST_BYTES", 100_000)
+    monkeypatch.setattr(fetching, "REQUESTS_AHEAD", 1)
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
 
 
@@ -100,6 +101,7 @@ def test_patterns_mean_what_they_mean_on_disk(bucket):
     for name in [*data, "d/_SUCCESS", "d/.t.crc", "d/.t.partial/t-00000-of-00001", "dd/t"]:
         bucket.put(name, frames([name.encode()]))
     expected = {"d": data, "d/": data, "d/*": data, "d/**": data, "d/t-*": data[1:], "d/t@2": data[1:]}
+    expected |= {"d/*/*": data[:1], "d/k=?/part*": data[:1]}
     with no_warning():
         for pattern, names in (expected | {data[0]: data[:1]}).items():
             assert [record.decode() for record in read(bucket.open(pattern))] == names, pattern
@@ -194,6 +196,28 @@ def test_an_object_that_is_replaced_in_mid_read_is_an_error(bucket, small_reques
     next(samples)
     bucket.put("shard", frames(replacement)) if replacement else bucket.direct.rm(f"{bucket.url}/shard")
     assert cause in str(until_error(samples)[1])
+
+
+def test_folder_markers_are_not_shards(bucket, tmp_path):
+    tfr.write_shards(tmp_path / "shard", RECORDS)
+    for path in tmp_path.iterdir():
+        bucket.put(f"d/sub/{path.name}", path.read_bytes())
+    for marker in "d/", "d/sub/", "d/empty/":
+        bucket.direct.call_s3("put_object", Bucket=bucket.url.removeprefix("s3://"), Key=marker)
+    for pattern in "d/**", "d/*", "d/sub":
+        with no_warning():
+            assert len(bucket.open(pattern)) == 600, pattern
+
+
+def test_simplecache_over_s3_serves_later_epochs_from_the_disk(bucket, tmp_path):
+    tfr.write_shards(tmp_path / "in/shard", RECORDS, records_per_shard=200)
+    bucket.upload(tmp_path / "in")
+    options = {"s3": bucket.options["storage_options"], "simplecache": {"cache_storage": str(tmp_path / "cache")}}
+    dataset = opened(f"simplecache::{bucket.url}/data/shard-*", storage_options=options, min_after_dequeue=50)
+    assert sorted(read(load(dataset, 2))) == sorted(RECORDS)
+    copies = {path: path.stat().st_ino for path in (tmp_path / "cache").iterdir() if not path.suffix}
+    assert sorted(read(load(dataset, 2))) == sorted(RECORDS)
+    assert (len(copies), copies) == (4, {path: path.stat().st_ino for path in copies})
 
 
 def test_damage_is_located_and_skipped_as_on_disk(bucket):

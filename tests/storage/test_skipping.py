@@ -82,6 +82,12 @@ def test_a_broken_stream_costs_the_rest_of_its_shard_and_the_index_counts_that(t
     assert seen == records[: 60 - dataset.skipped] + records[60:]
 
 
+@pytest.mark.parametrize("options", [{"epoch_size": 40}, {"rank": 0, "world_size": 3}])
+def test_the_count_outlasts_the_records_that_fill_an_epoch(tmp_path, options):
+    dataset = damaged(tmp_path, "index", lambda data: flipped(data, 5 * FRAME + 14))(**options)
+    assert (len(read(dataset)), dataset.skipped) == (len(dataset), 1)
+
+
 def test_oversized_malformed_and_unsuitable_records_are_skipped_too(tmp_path):
     bad = [example(99, 500), b"\xff\xff", b""]
     (tmp_path / "a").write_bytes(frames([*map(example, range(5)), *bad, *map(example, range(5, 9))]))

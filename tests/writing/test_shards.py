@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from tests.support import example, ids
-from torch_tfrecord.writing import shards
+from torch_tfrecord.writing import series
 
 DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 
@@ -47,7 +47,7 @@ def test_no_empty_shard_follows_a_full_one(tmp_path, count, files):
 
 
 def test_shards_are_cut_by_size_by_default(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(series, "SHARD_BYTES", 1000)
     paths = tfr.write_shards(tmp_path / "a", [b"x" * 84] * 25)
     assert [os.path.getsize(path) for path in paths] == [1000, 1000, 500]
 

@@ -80,7 +80,7 @@ def test_messages_of_tensorflows_own_classes_are_written(tf, tmp_path):
     assert tf.train.SequenceExample.FromString(payload) == message
 
 
-@pytest.mark.parametrize("value", [{"nested": 1}, [[1], [2, 3]], [1, "a"], ["a", 1], 2**64, 2**63, 1e300, object()])
+@pytest.mark.parametrize("value", [[{"nested": 1}], [[1], [2, 3]], [1, "a"], ["a", 1], 2**64, 2**63, 1e300, object()])
 def test_a_value_that_cannot_be_stored_is_refused_and_the_writer_goes_on(tmp_path, value):
     with tfr.TFRecordWriter(tmp_path / "a") as writer:
         with pytest.raises(tfr.FeatureError, match='feature "x"'):
@@ -95,8 +95,8 @@ def test_wrong_arguments_are_refused(tmp_path):
         tfr.TFRecordWriter(tmp_path / "pipe")
     with pytest.raises(IsADirectoryError):
         tfr.TFRecordWriter(tmp_path)
-    with pytest.raises(ValueError, match="only local files"):
-        tfr.TFRecordWriter("memory://bucket/a")
+    with pytest.raises(ValueError, match="must not hold"):
+        tfr.TFRecordWriter("memory://bucket/a[1]")
     with pytest.raises(ValueError, match="compression must be"):
         tfr.TFRecordWriter(tmp_path / "a", "zstd")
     with pytest.raises(TypeError, match="not a str"):

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.columns import Ragged
-from torch_tfrecord.features import Feature, Features, Fixed, Image, Raw, Sequence, VarLen
-from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.images import JPEG, PNG
-from torch_tfrecord.pipeline.decoding import decode_tray
+from torch_tfrecord.features import Feature, Fixed, Image, Mask, Raw, Sequence, Serialized, VarLen
+from torch_tfrecord.features.base import Storage
+from torch_tfrecord.features.images import pictures
+from torch_tfrecord.features.serialized import parse_tensor
+from torch_tfrecord.features.values import Parsed, Values
+from torch_tfrecord.native import codes, core
 
 _CHANNELS = ("channels", "depth", "num_channels")
+_SIGNATURE_BYTES = 16  # a word such as "GIF89a" is no image
 
 
 def image_format(value: bytes) -> str | None:
-    return "JPEG" if value.startswith(JPEG) else "PNG" if value.startswith(PNG) else None
+    return pictures.image_format(value) if len(value) > _SIGNATURE_BYTES else None
 
 
 @dataclass
@@ -28,57 +30,71 @@ class Contents:
     least: int = 2**63
     most: int = 0
     formats: set[str | None] = field(default_factory=set)
+    tensors: set[str | None] = field(default_factory=set)  # the dtypes of serialized ones
+    masks: set[str | None] = field(default_factory=set)  # see `_mask_dtype`
     shapes: set[tuple[Any, ...]] | None = None  # those that have suited every value as uint8 pixels
 
     @property
     def images(self) -> str | None:
         return " or ".join(sorted(map(str, self.formats))) if self.formats and None not in self.formats else None
 
+    def add(self, values: Values) -> None:
+        sizes = values.flat[:, 1]
+        self.least, self.most = min(self.least, int(sizes.min())), max(self.most, int(sizes.max()))
+        suiting = _pixel_shapes(values) if self.shapes != set() else set()
+        self.shapes = suiting if self.shapes is None else self.shapes & suiting
+        if None in self.formats and None in self.tensors:
+            return
+        for value in core.slices(values.data, values.flat):
+            self.formats.add(image_format(value))
+            self.masks.add(_mask_dtype(value))
+            if None not in self.tensors:
+                tensor = parse_tensor(value)
+                self.tensors.add(tensor[1] if tensor else None)
 
-def find_contents(codec: Codec) -> dict[str, Contents]:
-    """`codec` reads the features as they are stored."""
-    found: dict[str, Contents] = {}
-    for records in codec.sample():
-        columns: dict[str, Any] = decode_tray(records, codec, True, False).columns if records.size else {}
-        for name, column in columns.items():
-            values = column
-            while isinstance(values, Ragged):
-                values = values.items
-            items = [item for value in values for item in _items(value)] if isinstance(values, list) else []
-            if not items:
-                continue
-            contents, sizes = found.setdefault(name, Contents()), np.array([len(item) for item in items])
-            contents.least, contents.most = min(contents.least, int(sizes.min())), max(contents.most, int(sizes.max()))
-            contents.formats |= set(map(image_format, items))
-            shapes = _pixel_shapes(name, codec.features) if contents.shapes is None else contents.shapes
-            contents.shapes = {
-                shape for shape in shapes if np.all(math.prod(columns.get(size, size) for size in shape) == sizes)
-            }
-    return found
+    def best_spec(self, stored: Feature) -> Feature:
+        if None not in self.masks and self.masks - {"grey"}:
+            return in_place_of(stored.storage, Mask("uint16" if "uint16" in self.masks else "uint8"))
+        if self.images:
+            return in_place_of(stored.storage, Image())
+        if len(self.tensors) == 1 and None not in self.tensors:
+            return in_place_of(stored.storage, Serialized(*self.tensors))
+        if self.shapes and stored == Fixed("bytes"):
+            return Raw("uint8", min(self.shapes, key=str))
+        return stored
 
 
-def _items(value: Any) -> list[bytes]:
-    return value if isinstance(value, list) else [value]
+def _mask_dtype(value: bytes) -> str | None:
+    """Of a PNG whose values `Image` would lose, or "grey" for one that suits either spec."""
+    depth_and_colour = value[24:26] if value.startswith(pictures.PNG) else b""
+    if pictures.is_mask(value):
+        return "uint16" if depth_and_colour[0] == 16 else "uint8"
+    return "grey" if depth_and_colour[1:] == b"\0" else None
 
 
-def _pixel_shapes(name: str, features: Features) -> set[tuple[Any, ...]]:
-    """The shapes that features beside this one could give it, as `image/height` could for `image/encoded`."""
-    shapes: set[tuple[Any, ...]] = set()
-    for prefix in {"", name[: name.rfind("/") + 1]} if features[name] == Fixed("bytes") else ():
-        sizes = [
-            prefix + size for size in ("height", "width", *_CHANNELS) if features.get(prefix + size) == Fixed("int64")
-        ]
-        if sizes[:2] == [f"{prefix}height", f"{prefix}width"]:
-            shapes |= {(*sizes[:2], channels) for channels in sizes[2:] or (1, 3, 4)}
+def add_contents(found: dict[str, Contents], parsed: Parsed) -> None:
+    for key, (_, kind) in parsed.places.items():
+        if kind == codes.BYTES and len((values := parsed.values(*key)).flat):
+            found.setdefault(values.name, Contents()).add(values)
+
+
+def in_place_of(storage: Storage, item: Feature) -> Feature:
+    """A spec that reads each of the stored values as `item`."""
+    spec = VarLen(item) if storage.many or storage.shape else item
+    return Sequence(spec) if storage.steps else spec
+
+
+def _pixel_shapes(values: Values) -> set[tuple[Any, ...]]:
+    """The shapes that features beside this one give it, as `image/height` could for `image/encoded`."""
+    parsed, shapes = values.parsed, set[tuple[Any, ...]]()
+    for prefix in {"", values.name[: values.name.rfind("/") + 1]} if len(values.flat) == parsed.rows else ():
+        sizes: dict[Any, Any] = {}
+        for name in (prefix + size for size in ("height", "width", *_CHANNELS)):
+            if parsed.places.get((name, False), (0, 0))[1] == codes.INT64 and np.all(parsed.values(name).counts == 1):
+                sizes[name] = parsed.values(name).flat
+        names = list(sizes)
+        if names[:2] == [f"{prefix}height", f"{prefix}width"]:
+            for shape in ((*names[:2], channels) for channels in names[2:] or (1, 3, 4)):
+                if np.all(math.prod(sizes.get(size, size) for size in shape) == values.flat[:, 1]):
+                    shapes.add(shape)
     return shapes
-
-
-def best_spec(spec: Any, contents: Contents | None) -> Feature:
-    if contents and contents.images:
-        if isinstance(spec, Sequence):
-            return Sequence(best_spec(spec.feature, contents))
-        return Image() if spec == Fixed("bytes") else VarLen(Image())
-    if contents and contents.shapes:
-        return Raw("uint8", min(contents.shapes, key=str))
-    assert isinstance(spec, Feature)
-    return spec

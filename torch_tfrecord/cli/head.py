@@ -5,18 +5,20 @@ from __future__ import annotations
 import argparse
 import base64
 import itertools
+import json
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 
 from torch_tfrecord.cli.contents import image_format
-from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, open_codec
+from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, open_codec, sidecars_of
 from torch_tfrecord.cli.output import counted, say, say_json, say_table
-from torch_tfrecord.cli.samples import example_codec, samples
+from torch_tfrecord.cli.samples import samples
 from torch_tfrecord.dtypes import BFLOAT16, widen
-from torch_tfrecord.errors import quote
-from torch_tfrecord.storage.sidecars import read_sidecars
+from torch_tfrecord.errors import FeatureError, quote
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec
 
 _VALUES, _ITEMS, _CHARACTERS, _BYTES = 8, 4, 80, 32  # shown of an array, a list, a str and bytes
 
@@ -31,9 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     codec = open_codec(arguments, tolerant=False)
     if arguments.format == "tfrecord":
-        sidecars = read_sidecars(codec.shards, arguments.index, arguments.storage_options)
+        sidecars = sidecars_of(codec, arguments)
         sidecars.warn()
-        codec = example_codec(codec, sidecars, arguments.max_record_bytes) or codec
+        try:
+            codec = ExampleCodec(codec.shards, None, sidecars, arguments.max_record_bytes or MAX_RECORD_BYTES, True)
+        except FeatureError as error:  # the payloads are then shown as bytes
+            warnings.warn(str(error), stacklevel=1)
     for number, (key, sample) in enumerate(itertools.islice(samples(codec), arguments.count)):
         if arguments.json:
             say_json({"_key": key} | {name: _as_json(value) for name, value in sample.items()})
@@ -70,7 +75,7 @@ def _as_text(value: Any, full: bool) -> str:
 
 
 def _listed(items: list[str], count: int) -> str:
-    return f"[{', '.join(items + ['...'] * (len(items) < count))}]"
+    return f"[{', '.join(items if len(items) == count else [*items, '...'])}]"
 
 
 def _as_json(value: Any) -> Any:
@@ -89,4 +94,4 @@ def _as_json(value: Any) -> Any:
     if array.dtype.kind == "c":
         return [_as_json(array.real), _as_json(array.imag)]
     number = float(str(array[()]))  # the shortest digits that give this float32 back
-    return number if math.isfinite(number) else "NaN" if math.isnan(number) else f"{'-' * (number < 0)}Infinity"
+    return number if math.isfinite(number) else json.dumps(number)

@@ -5,32 +5,47 @@ from __future__ import annotations
 import argparse
 import codecs
 import json
-import os
 import re
 from collections.abc import Callable
 from typing import Any
 
+from torch_tfrecord.catalog.shards import tfrecord_shards, whole_files
+from torch_tfrecord.catalog.sidecars import Sidecars, read_sidecars
 from torch_tfrecord.errors import printable
 from torch_tfrecord.features import Raw
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.csv.layouts import CsvOptions
+from torch_tfrecord.formats.csv.options import CsvOptions
 from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
-from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec, starts_with_header, tfrecord_shards
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec, starts_with_header
+from torch_tfrecord.storage import compression
 from torch_tfrecord.storage.patterns import find_shards
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 from torch_tfrecord.writing.converters.csv import column_codec
 
-COMPRESSIONS = ("gzip", "zlib", "none")
-_BY_SUFFIX = {"csv": r"\.(csv|tsv|data)(\.gz)?$", "text": r"\.(txt|jsonl)(\.gz)?$"}
-_DIALECT = ("header", "names", "delimiter", "decimal", "skip_rows", "na_values", "encoding")
+COMPRESSIONS = ("gzip", "zlib", "none")  # that shards are written with
+_BY_SUFFIX = {"csv": r"\.(csv|tsv|data)", "text": r"\.(txt|jsonl)"}
+_COMPRESSED = r"(\.(gz|bz2|xz|zst))?$"
+_DIALECT = (
+    "header",
+    "names",
+    "delimiter",
+    "decimal",
+    "skip_rows",
+    "na_values",
+    "encoding",
+    "quote",
+    "escape",
+    "short_rows",
+)
 # The formats that each flag is for. With another format it is refused, since it would do nothing.
 _FLAG_FORMATS = {
-    **dict.fromkeys((*_DIALECT, "dtype"), ("csv",)),
+    **dict.fromkeys((*_DIALECT, "dtype", "no_quote"), ("csv",)),
     **dict.fromkeys(("encoding", "skip_rows"), ("csv", "text")),
     **dict.fromkeys(("record_bytes", "header_bytes", "footer_bytes"), ("fixed",)),
-    **dict.fromkeys(("split", "index", "images"), ("tfrecord",)),
+    **dict.fromkeys(("split", "images"), ("tfrecord",)),
+    "index": ("tfrecord", "csv", "text"),
 }
 
 
@@ -59,6 +74,10 @@ def _encoding(name: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _delimiter(text: str) -> str:
+    return text.replace("\\t", "\t")
+
+
 def _column_type(text: str) -> tuple[str, str]:
     column, equals, dtype = text.rpartition("=")
     if not equals:
@@ -68,8 +87,10 @@ def _column_type(text: str) -> tuple[str, str]:
 
 def add_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILES", help="paths, globs, folders, name@N or fsspec URLs")
-    parser.add_argument("--split", help="the split of a TFDS folder")
-    parser.add_argument("--compression", choices=COMPRESSIONS, type=str.lower, help="told by content by default")
+    parser.add_argument("--split", help='of a TFDS folder, such as train or "train[:10%%]+test"')
+    parser.add_argument(
+        "--compression", choices=compression.COMPRESSIONS, type=str.lower, help="told by content by default"
+    )
     parser.add_argument("--max-record-bytes", type=at_least(1), metavar="N", help="refuse longer records")
     add_storage_options(parser)
     add_json(parser)
@@ -85,23 +106,29 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_formats(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--index", action="append", metavar="FILE", help="an index that is not beside the shards")
-    parser.add_argument(
-        "--format",
-        choices=("tfrecord", "csv", "text", "fixed"),
-        help="default: csv for .csv, .tsv and .data; text for .txt and .jsonl; fixed with --record-bytes; tfrecord",
-    )
-    add_dialect(parser)
-    group = parser.add_argument_group("fixed-length records")
+    add_text_formats(parser, "fixed")
+    group = parser.add_argument_group("fixed-length records", "--record-bytes implies --format fixed.")
     group.add_argument("--record-bytes", type=at_least(1), metavar="N")
     group.add_argument("--header-bytes", type=at_least(0), metavar="N", help="at the start of each file")
     group.add_argument("--footer-bytes", type=at_least(0), metavar="N", help="at the end of each file")
+
+
+def add_text_formats(parser: argparse.ArgumentParser, *others: str) -> None:
+    told = "default: csv for .csv, .tsv and .data; text for .txt and .jsonl; otherwise tfrecord"
+    parser.add_argument("--format", choices=("tfrecord", "csv", "text", *others), help=told)
+    add_dialect(parser)
 
 
 def add_dialect(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("CSV", "What is not given is found from the file.")
     group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
     group.add_argument("--names", type=lambda text: text.split(","), metavar="A,B,C", help="the columns' names")
-    group.add_argument("--delimiter", type=lambda text: text.replace("\\t", "\t"), metavar="C", help="\\t is a tab")
+    group.add_argument("--delimiter", type=_delimiter, metavar="C", help='\\t is a tab, and "whitespace" any blanks')
+    quotes = group.add_mutually_exclusive_group()
+    quotes.add_argument("--quote", metavar="C", help='" by default')
+    quotes.add_argument("--no-quote", action="store_true", default=None, help="quotes are text")
+    group.add_argument("--escape", metavar="C", help="makes the next character text")
+    group.add_argument("--short-rows", action="store_true", default=None, help="absent last cells are missing")
     group.add_argument("--decimal", metavar="C", help="the decimal mark")
     group.add_argument("--skip-rows", type=at_least(0), metavar="N", help="lines to pass over; also for text")
     group.add_argument("--na-values", action="append", metavar="TEXT", help='one more spelling of "missing"')
@@ -111,34 +138,43 @@ def add_dialect(parser: argparse.ArgumentParser) -> None:
 
 def dialect_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `CSVDataset` that were given."""
-    return {name: value for name in _DIALECT if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name in _DIALECT if (value := getattr(arguments, name)) is not None}
+    return given | {"quote": None} if arguments.no_quote else given
 
 
 def format_by_name(shards: list[Shard]) -> str:
     """TFRecord files have any name, so a name counts only where the content does not say otherwise."""
     for format, suffix in _BY_SUFFIX.items():
-        if all(re.search(suffix, shard.path, re.IGNORECASE) for shard in shards):
+        if all(re.search(suffix + _COMPRESSED, shard.entry.base, re.IGNORECASE) for shard in shards):
             head, _ = Opener(starts_with_header).read_head(shards[0].uncounted(), 12)
             return "tfrecord" if starts_with_header(head) else format
     return "tfrecord"
 
 
-def find_tfrecords(arguments: argparse.Namespace) -> list[Shard]:
-    return tfrecord_shards(arguments.files, arguments.split, arguments.storage_options, arguments.compression)
+def sidecars_of(codec: Codec, arguments: argparse.Namespace) -> Sidecars:
+    """Give the shards of a codec from `open_codec` what their indexes say."""
+    if arguments.format == "fixed":
+        return Sidecars()
+    layout = None if arguments.format == "tfrecord" else codec.layout
+    return read_sidecars(codec.shards, arguments.index, arguments.storage_options, layout)
 
 
-def open_codec(arguments: argparse.Namespace, tolerant: bool) -> Codec:
-    """For TFRecord, a codec of payloads. Sets `arguments.format` to the format that was chosen."""
+def open_codec(arguments: argparse.Namespace, tolerant: bool, whole: bool = False) -> Codec:
+    """For TFRecord, a codec of payloads. Sets `arguments.format` to the format that was chosen.
+
+    With `whole`, a slice of a split stands for all of each file that it touches.
+    """
     format = arguments.format or ("fixed" if arguments.record_bytes else None)
     if format in (None, "tfrecord"):
-        shards = find_tfrecords(arguments)
+        shards = tfrecord_shards(arguments.files, arguments.split, arguments.storage_options, arguments.compression)
+        shards = whole_files(shards) if whole else shards
     else:
         shards = find_shards(arguments.files, arguments.storage_options, compression=arguments.compression)
     arguments.format = format = format or format_by_name(shards)
     for name, formats in _FLAG_FORMATS.items():
         if format not in formats and getattr(arguments, name, None) is not None:
             cause = f"--{name.replace('_', '-')} is for --format {' or '.join(formats)}"
-            raise ValueError(f"{cause}, and {printable(os.path.basename(shards[0].path))} is read as {format}.")
+            raise ValueError(f"{cause}, and {printable(shards[0].entry.base)} is read as {format}.")
     limit = arguments.max_record_bytes or (MAX_LINE_BYTES if format in ("csv", "text") else MAX_RECORD_BYTES)
     limit = min(limit, 2**60)
     if format == "csv":

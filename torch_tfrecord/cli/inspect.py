@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import warnings
 from collections import Counter
 from typing import Any
 
 from torch_tfrecord.cli.census import Census, Column
-from torch_tfrecord.cli.contents import best_spec, find_contents
-from torch_tfrecord.cli.inputs import add_files, add_formats, open_codec
+from torch_tfrecord.cli.inputs import add_files, add_formats, open_codec, sidecars_of
 from torch_tfrecord.cli.output import bytes_text, counted, say, say_json, say_table, size_text, span_text
-from torch_tfrecord.cli.samples import example_codec
 from torch_tfrecord.cli.sheet import draw_sheet
 from torch_tfrecord.cli.snippet import features_code
+from torch_tfrecord.errors import FeatureError
 from torch_tfrecord.features import Features
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec
-from torch_tfrecord.storage.sidecars import Sidecars, read_sidecars
+from torch_tfrecord.formats.discovery import stored_features
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
+from torch_tfrecord.storage.readahead import side_by_side
 
 _SHARDS_LISTED = 8
+_MOST_ASKED = 1024  # remote shards whose compression is looked up, at a request each
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +35,21 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.images is not None and not arguments.images.lower().endswith(".png"):
         raise ValueError("--images takes the PNG file to write, such as sheet.png.")
     codec = open_codec(arguments, tolerant=False)
-    census, limit = Census(codec, arguments.all), arguments.max_record_bytes or MAX_RECORD_BYTES
+    sidecars, limit = sidecars_of(codec, arguments), arguments.max_record_bytes or MAX_RECORD_BYTES
+    sidecars.warn()
+    if codec.counts_itself:
+        codec.count(scan=None)
+    census = Census(codec, arguments.all)
     if arguments.format == "tfrecord":
-        kind, columns, features = _of_tfrecords(codec, census, arguments, limit)
+        kind = "ArrayRecord" if codec.counts_itself else "TFRecord"
+        try:
+            columns, features = census.of_examples(stored_features(codec, sidecars))
+            if columns:
+                kind += ", SequenceExample" if census.has_lists else ", Example"
+        except FeatureError as error:
+            warnings.warn(str(error), stacklevel=1)
+            census = Census(codec, arguments.all)
+            kind, columns, features = f"{kind}, other payloads", census.of_sizes(), {}
     elif arguments.format == "csv":
         kind, columns, features = "CSV rows", census.of_cells(), codec.features
     else:
@@ -56,33 +70,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _of_tfrecords(
-    payloads: Codec, census: Census, arguments: argparse.Namespace, limit: int
-) -> tuple[str, list[Column], Features]:
-    sidecars = read_sidecars(payloads.shards, arguments.index, arguments.storage_options)
-    sidecars.warn()
-    examples = example_codec(payloads, sidecars, limit)
-    if examples is None:
-        return "TFRecord, other payloads", census.of_sizes(), {}
-    columns, survey = census.of_examples()
-    stored = survey.features()
-    contents = find_contents(ExampleCodec(payloads.shards, stored, Sidecars(), limit)) if stored else {}
-    for column in columns:
-        if found := contents.get(column.name):
-            column.bytes, column.images = (found.least, found.most), found.images
-    declared = examples.features in sidecars.features.values() or len(sidecars.tfds_features) == len(payloads.shards)
-    features = (
-        examples.features if declared else {name: best_spec(spec, contents.get(name)) for name, spec in stored.items()}
-    )
-    message = "SequenceExample" if any(in_lists for _, in_lists in survey.seen) else "Example"
-    return f"TFRecord, {message}" if stored else "TFRecord", columns, features
-
-
 def _report(codec: Codec, census: Census, kind: str, columns: list[Column], features: Features) -> dict[str, Any]:
     shards = codec.shards
-    counts = [shard.count for shard in shards]
-    known = [shard for shard in shards if shard.compression or not shard.store.remote]  # asking costs a request
-    compressions = {shard.number: codec.opener.compression(shard) for shard in known}
+    counts = [shard.part[1] - shard.part[0] if shard.part else shard.count for shard in shards]
+    known = [shard for shard in shards if shard.compression or not shard.store.remote or shard.number < _MOST_ASKED]
+    found = side_by_side(codec.opener.compression, known)
+    compressions = {shard.number: compression for shard, compression in zip(known, found, strict=True)}
     return {
         "format": kind,
         "records": None if None in counts else sum(filter(None, counts)),
@@ -94,11 +87,11 @@ def _report(codec: Codec, census: Census, kind: str, columns: list[Column], feat
             {
                 "path": shard.path,
                 "bytes": shard.size,
-                "records": shard.count,
+                "records": count,
                 "compression": compressions.get(shard.number),
                 "index": shard.counted_by,
             }
-            for shard in shards
+            for shard, count in zip(shards, counts, strict=True)
         ],
         "features": [dataclasses.asdict(column) for column in columns],
         "code": features_code(features) if features else None,
@@ -135,7 +128,7 @@ def _totals(report: dict[str, Any]) -> list[tuple[str, str]]:
         "compression": ", ".join(
             f"{name} ({n:,})" if len(compressions) > 1 else name for name, n in compressions.items()
         ),
-        "index": ", ".join(indexes[:3] + ["..."] * (len(indexes) > 3))
+        "index": ", ".join(indexes if len(indexes) <= 3 else [*indexes[:3], "..."])
         + (f" (for {counted(indexed, 'shard')})" if 0 < indexed < len(shards) else ""),
         "examined": examined != records and counted(examined, "record") + ("" if report["bad"] else ", a sample"),
         "bad": report["bad"] and counted(report["bad"], "record"),

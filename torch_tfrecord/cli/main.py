@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from torch_tfrecord._version import __version__
-from torch_tfrecord.cli import convert, head, index, inspect, verify
+from torch_tfrecord.cli import convert, head, index, inspect, reshard, verify
 from torch_tfrecord.cli.output import PROGRAM, complain
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
 
-_COMMANDS = {"inspect": inspect, "head": head, "verify": verify, "index": index, "convert": convert}
+_COMMANDS = {"inspect": inspect, "head": head, "verify": verify, "index": index, "convert": convert, "reshard": reshard}
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 
@@ -69,6 +69,7 @@ def _as_flags(message: str, arguments: argparse.Namespace) -> str:
     """The library's messages name its keyword arguments."""
     flags = {name: f"--{name.replace('_', '-')}" for name in vars(arguments)}
     flags |= {"features": "--dtype"} if getattr(arguments, "format", None) == "csv" else {}
+    flags |= {"quote": "--quote or --no-quote"} if "quote" in flags else {}
     named = dict.fromkeys(name for name in re.findall(r"(?<= )(\w+)=", message) if name in flags)
     return f" (Here, {', '.join(f'{name}= is {flags[name]}' for name in named)}.)" if named else ""
 

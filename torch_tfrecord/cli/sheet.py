@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from torch_tfrecord.catalog.sidecars import Sidecars
+from torch_tfrecord.cli.contents import in_place_of
 from torch_tfrecord.cli.samples import samples
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import FeatureError
-from torch_tfrecord.features import Features, Fixed, Image, Raw, Sequence, Shaped, VarLen
+from torch_tfrecord.features import Feature, Features, Fixed, Image
+from torch_tfrecord.features.base import Storage
 from torch_tfrecord.formats.tfrecord import ExampleCodec
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.sidecars import Sidecars
-from torch_tfrecord.writing.files import local_path, write_file
+from torch_tfrecord.writing.files import write_file
 
 _IMAGES, _RECORDS = 64, 1000  # drawn at most, and searched for them
 _TILE, _CAPTION, _GAP = 128, 14, 4  # pixels
@@ -31,7 +33,7 @@ def draw_sheet(shards: list[Shard], features: Features, limit: int, path: str) -
 
     tiles = list(itertools.islice(_tiles(shards, features, limit), _IMAGES))
     if not tiles:
-        cause = "there are no images to draw: no feature holds JPEG, PNG, or uint8 pixels of a known shape."
+        cause = "there are no images to draw: no feature holds encoded images, or uint8 pixels of a known shape."
         raise FeatureError(f"{cause} Leave out --images.", path=shards[0].path)
     columns, width, height = math.ceil(math.sqrt(len(tiles))), _TILE + _GAP, _TILE + _CAPTION + _GAP
     sheet = PIL.Image.new("RGB", (columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP), "white")
@@ -43,12 +45,12 @@ def draw_sheet(shards: list[Shard], features: Features, limit: int, path: str) -
         sheet.paste(strip, (left, top + _TILE))
     encoded = io.BytesIO()
     sheet.save(encoded, "PNG")
-    write_file(local_path(path), encoded.getvalue())
+    write_file(path, encoded.getvalue())
     return len(tiles)
 
 
 def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tuple[Any, str]]:
-    pictured = {name: spec for name, spec in features.items() if _may_be_image(spec)}
+    pictured = {name: _in_colour(spec) for name, spec in features.items() if _may_be_image(spec.storage)}
     if not pictured:
         return
     labels = {name: spec for name, spec in features.items() if name.endswith("label") and spec == Fixed("int64")}
@@ -56,30 +58,33 @@ def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tupl
     for number, (_, sample) in enumerate(itertools.islice(samples(codec), _RECORDS)):
         caption = f"#{number}" + "".join(f"  label {sample[name]}" for name in list(labels)[:1])
         for name, spec in pictured.items():
-            if (pixels := _first_image(sample[name], spec)) is not None:
+            if (pixels := _first_image(sample[name], spec.storage)) is not None:
                 yield _tile(pixels), caption
 
 
-def _may_be_image(spec: Any) -> bool:
-    if isinstance(spec, Sequence):
-        return _may_be_image(spec.feature)
-    if isinstance(spec, VarLen):
-        return _may_be_image(spec.dtype)
-    if isinstance(spec, Shaped):
-        return bool(spec.flat.dtype == "uint8")
-    return isinstance(spec, Image) or (isinstance(spec, Raw | Fixed) and spec.dtype == "uint8" and len(spec.shape) > 1)
+def _in_colour(spec: Feature) -> Feature:
+    """A mask's class numbers would all look black."""
+    storage = spec.storage
+    return in_place_of(storage, Image()) if storage.item.encoding == "image" and not storage.item.private else spec
 
 
-def _first_image(value: Any, spec: Any) -> Array | None:
+def _may_be_image(storage: Storage) -> bool:
+    dtype, shape = storage.decoded
+    return storage.item.encoding == "image" or (
+        dtype == "uint8" and (shape is None or len(shape) > 1 or storage.with_shape)
+    )
+
+
+def _first_image(value: Any, storage: Storage) -> Array | None:
     """Height, width and channel. Of raw pixels, the short axis is taken for the channels."""
-    while isinstance(spec, Sequence | VarLen):
+    for _ in range(0 if storage.with_shape else storage.steps + storage.many):
         if not len(value):
             return None
-        value, spec = value[0], spec.feature if isinstance(spec, Sequence) else spec.dtype
+        value = value[0]
     pixels = np.asarray(value)
     if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim not in (2, 3):
         return None
-    if isinstance(spec, Image) or (pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS):
+    if pixels.ndim == 3 and (storage.item.encoding == "image" or pixels.shape[2] not in _CHANNELS):
         return pixels.transpose(1, 2, 0) if len(pixels) <= 4 else None
     return np.atleast_3d(pixels)
 

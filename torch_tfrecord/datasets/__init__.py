@@ -1,4 +1,6 @@
-"""The public datasets, and everything else that needs torch."""
+"""The public datasets and the loader: all that knows of workers, ranks and callers."""
 
-# Registers our samples with DataLoader's default collation, even in a process that only unpickles them.
-from torch_tfrecord.datasets import collation  # noqa: F401
+# A thread must never be the first to import a module. `np.unique` wants the first, and `tfr.decode_image` the second.
+import numpy.ma  # noqa: F401
+
+from torch_tfrecord.tensors import images  # noqa: F401

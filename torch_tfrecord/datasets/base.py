@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
+from functools import cached_property
 from typing import Any, Self, Unpack
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, get_worker_info
 
-from torch_tfrecord.datasets.clock import Clock
+from torch_tfrecord.datasets.chain import Chain
 from torch_tfrecord.datasets.indexed import IndexedView
-from torch_tfrecord.datasets.iterator import Recipe, RecordIterator
-from torch_tfrecord.datasets.surroundings import Courier, find_seat
-from torch_tfrecord.features import Features, padding
+from torch_tfrecord.datasets.options import OptionArguments, Options
+from torch_tfrecord.datasets.seat import Placement
+from torch_tfrecord.errors import quote
+from torch_tfrecord.features import Features
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.custom import CustomCodec, Format
+from torch_tfrecord.formats.source import HOW_TO_COUNT, Source
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
-from torch_tfrecord.order.shares import Seat, share_of
-from torch_tfrecord.pipeline.assignment import epoch_records
-from torch_tfrecord.pipeline.options import OptionArguments, Options
-from torch_tfrecord.pipeline.source import HOW_TO_COUNT, Source
+from torch_tfrecord.stages.read import Read
 from torch_tfrecord.storage.patterns import Files, find_shards
 from torch_tfrecord.storage.shard import Shard
 
 
-class RecordDataset(IterableDataset[Any]):
+class RecordDataset(Chain):
     """Records in a `Format` of your own, and the base of the other datasets.
 
     `files` is a path, glob, folder, `name@N`, fsspec URL, or a list of them. Every dataset takes:
@@ -34,12 +33,13 @@ class RecordDataset(IterableDataset[Any]):
     - `seed=0`; `num_epochs=1`: passes in one iteration, or None for no end.
     - `batch_size`, `drop_last`: yield batches. Use `DataLoader(dataset, batch_size=None)`.
     - `transform`, `batch_transform`, `filter`: functions of a sample, a batch, and a sample.
+    - `pad`: how batches pad some keys, such as `{"labels": -100}`.
     - `threads=0`: read, decode and transform ahead. The order stays the same.
-    - `rank`, `world_size`: from torch.distributed by default.
+    - `rank`, `world_size`: from torch.distributed by default. `split_workers=False`: each worker reads all.
     - `remainder="pad"`, `"mask"`, `"drop"` or `"keep"`: for records that do not divide by ranks.
     - `epoch_size`: records per epoch over all ranks, met by cycling.
     - `index`, `scan`: index files kept elsewhere; force or forbid counting by a scan.
-    - `compression`: `"gzip"`, `"zlib"` or `"none"`. Told by content by default.
+    - `compression`: `"gzip"`, `"zlib"`, `"bzip2"`, `"xz"`, `"zstd"` or `"none"`. Told by content by default.
     - `on_error="raise"` or `"skip"`; `with_keys`: add `"_key"`; `max_record_bytes`; `storage_options`.
     """
 
@@ -51,20 +51,29 @@ class RecordDataset(IterableDataset[Any]):
         for name in sorted(options.keys() - OptionArguments.__optional_keys__):
             ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith(f"{__package__}."))
             known = ", ".join([*list(inspect.signature(ours).parameters)[:-1], *OptionArguments.__annotations__])
-            fix = " To shuffle, pass min_after_dequeue=." * name.startswith("shuffle")
+            fix = " To shuffle, pass min_after_dequeue=." if name.startswith("shuffle") else ""
             raise TypeError(f"{type(self).__name__} has no argument {name!r}.{fix} Its options are: {known}.")
         return Options(**options)
 
     @staticmethod
     def _find(files: Files, options: Options) -> list[Shard]:
         if options.index is not None:
-            raise ValueError("index= is for TFRecord files. To count other records, pass scan=True.")
+            raise ValueError("index= is for TFRecord, CSV and text files. To count other records, pass scan=True.")
         return find_shards(files, options.storage_options, compression=options.compression)
 
     def _adopt(self, codec: Codec, options: Options) -> None:
         codec.count(options.scan)
-        self._recipe = Recipe(Source.of(codec), options, padding(codec.features), Clock())
-        self._courier = Courier()
+        self._tfr_options = options
+        self._begin_chain(Source.of(codec), _call_text(type(self).__name__, codec.shards, options))
+
+    def _begin_chain(self, source: Source, text: str) -> None:
+        options = self._tfr_options
+        placement = Placement(options.rank, options.world_size, options.split_workers, bool(get_worker_info()))
+        Chain.__init__(self, options.pipeline(source), placement, text)
+
+    @property
+    def _tfr_read(self) -> Read:
+        return self._tfr_pipeline.head.reads[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A subclass may have attributes of any name."""
@@ -72,51 +81,15 @@ class RecordDataset(IterableDataset[Any]):
             raise AttributeError(f"A dataset's options do not change. Make another dataset with {name}=.")
         super().__setattr__(name, value)
 
-    def __copy__(self) -> Self:
-        return self._with(self._recipe.source, copy.deepcopy(self._recipe.clock))
-
-    def _with(self, source: Source, clock: Clock) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _recipe=self._recipe._replace(source=source, clock=clock))
-        return twin
-
-    def __iter__(self) -> RecordIterator:
-        return RecordIterator(self._recipe)
-
-    def __getitem__(self, index: Any) -> Any:
-        raise NotImplementedError("A dataset is a stream. Use indexed() to pick records, or subset() for a part.")
-
-    def __len__(self) -> int:
-        """This rank's samples, or its batches if `batch_size` is set. `TypeError` where that is not known."""
-        source, options = self._recipe.source, self._recipe.options
-        if options.num_epochs is None:
-            raise TypeError("A dataset with num_epochs=None has no length. For one, pass epoch_size= instead.")
-        if options.filter is not None and not options.epoch_size:
-            raise TypeError("A dataset with filter= has no known length. Pass epoch_size= to give it one.")
-        total = epoch_records(source, options)
-        if total is None:
-            raise TypeError(f"The records are not counted, so there is no length. {HOW_TO_COUNT} Or pass epoch_size=.")
-        seat, size = find_seat(options), options.batch_size or 1
-        samples = share_of(total, Seat(seat.rank, seat.world_size), options.remainder).quota
-        return samples // size if options.drop_last else -(-samples // size)
-
     @property
     def features(self) -> Features:
         """The specs in use, whether given, stored or inferred."""
-        return dict(self._recipe.source.codec.features)
+        return dict(self._tfr_read.source.codec.features)
 
-    @property
-    def skipped(self) -> int:
-        """Records that `on_error="skip"` left out in the latest iteration, over this rank's workers."""
-        return self._recipe.clock.skipped
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make iterations from now on epoch `epoch`, exactly. Call it on every rank, before iterating.
-
-        Until it is first called, each iteration takes a new order by itself.
-        """
-        find_seat(self._recipe.options)  # Accelerate calls this on every rank
-        self._recipe.clock.set_epoch(epoch)
+    @cached_property  # and not a property, which would keep a subclass from having an attribute of this name
+    def class_names(self) -> dict[str, list[str]]:
+        """For each feature whose classes TFDS names, those names."""
+        return dict(self._tfr_read.source.codec.class_names)
 
     def subset(self, start: float, stop: float) -> Self:
         """The records between two fractions of the way through the files, with the same options.
@@ -125,14 +98,22 @@ class RecordDataset(IterableDataset[Any]):
         """
         if not 0 <= start <= stop <= 1:
             raise ValueError(f"subset takes fractions with 0 <= start <= stop <= 1, not {start} and {stop}.")
-        records = self._count("subset()")
-        return self._with(self._recipe.source.part(round(start * records), round(stop * records)), Clock())
+        records, part = self._count("subset()"), object.__new__(type(self))
+        vars(part).update(vars(self))
+        source = self._tfr_read.source.part(round(start * records), round(stop * records))
+        part._begin_chain(source, f"{self._tfr_text}.subset({start}, {stop})")
+        return part
 
     def indexed(self) -> Dataset[Any]:
         """A map-style view of all records, for samplers and global shuffles. It seeks for each record."""
-        return IndexedView(self._recipe, self._count("indexed()"))
+        return IndexedView(self._tfr_read, self._tfr_options, self._shared_epoch, self._count("indexed()"))
 
     def _count(self, asker: str) -> int:
-        if self._recipe.source.records is None:
+        if self._tfr_read.source.records is None:
             raise TypeError(f"{asker} needs to know how many records there are. {HOW_TO_COUNT}")
-        return self._recipe.source.records
+        return self._tfr_read.source.records
+
+
+def _call_text(name: str, shards: list[Shard], options: Options) -> str:
+    more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
+    return f"{name}({', '.join([quote(shards[0].path) + more, *options.as_arguments()])})"

@@ -5,33 +5,35 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from torch_tfrecord.catalog.labels import class_names
+from torch_tfrecord.catalog.shards import tfrecord_shards
+from torch_tfrecord.catalog.sidecars import read_sidecars
 from torch_tfrecord.datasets.base import RecordDataset
+from torch_tfrecord.datasets.options import OptionArguments
 from torch_tfrecord.formats.csv.codec import CsvCodec
-from torch_tfrecord.formats.csv.layouts import CsvOptions
+from torch_tfrecord.formats.csv.options import USUAL_QUOTE, CsvOptions
 from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
-from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec, PayloadCodec, tfrecord_shards
-from torch_tfrecord.pipeline.options import OptionArguments
-from torch_tfrecord.storage.patterns import Files
-from torch_tfrecord.storage.sidecars import read_sidecars
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec, PayloadCodec
+from torch_tfrecord.storage.patterns import Files, find_shards
 
 
 class TFRecordDataset(RecordDataset):
-    """Examples or SequenceExamples in TFRecord files. See `RecordDataset` for the options.
+    """Examples or SequenceExamples in TFRecord or ArrayRecord files. See `RecordDataset` for the options.
 
         dataset = TFRecordDataset("train-*", {"image": Image(), "label": "int64"}, min_after_dequeue=10_000)
 
-    With no `features`, they come from our index, from TFDS's metadata, or from the records. `parse=False`
-    gives `{"record": bytes}`. `split` picks the split of a TFDS folder.
+    With no `features`, or a list of names, the specs come from our index, TFDS's metadata, or the records.
+    `parse=False` gives `{"record": bytes}`. `split` picks from a TFDS folder, as in `"train[:80%]+test"`.
     """
 
     def __init__(
         self,
         files: Files,
-        features: Mapping[str, Any] | None = None,
+        features: Mapping[str, Any] | Sequence[str] | None = None,
         *,
         parse: bool = True,
-        split: str | None = None,
+        split: str | Sequence[str] | None = None,
         **options: Unpack[OptionArguments],
     ) -> None:
         chosen = self._check(options)
@@ -46,6 +48,7 @@ class TFRecordDataset(RecordDataset):
         codec = (
             ExampleCodec(shards, features, sidecars, limit, chosen.tolerant) if parse else PayloadCodec(shards, limit)
         )
+        codec.class_names = class_names(sidecars.tfds_folders)
         self._adopt(codec, chosen)
 
 
@@ -80,20 +83,27 @@ class CSVDataset(RecordDataset):
         dataset = CSVDataset("iris.csv", {"x": Stack(["length", "width"], "float32"), "species": "str"})
 
     `features` pick columns by name where the file has a header or `names` is given, and otherwise take them
-    in order. `record_defaults` is TensorFlow's list, with an entry for each column. With neither, each column
-    is a feature. `header`, `delimiter` and `decimal` are found from the file unless given. `skip_rows` counts
-    lines at the top of each file, and `na_values` adds spellings of "missing".
+    in order. A list of names picks columns and infers their types. `record_defaults` is TensorFlow's list, with
+    an entry for each column. With neither, each column is a feature. `header`, `delimiter` and `decimal` are found
+    from the file unless given. `skip_rows` counts lines at the top of each file, and `na_values` adds spellings of
+    "missing".
+
+    `quote=None` makes quotes text, and a `quote` that is given is trusted over any lines that it joins. `escape`
+    makes the next mark text. `delimiter="whitespace"` is any run of blanks. `short_rows` lets last cells be absent.
     """
 
     def __init__(
         self,
         files: Files,
-        features: Mapping[str, Any] | None = None,
+        features: Mapping[str, Any] | Sequence[str] | None = None,
         *,
         record_defaults: Sequence[Any] | None = None,
         header: bool | None = None,
         names: Sequence[str] | None = None,
         delimiter: str | None = None,
+        quote: str | None = USUAL_QUOTE,
+        escape: str | None = None,
+        short_rows: bool = False,
         decimal: str | None = None,
         skip_rows: int = 0,
         na_values: str | float | Sequence[str | float] | None = None,
@@ -101,9 +111,13 @@ class CSVDataset(RecordDataset):
         **options: Unpack[OptionArguments],
     ) -> None:
         chosen = self._check(options)
-        dialect = CsvOptions(header, names, delimiter, decimal, skip_rows, na_values, encoding)
-        shards, limit = self._find(files, chosen), chosen.limit(MAX_LINE_BYTES)
-        self._adopt(CsvCodec(shards, features, record_defaults, dialect, limit, chosen.tolerant), chosen)
+        dialect = CsvOptions(
+            header, names, delimiter, decimal, skip_rows, na_values, encoding, quote, escape, short_rows
+        )
+        shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
+        codec = CsvCodec(shards, features, record_defaults, dialect, chosen.limit(MAX_LINE_BYTES), chosen.tolerant)
+        read_sidecars(shards, chosen.index, chosen.storage_options, codec.layout).warn()
+        self._adopt(codec, chosen)
 
 
 class TextLineDataset(RecordDataset):
@@ -118,5 +132,7 @@ class TextLineDataset(RecordDataset):
         **options: Unpack[OptionArguments],
     ) -> None:
         chosen = self._check(options)
-        shards = self._find(files, chosen)
-        self._adopt(TextCodec(shards, skip_header_lines, encoding, chosen.limit(MAX_LINE_BYTES)), chosen)
+        shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
+        codec = TextCodec(shards, skip_header_lines, encoding, chosen.limit(MAX_LINE_BYTES))
+        read_sidecars(shards, chosen.index, chosen.storage_options, codec.layout).warn()
+        self._adopt(codec, chosen)

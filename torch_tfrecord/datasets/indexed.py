@@ -8,22 +8,29 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from torch_tfrecord.datasets.iterator import Recipe
-from torch_tfrecord.datasets.sample import Block, transformed
-from torch_tfrecord.pipeline.decoding import decode_tray
-from torch_tfrecord.pipeline.lookup import Lookup
+from torch_tfrecord.catalog.places import Places
+from torch_tfrecord.datasets.options import Options
+from torch_tfrecord.datasets.shared_epoch import SharedEpoch
+from torch_tfrecord.decoders.request import Request
+from torch_tfrecord.formats.sifting import decode_tray
+from torch_tfrecord.stages.read import Read
+from torch_tfrecord.tensors.sample import Block, transformed
 
 
 class IndexedView(Dataset[Any]):
     """Sample i is record i in the order of the files. A bad record is always an error here."""
 
-    def __init__(self, recipe: Recipe, size: int) -> None:
-        self._codec, self._options, self._padding = recipe.source.codec, recipe.options, recipe.padding
-        if self._options.filter is not None or self._options.batch_transform is not None:
+    def __init__(self, read: Read, options: Options, shared: SharedEpoch, size: int) -> None:
+        if options.filter is not None or options.batch_transform is not None:
             raise ValueError(
                 "indexed() gives single records by number, so it cannot apply filter= or batch_transform=."
             )
-        self._lookup, self._size = Lookup(recipe.source), size
+        self._read, self._transform, self._shared = read, options.transform, shared
+        self._places, self._size = Places(read.source), size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Random specs, such as crops, give a record the same result until this is called with another epoch."""
+        self._shared.set_epoch(epoch)
 
     def __len__(self) -> int:
         return self._size
@@ -38,9 +45,10 @@ class IndexedView(Dataset[Any]):
                 raise IndexError(f"There is no record {place}: the dataset has {self._size}.")
         if not places:
             return []
-        tray = self._lookup.fetch([place % self._size for place in places])
-        decoded = decode_tray(tray, self._codec, False, self._options.with_keys)
+        read, tray = self._read, self._places.fetch([place % self._size for place in places])
+        request = Request(read.decoder_key(self._shared.latest or 0))
+        decoded = decode_tray(tray, read.source.codec, False, read.with_keys, request)
         if decoded.bad:
-            raise self._codec.locate(tray, decoded.bad[0])
-        samples, transform = Block(decoded.columns, self._padding).samples(tray.size), self._options.transform
-        return samples if transform is None else [transformed(transform, sample) for sample in samples]
+            raise read.source.codec.locate(tray, decoded.bad[0])
+        samples = Block(decoded.columns, read.padding).samples(tray.size)
+        return samples if self._transform is None else [transformed(self._transform, sample) for sample in samples]

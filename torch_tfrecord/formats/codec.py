@@ -6,13 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing
 
+from torch_tfrecord.catalog.index import Layout
+from torch_tfrecord.catalog.scan import count_records, walk
 from torch_tfrecord.columns import Columns
+from torch_tfrecord.containers.cursor import Cursor
+from torch_tfrecord.containers.framer import Framer
+from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.errors import BadRow, DataError
-from torch_tfrecord.features import Features, Raw, Sequence, Shaped, VarLen
+from torch_tfrecord.features import Features
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, SHARD, Records
-from torch_tfrecord.storage.cursor import Cursor
-from torch_tfrecord.storage.framer import Framer
-from torch_tfrecord.storage.scan import count_records
+from torch_tfrecord.storage.damage import REST
+from torch_tfrecord.storage.fetching import Fetcher
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
@@ -21,7 +25,6 @@ INFER_ALL_BYTES = 32 * 2**20
 SAMPLE_SHARDS = 8
 SAMPLE_RECORDS = 1000  # from the start of each sampled shard
 SAMPLE_BYTES = 16 * 2**20
-ANY_SIZE = 2**62
 
 
 class Codec(ABC):
@@ -29,34 +32,52 @@ class Codec(ABC):
 
     features: Features
     slow = False  # decoding a record takes long or makes it much larger, so few are decoded ahead
-    row_bytes = 0  # that decoding may take for even the smallest record
+    calls_user = False  # `decode` runs a user's code
+    counts_itself = False  # shards hold their counts, and give records by number and not by byte
 
     def __init__(self, shards: list[Shard], opener: Opener) -> None:
         self.shards, self.opener = shards, opener
-
-    @property
-    def swells(self) -> bool:
-        """Whether a record may be several times larger once decoded, as token ids and widened arrays are."""
-        return any(
-            isinstance(spec, VarLen | Sequence | Shaped) or (isinstance(spec, Raw) and spec.to and spec.shape)
-            for spec in self.features.values()
-        )
+        self.class_names: dict[str, list[str]] = {}
 
     @abstractmethod
     def framer(self, shard: Shard) -> Framer: ...
 
     @abstractmethod
-    def decode(self, records: Records) -> Columns:
+    def decode(self, records: Records, request: Request) -> Columns:
         """Raises `BadRow` for any one record that cannot be decoded."""
+
+    def cursor(self, shard: Shard, opener: Opener, tolerant: bool = False) -> Cursor:
+        return Cursor(shard, self.framer(shard), opener, tolerant)
+
+    def walk(self, tolerant: bool = False, ahead: bool = True) -> Iterator[Records]:
+        """All records in order, each chunk valid until the next. Whoever wants only a few does not fetch `ahead`."""
+        with closing(Fetcher()) as fetcher:
+            for shard in self.shards:
+                start, stop = shard.part or (0, REST)
+                for records in walk(self, shard, tolerant, fetcher if ahead else None):
+                    first = int(records.table[0, NUMBER])
+                    if max(first, start) < min(first + records.size, stop):
+                        yield records.take(slice(max(start - first, 0), stop - first))
+                    if first + records.size >= stop:
+                        break
 
     def count(self, scan: bool | None) -> None:
         """Give the shards their counts and offsets, where that is possible."""
-        count_records(self.shards, self.framer, self.opener, scan)
+        count_records(self, scan)
+
+    def layout(self, shard: Shard) -> Layout:
+        """Whatever options and guesses decide about a shard's records. An index holds only for the same."""
+        return {}
+
+    def variants(self) -> list[Codec]:
+        """This codec, and those whose layouts differ from it by what only a dataset's features say."""
+        return [self]
 
     def locate(self, records: Records, bad: BadRow) -> DataError:
         shard, number, offset = records.table[bad.row, [SHARD, NUMBER, OFFSET]].tolist()
         cause = self.explain(records.payload(bad.row), bad, self.shards[shard], offset)
-        return bad.kind(cause, path=self.shards[shard].path, record=number, offset=offset)
+        offset = None if self.counts_itself else offset
+        return bad.kind(cause, path=self.shards[shard].path, record=number, offset=offset, skippable=bad.skippable)
 
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
         """The cause in full. It may take its time: most skipped records are never explained."""
@@ -70,9 +91,8 @@ class Codec(ABC):
             shards = [shards[i * (len(shards) - 1) // (SAMPLE_SHARDS - 1)] for i in range(SAMPLE_SHARDS)]
         for shard in shards:
             size = 0
-            with closing(Cursor(shard, self.framer(shard), self.opener.for_pass(), tolerant=True)) as cursor:
-                for records in cursor.chunks():
-                    yield records.take(records.table[:, DAMAGE] == 0)
-                    size += int(records.table[:, LENGTH].sum())
-                    if not whole and (cursor.number >= SAMPLE_RECORDS or size >= SAMPLE_BYTES):
-                        break
+            for records in walk(self, shard, tolerant=True):
+                yield records.take(records.table[:, DAMAGE] == 0)
+                size += int(records.table[:, LENGTH].sum())
+                if not whole and (records.table[-1, NUMBER] + 1 >= SAMPLE_RECORDS or size >= SAMPLE_BYTES):
+                    break

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.columns import Column, Columns, stack_if_alike
+from torch_tfrecord.containers.framer import Framer
+from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
-from torch_tfrecord.formats.codec import ANY_SIZE, Codec
+from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.native import core
 from torch_tfrecord.records import Records
-from torch_tfrecord.storage.framer import REST, Damage, Framer, too_large
+from torch_tfrecord.storage.damage import REST, Damage, too_large
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
@@ -76,7 +78,7 @@ class _CustomFramer(Framer):
 
 
 class CustomCodec(Codec):
-    row_bytes = ANY_SIZE
+    calls_user = True
 
     def __init__(self, shards: list[Shard], format: Format, limit: int) -> None:
         if not isinstance(format, Format):
@@ -88,7 +90,7 @@ class CustomCodec(Codec):
     def framer(self, shard: Shard) -> Framer:
         return self._framer
 
-    def decode(self, records: Records) -> Columns:
+    def decode(self, records: Records, request: Request) -> Columns:
         payloads = core.slices(records.data, records.spans)
         try:
             decoded = self._format.decode(payloads)

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.columns import Columns
+from torch_tfrecord.containers.framer import Framer, Framing
+from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, require_int
 from torch_tfrecord.features import Raw, as_features
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.raw import decode_raw, raw_bytes
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import LENGTH, OFFSET, START, Records
-from torch_tfrecord.storage.framer import Damage, Framer, Framing
+from torch_tfrecord.storage.damage import Damage
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
@@ -75,7 +76,7 @@ class FixedCodec(Codec):
         self._fields: list[tuple[str, Raw, int, int]] = []
         used = 0
         for name, spec in self.features.items():
-            if not isinstance(spec, Raw) or (size := raw_bytes(spec)) is None:
+            if not isinstance(spec, Raw) or (size := spec.nbytes) is None:
                 rule = 'fixed-length records take Raw features of known shapes, such as Raw("uint8", (3, 32, 32))'
                 raise ValueError(f"feature {quote(name)}: {rule}, not {spec!r}.")
             self._fields.append((name, spec, used, size))
@@ -106,13 +107,13 @@ class FixedCodec(Codec):
                 )
         super().count(scan)
 
-    def decode(self, records: Records) -> Columns:
+    def decode(self, records: Records, request: Request) -> Columns:
         columns = {}
         for name, spec, start, size in self._fields:
             spans = np.empty((records.size, 2), np.int64)
             spans[:, 0], spans[:, 1] = records.table[:, START] + start, size
             try:
-                columns[name] = decode_raw(spec, records.data, spans, {})
+                columns[name] = spec.arrays(records.data, spans, {}, request.batch_size)
             except BadRow as bad:
                 raise BadRow(bad.row, f"feature {quote(name)}: {bad.cause}") from None
         return columns

@@ -5,28 +5,36 @@ from __future__ import annotations
 import codecs
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from torch_tfrecord.columns import Columns
+from torch_tfrecord.containers.cursor import Cursor
+from torch_tfrecord.containers.framer import Framer, Framing
+from torch_tfrecord.decoders.csv.dialect import ENCODING_FIX
+from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError, require_int
 from torch_tfrecord.features import Fixed
+from torch_tfrecord.features.values import decode_text
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.values import decode_text
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
-from torch_tfrecord.storage.cursor import Cursor
-from torch_tfrecord.storage.framer import Damage, Framer, Framing, too_large
+from torch_tfrecord.storage.damage import Damage, too_large
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
 MAX_LINE_BYTES = 2**24
-ENCODING_FIX = 'Pass the file\'s encoding=, such as "cp1252" or "utf-16".'
 _WIDE_LETTERS = re.compile(rb"\0{0,3}([^\0]\0{1,3}){3}")
 
 
 def text_opener(encoding: str) -> Opener:
     """Text in any other encoding is turned into UTF-8 as it is read."""
     return Opener(encoding=None if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig") else encoding)
+
+
+def recoding(opener: Opener) -> str | None:
+    """The one name of the encoding that text is turned from, if it is."""
+    return opener.encoding and codecs.lookup(opener.encoding).name
 
 
 def refuse_wide_encodings(head: bytes, path: str) -> None:
@@ -74,6 +82,9 @@ class TextCodec(Codec):
             self._framers[shard.number] = self._framer_after_header(shard)
         return self._framers[shard.number]
 
+    def layout(self, shard: Shard) -> dict[str, Any]:
+        return {"format": "text", "encoding": recoding(self.opener), "start": self.framer(shard).start}
+
     def _framer_after_header(self, shard: Shard) -> LineFramer:
         try:
             head = self.opener.read_head(shard, 16)[0]
@@ -87,5 +98,5 @@ class TextCodec(Codec):
                 framer.start = cursor.offset
         return framer
 
-    def decode(self, records: Records) -> Columns:
+    def decode(self, records: Records, request: Request) -> Columns:
         return {"line": decode_text(core.slices(records.data, records.spans), ENCODING_FIX)}

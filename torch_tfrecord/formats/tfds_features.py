@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import numpy as np
 
+from torch_tfrecord.catalog.tfds import unwrap
 from torch_tfrecord.dtypes import FLOATS, INTEGERS
 from torch_tfrecord.features import Deflated, Depth, Feature, Features, Fixed, Image, Raw, Shaped, VarLen
 
 _MODES = {-1: "RGB", 1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _SIMPLE = {"classLabel": Fixed("int64"), "text": Fixed("str"), "boundingBox": Fixed("float32", (4,))}
-_KINDS_OF_CLASSES = {
-    "BBoxFeature": "boundingBox",
-    "Dataset": "sequence",
-    "LabeledImage": "image",
-    "Scalar": "tensor",
-    "TranslationVariableLanguages": "translation",
-}
 
 
 def tfds_features(stored: Any) -> tuple[Features, list[str]]:
@@ -32,7 +25,7 @@ def tfds_features(stored: Any) -> tuple[Features, list[str]]:
 def _walk(node: Any, name: str, depth: int, features: Features, others: list[str]) -> None:
     """`depth` counts the sequences around the node."""
     try:
-        kind, body = _unwrap(node)
+        kind, body = unwrap(node)
         if kind in ("featuresDict", "translation"):
             for key, child in _children(kind, body).items():
                 _walk(child, f"{name}/{key}" if name else key, depth, features, others)
@@ -45,20 +38,6 @@ def _walk(node: Any, name: str, depth: int, features: Features, others: list[str
                 features |= _in_sequences(name + suffix, spec, depth)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
         others.append(name)
-
-
-def _unwrap(node: dict[str, Any]) -> tuple[str, Any]:
-    """Today's files name the kind by a key. Older ones give a class and its `content`."""
-    if "content" not in node:
-        (kind,) = node.keys() - {"pythonClassName", "description", "valueRange"}
-        return kind, node[kind]
-    name, body = node["type"].rpartition(".")[2], node["content"]
-    body = json.loads(body) if isinstance(body, str) else body
-    if name == "FeaturesDict" and not node.get("proto_cls"):
-        body = {"features": body}
-    if name == "TranslationVariableLanguages":
-        body = {"variableLanguagesPerExample": True}
-    return _KINDS_OF_CLASSES.get(name, name[0].lower() + name[1:]), body
 
 
 def _children(kind: str, body: dict[str, Any]) -> Any:

@@ -2,61 +2,40 @@
 
 from __future__ import annotations
 
-import re
-import warnings
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from torch_tfrecord.catalog.shards import tfrecord_shards
+from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.columns import Columns
+from torch_tfrecord.containers.array_record import ArrayRecordCursor, ArrayRecords, is_array_record
+from torch_tfrecord.containers.cursor import Cursor
+from torch_tfrecord.containers.framer import Framer, Framing
+from torch_tfrecord.decoders.example import ExampleDecoder
+from torch_tfrecord.decoders.request import NoRoom, Request
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
-from torch_tfrecord.features import Features, Fixed, as_code, as_features
+from torch_tfrecord.errors import BadRow, FeatureError, quote
+from torch_tfrecord.features import Features, Fixed, as_features, pick, picked_names
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.example import ExampleDecoder, has_images, row_bytes
-from torch_tfrecord.formats.survey import Conflict, Survey
-from torch_tfrecord.formats.tfds_features import tfds_features
+from torch_tfrecord.formats.discovery import Inference, stored_features
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
-from torch_tfrecord.storage import tfds
 from torch_tfrecord.storage.compression import compression_name
-from torch_tfrecord.storage.cursor import Cursor
-from torch_tfrecord.storage.framer import Damage, Framer, Framing, too_large
-from torch_tfrecord.storage.patterns import (
-    INDEX_SUFFIX,
-    OFFSET_LIST_SUFFIXES,
-    Files,
-    as_paths,
-    find_shards,
-    is_tfrecord_sidecar,
-)
+from torch_tfrecord.storage.damage import Damage, too_large
+from torch_tfrecord.storage.patterns import Files
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.sidecars import Sidecars
 from torch_tfrecord.storage.streams import Opener
 
 MAX_RECORD_BYTES = 2**30
 HEADER_BYTES = 12  # the length and its CRC
 FRAME_BYTES = 16  # the header, and the payload's CRC
-_FIX = 'Restore the file, or pass on_error="skip" to read the rest.'
-_NO_VALUES = "no record holds a value: the payloads are empty, or are not Examples. Pass parse=False for their bytes."
+_FIX = "Restore the file."
 
 
 def starts_with_header(data: bytes) -> bool:
     return len(data) >= HEADER_BYTES and codes.mask(core.crc32c(data[:8])) == int.from_bytes(data[8:12], "little")
-
-
-def tfrecord_shards(
-    files: Files,
-    split: str | None = None,
-    storage_options: dict[str, Any] | None = None,
-    compression: str | None = None,
-) -> list[Shard]:
-    files = as_paths(files)  # it may be an iterator
-    found = tfds.split_shards(files, split, storage_options, compression)
-    shards = found or find_shards(files, storage_options, is_tfrecord_sidecar, compression)
-    first = shards[0]
-    if first.path.endswith((INDEX_SUFFIX, *OFFSET_LIST_SUFFIXES)) and re.match(rb'{\s*"|0 \d', first.head(16)):
-        raise DataError("it is an index, not data. Pass the shards as files, and this as index=.", path=first.path)
-    return shards
 
 
 class TFRecordFramer(Framer):
@@ -87,37 +66,33 @@ class TFRecordFramer(Framer):
 
 
 class PayloadCodec(Codec):
-    """Gives each payload as it is."""
+    """Gives each payload as it is, from TFRecord or ArrayRecord shards. The first shard tells which."""
 
     def __init__(self, shards: list[Shard], limit: int = MAX_RECORD_BYTES) -> None:
         super().__init__(shards, Opener(starts_with_header))
         self.features = {"record": Fixed("bytes")}
-        self._framer = TFRecordFramer(limit)
+        self._framer: Framer = TFRecordFramer(limit)
+        first = next((shard for shard in shards if shard.size), None)
+        # An index that gave a compression has said that it is TFRecord, and spares us a look.
+        if first and not (first.counted_by and first.compression) and is_array_record(first):
+            self._framer, self.counts_itself = ArrayRecords(first.path, limit), True
 
     def framer(self, shard: Shard) -> Framer:
         return self._framer
 
-    def decode(self, records: Records) -> Columns:
-        return {"record": core.slices(records.data, records.spans)}
+    def cursor(self, shard: Shard, opener: Opener, tolerant: bool = False) -> Cursor:
+        if isinstance(self._framer, ArrayRecords):
+            return ArrayRecordCursor(shard, self._framer, opener, tolerant)
+        return super().cursor(shard, opener, tolerant)
 
-    def survey(self, tolerant: bool = False) -> Survey:
-        """What the sampled payloads hold. Raises if they are not Examples."""
-        survey, failures, first_failure, first_record = Survey(), 0, None, None
-        for records in self.sample():
-            if first_record is None and records.size:
-                first_record = self.locate(records, BadRow(0, _NO_VALUES))
-            for bad in survey.add(records):
-                if isinstance(bad, Conflict) and not tolerant:
-                    raise self.locate(records, bad)
-                failures, first_failure = failures + 1, first_failure or self.locate(records, bad)
-            if failures > max(survey.records, 100):
-                break
-        if first_failure and failures > survey.records:
-            raise first_failure
-        # Other protobuf messages can pass for Examples, but only for ones that hold nothing.
-        if first_record and not any(seen.kind for seen in survey.seen.values()):
-            raise first_record
-        return survey
+    def count(self, scan: bool | None) -> None:
+        if isinstance(self._framer, ArrayRecords):
+            self._framer.count(self.shards)
+        else:
+            super().count(scan)
+
+    def decode(self, records: Records, request: Request) -> Columns:
+        return {"record": core.slices(records.data, records.spans)}
 
 
 def read_records(
@@ -129,75 +104,64 @@ def read_records(
 ) -> Iterator[bytes]:
     """Yield the payloads of one TFRecord file, or of several, in order and with both checksums checked."""
     shards = tfrecord_shards(path, None, storage_options, compression_name(compression))
-    return _payloads(PayloadCodec(shards, max_record_bytes))
+    chunks = PayloadCodec(shards, max_record_bytes).walk()
+    return (payload for records in chunks for payload in core.slices(records.data, records.spans))
 
 
-def _payloads(codec: PayloadCodec) -> Iterator[bytes]:
-    for shard in codec.shards:
-        with Cursor(shard, codec.framer(shard), codec.opener) as cursor:
-            for records in cursor.chunks():
-                yield from core.slices(records.data, records.spans)
+def all_hold(shards: list[Shard], features: Features) -> bool:
+    """Whether features that were stored for other files, or for earlier versions of these, still read them."""
+    decoder = ExampleDecoder(features, strict=True)
+    try:
+        for shard in shards:
+            for records in PayloadCodec([shard.uncounted()]).sample():
+                with suppress(NoRoom):  # the names and kinds have been checked by then
+                    decoder.decode(records.take(slice(16)), Request(room=2**26))
+                break
+    except BadRow:
+        return False
+    return True
 
 
 class ExampleCodec(PayloadCodec):
-    """With no `features`, takes them from our index, from TFDS's metadata, or from the records."""
+    """With no `features` or only their names, takes them from our index, TFDS's metadata, or the records."""
 
     def __init__(
         self,
         shards: list[Shard],
-        features: Mapping[str, Any] | None,
+        features: Mapping[str, Any] | Sequence[str] | None,
         sidecars: Sidecars,
         limit: int = MAX_RECORD_BYTES,
         tolerant: bool = False,
     ) -> None:
         super().__init__(shards, limit)
-        payloads = PayloadCodec(shards, limit)
-        self._inferred_from: Survey | None = None
-        found = (
-            as_features(features)
-            if features is not None
-            else self._indexed(sidecars) or self._from_tfds(sidecars, payloads)
-        )
-        if found is None:
-            self._inferred_from = payloads.survey(tolerant)
-            found = self._inferred_from.features()
-        self.features, self.slow, self.row_bytes = found, has_images(found), row_bytes(found)
-        self._decoder = ExampleDecoder(found, strict=self._inferred_from is not None)
+        payloads, names = PayloadCodec(shards, limit), picked_names(features)
+        self._inferred_from: Inference | None = None
+        if features is not None and names is None:
+            seen = functools.cache(lambda: Inference().read(payloads, tolerant=True).seen)
+            found = as_features(features, lambda name: (name, True) in seen() and (name, False) not in seen())
+        else:
+            found = stored_features(payloads, sidecars) or self._infer(payloads, names, tolerant)
+            found = pick(found, names) if names else found
+        self.features, self.slow = found, any(spec.storage.item.slow for spec in found.values())
+        self._decoder = ExampleDecoder(found, strict=self._inferred_from is not None and not names)
 
-    def decode(self, records: Records) -> Columns:
-        return self._decoder.decode(records)
+    def _infer(self, payloads: PayloadCodec, names: list[str] | None, tolerant: bool) -> Features:
+        """Features that are not among `names` can do no harm, but must be listed if one of those is missing."""
+        self._inferred_from = Inference(names).read(payloads, tolerant)
+        if names is None:
+            return self._inferred_from.checked_features()
+        found = self._inferred_from.features()
+        return found if found.keys() >= set(names) else self._infer(payloads, None, tolerant=True)
+
+    def decode(self, records: Records, request: Request) -> Columns:
+        return self._decoder.decode(records, request)
 
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
         cause = self._decoder.explain(payload, bad)
         if self._inferred_from is None or bad.kind is not FeatureError:
             return cause
         changes = ", ".join(
-            f"{quote(name)}: {as_code(spec)}" for name, spec in self._inferred_from.changes(payload).items()
+            f"{quote(name)}: {spec.code()}" for name, spec in self._inferred_from.changes(payload).items()
         )
         fix = f"features={{**dataset.features, {changes}}}" if changes else "features= without that feature"
         return f"{cause} The features were inferred from {self._inferred_from.records} other records. Pass {fix}."
-
-    def _indexed(self, sidecars: Sidecars) -> Features | None:
-        found = [sidecars.features.get(shard.number) for shard in self.shards if shard.size and shard.count != 0]
-        if any(found) and any(features != found[0] for features in found):
-            cause = "The shards' indexes do not all give the same features, so they are inferred from the records."
-            warnings.warn(f"{cause} Arrays may come flat or as bytes: pass features=.", stacklevel=2)
-            return None
-        return found[0] if found else None
-
-    def _from_tfds(self, sidecars: Sidecars, payloads: PayloadCodec) -> Features | None:
-        if len(sidecars.tfds_features) < len(self.shards):
-            return None
-        files = {entry.name: (store, entry) for store, entry in sidecars.tfds_features.values()}
-        first, *rest = (tfds.load_json(*file) for file in files.values())
-        if any(other != first for other in rest):
-            return None
-        features, others = tfds_features(first)
-        if others:
-            warnings.warn(
-                f"TFDS features of unsupported types come as they are stored: {quote_some(others)}.",
-                stacklevel=2,
-            )
-            stored = payloads.survey(tolerant=True).features()
-            features |= {name: spec for name, spec in stored.items() if name not in features}
-        return features or None

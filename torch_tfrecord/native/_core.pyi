@@ -3,10 +3,12 @@
 Buffers are C-contiguous. A `table` has the layout in records.py, and `spans` are int64 (start, length) pairs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
+
+from torch_tfrecord.native.codes import Syntax
 
 _Array: TypeAlias = NDArray[Any]
 _Data: TypeAlias = bytes | bytearray | memoryview | _Array
@@ -24,16 +26,14 @@ def split_tfrecords(data: _Data, table: _Array, limit: int, check: bool, /) -> t
 def split_lines(data: _Data, table: _Array, limit: int, final: bool, /) -> tuple[int, int, int]:
     """The same for lines. `final` says that no data follows."""
 
-def split_csv(
-    data: _Data, table: _Array, limit: int, final: bool, delimiter: int, keep_bare: bool, /
-) -> tuple[int, int, int]:
+def split_csv(data: _Data, table: _Array, limit: int, final: bool, syntax: Syntax, /) -> tuple[int, int, int]:
     """The same for CSV rows. Passes over blank lines and, without `keep_bare`, rows of bare delimiters."""
 
 def find_header(data: _Data, /) -> int:
     """Where the first valid TFRecord header is, or -1."""
 
 def parse_csv(
-    data: _Data, table: _Array, types: bytes, delimiter: int, decimal: int, always: bytes, usual: bytes, /
+    data: _Data, table: _Array, types: bytes, syntax: Syntax, decimal: int, always: bytes, usual: bytes, /
 ) -> list[bytearray]:
     """The values of each field, then the cells' states, field by field.
 
@@ -48,8 +48,59 @@ def gather(data: _Data, spans: _Array, out: _Array, /) -> None:
 def pad_rows(items: _Array, lengths: _Array, item_bytes: int, out: _Array, /) -> None:
     """Copy the next `lengths[i]` items to the start of row i of `out`, and fill the rest with zeros."""
 
+def best_fit(lengths: _Array, row_length: int, rows: _Array, /) -> None:
+    """Give each item in turn the fullest row that has room for it, or else a new one."""
+
+def number_segments(sizes: _Array, counts: _Array, ids: _Array, positions: _Array, /) -> None:
+    """Row i holds the next `counts[i]` segments. Number them from 1, their places from 0, and the rest of it 0."""
+
 def to_planes(pixels: _Array, channels: int, out: _Array, /) -> None:
     """Copy an image from height, width, channel order into channel, height, width order."""
+
+def link_libjpeg(library: bytes, /) -> bool:
+    """Find libjpeg-turbo through a library that is loaded. Until then the next two functions take no image."""
+
+def jpeg_sizes(data: _Array, spans: _Array, out: _Array, /) -> None:
+    """Write each image's height and width, or zeros where it is not a JPEG that `decode_jpegs` may take."""
+
+def decode_jpegs(data: _Array, spans: _Array, windows: _Array, channels: int, out: _Array, done: _Array, /) -> None:
+    """Decode each image's window (see resample.h) into its row of `out`. `done` tells which were taken.
+
+    The twin of this is the decoding in Python that the other images get.
+    """
+
+class Rule:
+    def __init__(self, key: bytes, kind: int, letter: str, size: int, shape: tuple[int, ...], casts: bool, /) -> None:
+        """How values of a dtype and shape are stored, in a list of `kind`. Numbers of kind BYTES go as their bytes.
+
+        `letter` and `size` are NumPy's, with "S" for bytes and "U" for str. The first size of `shape` may be -1.
+        With `casts`, numbers of other dtypes are taken where they fit.
+        """
+
+def encode_example(
+    sample: dict[Any, Any], rules: dict[str, Rule | None], other: Callable[[Any, Any], bytes], begun: bytes, /
+) -> bytes:
+    """The Example `begun`, with the sample's values added in order.
+
+    A value that no rule takes goes to `other`, with its name, and the Example that comes back is added.
+    """
+
+def encode_columns(arrays: tuple[_Array, ...], rules: tuple[Rule | None, ...], rows: int, /) -> list[bytes] | int:
+    """An Example for each row, or the number of an array that its rule does not take."""
+
+def frame(payloads: Iterator[bytes], records: int, enough: int, /) -> tuple[bytearray, bytes]:
+    """The next payloads as frames, and each one's int64 offset. Stops after `records`, or at `enough` bytes."""
+
+def first_foreign(data: _Data, table: _Array, /) -> int:
+    """The first record that is another message than an Example, or -1. src/foreign.c gives the rule."""
+
+def hash_buckets(data: _Data, spans: _Array, buckets: int, out: _Array, /) -> None:
+    """Fill int64 `out` with each span's Fingerprint64 modulo `buckets`."""
+
+class Vocabulary:
+    def __init__(self, words: Sequence[bytes], /) -> None: ...
+    def find(self, data: _Data, spans: _Array, unknown: int, out: _Array, /) -> int:
+        """Fill int64 `out` with each span's place among the words. Returns the first that got `unknown`, or -1."""
 
 class Parser:
     def __init__(self, wanted: Sequence[tuple[bytes, int, bool]], strict: bool, /) -> None:
@@ -63,19 +114,28 @@ class Parser:
         """
 
 class Slots:
-    def store(self, data: _Data, table: _Array, places: _Array, /) -> None:
-        """Copy each record into the slot at its place."""
+    """Records rest in slots, and wait in a queue once they are picked. A second thread at once is a `RuntimeError`."""
 
-    def exchange(
-        self, data: _Data, table: _Array, picks: _Array, out: _Array, out_table: _Array, used: int, /
-    ) -> tuple[int, int]:
-        """Append the picked slots to `out[used:]`, and refill them from `table` unless it is empty.
+    resting: int
+    resting_bytes: int
+    waiting: int
+    waiting_bytes: int
+    def __init__(self, capacity: int, /) -> None: ...
+    def put(self, data: _Data, table: _Array, picks: _Array, /) -> None:
+        """Copy each record into the slot of its pick. What rested there joins the queue.
 
-        A pick past the last slot sends the arriving record itself. Stops when `out` is full, and returns the
-        picks done and the new `used`.
+        A pick past the last slot sends the record itself to the queue, and a negative one drops it.
         """
 
-    def held_bytes(self) -> int: ...
+    def drain(self, picks: _Array, /) -> None:
+        """What rests in the picked slots joins the queue."""
+
+    def tray(self, most: int, least: int, room: int, /) -> tuple[bytes, bytearray, int]:
+        """Take up to `most` records off the queue, and no more than `least` once they have `room` bytes.
+
+        Returns a read-only buffer, their table and their bytes. The buffer may hold much else, which changes. These
+        records stay as they are for as long as it lives.
+        """
 
 class Conveyor:
     def __init__(self, shards: int, /) -> None: ...
@@ -86,7 +146,7 @@ class Conveyor:
         size: int,
         inode: int,
         modified_ns: int,
-        framing: tuple[int, ...],
+        framing: tuple[int, int, int, int, int, Syntax],
         count: int,
         offsets: _Array,
         stride: int,
@@ -95,21 +155,11 @@ class Conveyor:
     ) -> None:
         """Describe a plain local shard, once: see `File` in src/conveyor.h. `count` is -1 if unknown."""
 
-    def pour(
-        self,
-        runs: _Array,
-        taken: int,
-        slots: Slots,
-        picks: _Array,
-        out: _Array = ...,
-        out_table: _Array = ...,
-        used: int = 0,
-        /,
-    ) -> tuple[int, int, int, int]:
-        """Read the runs into `Slots.exchange` or, with no `out`, into `Slots.store`.
+    def pour(self, runs: _Array, taken: int, slots: Slots, picks: _Array, /) -> tuple[int, int]:
+        """Read up to 8 MiB of the runs into `Slots.put`. Returns the runs finished and the picks done.
 
-        Stops at a lane whose bit is set in `taken`. Returns why it stopped, the runs finished, the picks done and
-        the new `used`. The start of an unfinished run is moved on in place.
+        Stops at any doubt, at a shard that is not admitted, and at a lane whose bit is set in `taken`. The start of
+        an unfinished run is moved on in place.
         """
 
     def leave(self, lane: int, /) -> tuple[int, int, int] | None:

@@ -1,5 +1,7 @@
 """The numbers that both back ends speak. The headers in src/ declare the same ones."""
 
+from typing import NamedTuple
+
 # Why a call stopped.
 FINE = 0
 BAD_HEADER = 1  # the length's CRC fails
@@ -11,10 +13,10 @@ FOREIGN = 6  # protobuf, with none of an Example's fields
 WRONG_KIND = 7
 UNKNOWN_KEY = 8
 FIELD_COUNT = 9
+JOINED = 10  # a quoted field runs over lines that could each be a row
 
-# How the conveyor finds a file's records, and why it stopped.
+# How the conveyor finds a file's records.
 TFRECORDS, FIXED, LINES, CSV_ROWS = range(4)
-POURED, TRAY_FULL, NEW_SHARD, DOUBT = range(4)
 
 # The kinds of list in a Feature, by their field numbers.
 UNSET, BYTES, FLOAT, INT64 = range(4)
@@ -27,10 +29,25 @@ AS_NOTHING, AS_INT64, AS_FLOAT32, AS_FLOAT64, AS_TEXT, AS_BOOL, AS_PROBE = range
 CELL_FINE = 0
 CELL_MISSING = 1
 CELL_BAD = 2
-CELL_ESCAPED = 3  # AS_TEXT: it has doubled quotes
+CELL_ESCAPED = 3  # AS_TEXT: it is quoted, and has doubled quotes or escapes
 CELL_WHOLE = 4  # AS_PROBE: an int64
 CELL_HUGE = 5  # AS_PROBE: digits that do not fit in an int64
 CELL_BOOL = 6  # AS_PROBE: true or false
+CELL_ESCAPED_BARE = 7  # AS_TEXT: it has escapes, and is not quoted
+CELL_PADDED = 8  # AS_PROBE: an int64 with leading zeros
+
+NO_MARK = -1
+
+
+class Syntax(NamedTuple):
+    """How CSV is split into rows and cells. Each mark is a byte or `NO_MARK`."""
+
+    delimiter: int = ord(",")  # with `NO_MARK`, any run of spaces and tabs
+    quote: int = ord('"')
+    escape: int = NO_MARK
+    short_rows: bool = False  # whether a row may lack its last cells
+    keep_bare: bool = False  # whether a row of nothing but delimiters is a record
+    width: int = 0  # the fields of a row, if splitting is to stop at one that may be `JOINED`
 
 
 def mask(crc: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 
 # What a key is used for, so that no two uses share a stream.
-DEAL, ORDER, BUFFER, DRAIN, MIX = range(5)
+DEAL, ORDER, BUFFER, DRAIN, MIX, STAGE, DECODER = range(7)
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -30,9 +30,17 @@ def derive(*parts: int) -> int:
     return key
 
 
-def hashes(key: int, numbers: Array) -> Array:
+def hashes(key: int | Array, numbers: Array) -> Array:
     """A uint64 for each number. Distinct numbers get distinct hashes."""
-    return np.asarray(_scramble(numbers.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)))
+    return np.asarray(_scramble(numbers.astype(np.uint64) * np.uint64(_GOLDEN) + np.asarray(key, np.uint64)))
+
+
+def fold(key: int, *columns: Array) -> Array:
+    """A key for each row of some columns. From a `key` of 0 it is `derive` of the row."""
+    keys = np.uint64(key)
+    for column in columns:
+        keys = _scramble((keys ^ _scramble(column.astype(np.uint64) + np.uint64(_GOLDEN))) + np.uint64(_GOLDEN))
+    return np.asarray(keys)
 
 
 def permutation(key: int, size: int) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from torch_tfrecord.columns import ranges
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.hashing import derive, hashes, permutation
+from torch_tfrecord.order.hashing import derive, fold, hashes, permutation
 from torch_tfrecord.order.mixing import Mixing
 from torch_tfrecord.order.shares import Seat, Span
 
@@ -25,12 +25,15 @@ class Run(NamedTuple):
     stop: int
     piece_stop: int  # where this lane's reading will pause or end
     ends_lane: bool
+    pass_number: int
 
 
 # Runs come in tables of int64, with a column for each field. native/src/conveyor.h declares the same layout.
-SHARD, START = Run._fields.index("shard"), Run._fields.index("start")
+SHARD, START, STOP, ENDS_LANE = map(Run._fields.index, ("shard", "start", "stop", "ends_lane"))
 NO_RUNS = np.empty((0, len(Run._fields)), np.int64)
 _TURNS_AT_ONCE = 2048
+# Short spans are planned together, up to so many records or passes.
+_RECORDS_AT_FIRST, _RECORDS_AT_ONCE = 64, 4096
 
 
 class Stripe(NamedTuple):
@@ -45,9 +48,10 @@ class _Pieces(NamedTuple):
     shards: Array
     starts: Array
     sizes: Array
+    passes: Array
 
     def take(self, chosen: Array | slice) -> _Pieces:
-        return _Pieces(self.shards[chosen], self.starts[chosen], self.sizes[chosen])
+        return _Pieces(*(column[chosen] for column in self))
 
 
 @dataclass(frozen=True)
@@ -66,50 +70,58 @@ class Plan:
 
     def runs(self, spans: Iterable[Span], skip: int = 0) -> Iterator[Array]:
         """Tables of the runs of all spans, less their first `skip` records."""
-        for number, span in enumerate(spans):
-            if skip >= span.take:
-                skip -= span.take
+        for group in _together(spans):
+            take, shift = sum(span.take for span in group), group[0].shift
+            if skip >= take:
+                skip -= take
                 continue
-            pieces, lanes = self._lanes(self._deal(span), derive(self.order_key, number))
-            size = span.stop - span.start
-            first, last = span.shift + skip, span.shift + span.take
+            pieces, lanes = self._lanes(self._deal(group))
+            size, first, last = int(pieces.sizes.sum()), shift + skip, shift + take
             yield from self._interleave(pieces, lanes, first, min(last, size))
             yield from self._interleave(pieces, lanes, max(first - size, 0), last - size)
             skip = 0
 
-    def _deal(self, span: Span) -> _Pieces:
-        """Cut all shards into blocks, permute them, and keep what falls inside the span."""
+    def _deal(self, spans: list[Span]) -> _Pieces:
+        """Cut all shards into blocks, permute them for each deal, and keep what falls inside the spans."""
         block = self.mixing.block
         first = self.starts // block
         blocks = np.where(self.stops > self.starts, (self.stops - 1) // block + 1 - first, 0)
         shards = np.repeat(np.arange(len(blocks)), blocks)
         edges = (np.arange(len(shards)) - (np.cumsum(blocks) - blocks - first)[shards]) * block
         starts = np.maximum(edges, self.starts[shards])
-        pieces = _Pieces(shards, starts, np.minimum(edges + block, self.stops[shards]) - starts)
+        sizes = np.minimum(edges + block, self.stops[shards]) - starts
+        deals, lows, highs, passes = np.array([(span.deal, span.start, span.stop, span.number) for span in spans]).T
+        deals, places = np.unique(deals, return_inverse=True)
+        order = np.tile(np.arange(len(sizes)), (len(deals), 1))
         if self.deal_key is not None:
-            pieces = pieces.take(permutation(derive(self.deal_key, span.deal), len(shards)))
-        ends = np.cumsum(pieces.sizes)
-        inside = slice(np.searchsorted(ends, span.start, "right"), np.searchsorted(ends, span.stop) + 1)
-        pieces, ends = pieces.take(inside), ends[inside]
-        before, after = np.maximum(span.start - (ends - pieces.sizes), 0), np.maximum(ends - span.stop, 0)
-        return _Pieces(pieces.shards, pieces.starts + before, pieces.sizes - before - after)
+            order = np.argsort(hashes(fold(derive(self.deal_key), deals)[:, None], order))
+        # The deals' orders lie end to end.
+        order, lows, highs = order.ravel(), lows + places * sizes.sum(), highs + places * sizes.sum()
+        ends = np.cumsum(sizes[order])
+        firsts = np.asarray(np.searchsorted(ends, lows, "right"))
+        counts = np.asarray(np.searchsorted(ends, highs)) + 1 - firsts
+        inside, span = ranges(firsts, counts), np.repeat(np.arange(len(spans)), counts)
+        chosen, ends = order[inside], ends[inside]
+        before, after = np.maximum(lows[span] - (ends - sizes[chosen]), 0), np.maximum(ends - highs[span], 0)
+        return _Pieces(shards[chosen], starts[chosen] + before, sizes[chosen] - before - after, passes[span])
 
-    def _lanes(self, pieces: _Pieces, key: int) -> tuple[_Pieces, Array]:
-        """Order the pieces. Returns them, and the piece at which each lane starts, then their number."""
+    def _lanes(self, pieces: _Pieces) -> tuple[_Pieces, Array]:
+        """Order each pass's pieces. Returns them, and the piece at which each lane starts, then their number."""
         if self.deal_key is not None:
             names = pieces.shards if self.mixing.streamed else pieces.shards << 40 | pieces.starts
-            pieces = pieces.take(np.lexsort((pieces.starts, hashes(key, names))))
+            keys = fold(derive(self.order_key), pieces.passes)
+            pieces = pieces.take(np.lexsort((pieces.starts, hashes(keys, names), pieces.passes)))
         if not self.mixing.streamed:
             return pieces, np.arange(len(pieces.shards) + 1)
-        return pieces, np.flatnonzero(np.diff(pieces.shards, prepend=-1, append=-1))
+        return pieces, np.union1d(_edges(pieces.shards), _edges(pieces.passes))
 
     def _interleave(self, pieces: _Pieces, lanes: Array, first: int, last: int) -> Iterator[Array]:
         """Places `first` to `last` of the order in which groups of lanes are read side by side."""
         if first >= last:
             return
         bounds = np.concatenate([[0], np.cumsum(pieces.sizes)])
-        lane_edges = bounds[lanes]
-        for lane, side, lows, highs in _turns(lane_edges, self.mixing, first, last):
+        lane_edges, leaders = bounds[lanes], _leaders(pieces.passes[lanes[:-1]], self.mixing.lanes)
+        for lane, side, lows, highs in _turns(lane_edges, leaders, self.mixing.run, first, last):
             # A turn is one run for each piece that it touches.
             starts, stops = np.searchsorted(bounds, lows, "right") - 1, np.searchsorted(bounds, highs)
             piece, turn = ranges(starts, stops - starts), np.repeat(np.arange(len(lows)), stops - starts)
@@ -117,18 +129,49 @@ class Plan:
             origin, ends_lane = pieces.starts[piece] - bounds[piece], high == lane_edges[lane[turn] + 1]
             runs = side[turn], pieces.shards[piece], origin + low, origin + high, origin + bounds[piece + 1], ends_lane
             if (low < high).any():
-                yield np.stack(runs, axis=1)[low < high]
+                yield np.stack([*runs, pieces.passes[piece]], axis=1)[low < high]
 
 
-def _turns(edges: Array, mixing: Mixing, first: int, last: int) -> Iterator[tuple[Array, Array, Array, Array]]:
+def _together(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    """A plan costs as much for one record as for thousands, so whole, short spans share one."""
+    group: list[Span] = []
+    size, room = 0, _RECORDS_AT_FIRST
+    for span in spans:
+        alone = span.shift or span.take < span.stop - span.start
+        if group and alone:
+            yield group
+            group, size = [], 0
+        if span.take:
+            group.append(span)
+        size += max(span.take, 1)
+        if group and (alone or size >= room):
+            yield group
+            group, size, room = [], 0, min(4 * room, _RECORDS_AT_ONCE)
+    if group:
+        yield group
+
+
+def _edges(values: Array) -> Array:
+    """Where each stretch of equal values starts, and where the last one stops."""
+    return np.flatnonzero(np.diff(values, prepend=-1, append=-1))
+
+
+def _leaders(passes: Array, most: int) -> Array:
+    """Divide each pass's lanes evenly into groups of up to `most`. Returns each group's first, then their number."""
+    edges = _edges(passes)
+    lanes = np.diff(edges)
+    groups = -(-lanes // most)
+    own = np.repeat(np.arange(len(lanes)), groups)
+    return np.append(edges[own] + ranges(np.zeros_like(groups), groups) * lanes[own] // groups[own], edges[-1])
+
+
+def _turns(edges: Array, leaders: Array, run: int, first: int, last: int) -> Iterator[tuple[Array, ...]]:
     """A group's lanes take turns, in proportion to their sizes so that all end together.
 
     Yields, for many turns at a time: the lane, its place in its group, and the turn's start and stop.
     """
     sizes = np.diff(edges)
-    groups = -(-len(sizes) // mixing.lanes)
-    leaders = np.arange(groups + 1) * len(sizes) // groups
-    widths, rounds = np.diff(leaders), -(-np.maximum.reduceat(sizes, leaders[:-1]) // mixing.run)
+    widths, rounds = np.diff(leaders), -(-np.maximum.reduceat(sizes, leaders[:-1]) // run)
     firsts = np.concatenate([[0], np.cumsum(widths * rounds)])
     begun = int(np.searchsorted(edges[leaders], first, "right")) - 1
 

@@ -45,27 +45,32 @@ class Span(NamedTuple):
     stop: int
     take: int
     shift: int = 0
+    number: int = 0  # of the pass
 
 
-def share_of(total: int, seat: Seat, remainder: str, grain: int = 1) -> Share:
-    """Divide records among ranks, and a rank's among its workers in whole batches of `grain`.
+def share_of(total: int, seat: Seat, remainder: str, batch_size: int = 1, preceding: int = 0) -> Share:
+    """Divide records among ranks, and a rank's among its workers in whole batches.
 
     A rank's part does not depend on its workers. Its one short batch and its padding go to the worker whose
-    turn comes last.
+    turn comes last. The turns go on from where `preceding` items of another dataset have left them.
     """
     each, extra = divmod(total, seat.world_size)
     if remainder == "drop":
         total, extra = total - extra, 0
     real = each + (seat.rank < extra)
     quota = real if remainder == "keep" else each + (extra > 0)
-    batches = -(-quota // grain)
-    quotas = [len(range(worker, batches, seat.workers)) * grain for worker in range(seat.workers)]
-    last = (batches - 1) % seat.workers
-    quotas[last] -= batches * grain - quota
-    reals = quotas.copy()
-    reals[last] -= quota - real
-    start = seat.rank * each + min(seat.rank, extra) + sum(reals[: seat.worker])
-    return Share(total, start, reals[seat.worker], quotas[seat.worker])
+
+    def among_first(count: int, workers: int) -> int:
+        """How many of the rank's first `count` records go to its first `workers` workers."""
+        rounds, rest = divmod(preceding + count, batch_size * seat.workers)
+        return rounds * workers * batch_size + min(rest, workers * batch_size)
+
+    def own(count: int, workers: int) -> int:
+        return among_first(count, workers) - among_first(0, workers)
+
+    before, through = seat.worker, seat.worker + 1
+    start = seat.rank * each + min(seat.rank, extra) + own(real, before)
+    return Share(total, start, own(real, through) - own(real, before), own(quota, through) - own(quota, before))
 
 
 def finite_spans(share: Share, records: int, lap: int) -> Iterator[Span]:
@@ -81,16 +86,27 @@ def finite_spans(share: Share, records: int, lap: int) -> Iterator[Span]:
     whole_low, whole_high = (edge * passes * records // share.total for edge in (low, high))
     for deal in range(passes):
         start, stop = (-((deal - edge) // passes) for edge in (whole_low, whole_high))
-        yield Span(deal, start, stop, stop - start)
+        yield Span(deal, start, stop, stop - start, 0, deal)
     take = share.real - (whole_high - whole_low)
     if take:
         start, stop = (edge * records // rest for edge in (low - whole_low, high - whole_high))
-        yield Span(passes, start, stop, take, lap * take % (stop - start))
+        yield Span(passes, start, stop, take, lap * take % (stop - start), passes)
 
 
-def endless_spans(seat: Seat, records: int) -> Iterator[Span]:
-    """Spans without end. Readers move on one seat each pass, so each in time sees every record."""
-    for number in itertools.count() if records else ():
-        reader = seat.moved(number).reader
-        start, stop = (edge * records // seat.readers for edge in (reader, reader + 1))
-        yield Span(number // seat.readers, start, stop, stop - start)
+def endless_spans(seat: Seat, records: int, first: int = 0) -> Iterator[Span]:
+    """Spans from pass `first` on. Readers move on one seat each pass, so each in time sees every record."""
+    for number in itertools.count(first) if records else ():
+        reader = (seat.reader + number) % seat.readers
+        start, stop = reader * records // seat.readers, (reader + 1) * records // seat.readers
+        yield Span(number // seat.readers, start, stop, stop - start, 0, number)
+
+
+def endless_before(seat: Seat, records: int, number: int) -> int:
+    """How many records a reader's endless spans hold before pass `number`."""
+    return (seat.reader + number) * records // seat.readers - seat.reader * records // seat.readers
+
+
+def endless_pass(seat: Seat, records: int, place: int) -> int:
+    """The pass in which a reader's endless spans come to their record number `place`."""
+    through = place + 1 + seat.reader * records // seat.readers
+    return -(-through * seat.readers // records) - 1 - seat.reader

@@ -18,7 +18,7 @@ from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.hashing import BUFFER, DRAIN, derive, draws, permutation
 
 T = TypeVar("T")
-_STEPS_AT_ONCE = 8192
+_STEPS_AT_ONCE, _MOST_STEPS_AT_ONCE = 2**13, 2**15
 
 
 class Picks:
@@ -30,8 +30,9 @@ class Picks:
 
     def at(self, step: int, count: int) -> Array:
         if not self._first <= step <= self._first + len(self._ready) - count:
-            self._first = step
-            self._ready = draws(self._key, step, step + max(count, _STEPS_AT_ONCE), self._slots + 1)
+            # NumPy lets go of the GIL for each operation, so a thread does better with few, long ones.
+            ahead = max(count, _STEPS_AT_ONCE, min(4 * len(self._ready), _MOST_STEPS_AT_ONCE))
+            self._first, self._ready = step, draws(self._key, step, step + ahead, self._slots + 1)
         return self._ready[step - self._first : step - self._first + count]
 
     def drain(self, filled: int) -> Array:
@@ -49,6 +50,26 @@ class Picks:
             np.maximum.at(inputs, draws(self._key, start, step, m + 1), np.arange(start, step) + m)
             step = start
         return inputs[:m]
+
+    def owed(self, step: int, size: int | None, again: Array) -> tuple[Array, int]:
+        """Of `size` inputs, those that have not left after `step` steps, or left at one of the steps `again`.
+
+        Returns a sorted array of them, and the input from which on all are owed.
+        """
+        if not step:
+            return np.empty(0, np.int64), 0
+        m = self._slots
+        filled, steady = (m, step) if size is None else (min(m, size), max(size - m, 0))
+        first, last = min(int(again.min(initial=step)), steady), min(step, steady)
+        slots, left = [*(self.residents(first).tolist() if first else range(filled)), 0], []
+        for arriving, pick in enumerate(draws(self._key, first, last, m + 1).tolist(), m + first):
+            slots[m] = arriving
+            left.append(slots[pick])
+            slots[pick] = arriving
+        # Those that rest in the slots follow, in the order in which they would drain.
+        inputs = np.concatenate([np.array(left, np.int64), np.array(slots)[self.drain(filled)]])
+        owed = np.concatenate([inputs[again[again < first + len(inputs)] - first], inputs[step - first :]])
+        return np.sort(owed), filled + last
 
 
 def shuffle(iterable: Iterable[T], min_after_dequeue: int, seed: int = 0) -> Iterator[T]:

@@ -1,26 +1,83 @@
-"""Telling gzip and zlib by content, and inflating them."""
+"""Telling a stream's compression by its content, and inflating it."""
 
 from __future__ import annotations
 
+import re
+import sys
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, suppress
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
-from torch_tfrecord.storage.framer import Damage, Garbled
+from isal import igzip_lib
+
+from torch_tfrecord.errors import quote_some
+from torch_tfrecord.storage.damage import Damage, Garbled
 
 Chunks: TypeAlias = Generator[bytes, None, None]
 
 HEAD_BYTES = 4096
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_MAGIC = {
+    "gzip": rb"\x1f\x8b\x08(?![\x20-\xff])",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\0",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
+}
+COMPRESSIONS = ("none", "gzip", "zlib", "bzip2", "xz", "zstd")
 _CHUNK = 2**20
+_STEP = 2**19  # of the input. What a call leaves of it is copied.
+_GZIP_HEADER_BYTES = 2**17
 
 
-def compression_name(compression: str | None) -> str | None:
+class _Library(NamedTuple):
+    inflater: Callable[[], Any]
+    error: Any  # the class that it raises for damage
+    start: Callable[[bytes, Iterator[bytes]], bytes] = lambda data, _: data  # readies the first bytes of a member
+
+
+def _whole_header(data: bytes, steps: Iterator[bytes]) -> bytes:
+    """ISA-L misreads a gzip header with optional fields that it is given in parts."""
+    while data[3:4] != b"\0" and len(data) < _GZIP_HEADER_BYTES and (more := next(steps, b"")):
+        data += more
+    return data
+
+
+def _without_padding(data: bytes, _: Iterator[bytes]) -> bytes:
+    """xz allows zeros between its streams."""
+    return data.lstrip(b"\0")
+
+
+# All are imported now, since a fork hangs while another thread imports. Python can be built without some.
+_LIBRARIES = {
+    # Unlike isal_zlib, this allocates a call's output at once, and so needs the GIL only once for it.
+    "gzip": _Library(partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP), igzip_lib.IsalError, _whole_header),
+    "zlib": _Library(partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB), igzip_lib.IsalError),
+}
+with suppress(ImportError):
+    import bz2
+
+    _LIBRARIES["bzip2"] = _Library(bz2.BZ2Decompressor, OSError)
+with suppress(ImportError):
+    import lzma
+
+    _LIBRARIES["xz"] = _Library(partial(lzma.LZMADecompressor, lzma.FORMAT_XZ), lzma.LZMAError, _without_padding)
+with suppress(ImportError):
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    _ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
+    _LIBRARIES["zstd"] = _Library(partial(zstd.ZstdDecompressor, options=_ANY_WINDOW), zstd.ZstdError)
+
+
+def compression_name(compression: str | None, known: Collection[str] = COMPRESSIONS[1:]) -> str | None:
     """A user's `compression=`, in lower case. TensorFlow spells "none" as the empty string."""
     name = None if compression is None else str(compression).lower() or "none"
-    if name not in (None, "none", *WINDOW_BITS):
-        raise ValueError(f'compression must be "gzip", "zlib" or "none", not {compression!r}.')
+    if name not in (None, "none", *known):
+        raise ValueError(f'compression must be {quote_some(known)} or "none", not {compression!r}.')
     return name
 
 
@@ -28,8 +85,9 @@ def detect(head: bytes, recognises: Callable[[bytes], bool] | None) -> str:
     """Magic bytes are not enough: plain records can start with them. `recognises` knows the plain format."""
     if recognises and recognises(head):
         return "none"
-    if head[:3] == b"\x1f\x8b\x08" and head[3:4] < b"\x20":
-        return "gzip"
+    for name, magic in _MAGIC.items():
+        if re.match(magic, head):
+            return name
     # One start in a thousand passes for a zlib header, so what follows must inflate too.
     with suppress(zlib.error):
         if recognises and recognises(zlib.decompressobj().decompress(head, 12)):
@@ -41,32 +99,46 @@ def detect(head: bytes, recognises: Callable[[bytes], bool] | None) -> str:
     return "none"
 
 
-def inflate(open_chunks: Callable[[], Chunks], compression: str) -> Chunks:
-    """The bytes of every member or stream, in chunks of bounded size."""
-    from isal import isal_zlib
-
-    library: Any = isal_zlib
+def inflate(chunks: Chunks, compression: str, reopen: Callable[[], Chunks]) -> Chunks:
+    """The bytes of every member or stream, in chunks of bounded size. `reopen` gives `chunks` again."""
+    if compression not in _LIBRARIES:
+        fix = "Run `pip install backports.zstd`" if compression == "zstd" else "Use another Python"
+        raise Damage(f"this Python has no library for {compression}. {fix}, or unpack the file.", fatal=True)
     given = 0
     try:
-        with closing(open_chunks()) as chunks:
-            for chunk in _members(chunks, library, compression, _CHUNK):
-                given += len(chunk)
-                yield chunk
-    except library.error as error:
-        yield from _salvage(open_chunks, compression, given)
-        cause = f"the {compression} stream is damaged ({error}). Restore the file, or check compression=."
-        raise Garbled(cause) from None
+        for chunk in _members(_steps(chunks, lambda: _STEP), _LIBRARIES[compression], compression):
+            given += len(chunk)
+            yield chunk
+    except Garbled:
+        yield from _salvage(reopen, compression, given)
+        raise
 
 
-def _members(chunks: Chunks, library: Any, compression: str, size: int) -> Chunks:
+def _steps(chunks: Chunks, size: Callable[[], int]) -> Iterator[bytes]:
+    for chunk in chunks:
+        at = 0
+        while step := chunk[at : at + size()]:
+            at += len(step)
+            yield step
+
+
+def _members(steps: Iterator[bytes], library: _Library, compression: str) -> Chunks:
     inflater = None
-    for data in chunks:
+    for data in steps:
         while data or inflater:
-            inflater = inflater or library.decompressobj(WINDOW_BITS[compression])
-            plain = inflater.decompress(data, size)
+            if not inflater:
+                data = library.start(data, steps)
+                if not data:
+                    break
+                inflater = library.inflater()
+            try:
+                plain = inflater.decompress(data, _CHUNK)
+            except library.error as error:
+                cause = f"the {compression} stream is damaged ({error}). Restore the file, or check compression=."
+                raise Garbled(cause) from None
             if plain:
                 yield plain
-            data = inflater.unconsumed_tail
+            data = getattr(inflater, "unconsumed_tail", b"")  # only zlib hands it back
             if inflater.eof:
                 data, inflater = inflater.unused_data, None
             elif not plain and not data:
@@ -75,21 +147,17 @@ def _members(chunks: Chunks, library: Any, compression: str, size: int) -> Chunk
         raise Damage(f"the {compression} stream is cut short, or has other bytes after it. Restore the file.")
 
 
-def _salvage(open_chunks: Callable[[], Chunks], compression: str, given: int) -> Chunks:
+def _salvage(reopen: Callable[[], Chunks], compression: str, given: int) -> Chunks:
     """A failing call takes its output with it. Inflate again, feeding the last stretch in small steps."""
-    made, saved = 0, bytearray()
+    made, saved, library = 0, bytearray(), _LIBRARIES[compression]
+    if compression in WINDOW_BITS:
+        library = _Library(partial(zlib.decompressobj, WINDOW_BITS[compression]), zlib.error)
 
-    def pieces(chunks: Chunks) -> Chunks:
-        for chunk in chunks:
-            at = 0
-            while at < len(chunk):
-                # Deflate expands a byte at most 1,032 times.
-                step = max((given - made) // 2048, 1)
-                yield chunk[at : at + step]
-                at += step
+    def step() -> int:
+        return max((given - made) // 2048, 1)  # deflate expands a byte at most 1,032 times
 
-    with closing(open_chunks()) as chunks, suppress(zlib.error, Damage):
-        for plain in _members(pieces(chunks), zlib, compression, _CHUNK):
+    with closing(reopen()) as chunks, suppress(Damage):
+        for plain in _members(_steps(chunks, step), library, compression):
             saved += plain[max(given - made, 0) :]
             made += len(plain)
             if len(saved) > _CHUNK:

@@ -5,7 +5,28 @@ from __future__ import annotations
 import re
 
 LFS_POINTER = b"version https://git-lfs"
+_UNPACK = "The file is compressed with {}, which we do not read. Unpack it, or write it with gzip or zstd."
+_CONVERT = "The file is {}, which we do not read. Load it with its own library, and pass that to write_shards."
 
+_COMPRESSIONS = {
+    rb"\xff\x06\0\0sNaPpY|\x82SNAPPY\0": "snappy",
+    rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18": "LZ4",
+    rb"\x89LZO\0": "LZO",
+    rb"7z\xbc\xaf\x27\x1c": "7-Zip",
+    rb"Rar!\x1a\x07": "RAR",
+}
+_SUFFIXES = {"snappy": "snappy", "lz4": "LZ4", "lzo_deflate": "LZO", "br": "Brotli", "lzma": "LZMA", "Z": "compress"}
+_FORMATS = {
+    rb"PAR1[\0-\x08\x15]": "Parquet",
+    rb"ARROW1\0|\xff{4}(?s:..)\0\0\x10\0\0\0": "Arrow",
+    rb"Obj\x01": "Avro",
+    rb"ORC[\0-\x08\x11]|ORC\n(?s:.)[\0-\x08\n\x12]": "ORC",
+    rb"SEQ[\x04-\x06]": "a Hadoop SequenceFile",
+    rb"\x89HDF\r\n": "HDF5",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"SQLite format 3\0": "an SQLite database",
+    rb"\x0a\x23\xd7\xce": "MXNet's RecordIO",
+}
 _SIGNATURES = {
     re.escape(LFS_POINTER): "The file is a Git LFS pointer, not the data. Run `git lfs pull`.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)\b": (
@@ -13,20 +34,52 @@ _SIGNATURES = {
     ),
     rb"\s*<(\?xml|Error>)": "The file is XML, probably the error reply of a failed download. Download it again.",
     rb"PK\x03\x04": "The file is a zip archive or a spreadsheet. Unpack or export it first.",
-    rb"PAR1": "The file is Parquet, which is not supported.",
-    rb"\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ": "The file is compressed, but not with gzip or zlib. Unpack it first.",
     rb"(?s).{257}ustar(\x0000|  \0)": "The file is a tar archive. Unpack it first.",
 }
 
 
+def _first_match(signatures: dict[bytes, str], head: bytes) -> str | None:
+    return next((found for signature, found in signatures.items() if re.match(signature, head)), None)
+
+
+def _snappy_size(block: bytes, stored: int) -> int | None:
+    """The plain size that a snappy block starts with, if a literal follows and `stored` bytes could hold it."""
+    match = re.match(rb"(?s)([\x80-\xff]{0,3}[\x01-\x7f])(.)", block)
+    if not match or match[2][0] % 4:
+        return None
+    size = sum((byte & 127) << 7 * place for place, byte in enumerate(match[1]))
+    return size if size // 22 < stored <= 32 + size * 7 // 6 else None
+
+
+def other_compression(head: bytes) -> str | None:
+    # Hadoop, and so Spark, writes no magic bytes: only the plain and the stored size of each block.
+    is_hadoop = _snappy_size(head[8:], int.from_bytes(head[4:8])) == int.from_bytes(head[:4])
+    name = "snappy" if is_hadoop else _first_match(_COMPRESSIONS, head)
+    return name and _UNPACK.format(name)
+
+
+def unread_format(head: bytes) -> str | None:
+    """What a healthy file in a format that we do not read is, and what to do. Nothing is corrupt in it."""
+    if head.startswith(b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"):
+        return "The file is ArrayRecord, which TFRecordDataset reads from a disk or mount, and not beside TFRecords."
+    name = _first_match(_FORMATS, head)
+    return _CONVERT.format(name) if name else other_compression(head)
+
+
+def unmarked_compression(head: bytes, base: str) -> str | None:
+    """The same where checksummed frames have failed, for what has no magic bytes, such as TensorFlow's snappy."""
+    name = "snappy" if _snappy_size(head[4:], int.from_bytes(head[:4])) else _SUFFIXES.get(base.rpartition(".")[2])
+    return name and _UNPACK.format(name)
+
+
 def foreign_file(head: bytes) -> str | None:
     """What the file is and what to do, if its first bytes tell."""
-    return next((guess for signature, guess in _SIGNATURES.items() if re.match(signature, head)), None)
+    return unread_format(head) or _first_match(_SIGNATURES, head)
 
 
 def unframed_file(head: bytes) -> str | None:
     """The same, for what is only a mistake where checksummed frames are expected."""
-    if head.startswith(b"\x1f\x8b\x08"):
+    if head.startswith((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")):
         return "The file is compressed twice. Unpack it once."
     if head.startswith((b"\xff\xd8\xff", b"\x89PNG")):
         return "The file is an image. Narrow the pattern, or run `torch-tfrecord convert images` on the folder."

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import glob
+import itertools
 import os
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 from torch_tfrecord.errors import DataError, MissingShardError, printable, quote, quote_some
+from torch_tfrecord.storage.readahead import side_by_side
+from torch_tfrecord.storage.remote import RemoteStore
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stores import Entry, Store, open_store
+from torch_tfrecord.storage.stores import Entry, LocalStore, Store
+from torch_tfrecord.storage.urls import is_http, public
 
 Path: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = Path | Iterable[Path]
@@ -21,11 +27,24 @@ INDEX_SUFFIX = ".index.json"
 OFFSET_LIST_SUFFIXES = (".idx", ".index", ".tfindex")
 _SIDECAR = re.compile(
     r"\..*|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+|.*_\$folder\$"
-    r"|(dataset_info|features|metadata)\.json|.*\.labels\.txt|.*\.index\.json",
+    r"|(dataset_info|features|metadata|mixer)\.json|.*\.labels\.txt|.*\.index\.json|schema\.pbtxt",
     re.DOTALL,
+)
+# Other formats may well have data under these names.
+_NO_TFRECORD = re.compile(
+    r"(?is).*\.(json|pbtxt|textproto|ya?ml|toml|md|md5|sha\d+)|(readme|licen[cs]e|(md5|sha\d+)sums)(\.txt)?"
 )
 _SHARD_SPEC = re.compile(r"(.+)@(\d+)([^/@]*)", re.DOTALL)
 _SERIES = re.compile(r"(.*?)(\d+)-of-(\d+)([^/]*)", re.DOTALL)
+
+
+def open_store(path: Path, storage_options: dict[str, Any] | None) -> tuple[Store, str]:
+    """The store that holds a path or URL, and its name there."""
+    path = os.fspath(path).removeprefix("file://")
+    if "://" not in path:
+        return LocalStore(), os.path.expanduser(path)
+    store = RemoteStore(path, storage_options or {})
+    return store, store.name
 
 
 def is_sidecar(base: str) -> bool:
@@ -33,7 +52,7 @@ def is_sidecar(base: str) -> bool:
 
 
 def is_tfrecord_sidecar(base: str) -> bool:
-    return is_sidecar(base) or base.endswith(OFFSET_LIST_SUFFIXES)
+    return is_sidecar(base) or base.endswith(OFFSET_LIST_SUFFIXES) or bool(_NO_TFRECORD.fullmatch(base))
 
 
 def as_paths(files: Files) -> list[str]:
@@ -52,24 +71,34 @@ def find_shards(
     compression: str | None = None,
 ) -> list[Shard]:
     """Every file that `files` names, once, sorted. Each pattern must match something."""
-    paths, matches = as_paths(files), []
-    for path in paths:
-        store, name = open_store(path, storage_options)
-        for entry in _expand(store, name, ignored):
-            matches.append(Shard(store, entry, store.path(entry.name), compression=compression))
+
+    def expand(place: tuple[Store, str]) -> list[Shard]:
+        store, entries = place[0], _expand(*place, ignored)
+        return [Shard(store, entry, store.path(entry.name), compression=compression) for entry in entries]
+
+    places = [open_store(path, storage_options) for path in as_paths(files)]
+    each = side_by_side(expand, places) if any(store.remote for store, _ in places) else map(expand, places)
+    matches = list(itertools.chain.from_iterable(each))
     # A shell that expands a glob hands over the index along with the shards.
     matches = [shard for shard in matches if not ignored(shard.entry.base)] or matches
-    found: dict[str, Shard] = {}
+    found: dict[tuple[str, str], Shard] = {}
     for shard in matches:
         _require_readable(shard.store, shard.entry)
-        found.setdefault(shard.path if shard.store.remote else os.path.abspath(shard.path), shard)
+        url = shard.store.url(shard.entry.name)
+        found.setdefault((url if shard.store.remote else os.path.abspath(url), shard.store.origin), shard)
     if repeats := len(matches) - len(found):
         warnings.warn(f"{repeats} files are named more than once. Each is read once.", stacklevel=2)
-    shards = sorted(found.values(), key=lambda shard: os.fsencode(shard.path))
+    shards = sorted(
+        found.values(), key=lambda shard: (os.fsencode(shard.store.url(shard.entry.name)), shard.store.origin)
+    )
+    paths = Counter(shard.path for shard in shards)
     for number, shard in enumerate(shards):
         shard.number = number
-    if len(shards) > 1 or shards[0].entry.base != os.path.basename(paths[0]):  # one shard, by name, is no series
+        if paths[shard.path] > 1 and isinstance(shard.store, RemoteStore):
+            shard.path = shard.store.full_path(shard.entry.name)
+    if len(shards) > 1 or shards[0].entry.base != os.path.basename(places[0][1]):  # one shard, by name, is no series
         _warn_of_gaps(shards)
+    _warn_of_links(shards)
     return shards
 
 
@@ -85,7 +114,8 @@ def _expand(store: Store, name: str, ignored: Callable[[str], bool]) -> list[Ent
         return [literal]
     if not literal and (spec := _SHARD_SPEC.fullmatch(name)):
         stem, count, suffix = spec[1], int(spec[2]), spec[3]
-        return require_all(store, (f"{stem}-{i:05}-of-{count:05}{suffix}" for i in range(max(count, 1))), name)
+        names = (f"{stem}-{i:05}-of-{count:05}{suffix}" for i in range(max(count, 1)))
+        return require_all(store, names, public(name))
     matches = [literal] if literal else store.glob(name) if glob.has_magic(name) else []
     entries = []
     for match in matches:
@@ -106,35 +136,55 @@ def _folder(store: Store, folder: str, ignored: Callable[[str], bool]) -> list[E
     for entry in store.children(folder, lambda base: not ignored(base)):
         if not entry.is_folder:
             entries.append(entry)
-        elif "=" in entry.base:
+        elif "=" in (unquote(entry.base) if is_http(entry.name) else entry.base):
             entries += _folder(store, entry.name, ignored)
     return entries
 
 
 def require_all(store: Store, names: Iterable[str], owner: str) -> list[Entry]:
     """The entries of files in one folder that `owner` says exist."""
-    present: dict[str, Entry] | None = None
-    entries = []
-    for name in names:
-        folder, base = os.path.split(name)
-        if present is None:
-            present = {entry.base: entry for entry in store.children(folder)} if store.entry(folder) else {}
-        if base not in present:
-            cause = f"this shard of {printable(owner)} is missing. Restore it, or pass a glob to read the rest."
-            raise MissingShardError(cause, path=store.path(name))
-        entries.append(_require_readable(store, present[base]))
-    return entries
+    names = iter(names)
+    first = list(itertools.islice(names, 1))
+    present = {entry.base: entry for name in first for entry in store.readable_children(os.path.dirname(name))}
+
+    def look_up(name: str) -> Entry:
+        # Reading a file does not need the right to list its folder.
+        if entry := present.get(os.path.basename(name)) or store.entry(name):
+            return _require_readable(store, entry)
+        cause = f"this shard of {printable(owner)} is missing. Restore it, or pass a glob to read the rest."
+        raise MissingShardError(cause, path=store.path(name))
+
+    names = itertools.chain(first, names)
+    return list(side_by_side(look_up, names) if store.remote and not present else map(look_up, names))
 
 
 def _what_is_there(store: Store, name: str, is_folder: bool) -> str:
     folder = name if is_folder else os.path.dirname(name)
     if glob.has_magic(folder) and not is_folder:
         return "Check the pattern."
-    found = store.entry(folder)
+    try:
+        found = store.entry(folder)
+    except PermissionError as error:
+        return f"Its folder may not be listed ({error.strerror}). Check the path, and use a list or name@N."
+    if store.remote and found and not found.is_folder:  # over HTTP a folder is a page
+        return "Check the path."
     if not found or not found.is_folder:
         return f"There is no folder {quote(store.path(folder))}. Check the path."
-    names = sorted(entry.base + "/" * entry.is_folder for entry in store.children(folder))
+    names = sorted(entry.base + "/" * entry.is_folder for entry in store.readable_children(folder))
     return f"The folder holds: {quote_some(names, 8)}. Pass a path or a glob that names the shards."
+
+
+def _warn_of_links(shards: list[Shard]) -> None:
+    """Such as `latest` beside the folder that it points to. Links may be meant to repeat data, so all are read."""
+    resolved, seen = functools.cache(os.path.realpath), dict[tuple[str, str], Shard]()
+    for shard in (shard for shard in shards if not shard.store.remote):
+        folder, base = os.path.split(shard.path)
+        if (first := seen.setdefault((resolved(folder), base), shard)) is not shard:
+            cause = (
+                f"{printable(first.path)} and {printable(shard.path)} are one file, by a link, and it is read twice."
+            )
+            warnings.warn(f"{cause} To read it once, name only one of the folders.", stacklevel=3)
+            return
 
 
 def _warn_of_gaps(shards: list[Shard]) -> None:

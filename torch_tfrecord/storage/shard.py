@@ -21,6 +21,8 @@ class Shard:
     counted_by: str | None = None  # the index or metadata file that gave the count
     offsets: Array | range | None = None  # of every `stride`-th record, where the shard can be entered midway
     stride: int = 1
+    part: tuple[int, int] | None = None  # the records that belong to the dataset, if not all. It needs a count.
+    tfds_folder: str | None = None  # where its TFDS metadata lies, if that is above its own folder
     unreadable: int = 0  # how many of its stored bytes a scan found no record in
     garbled: tuple[str, int, int] | None = None  # the cause, record and offset, if any of its records may be wrong
 

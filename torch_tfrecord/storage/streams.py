@@ -6,27 +6,31 @@ import codecs
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.storage.compression import HEAD_BYTES, Chunks, detect, inflate
-from torch_tfrecord.storage.diagnosis import LFS_POINTER
-from torch_tfrecord.storage.framer import Damage
+from torch_tfrecord.storage.damage import CHANGED, Damage
+from torch_tfrecord.storage.diagnosis import LFS_POINTER, other_compression
+from torch_tfrecord.storage.fetching import Extent, Fetcher, fetch_in_turn
+from torch_tfrecord.storage.readahead import read_ahead
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stock import stocked
-from torch_tfrecord.storage.stores import LocalStore, RemoteStore
+from torch_tfrecord.storage.stores import LocalStore
 
-REQUEST_BYTES = 4 * 2**20
 _LOCAL_CHUNK = 2**19
+_SEAM = 2**14
+_AHEAD_BYTES = 3 * 2**19  # for each open shard
 _SHRANK = "the file shrank while in use. Restore it."
-_CHANGED = "the file changed while in use. Make the dataset again once it is written."
 
 
 class Stream(Protocol):
     def readinto(self, buffer: memoryview) -> int:
         """Fill some of `buffer`. 0 is the end of the shard."""
+
+    def lend(self, held: int) -> memoryview | None:
+        """The last `held` bytes again and more after them, if the stream has them in one piece."""
 
     def close(self) -> None: ...
 
@@ -37,7 +41,8 @@ class Opener:
 
     recognises: Callable[[bytes], bool] | None = None  # whether a file starts as the plain format does
     encoding: str | None = None  # to recode from, where it is not UTF-8
-    executor: Executor | None = None  # fetches and inflates ahead
+    executor: Executor | None = None  # inflates ahead
+    fetcher: Fetcher | None = None
     stamps: dict[int, tuple[int, int]] = field(default_factory=dict)  # each file as this pass first saw it
 
     def for_pass(self, executor: Executor | None = None) -> Opener:
@@ -49,7 +54,11 @@ class Opener:
         return self.recognises is not None
 
     def detect(self, shard: Shard) -> str:
-        return detect(shard.head(HEAD_BYTES), self.recognises)
+        head = shard.head(HEAD_BYTES)
+        # With no checksums, these bytes would pass for records.
+        if not self.has_checksums and shard.compression is None and (found := other_compression(head)):
+            raise DataError(found, path=shard.path)
+        return detect(head, self.recognises)
 
     def compression(self, shard: Shard) -> str:
         if shard.compression is None:
@@ -63,14 +72,24 @@ class Opener:
         """`start` needs `can_enter`. `likely_stop` only sizes the requests."""
         if self.can_enter(shard) and not shard.store.remote:
             return _LocalFile(shard, start, self)
-        stop = shard.size if likely_stop is None else likely_stop
-        if self.compression(shard) == "none":
-            chunks = self._stored(shard, start, stop)
-        else:
-            chunks = inflate(lambda: self._stored(shard, 0, shard.size), self.compression(shard))
+        stop = shard.size if likely_stop is None else min(likely_stop, shard.size)
+        extent = Extent(shard, start, stop if self.compression(shard) == "none" else shard.size)
+        stages = ExitStack()
+        try:
+            return _ChunkStream(stages.enter_context(closing(self._plain(extent, stages))), stages.close)
+        except BaseException:  # the threads may just have been stopped
+            stages.close()
+            raise
+
+    def _plain(self, extent: Extent, stages: ExitStack) -> Chunks:
+        shard, chunks = extent.shard, self._stored(extent, stages)
+        if (compression := self.compression(shard)) != "none":
+            chunks = inflate(chunks, compression, lambda: self.for_pass()._stored(Extent(shard, 0, shard.size), stages))
         if self.encoding:
             chunks = _recode(chunks, self.encoding)
-        return _ChunkStream(stocked(chunks, self.executor, shard.store.remote) if self.executor else chunks)
+        if self.executor and not self.can_enter(shard):
+            chunks = read_ahead(chunks, self.executor, _AHEAD_BYTES)
+        return chunks
 
     def plain_file(self, shard: Shard) -> tuple[str, int, int] | None:
         """The path, inode and modification time of a local shard that can be read as it is."""
@@ -96,34 +115,20 @@ class Opener:
                 return bytes(buffer[:filled]), False
         return bytes(buffer[:filled]), filled < size
 
-    def _stored(self, shard: Shard, start: int, likely_stop: int) -> Chunks:
+    def _stored(self, extent: Extent, stages: ExitStack) -> Chunks:
+        """The extent, and then the rest of the shard, which is fetched only if it is asked for."""
+        shard = extent.shard
         if not shard.store.remote:
-            with closing(_LocalFile(shard, start, self)) as file:
-                buffer = memoryview(bytearray(min(_LOCAL_CHUNK, shard.size + 1)))
-                while count := file.readinto(buffer):
-                    yield bytes(buffer[:count])
-            return
-        while start < shard.size:
-            if start == likely_stop:
-                yield b""  # what reads ahead stops here, so it fetches nothing that is not needed
-            stop = min(start + REQUEST_BYTES, shard.size, likely_stop if start < likely_stop else shard.size)
-            fetched = [_fetch(shard, start, stop)]
-            start += len(fetched[0])
-            yield fetched.pop()  # a name would keep it in memory until the next request
+            return _local_chunks(stages.enter_context(closing(_LocalFile(shard, extent.start, self))), shard.size)
+        likely = stages.enter_context(closing(self.fetcher.fetch(extent) if self.fetcher else fetch_in_turn(extent)))
+        rest = fetch_in_turn(Extent(shard, max(extent.start, extent.stop), shard.size))
+        return (chunk for part in (likely, rest) for chunk in part)
 
 
-def _fetch(shard: Shard, start: int, stop: int) -> bytes:
-    """Each request may meet another version of the object, so the last one, or one that fails, is followed up."""
-    assert isinstance(shard.store, RemoteStore)
-    try:
-        chunk = shard.store.read(shard.entry.name, start, stop)
-    except DataError:
-        if not shard.store.has_changed(shard.entry):
-            raise
-    else:
-        if start + len(chunk) < shard.size or not shard.store.has_changed(shard.entry):
-            return chunk
-    raise Damage(_CHANGED, fatal=True)
+def _local_chunks(file: _LocalFile, size: int) -> Chunks:
+    buffer = memoryview(bytearray(min(_LOCAL_CHUNK, size + 1)))
+    while count := file.readinto(buffer):
+        yield bytes(buffer[:count])
 
 
 class _LocalFile:
@@ -132,7 +137,7 @@ class _LocalFile:
     def __init__(self, shard: Shard, start: int, opener: Opener) -> None:
         assert isinstance(shard.store, LocalStore)
         self._shard, self._stamps, self._has_checksums = shard, opener.stamps, opener.has_checksums
-        self._file = open(shard.store.locate(shard.entry.name), "rb", buffering=0)  # noqa: SIM115
+        self._file = shard.store.open(shard.entry.name)
         if start:
             self._file.seek(start)
 
@@ -140,40 +145,50 @@ class _LocalFile:
         count = self._file.readinto(buffer) or 0
         now, size = os.fstat(self._file.fileno()), self._shard.size
         stamp = now.st_ino, now.st_mtime_ns
-        # With no checksums, nothing would show that old offsets lead into the middle of other records.
-        if not self._has_checksums and (now.st_size, now.st_mtime) != (size, self._shard.entry.modified):
-            raise Damage(_SHRANK if now.st_size < size else _CHANGED, fatal=True)
+        is_as_listed = (now.st_size, now.st_mtime) == (size, self._shard.entry.modified)
         if now.st_size < size:
-            if not count:
-                raise Damage(_SHRANK)
-        elif now.st_size > size or self._stamps.setdefault(self._shard.number, stamp) != stamp:
-            raise Damage(_CHANGED, fatal=True)
+            # With no checksums, nothing would show that old offsets lead into the middle of other records.
+            if not count or not self._has_checksums:
+                raise Damage(_SHRANK, fatal=not self._has_checksums)
+        elif not is_as_listed or self._stamps.setdefault(self._shard.number, stamp) != stamp:
+            raise Damage(CHANGED, fatal=True)
         return count
+
+    def lend(self, held: int) -> None:
+        return None
 
     def close(self) -> None:
         self._file.close()
 
 
 class _ChunkStream:
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks, self._left = chunks, memoryview(b"")
+    """Only the seams are copied: enough of each chunk to finish the record that the one before it began."""
+
+    def __init__(self, chunks: Chunks, close: Callable[[], None]) -> None:
+        self._chunks, self._close = chunks, close
+        self._chunk, self._at = memoryview(b""), 0
 
     def readinto(self, buffer: memoryview) -> int:
-        if not self._left:
-            self._left = memoryview(next(filter(None, self._chunks), b""))
-        count = min(len(buffer), len(self._left))
-        buffer[:count] = self._left[:count]
-        self._left = self._left[count:]
-        return count
+        if self._at == len(self._chunk):
+            self._chunk, self._at = memoryview(next(filter(None, self._chunks), b"")), 0
+        part = self._chunk[self._at :][: min(len(buffer), max(_SEAM, 3 * self._at))]
+        buffer[: len(part)] = part
+        self._at += len(part)
+        return len(part)
+
+    def lend(self, held: int) -> memoryview | None:
+        if not held <= self._at < len(self._chunk):
+            return None
+        start, self._at = self._at - held, len(self._chunk)
+        return self._chunk[start:]
 
     def close(self) -> None:
-        self._chunks.close()
+        self._close()
 
 
 def _recode(chunks: Chunks, encoding: str) -> Chunks:
-    with closing(chunks):
-        try:
-            for text in codecs.iterdecode(chunks, encoding):
-                yield text.encode()
-        except UnicodeError as error:
-            raise Damage(f"the text is not {encoding} ({error}). Check encoding=.", fatal=True) from None
+    try:
+        for text in codecs.iterdecode(chunks, encoding):
+            yield text.encode()
+    except UnicodeError as error:
+        raise Damage(f"the text is not {encoding} ({error}). Check encoding=.", fatal=True) from None

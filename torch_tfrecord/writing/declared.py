@@ -6,68 +6,150 @@ import io
 import math
 from typing import Any
 
-from torch_tfrecord.features import Feature, Fixed, Image, Raw, Sequence, Shaped, Stack, VarLen
-from torch_tfrecord.formats.raw import raw_bytes
-from torch_tfrecord.writing.values import array_bytes, as_value, put_list, put_shape
+import numpy as np
+
+from torch_tfrecord import proto
+from torch_tfrecord.dtypes import TEXT, cast
+from torch_tfrecord.errors import quote
+from torch_tfrecord.features import Feature
+from torch_tfrecord.features.base import Storage
+from torch_tfrecord.native import core
+from torch_tfrecord.writing.values import array_bytes, as_value, put_list, put_shape, refuse_rounded_ids, rule_for
+from torch_tfrecord.writing.workers import Promised, Workers
+
+_BYTES = bytes | bytearray | memoryview
 
 
-def put_declared(example: Any, name: str, value: Any, spec: Feature) -> None:
-    """`example` is a SequenceExample, whose bytes are an Example's if it has no feature lists."""
-    if value is None:
-        if not isinstance(spec, VarLen | Sequence) and getattr(spec, "default", None) is None:
-            raise ValueError("it is missing, and its spec has no default")
-    elif isinstance(spec, Sequence):
-        steps = example.feature_lists.feature_list[name]
-        for step in value:
-            _put(steps.feature.add(), step, spec.feature)
-    elif isinstance(spec, Stack):
-        for (part, scalar), item in zip(spec.parts(), value, strict=True):
-            _put(example.context.feature[part], item, scalar)
-    elif isinstance(spec, Shaped):
-        _put(example.context.feature[name], value, spec.flat)
-        put_shape(example.context.feature, name, as_value(value).array.shape)
-    else:
-        _put(example.context.feature[name], value, spec)
+def is_writable(spec: Feature) -> bool:
+    return spec.writable and spec.storage.item.writable
 
 
-def _put(feature: Any, value: Any, spec: Any) -> None:
-    if isinstance(spec, Raw | Image):
-        feature.bytes_list.value.append(_blob(value, spec))
-    elif isinstance(spec.dtype, Raw | Image):
-        feature.bytes_list.value.extend(_blob(item, spec.dtype) for item in value)
-    else:
-        array, size = as_value(value).as_dtype(spec.dtype), math.prod(spec.shape)
-        axes = len(spec.shape)
-        transposed = array.ndim > 1 and 0 < axes <= array.ndim and array.shape[-axes:] != spec.shape
-        if transposed or (array.size != size if isinstance(spec, Fixed) else array.size % size):
-            raise ValueError(f"expected values for {spec!r}, found shape {array.shape}")
-        put_list(feature, array, spec.dtype)
+def require_writable(name: str, spec: Feature) -> Storage:
+    if not is_writable(spec):
+        raise ValueError(f"feature {quote(name)}: {spec!r} only reads TFDS's files. To write it, declare it as Raw.")
+    return spec.storage
 
 
-def _blob(value: Any, spec: Raw | Image) -> bytes:
-    if isinstance(value, bytes | bytearray | memoryview):
-        data = bytes(value)
-    elif isinstance(spec, Image):
-        data = _png(value)
-    else:
-        array = as_value(value).as_dtype(spec.dtype)
-        known = [(size, found) for size, found in zip(spec.shape, array.shape, strict=False) if isinstance(size, int)]
-        if array.ndim == len(spec.shape) and any(size not in (-1, found) for size, found in known):
-            raise ValueError(f"expected shape {spec.shape}, found {array.shape}")
-        data = array_bytes(array, spec.byteorder)
-    if isinstance(spec, Raw) and raw_bytes(spec) not in (None, len(data)):
-        raise ValueError(f"expected {raw_bytes(spec)} bytes for {spec!r}, found {len(data)}")
+def declared_rule(name: str, storage: Storage) -> core.Rule | None:
+    item: Any = storage.item
+    if storage.steps or storage.names or storage.with_shape:
+        return None
+    shape = (-1, *storage.shape) if storage.many else storage.shape
+    if item.encoding == "list":
+        return rule_for(name, item.dtype, shape, raw=False, casts=True)
+    if item.encoding != "raw":
+        return rule_for(name, "str" if item.encoding == "text" else "bytes", shape, raw=False, casts=False)
+    if storage.many or item.byteorder != "little":
+        return None
+    shape = tuple(-1 if isinstance(size, str) else size for size in item.shape)
+    return rule_for(name, item.dtype, shape, raw=True, casts=True)
+
+
+class Draft:
+    """A SequenceExample, whose bytes are an Example's if it has no feature lists. Its images are not yet encoded."""
+
+    def __init__(self) -> None:
+        self._example = proto.SequenceExample()
+        self._pictures: list[tuple[Any, int, Any]] = []  # a list of bytes, a place in it, and what goes there
+
+    def put(self, name: str, value: Any, storage: Storage) -> None:
+        features = self._example.context.feature
+        if storage.steps:
+            steps = self._example.feature_lists.feature_list[name]
+            for step in value:
+                self._put(steps.feature.add(), step, storage)
+        elif storage.names:
+            array, count = as_value(value).array, len(storage.names)
+            if array.shape[storage.many :] != (count,) and not (storage.many and array.shape == (0,)):
+                raise ValueError(f"expected {count} values in the last axis, found shape {array.shape}")
+            for part, column in zip(storage.names, array.reshape(-1, count).T, strict=True):
+                self._put(features[part], column, storage._replace(shape=()))
+        else:
+            self._put(features[name], value, storage)
+            if storage.with_shape:
+                put_shape(features, name, as_value(value).array.shape)
+
+    def _put(self, feature: Any, value: Any, storage: Storage) -> None:
+        item: Any = storage.item
+        if item.encoding in ("list", "text"):
+            _put_plain(feature, value, storage)
+            return
+        stored = feature.bytes_list.value
+        for one in value if storage.many else [value]:
+            if item.encoding == "raw":
+                stored.append(_raw(one, item))
+            elif isinstance(one, _BYTES) and not (item.encoding == "tensor" and item.dtype in TEXT):
+                stored.append(bytes(one))
+            elif item.encoding == "tensor":
+                stored.append(item.encode(_shaped(one, item)))
+            else:
+                self._pictures.append((stored, len(stored), _picture(one, item)))
+                stored.append(b"")
+
+    def complete(self, example: bytes, workers: Workers) -> Promised:
+        """The payload, with the features of `example` too."""
+        self._example.MergeFromString(example)
+        return workers.submit(self.serialize) if self._pictures else self.serialize()
+
+    def serialize(self) -> bytes:
+        for stored, place, picture in self._pictures:
+            encoded = io.BytesIO()
+            picture.save(encoded, "PNG")
+            stored[place] = encoded.getvalue()
+        return bytes(self._example.SerializeToString(deterministic=True))
+
+
+def _put_plain(feature: Any, given: Any, storage: Storage) -> None:
+    value, shape = as_value(given), storage.shape
+    if storage.item.encoding == "text" and value.dtype not in (None, *TEXT):
+        raise ValueError(f"{type(storage.item).__name__} reads text, so give the text and not its id")
+    dtype = "str" if storage.item.encoding == "text" else storage.item.item_dtype
+    array, size = value.as_dtype(dtype), math.prod(shape)
+    transposed = array.ndim > 1 and 0 < len(shape) <= array.ndim and array.shape[-len(shape) :] != shape
+    if transposed or (array.size % size if storage.many else array.size != size):
+        expected = f"any number of items of shape {shape}" if storage.many else f"shape {shape}"
+        raise ValueError(f"expected {expected}, found shape {array.shape}")
+    if dtype == "float64":
+        refuse_rounded_ids(array)
+    put_list(feature, array, dtype)
+
+
+def _shaped(value: Any, item: Any) -> Any:
+    """An array of the item's dtype. A flat one is left for `Raw` to judge by its size."""
+    array = as_value(value).as_dtype(item.dtype)
+    if item.shape is not None and (array.ndim == len(item.shape) or item.encoding != "raw"):
+        known = [(size, found) for size, found in zip(item.shape, array.shape, strict=False) if isinstance(size, int)]
+        if array.ndim != len(item.shape) or any(size not in (-1, found) for size, found in known):
+            raise ValueError(f"expected shape {item.shape}, found {array.shape}")
+    return array if item.dtype in TEXT else array.astype(array.dtype.newbyteorder("<"), copy=False)
+
+
+def _raw(value: Any, item: Any) -> bytes:
+    data = bytes(value) if isinstance(value, _BYTES) else array_bytes(_shaped(value, item), item.byteorder)
+    if item.nbytes not in (None, len(data)):
+        raise ValueError(f"expected {item.nbytes} bytes for {item!r}, found {len(data)}")
     return data
 
 
-def _png(image: Any) -> bytes:
+def _picture(value: Any, item: Any) -> Any:
+    """A Pillow image of our own, since the caller may change theirs before a thread encodes it."""
     import PIL.Image
 
-    if not isinstance(image, PIL.Image.Image):
-        planes = as_value(image).as_dtype("uint8")
-        if planes.ndim != 3 or not 1 <= len(planes) <= 4:
-            raise ValueError(f"expected an encoded image or pixels of shape [C, H, W], found shape {planes.shape}")
-        image = PIL.Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
-    encoded = io.BytesIO()
-    (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(encoded, "PNG")
-    return encoded.getvalue()
+    PIL.Image.preinit()  # or the thread would import the PNG encoder
+    if isinstance(value, PIL.Image.Image):
+        picture = value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value.copy()
+        if picture.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"):
+            raise ValueError(f"a PNG cannot hold an image of mode {picture.mode}. Convert it, or store it as an array")
+        if item.axes == 2 and len(picture.getbands()) > 1:
+            raise ValueError(f"expected an image of one channel, found mode {value.mode}")
+        return picture
+    found = as_value(value)
+    if item.axes == 2:
+        if found.array.ndim != 2:
+            raise ValueError(f"expected an encoded image or values of shape [H, W], found shape {found.array.shape}")
+        wide = cast(found.as_dtype(item.item_dtype), "uint16")
+        return PIL.Image.fromarray(np.array(wide, np.uint16 if wide.max(initial=0) > 255 else np.uint8))
+    planes = found.as_dtype("uint8")
+    if planes.ndim != 3 or not 1 <= len(planes) <= 4:
+        raise ValueError(f"expected an encoded image or pixels of shape [C, H, W], found shape {planes.shape}")
+    return PIL.Image.fromarray(np.array(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0), order="C"))

@@ -1,122 +1,179 @@
-"""Dicts to Examples, keeping track of the specs that will read them back as they were."""
+"""Dicts and columns to Examples.
+
+A feature's first value is looked at here, and leaves a rule. The core then stores each value that the rule
+describes, and hands back only those that it does not.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from torch_tfrecord import proto
-from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT
+from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import FeatureError, quote
-from torch_tfrecord.features import Feature, Features, Fixed, Raw, Shaped, VarLen
-from torch_tfrecord.writing.declared import put_declared
-from torch_tfrecord.writing.values import Value, array_bytes, as_value, put_list, put_shape
+from torch_tfrecord.features import Features, VarLen
+from torch_tfrecord.native import core
+from torch_tfrecord.writing.declared import Draft, declared_rule, require_writable
+from torch_tfrecord.writing.history import History
+from torch_tfrecord.writing.tables import Table
+from torch_tfrecord.writing.values import as_value, flatten, is_numpy_tensor
+from torch_tfrecord.writing.workers import Promised, Workers
+
+_LOT_BYTES = 2**20  # of a table's rows, which are encoded at once
 
 
-@dataclass
-class _History:
-    """What one feature has been so far. The first value decides how all are stored."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    as_bytes: bool
-    count: int = 0
-    lengths_differ: bool = False
-    shapes_differ: bool = False
-
-    def spec(self, name: str, sometimes_missing: bool) -> Feature:
-        shape = (-1, *self.shape[1:]) if self.shape else ()
-        if self.shapes_differ:
-            if sometimes_missing and (self.as_bytes or not shape):
-                raise FeatureError(f"feature {quote(name)}: its shape varies, so every sample must have it.")
-            return Shaped(Raw(self.dtype, (-1,)) if self.as_bytes else VarLen(self.dtype), shape)
-        varies = self.lengths_differ or 0 in self.shape
-        if self.as_bytes:
-            raw = Raw(self.dtype, shape if varies else self.shape)
-            return VarLen(raw) if sometimes_missing else raw
-        return VarLen(self.dtype, self.shape[1:]) if varies or sometimes_missing else Fixed(self.dtype, self.shape)
+class _Nested(Exception):
+    """A value is a dict. Few samples are nested, so they are flattened only once one has been."""
 
 
 class Encoder:
-    """Example's lists hold int64, float32 and bytes. Arrays of narrow integers go as their bytes instead.
+    """Keeps track of the specs that will read the samples back, if they are `indexed`. Otherwise each stands alone."""
 
-    So do uint64 and the other floats if the samples are `indexed`: a series whose index will say what they are.
-    """
+    def __init__(self, declared: Features | None = None, workers: Workers | None = None, indexed: bool = True) -> None:
+        self._declared, self._workers, self._indexed = declared or {}, workers or Workers(), indexed
+        self._storages = {name: require_writable(name, spec) for name, spec in self._declared.items()}
+        # Every name so far is a key.
+        self._rules = {name: declared_rule(name, storage) for name, storage in self._storages.items()}
+        self._histories: dict[str, History] = {}
+        self._missing: set[str] = set()  # from some sample
+        self._samples, self._ready_made, self._nested = 0, False, False
+        self._unusual = False  # whether the current sample had a value that no rule took
+        self._draft: Draft | None = None  # its steps and images
 
-    def __init__(self, declared: Features | None = None, indexed: bool = True) -> None:
-        self._declared, self._indexed = declared or {}, indexed
-        self._histories: dict[str, _History] = {}
-        self._names: dict[str, None] = dict.fromkeys(self._declared)
-        self._samples = self._dicts = 0
+    @property
+    def encodes_images(self) -> bool:
+        return any(storage.item.encoding == "image" for storage in self._storages.values())
 
-    def encode(self, sample: Any) -> bytes:
+    def encode(self, sample: Any, begun: bytes = b"", stored: Collection[str] = ()) -> Promised:
+        """`begun` is an Example that already holds the features named in `stored`."""
+        if type(sample) is not dict:
+            if not isinstance(sample, Mapping):
+                return self._take(sample)
+            sample = dict(sample)
+        self._unusual, self._draft = False, None
+        sample = flatten(sample) if self._nested else sample
+        try:
+            payload = core.encode_example(sample, self._rules, self._other, begun)
+        except _Nested:
+            self._nested = True
+            return self.encode(sample, begun, stored)
+        if self._indexed and (self._unusual or len(sample) + len(stored) != len(self._rules)):
+            self._note_missing([*stored, *(name for name, value in sample.items() if value is not None)])
         self._samples += 1
-        if isinstance(sample, bytes | bytearray | memoryview):
-            return bytes(sample)
-        if hasattr(sample, "SerializeToString"):
-            return bytes(sample.SerializeToString(deterministic=True))
-        if not isinstance(sample, Mapping):
-            raise TypeError(f"A record is a dict, a protobuf message or bytes, not a {type(sample).__name__}.")
-        self._dicts += 1
-        example = proto.SequenceExample()
-        for name in {**self._declared, **sample}:
-            try:
-                if not isinstance(name, str):
-                    raise ValueError("its name is not a str")
-                if name in self._declared:
-                    put_declared(example, name, sample.get(name), self._declared[name])
-                elif sample[name] is not None:
-                    self._names[name] = None
-                    self._put(example.context.feature, name, as_value(sample[name]))
-            except (ValueError, TypeError) as error:
-                place = f"sample {self._samples - 1}, " if self._indexed else ""
-                raise FeatureError(f"{place}feature {quote(str(name))}: {str(error).rstrip('.')}.") from None
+        return self._draft.complete(payload, self._workers) if self._draft else payload
+
+    def _take(self, record: Any) -> bytes:
+        if hasattr(record, "SerializeToString"):
+            record = record.SerializeToString(deterministic=True)
+        if not isinstance(record, bytes | bytearray | memoryview):
+            raise TypeError(f"A record is a dict, a protobuf message or bytes, not a {type(record).__name__}.")
+        self._samples, self._ready_made = self._samples + 1, True
+        return bytes(record)
+
+    def encode_table(self, table: Table) -> Iterator[Iterable[Promised]]:
+        """The rows' payloads, some at a time. Each lot must be used up before the next is asked for."""
+        rows = max(map(len, table.values()), default=0)
+        for name in table if rows else ():
+            self._note_name(name)
+            item = self._storages[name].item if name in self._storages else None
+            if item and item.encoding == "list" and item.item_dtype == "float64":
+                fix = 'Declare it as Raw("float64"), with any nulls filled, or as VarLen(Raw("float64")) or "float32"'
+                raise self._refusal(name, f"a float list has 32 bits. {fix}")
+        dense = {name: column for name, column in table.items() if isinstance(column, np.ndarray) and rows}
+        core.encode_example({name: column[0] for name, column in dense.items()}, self._rules, self._other, b"")
+        step = _LOT_BYTES // (16 + sum(16 + column[:1].nbytes for column in dense.values())) + 1
+        for start in range(0, rows, step):
+            yield self._encode_rows(table, dense, slice(start, min(start + step, rows)))
+
+    def _encode_rows(self, table: Table, dense: dict[str, Array], rows: slice) -> Iterable[Promised]:
+        """The first row has left rules. A column that its rule does not take leaves `dense`, to go value by value."""
+        while True:
+            arrays = tuple([np.ascontiguousarray(column[rows]) for column in dense.values()])
+            payloads = core.encode_columns(arrays, tuple(map(self._rules.get, dense)), rows.stop - rows.start)
+            if isinstance(payloads, list):
+                break
+            del dense[list(dense)[payloads]]
+        if others := [name for name in table if name not in dense]:
+            lines = zip(payloads, *(table[name][rows] for name in others), strict=True)
+            return (self.encode(dict(zip(others, cells, strict=True)), begun, dense) for begun, *cells in lines)
+        self._note_missing(dense)
+        self._samples += len(payloads)
+        return payloads
+
+    def _other(self, name: Any, value: Any) -> bytes:
+        """An Example with a value that no rule takes."""
+        self._unusual = True
+        try:
+            if not isinstance(name, str):
+                raise ValueError("its name is not a str")
+            if value is None:
+                return b""
+            if isinstance(value, Mapping):
+                raise _Nested
+            if self._rules.get(name) and is_numpy_tensor(value):
+                return core.encode_example({name: value.numpy(force=True)}, self._rules, self._other, b"")
+            return self._put_declared(name, value) if name in self._storages else self._put(name, value)
+        except FeatureError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise self._refusal(name, str(error).rstrip(".")) from None
+
+    def _put_declared(self, name: str, value: Any) -> bytes:
+        storage = self._storages[name]
+        if storage.steps or storage.item.encoding == "image":
+            self._draft = self._draft or Draft()
+            self._draft.put(name, value, storage)
+            return b""
+        draft = Draft()
+        draft.put(name, value, storage)
+        return draft.serialize()
+
+    def _put(self, name: str, given: Any) -> bytes:
+        example, value = proto.Example(), as_value(given)
+        self._note_name(name)
+        earlier = self._histories.get(name)
+        history = earlier if self._indexed else None
+        if history is None and value.dtype is not None:
+            history = self._histories[name] = History(name, value.dtype, value.array.shape, self._indexed)
+            history.had_fractions = bool(earlier and earlier.had_fractions)
+            history.lengths_differ |= not self._indexed
+        if history:
+            history.put(example.features.feature, value)
+            self._rules[name] = history.rule()
+        else:  # an empty list, of no kind yet
+            example.features.feature[name].SetInParent()
+            self._missing.add(name)
         return bytes(example.SerializeToString(deterministic=True))
 
-    def _put(self, features: Any, name: str, value: Value) -> None:
-        history, shape = self._histories.get(name), value.array.shape
-        if history is None:
-            if value.dtype is None:
-                features[name].SetInParent()
-                return
-            history = self._histories[name] = _History(value.dtype, shape, self._as_bytes(value.dtype, shape))
-        widens = value.untyped and history.dtype != "bool" and (value.dtype in INTEGERS or history.dtype in FLOATS)
-        if value.dtype not in (None, history.dtype) and not widens:
-            raise ValueError(
-                f"it is {value.dtype}, after {history.dtype} in earlier samples. Convert it, or pass features="
-            )
-        array = value.as_dtype(history.dtype)
-        history.count += 1
-        history.lengths_differ |= shape[:1] != history.shape[:1]
-        reshaped = len(shape) != len(history.shape) or shape[1:] != history.shape[1:] or 0 in shape[1:]
-        if reshaped and not (value.dtype is None and history.shape):
-            if history.dtype in TEXT:
-                raise ValueError(f"it has shape {shape}, after {history.shape} in earlier samples. Pass features=")
-            history.shapes_differ = True
-            put_shape(features, name, shape)
-        if history.as_bytes:
-            features[name].bytes_list.value.append(array_bytes(array))
-        else:
-            put_list(features[name], array, history.dtype)
+    def _note_name(self, name: str) -> None:
+        if name not in self._rules:
+            self._rules[name] = None
+            if self._samples:
+                self._missing.add(name)
 
-    def _as_bytes(self, dtype: str, shape: tuple[int, ...]) -> bool:
-        if dtype in (*TEXT, "bool", "int32", "int64", "float32"):
-            return False
-        if dtype in INTEGERS:
-            return bool(shape) or (dtype == "uint64" and self._indexed)
-        return self._indexed or dtype not in FLOATS
+    def _note_missing(self, present: Iterable[str]) -> None:
+        for name in sorted(self._rules.keys() - present):
+            if name in self._storages and not self._storages[name].optional:
+                raise self._refusal(name, "it is missing, and its spec has no default")
+            self._missing.add(name)
+
+    def _refusal(self, name: Any, cause: str) -> FeatureError:
+        place = f"sample {self._samples}, " if self._indexed else ""
+        return FeatureError(f"{place}feature {quote(str(name))}: {cause}.")
 
     def features(self) -> Features | None:
         """The specs for all that was encoded. None where some payloads came ready-made and nothing is declared."""
-        if self._dicts < self._samples:
+        if self._ready_made:
             return self._declared or None
         features: Features = {}
-        for name in self._names:
+        for name in self._rules:
             history = self._histories.get(name)
-            if history and history.shapes_differ and f"{name}/shape" in self._names:
+            if history and history.shapes_differ and f"{name}/shape" in self._rules:
                 cause = f"its shape varies and is kept in {quote(f'{name}/shape')}. Rename your feature of that name."
                 raise FeatureError(f"feature {quote(name)}: {cause}")
-            found = history.spec(name, history.count < self._samples) if history else VarLen("int64")
+            found = history.spec(name in self._missing) if history else VarLen("int64")
             features[name] = self._declared.get(name, found)
         return features or None

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.dtypes import BFLOAT16, COMPLEX, FLOATS, INTEGERS, TEXT, Array, cast, widen
+from torch_tfrecord.dtypes import (
+    BFLOAT16,
+    COMPLEX,
+    FLOATS,
+    INTEGERS,
+    TEXT,
+    Array,
+    DoesNotFit,
+    cast,
+    keep_whole_numbers,
+    widen,
+)
+from torch_tfrecord.errors import FeatureError, quote
+from torch_tfrecord.native import codes, core
 
 _BYTES = bytes | bytearray | memoryview
+_MOST_AXES = 8  # of a rule
 
 
 class Value(NamedTuple):
@@ -24,12 +39,30 @@ class Value(NamedTuple):
         return self.array if dtype in TEXT else cast(self.array, dtype)
 
 
+def flatten(sample: Mapping[Any, Any], above: str = "") -> dict[Any, Any]:
+    """Nested dicts as one, with their names joined by "/"."""
+    flat: dict[Any, Any] = {}
+    for key, value in sample.items():
+        name = f"{above}{key}" if above else key
+        inner = flatten(value, f"{name}/") if isinstance(value, Mapping) else {name: value}
+        if twice := [name for name in inner if name in flat]:
+            raise FeatureError(f"feature {quote(twice[0])}: two values have this name once dicts are joined by /.")
+        flat |= inner
+    return flat
+
+
+def is_numpy_tensor(value: Any) -> bool:
+    """Whether it is a torch tensor of a dtype that NumPy has too."""
+    return hasattr(value, "detach") and str(value.dtype) != "torch.bfloat16"
+
+
 def as_value(value: Any) -> Value:
-    if hasattr(value, "detach"):
-        tensor = value.detach().cpu()
-        if str(tensor.dtype) == "torch.bfloat16":
-            return Value(cast(tensor.float().numpy(), "bfloat16"), "bfloat16", False)
-        value = tensor.numpy()
+    if is_numpy_tensor(value):
+        value = value.numpy(force=True)
+    elif hasattr(value, "detach"):
+        return Value(cast(value.float().numpy(force=True), "bfloat16"), "bfloat16", False)
+    if hasattr(value, "mask") and np.ma.is_masked(value):
+        raise ValueError("it holds a masked value, which an Example cannot. Fill it, or give None for a gap")
     first = value
     while isinstance(first, list | tuple) and first:
         first = first[0]
@@ -54,6 +87,34 @@ def _text(value: Any) -> Value:
     if len(kinds) > 1 or "" in kinds:
         raise ValueError("it mixes types, or has rows of different lengths")
     return Value(array, kinds.pop() if kinds else None, False)
+
+
+def rule_for(name: str, dtype: str, shape: tuple[int, ...], raw: bool, casts: bool) -> core.Rule | None:
+    """How the core stores such values, if it can."""
+    if dtype == "bfloat16" or (dtype == "float16" and not raw) or len(shape) > _MOST_AXES:
+        return None
+    if 0 in shape or -1 in shape[1:]:
+        return None
+    if dtype in TEXT:
+        return core.Rule(name.encode(), codes.BYTES, "U" if dtype == "str" else "S", 0, shape, False)
+    kind = codes.INT64 if dtype in INTEGERS else codes.FLOAT
+    stored = np.dtype(dtype)
+    return core.Rule(name.encode(), codes.BYTES if raw else kind, stored.kind, stored.itemsize, shape, casts)
+
+
+def has_fractions(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool((np.floor(array) < array).any())
+
+
+def refuse_rounded_ids(array: Array) -> None:
+    """Numbers among which some have fractions are no ids, and may round."""
+    if has_fractions(array):
+        return
+    try:
+        keep_whole_numbers(array)
+    except DoesNotFit as error:
+        fix = 'Give ids as int, and None for a gap. For a float, give np.float32(x), or declare Raw("float64")'
+        raise ValueError(f"{error}, which would round this whole number. {fix}") from None
 
 
 def put_list(feature: Any, array: Array, dtype: str) -> None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import struct
+import threading
 import warnings
+from contextlib import suppress
 from typing import Any, Self
 
-from torch_tfrecord.native import codes, core
+from torch_tfrecord.formats.tfrecord import FRAME_BYTES
 from torch_tfrecord.storage.compression import WINDOW_BITS, compression_name
 from torch_tfrecord.storage.patterns import Path
 from torch_tfrecord.writing.encoding import Encoder
-from torch_tfrecord.writing.files import PendingFile, local_path
-
-
-def _checksum(data: bytes) -> bytes:
-    return struct.pack("<I", codes.mask(core.crc32c(data)))
+from torch_tfrecord.writing.files import replacing
+from torch_tfrecord.writing.sink import BLOCK_BYTES, Sink
+from torch_tfrecord.writing.workers import Workers, result
 
 
 class TFRecordWriter:
@@ -23,38 +22,47 @@ class TFRecordWriter:
         with TFRecordWriter("train.tfrecord") as writer:
             writer.write({"label": 3, "text": "cat", "embedding": [0.5, 0.25]})
 
-    The file takes its name when it is closed. Until then, and after an error, what was there stays.
+    `path` may be an fsspec URL. The file takes its name when it is closed. Until then, and after an error, what
+    was there stays. Threads may share a writer.
     """
 
-    _file: PendingFile | None = None
+    _sink: Sink | None = None
 
-    def __init__(self, path: Path, compression: str | None = None) -> None:
-        bits = WINDOW_BITS.get(compression_name(compression) or "none")
-        self._deflater: Any = None
-        if bits:
-            from isal import isal_zlib
-
-            self._deflater = isal_zlib.compressobj(wbits=bits)
-        self._file = PendingFile(local_path(path))
+    def __init__(
+        self, path: Path, compression: str | None = None, *, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        compression = compression_name(compression, WINDOW_BITS) or "none"
+        self._lock, self._encoder = threading.Lock(), Encoder(indexed=False)
+        self._held: list[bytes] = []
+        self._held_bytes = 0
+        self._sink = Sink(replacing(path, storage_options), compression, Workers())
 
     def write(self, record: Any) -> None:
         """Append a dict of features, a protobuf message, or bytes."""
-        if self._file is None or self._file.closed:
-            raise ValueError("The writer is closed, or an earlier write failed.")
-        payload = Encoder(indexed=False).encode(record)
-        length = struct.pack("<Q", len(payload))
-        frame = b"".join((length, _checksum(length), payload, _checksum(payload)))
-        self._file.write(self._deflater.compress(frame) if self._deflater else frame)
+        with self._lock:
+            if self._sink is None or self._sink.file.closed:
+                raise ValueError("The writer is closed, or an earlier write failed.")
+            payload = result(self._encoder.encode(record))
+            self._held.append(payload)
+            self._held_bytes += len(payload) + FRAME_BYTES
+            if self._held_bytes >= BLOCK_BYTES:
+                self._flush(self._sink)
+
+    def _flush(self, sink: Sink) -> None:
+        with sink.file.guarded():  # an interrupt in here would leave a gap in a file that could still be closed
+            sink.take(iter(self._held))
+            self._held, self._held_bytes = [], 0
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file is None:
-            return
-        if file.closed:
-            raise OSError(f"{file.path} was not written, because an earlier write failed.")
-        if self._deflater:
-            file.write(self._deflater.flush())
-        file.commit()
+        with self._lock:
+            sink, self._sink = self._sink, None
+            if sink is None:
+                return
+            if sink.file.closed:
+                raise OSError(f"{sink.file.path} was not written, because an earlier write failed.")
+            self._flush(sink)
+            sink.finish()
+            sink.file.commit()
 
     def __enter__(self) -> Self:
         return self
@@ -62,11 +70,18 @@ class TFRecordWriter:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
             self.close()
-        elif self._file:
-            self._file.discard()
-            self._file = None
+            return
+        with self._lock:
+            if self._sink:
+                self._sink.file.discard()
+            self._sink = None
 
     def __del__(self) -> None:
-        if self._file and not self._file.closed:
-            cause = f"{self._file.path} was not written, because its TFRecordWriter was never closed."
-            warnings.warn(f"{cause} Use it in a `with` block. Its records are in {self._file.hidden}.", stacklevel=1)
+        if self._sink and not self._sink.file.closed:
+            file = self._sink.file
+            cause = f"{file.path} was not written, because its TFRecordWriter was never closed."
+            warnings.warn(f"{cause} Use it in a `with` block. Its records are in {file.hidden_path}.", stacklevel=1)
+            with suppress(Exception):  # the interpreter may be shutting down
+                self._flush(self._sink)
+                self._sink.finish()
+                file.close()

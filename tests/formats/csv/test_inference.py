@@ -87,3 +87,14 @@ def test_a_number_that_overflows_is_an_error(tmp_path, cell, features, spec):
         read(path, features)
     with pytest.warns(UserWarning, match="line 3"):
         assert read(path, features, on_error="skip")["x"] == [-math.inf]
+
+
+def test_leading_zeros_that_would_be_lost_warn_once(tmp_path, recwarn):
+    path = save(tmp_path, "id,zip,phone,share\n0,00501,0171,0.5\n2,01010,,00.5\n3,94110,5,1\n")
+    assert read(path)["zip"] == [501, 1010, 94110]
+    assert len(recwarn) == 1
+    assert 'in "zip", "phone" have leading zeros' in (message := str(recwarn.pop().message))
+    assert 'features={"zip": "str", ...}' in message
+    assert read(path, {"zip": "str", "id": "int64"})["zip"] == ["00501", "01010", "94110"]
+    assert read(path, {"zip": "int64"})["zip"] == [501, 1010, 94110]
+    assert not recwarn

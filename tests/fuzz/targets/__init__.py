@@ -2,9 +2,37 @@
 returns whether the input was accepted as valid.
 """
 
-from tests.fuzz.targets import cells, conveyor, copies, examples, frames, indexes, rows, slots, tfds
+from tests.fuzz.targets import (
+    cells,
+    conveyor,
+    copies,
+    encoding,
+    examples,
+    frames,
+    indexes,
+    jpegs,
+    packing,
+    rows,
+    slots,
+    tfds,
+    words,
+)
 
 TARGETS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (frames, examples, rows, cells, slots, conveyor, copies, indexes, tfds)
+    for module in (
+        frames,
+        examples,
+        rows,
+        cells,
+        slots,
+        conveyor,
+        copies,
+        encoding,
+        indexes,
+        jpegs,
+        packing,
+        tfds,
+        words,
+    )
 }

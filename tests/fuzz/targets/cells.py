@@ -6,11 +6,13 @@ from decimal import Context, Decimal
 
 import numpy as np
 
+from tests.fuzz.targets import rows
 from tests.fuzz.tools import agree, comparable, mutate, records, slack
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import new_table
 
 _WORDS = ("", "NA", "?", "nan", "-NaN", "inf", "-Infinity", "true", "FALSE", "-0", "+", ".", "1e", 'a ""b""', "1_0")
+_WORDS += ('a \\"b', "\\N", "a\\,b\\\\", "'c'")
 _FLOATS = {codes.AS_FLOAT32: np.float32, codes.AS_FLOAT64: np.float64, codes.AS_PROBE: np.float64}
 _EXACT = Context(prec=2000)
 
@@ -47,28 +49,47 @@ def _number(rng):
             return f"{digits()}.{digits()}{rng.choice('eE')}{exponent}"
 
 
+def _short_cell(rng):
+    """What the loop over four cells at once takes, and what it must leave."""
+    if rng.random() < 0.2:
+        return "".join(rng.choices("019.- x", k=rng.randrange(10)))
+    digits = "".join(rng.choices("0123456789", k=rng.randint(1, 9)))
+    point = rng.randint(0, len(digits))
+    return rng.choice(("", "", "-")) + digits[:point] + rng.choice(("", ".")) + digits[point:]
+
+
 def generate(rng):
-    delimiter, decimal = rng.choice((",.", ",.", ";,", "\t.", " .", ",,"))
-    types = bytes(rng.randrange(codes.AS_PROBE + 1) for _ in range(rng.randint(1, 4)))
+    delimiter, decimal = rng.choice((",.", ",.", ";,", "\t.", " .", ",,", "-.", "1."))
+    syntax = rows.syntax(rng)._replace(keep_bare=True, width=0)
+    syntax = syntax if syntax.delimiter == codes.NO_MARK else syntax._replace(delimiter=ord(delimiter))
+    delimiter = rng.choice((" ", " \t ")) if syntax.delimiter == codes.NO_MARK else delimiter
+    is_plain = rng.random() < 0.15
+    width = rng.choice((1, 3, 9, 20)) if is_plain else rng.randint(1, 4)
+    types = bytes(rng.randrange(codes.AS_PROBE + 1) for _ in range(width))
+
+    def cell():
+        if is_plain and rng.random() < 0.99:
+            return _short_cell(rng)
+        return rng.choice(("{}", "{}", "{}", "{}", '"{}"', " {}\t", ' " {} " ')).format(_number(rng))
 
     def row():
-        forms = ("{}", "{}", "{}", "{}", '"{}"', " {}\t", ' " {} " ')
-        return delimiter.join(rng.choice(forms).format(_number(rng).replace(".", decimal)) for _ in types)
+        count = rng.randint(1, width) if syntax.short_rows and rng.random() < 0.2 else width
+        return delimiter.join(cell().replace(".", decimal) for _ in range(count))
 
-    data = "\n".join(row() for _ in range(rng.choice((1, 1, 3)))).encode()
-    data = mutate(rng, data, b'",; \t.eE+-09\0\xff') if rng.random() < 0.3 else data
-    missing = rng.choice((b"", b"?\0", b"?\0-0\0", b"1.0\0inf\x009007199254740993\0")), rng.choice((b"", b"NA\0nan\0"))
-    return data, slack(rng), types, ord(delimiter), ord(decimal), *missing
+    data = "\n".join(row() for _ in range(rng.choice((4, 9, 22) if is_plain else (1, 1, 3)))).encode()
+    data = mutate(rng, data, b'",; \t.eE+-09\0\xff\\') if rng.random() < 0.3 else data
+    always = rng.choice((b"", b"", b"?\0", b"?\0-0\0", b"1.0\0inf\x009007199254740993\0"))
+    return data, slack(rng), types, tuple(syntax), ord(decimal), always, rng.choice((b"", b"NA\0nan\0"))
 
 
-def check(native, text, after, types, *dialect):
-    found = new_table(8)
-    count, _, _ = native.split_csv(text, found, len(text), True, dialect[0], True)
+def check(native, text, after, types, rules, *dialect):
+    found, syntax = new_table(32), codes.Syntax(*rules)
+    count, _, _ = native.split_csv(text, found, len(text), True, syntax)
     data, table = records([text[start : start + length] for start, length, *_ in found[:count].tolist()], after)
 
     def run(core):
         try:
-            *columns, states = core.parse_csv(data, table, types, *dialect)
+            *columns, states = core.parse_csv(data, table, types, syntax, *dialect)
         except ValueError as error:
             return error.args
         return [

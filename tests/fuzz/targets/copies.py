@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from tests.fuzz.tools import agree, exact
+from tests.fuzz.tools import agree, exact, refuses
 
 _WILD = (-1, -(2**63), 2**31, 2**62, 2**63 - 1)
 
 
 def generate(rng):
-    data = rng.randbytes(rng.choice((0, 1, 12, 60, 300)))
+    data = rng.randbytes(rng.choice((0, 1, 12, 60, 300, 3000)))
     starts = [rng.randint(0, len(data)) for _ in range(rng.randrange(5))]
     spans = [[start, rng.randint(0, len(data) - start)] for start in starts]
     if spans and rng.random() < 0.3:
@@ -16,24 +16,16 @@ def generate(rng):
     return data, spans, rng.randint(1, 4)
 
 
-def _refuses(call, *arguments):
-    try:
-        call(*arguments)
-    except IndexError:
-        return True
-    return False
-
-
 def check(native, data, listed, channels):
     spans = np.array(listed, np.int64).reshape(-1, 2)
     lengths = spans[:, 1].copy()
     if not all(0 <= start <= start + length <= len(data) for start, length in listed):
         table = np.pad(spans, ((0, 0), (0, 4)))
-        assert _refuses(native.slices, exact(data), spans)
-        assert _refuses(native.gather, exact(data), spans, exact(data))
-        assert _refuses(native.Parser([], False).parse, exact(data), table)
-        assert _refuses(native.Slots().store, exact(data), table, np.arange(len(table)))
-        _refuses(native.pad_rows, exact(data), lengths, channels, exact(data))
+        assert refuses(native.slices, exact(data), spans)
+        assert refuses(native.gather, exact(data), spans, exact(data))
+        assert refuses(native.Parser([], False).parse, exact(data), table)
+        assert refuses(native.Slots(9).put, exact(data), table, np.arange(len(table)))
+        refuses(native.pad_rows, exact(data), lengths, channels, exact(data))
         return False
 
     def run(core):

@@ -3,8 +3,9 @@
 import numpy as np
 
 from tests import wire
+from tests.fuzz import tables
 from tests.fuzz.tools import agree, comparable, mutate, records, slack
-from torch_tfrecord.formats.survey import Survey
+from torch_tfrecord.decoders.survey import Survey
 from torch_tfrecord.native import codes
 
 _NAMES = (
@@ -105,6 +106,8 @@ class _Writer:
 
 
 def generate(rng):
+    if rng.random() < 0.3:
+        return tables.generate(rng)
     kinds = {name: rng.randint(1, 3) for name in rng.sample(_NAMES, rng.randint(1, 4))}
     sections, share = rng.choice(((False,), (False, True), (False, True))), rng.choice((0.6, 1))
     wanted = [
@@ -135,6 +138,7 @@ def check(native, wanted, strict, payloads, after):
             (values(core, found, kind), *rest) for (found, *rest), (_, kind, _) in zip(outputs, wanted, strict=True)
         ]
 
+    agree(native, lambda core: [core.first_foreign(data, table[row:]) for row in range(len(table))])
     accepted = isinstance(agree(native, run), list)
     if strict:
         survey = Survey()

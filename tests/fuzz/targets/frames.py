@@ -13,6 +13,7 @@ def _with_crc(data):
 
 def _frame(rng):
     size = rng.choice((0, 1, rng.randrange(40), rng.randrange(40), rng.randrange(2400)))
+    size = rng.randrange(11_000, 26_000) if rng.random() < 0.02 else size  # past the longest stride of any CRC loop
     lies = (size + 1, 2**31, 2**32 - 1, 2**32, 2**63 - 1, 2**63, 2**64 - 16, 2**64 - 1)
     length = rng.choice(lies) if rng.random() < 0.05 else size
     return _with_crc(struct.pack("<Q", length)) + _with_crc(rng.randbytes(size))

@@ -1,39 +1,63 @@
-"""The shuffle buffer's slots: fill, exchange into trays that may be too small, and drain."""
+"""The shuffle buffer's slots: put, drain, and trays that are kept while their neighbours' blocks are filled again."""
 
 import numpy as np
 
 from tests.fuzz.tools import agree, records
-from torch_tfrecord.records import OFFSET, new_table
+from torch_tfrecord.records import LENGTH, OFFSET, WIDTH, Records
+
+_WILD = (-1, -(2**63), 2**31, 2**63 - 1)
 
 
 def generate(rng):
-    def payloads(count):
-        return [rng.randbytes(rng.choice((0, 1, 5, 33, 34, 70, 200))) for _ in range(count)]
+    capacity = rng.choice((0, 1, 3, 20, 50_000))  # so large a buffer is written past the cache
+    sizes = rng.choice(((0, 1, 63, 64, 200), (0, 1, 63, 64, 200), (5, 1023, 1024, 1025, 1087, 2200), (5, 32767, 32768)))
 
-    capacity, rounds = rng.choice((0, 1, 3, 20)), []
-    for _ in range(rng.randrange(4)):
-        count, draining = rng.randrange(10), capacity and rng.random() < 0.3
-        picks = [rng.randrange(capacity + (not draining)) for _ in range(count)]
-        room = rng.choice((0, 5, 100, 2000))
-        rounds.append((payloads(0 if draining else count), picks, room, rng.choice((0, rng.randint(0, room)))))
-    return payloads(capacity), rng.sample(range(capacity), capacity), rounds
+    def picks():
+        return [
+            rng.choice(_WILD) if rng.random() < 0.1 else rng.randint(0, min(capacity, 20))
+            for _ in range(rng.randrange(10))
+        ]
+
+    def step():
+        match rng.randrange(6):
+            case 0:
+                return "drain", picks()
+            case 1 | 2:
+                return "tray", rng.randrange(12), rng.randrange(4), rng.choice((0, 100, 2**20)), rng.randrange(3)
+            case _:
+                return "put", [(pick, rng.choice(sizes), rng.getrandbits(32)) for pick in picks()]
+
+    return capacity, [step() for _ in range(rng.randrange(14))]
 
 
-def _labelled(payloads):
-    data, table = records(payloads)
+def _put(slots, arriving):
+    data, table = records([np.random.default_rng(seed).bytes(size) for _, size, seed in arriving])
     table[:, OFFSET:] = np.arange(table[:, OFFSET:].size).reshape(table[:, OFFSET:].shape) + len(data)
-    return data, table
+    slots.put(data, table, np.array([pick for pick, *_ in arriving], np.int64))
 
 
-def check(native, first, places, rounds):
+def contents(data, table, size):
+    """The payload and the rest of the row, for each record on a tray."""
+    tray = Records(np.frombuffer(data, np.uint8), np.frombuffer(table, np.int64).reshape(-1, WIDTH))
+    assert tray.table[:, LENGTH].sum() == size
+    return [(tray.payload(row), tray.table[row, LENGTH:].tolist()) for row in range(tray.size)]
+
+
+def check(native, capacity, steps):
     def run(core):
-        slots, results = core.Slots(), []
-        slots.store(*_labelled(first), np.array(places, np.int64))
-        for arriving, picks, room, used in rounds:
-            tray, table = np.zeros(room, np.uint8), new_table(len(picks))
-            outcome = slots.exchange(*_labelled(arriving), np.array(picks, np.int64), tray, table, used)
-            results.append((outcome, tray.tobytes(), table.tolist(), slots.held_bytes()))
-        return results
+        slots, kept, results = core.Slots(capacity), {}, []
+        for action, *arguments in steps:
+            if action == "put":
+                _put(slots, *arguments)
+            elif action == "drain":
+                slots.drain(np.array(*arguments, np.int64))
+            else:
+                *limits, hand = arguments
+                kept[hand] = slots.tray(*limits)
+            results.append((slots.resting, slots.resting_bytes, slots.waiting, slots.waiting_bytes))
+            results += [contents(*tray) for tray in kept.values()]
+        del slots
+        return results + [contents(*tray) for tray in kept.values()]
 
     agree(native, run)
     return True

@@ -1,18 +1,37 @@
-"""What to tell the user about a cell that its feature cannot take."""
+"""What to tell the user about a row of the wrong width, or a cell that its feature cannot take."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+from torch_tfrecord.decoders.csv.dialect import ENCODING_FIX, WHITESPACE, Dialect, is_utf8
+from torch_tfrecord.decoders.csv.rows import BadCell, BadWidth
+from torch_tfrecord.decoders.csv.spelling import is_nearly_number, number, reads_two_ways, respell
 from torch_tfrecord.dtypes import INTEGERS
 from torch_tfrecord.errors import quote
-from torch_tfrecord.formats.csv.cells import Dialect, is_utf8
-from torch_tfrecord.formats.csv.decoder import BadCell
 from torch_tfrecord.formats.csv.header import fold
-from torch_tfrecord.formats.csv.spelling import is_nearly_number, number, reads_two_ways, respell
-from torch_tfrecord.formats.text import ENCODING_FIX
 
 _FLOAT32_MAX = (2 - 2**-23) * 2**127
+
+
+def width_fix(bad: BadWidth, row: bytes, dialect: Dialect) -> str:
+    """The options under which the row would fit come first."""
+    others = {"quote=None": replace(dialect, quote=None), 'escape="\\\\"': replace(dialect, escape="\\")}
+    if dialect.delimiter == "\t":
+        others[f'delimiter="{WHITESPACE}"'] = replace(dialect, delimiter=WHITESPACE)
+    fixes = [f"It would fit with {name}." for name, other in others.items() if other.width(row) == bad.expected]
+    if dialect.delimiter == " ":
+        fixes.append(f'If runs of spaces align the columns, pass delimiter="{WHITESPACE}".')
+    if dialect.quote and (lines := len(row.splitlines())) > 1:
+        fixes.append(f"It runs over {lines} lines. If quotes are text in this file, pass quote=None.")
+    if bad.found > bad.expected:
+        fixes.append(f"Quote values that hold {quote(dialect.delimiter)}, or check delimiter=.")
+        fixes.append("If rows differ in length, pass short_rows=True and names= for the longest.")
+    else:
+        fixes.append("If rows may lack their last cells, pass short_rows=True.")
+        fixes.append("Otherwise the row is cut short, or is a note or a footer. Mend or remove it.")
+    return " ".join(fixes)
 
 
 def describe(bad: BadCell, cell: str, name: str, dialect: Dialect, inferred: bool, is_first_row: bool) -> str:
@@ -48,6 +67,7 @@ def _fix(bad: BadCell, cell: str, name: str, dialect: Dialect, is_first_row: boo
     if is_nearly_number(cell):
         return 'Save negative numbers with a minus sign in front, or declare "str".', '"str"'
     if fold(cell) == fold(name):
-        return 'It looks like a second header. Remove the line, or pass on_error="skip".', '"str"'
+        bad.skippable = True
+        return "It looks like a second header. Remove the line.", '"str"'
     units = " If the line holds units, pass over it with skip_rows= and give names=." * is_first_row
     return f'Correct it, add it to na_values=, or declare "str".{units}', '"str"'

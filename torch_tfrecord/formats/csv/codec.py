@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -12,21 +14,24 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.columns import Columns, join_all, take_all
-from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
-from torch_tfrecord.features import Features, Fixed, as_features
+from torch_tfrecord.containers.framer import Framer
+from torch_tfrecord.decoders.csv.rows import BadCell, BadWidth, Layout, RowDecoder, parse, takes_gaps
+from torch_tfrecord.decoders.request import Request
+from torch_tfrecord.errors import BadRow, DataError, FeatureError, printable, quote, quote_some
+from torch_tfrecord.features import Features, Fixed, as_features, picked_names
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.csv.advice import describe
-from torch_tfrecord.formats.csv.cells import RowFramer, unescaped
-from torch_tfrecord.formats.csv.decoder import BadCell, Layout, RowDecoder, parse
+from torch_tfrecord.formats.csv.advice import describe, width_fix
 from torch_tfrecord.formats.csv.footer import warn_of_bare_row
+from torch_tfrecord.formats.csv.framer import RowFramer
 from torch_tfrecord.formats.csv.header import fold
 from torch_tfrecord.formats.csv.inference import Tally, from_record_default
-from torch_tfrecord.formats.csv.layouts import CsvOptions, Table, column_names, find_table, match_columns, renamed_like
+from torch_tfrecord.formats.csv.layouts import Table, column_names, find_table, match_columns, renamed_like
+from torch_tfrecord.formats.csv.options import CsvOptions
 from torch_tfrecord.formats.csv.sniffing import count_lines, read_top
-from torch_tfrecord.formats.text import MAX_LINE_BYTES, text_opener
+from torch_tfrecord.formats.text import MAX_LINE_BYTES, recoding, text_opener
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import SHARD, Records
-from torch_tfrecord.storage.framer import Damage, Framer
+from torch_tfrecord.storage.damage import Damage
 from torch_tfrecord.storage.shard import Shard
 
 _ENOUGH_BAD_ROWS = 20  # in one chunk, for inference to pass over the rest of it
@@ -36,12 +41,14 @@ class CsvCodec(Codec):
     def __init__(
         self,
         shards: list[Shard],
-        features: Mapping[str, Any] | None,
+        features: Mapping[str, Any] | Sequence[str] | None,
         record_defaults: Sequence[Any] | None,
         options: CsvOptions,
         limit: int = MAX_LINE_BYTES,
         tolerant: bool = False,
+        overruled: Collection[str] = (),
     ) -> None:
+        """`overruled` names the columns whose inferred types the caller will not use."""
         super().__init__(shards, text_opener(options.encoding))
         if features is not None and record_defaults is not None:
             raise ValueError("Pass features= or record_defaults=, not both.")
@@ -49,59 +56,89 @@ class CsvCodec(Codec):
         self._tables: dict[int, Table] = {}
         self._decoders: dict[Layout, RowDecoder] = {}
         self._decoder_of: dict[int, RowDecoder] = {}
-        self._inferred = features is None and record_defaults is None
+        self._picked = picked_names(features)
+        self._inferred = bool(self._picked) or (features is None and record_defaults is None)
         self._in_order = record_defaults is not None
         self._takes_all = features is None
         self._first: Table | None = None
         self.features = {str(i): from_record_default(entry) for i, entry in enumerate(record_defaults or ())}
-        if features is not None:
+        if features is not None and not self._picked:
             self.features = as_features(features)
         # Spreadsheets save empty rows as bare delimiters. They are data only to someone who gave all defaults.
-        specs: list[Any] = list(self.features.values())
-        self._keep_bare = bool(specs) and all(getattr(spec, "default", None) is not None for spec in specs)
-        self._warned_of_bare = False
+        self._keep_bare = bool(self.features) and all(map(takes_gaps, self.features.values()))
+        self._warned_of_bare = self._warned_of_quotes = False
 
         first = next((shard for shard in shards if self._table(shard).has_rows), None)
         if first is None:
             return
         self._first = table = self._table(first)
-        if self._takes_all:
-            if len(set(table.names)) < len(table.names):
-                raise DataError(f"columns share a name: {quote_some(table.names)}. Pass names=.", path=first.path)
-            if self._inferred:
-                self.features = self._infer(table.names, tolerant)
-            else:
-                match_columns(table, self.features, True, first.path)
-                self.features = dict(zip(table.names, self.features.values(), strict=True))
-                self._in_order = False
+        if self._takes_all and len(set(table.names)) < len(table.names):
+            raise DataError(f"columns share a name: {quote_some(table.names)}. Pass names=.", path=first.path)
+        if self._inferred:
+            self.features = self._infer(self._picked or table.names, tolerant, overruled, first)
+        elif self._takes_all:
+            match_columns(table, self.features, True, first.path)
+            self.features = dict(zip(table.names, self.features.values(), strict=True))
+            self._in_order = False
         self._decoder(first.number)
 
     def _table(self, shard: Shard) -> Table:
         if shard.number not in self._tables:
             options, first = self._options, self._first
-            names = options.names or ([] if self._in_order else list(itertools.chain(*column_names(self.features))))
+            declared = [] if self._in_order else list(itertools.chain(*column_names(self.features)))
+            names = options.names or self._picked or declared
             header = options.header
             if first and first.header and (options.names or self._takes_all):
                 names = first.header
-            elif first and header is None and self._inferred:
+            elif first and not first.header and header is None and self._inferred:
                 header = False
-            top = read_top(shard, self.opener, options.delimiter, options.skip_rows, self._limit, header is False)
+            top = read_top(shard, self.opener, options.dialect, options.skip_rows, self._limit, header is False)
             table = find_table(top, options, self.features, header, names)
+            for row in (row for row in top.rows if row.start < table.start):
+                top.refuse_damage(row.start, row.stop, self._framer(shard, table._replace(footer=frozenset())))
             if not (self._keep_bare or self._warned_of_bare):
                 self._warned_of_bare = warn_of_bare_row(top, table.start, table.footer)
             self._tables[shard.number] = renamed_like(table, first) if first and options.names else table
         return self._tables[shard.number]
 
     def framer(self, shard: Shard) -> Framer:
-        table, line_at = self._table(shard), partial(self.line, shard)
-        return RowFramer(table.start, table.dialect.delimiter, self._limit, self._keep_bare, line_at, table.footer)
+        return self._framer(shard, self._table(shard))
+
+    def _framer(self, shard: Shard, table: Table) -> RowFramer:
+        width = len(table.names) if self._options.doubts_quotes else 0
+        line_at, warn = partial(self.line, shard), partial(self._warn_of_quotes, shard)
+        return RowFramer(table.start, table.dialect, self._limit, self._keep_bare, table.footer, width, line_at, warn)
+
+    def _warn_of_quotes(self, shard: Shard, line: bytes, cause: str) -> None:
+        if not self._warned_of_quotes:
+            self._warned_of_quotes, start = True, quote(line[:80].decode(errors="replace"))
+            warnings.warn(
+                f"{printable(shard.path)}: {start} is read as the start of one row, but {cause}", stacklevel=2
+            )
+
+    def layout(self, shard: Shard) -> dict[str, Any]:
+        framer = self._framer(shard, self._table(shard))
+        marks = {name: getattr(framer.dialect, name) for name in ("delimiter", "quote", "escape", "short_rows")}
+        rows = {
+            "start": framer.start,
+            "keep_bare": self._keep_bare,
+            "footer": len(framer.footer),
+            "width": framer.width,
+        }
+        return {"format": "csv", "encoding": recoding(self.opener)} | marks | rows
+
+    def variants(self) -> list[Codec]:
+        other = copy.copy(self)
+        other._keep_bare = not self._keep_bare
+        return [self, other]
 
     def _layout(self, shard: Shard, features: Features) -> Layout:
         table, first = self._table(shard), self._first
         if first and first.header and not table.header:
             raise DataError("the first file has a header, and this one has none. Read them apart.", path=shard.path)
+        table = table._replace(is_named=True) if self._picked else table  # if only as column_0, column_1
         layout = match_columns(table, features, self._in_order, shard.path)
-        if self._inferred and len(table.names) > len(features):
+        if self._inferred and not self._picked and len(table.names) > len(features):
             extra = quote_some(name for name in table.names if fold(name) not in map(fold, features))
             raise FeatureError(f"it has columns that the first file lacks: {extra}. Pass features=.", path=shard.path)
         return layout
@@ -114,10 +151,12 @@ class CsvCodec(Codec):
             self._decoder_of[number] = self._decoders[layout]
         return self._decoder_of[number]
 
-    def decode(self, records: Records) -> Columns:
+    def decode(self, records: Records, request: Request) -> Columns:
+        if self._options.short_rows:  # a row of a few bytes may stand for many cells
+            request.spend(8 * records.size * sum(map(len, column_names(self.features))))
         numbers = records.table[:, SHARD]
         members = defaultdict(list)
-        for number in set(numbers.tolist()):
+        for number in np.flatnonzero(np.bincount(numbers)).tolist():
             members[self._decoder(number)].append(number)
         if len(members) == 1:
             return next(iter(members)).decode(records)
@@ -131,7 +170,7 @@ class CsvCodec(Codec):
                 raise
         return take_all(join_all(parts), np.argsort(np.concatenate(places)))
 
-    def _infer(self, names: tuple[str, ...], tolerant: bool) -> Features:
+    def _infer(self, names: Sequence[str], tolerant: bool, overruled: Collection[str], first: Shard) -> Features:
         tallies = {name: Tally() for name in names}
         as_text: Features = dict.fromkeys(names, Fixed("str"))
         for records in self.sample():
@@ -150,26 +189,36 @@ class CsvCodec(Codec):
                 if not tolerant and tally.first_word:
                     raise tally.first_word
                 tally.states[codes.CELL_BAD] = 0
-        return {name: tally.feature() for name, tally in tallies.items()}
+        features = {name: tally.feature() for name, tally in tallies.items()}
+        padded = [name for name in names if tallies[name].is_padded and features[name].dtype != "str"]
+        if padded := [name for name in padded if name not in overruled]:
+            cause = f"numbers in {quote_some(padded)} have leading zeros, which are lost."
+            fix = f'To keep them, declare "str", as in features={{{quote(padded[0])}: "str", ...}}.'
+            warnings.warn(f"{printable(first.path)}: {cause} {fix}", stacklevel=2)
+        return dict(features)
 
     def _tally(self, records: Records, layout: Layout, tallies: list[Tally]) -> None:
         width = len(layout.names)
-        values, states = parse(layout.dialect, records, bytes([codes.AS_PROBE]) * width)
+        is_wanted = np.isin(np.arange(width), layout.fields)
+        values, states, _ = parse(layout.dialect, records, (is_wanted * np.uint8(codes.AS_PROBE)).tobytes())
         spans = None
         for tally, (field,) in zip(tallies, layout.fields, strict=True):
             tally.add(values[field], states[field])
             rows = np.flatnonzero(states[field] == codes.CELL_BAD)[:200]
             if len(rows) and tally.wants_words():
                 spans = spans or parse(layout.dialect, records, bytes([codes.AS_TEXT]) * width)[0]
-                cells = unescaped(records.data, spans[field][rows], states[field][rows])
+                cells = layout.dialect.texts(records.data, spans[field][rows], states[field][rows])
                 tally.add_words([cell.decode(errors="replace") for cell in cells])
                 tally.first_word = tally.first_word or self.locate(records, BadCell(rows[0], field, "float32", False))
 
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
         line, table = self.line(shard, offset), self._table(shard)
+        if isinstance(bad, BadWidth):
+            return f"line {line}: {bad.cause} {width_fix(bad, payload, table.dialect)}"
         if not isinstance(bad, BadCell):
             return f"line {line}: {bad.cause}"
-        cell, name = table.dialect.cells(payload)[bad.field], table.names[bad.field]
+        cells, name = table.dialect.cells(payload), table.names[bad.field]
+        cell = cells[bad.field] if bad.field < len(cells) else ""
         is_first_row = bool(table.header) and offset - table.start <= len(b"\r\n")
         cause = describe(bad, cell, name, table.dialect, self._inferred, is_first_row)
         return f"line {line}, column {bad.field + 1} ({quote(name)}): {cause}"

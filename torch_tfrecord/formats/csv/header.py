@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from torch_tfrecord.decoders.csv.dialect import USUAL_MISSING
+from torch_tfrecord.decoders.csv.spelling import is_nearly_number, number
 from torch_tfrecord.errors import quote
-from torch_tfrecord.formats.csv.cells import USUAL_MISSING
+from torch_tfrecord.formats.csv.framer import RowFramer
 from torch_tfrecord.formats.csv.sniffing import Row, Top
-from torch_tfrecord.formats.csv.spelling import is_nearly_number, number
 
 _NUMERIC_WORDS = re.compile(r"[+-]?(inf|infinity)|true|false", re.IGNORECASE)
 _YEAR = re.compile(r"(1[89]|2[01])\d\d", re.ASCII)
@@ -87,7 +88,10 @@ def _below_title(top: Top, header: bool | None, expected: Expectation) -> int:
     # A damaged first row is as narrow as a title, so with no header below it a title must be set apart.
     is_apart = all(row.is_comment for row in rows[:place]) or top.has_gap(rows[place - 1], rows[place], rows[place:])
     if is_apart and all(row.is_note for row in rows[:place]):
+        top.refuse_damage(top.start, rows[place].start, RowFramer(0, top.dialect, top.limit))
         return place
+    if top.dialect.short_rows:
+        return 0
     fix = f"If it is a title, pass skip_rows={top.line(rows[place]) - 1}."
     if len(first.cells) != top.width and (len(first.cells) == 1 or not _has_numbers(first)):
         cause = f"has {len(first.cells)} fields, and the rows below have {top.width}.{_row_names_fix(top, 0)}"

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from torch_tfrecord.decoders.csv.spelling import is_nearly_number
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.features import Fixed
-from torch_tfrecord.formats.csv.spelling import is_nearly_number
 from torch_tfrecord.native import codes
 
 _FLOAT32_EXACT = 2**24
@@ -26,10 +26,14 @@ class Tally:
 
     states: Array = field(default_factory=lambda: np.zeros(codes.CELL_BOOL + 1, np.int64))
     largest: float = 0.0
+    is_padded: bool = False  # some whole number has leading zeros, as codes have
     words: dict[str, bool] = field(default_factory=dict)  # the first few, and whether each stands for a number
     first_word: DataError | None = None
 
     def add(self, values: Array, states: Array) -> None:
+        is_padded = states == codes.CELL_PADDED
+        self.is_padded |= bool(is_padded.any())
+        states = np.where(is_padded, codes.CELL_WHOLE, states)
         self.states += np.bincount(states, minlength=len(self.states))
         self.largest = max(
             self.largest, float(np.abs(values[np.isfinite(values) | (states == codes.CELL_HUGE)]).max(initial=0))

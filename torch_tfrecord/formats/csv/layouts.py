@@ -5,49 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from torch_tfrecord.dtypes import TEXT
-from torch_tfrecord.errors import DataError, FeatureError, quote, quote_some, require_int
-from torch_tfrecord.features import Features, Stack
-from torch_tfrecord.formats.csv.cells import Dialect, is_utf8
-from torch_tfrecord.formats.csv.decoder import Layout, shape_of
+import numpy as np
+
+from torch_tfrecord.decoders.csv.dialect import ENCODING_FIX, WHITESPACE, Dialect, is_utf8
+from torch_tfrecord.decoders.csv.rows import Layout, cell_type, shape_of
+from torch_tfrecord.decoders.csv.spelling import find_decimal, number
+from torch_tfrecord.errors import DataError, FeatureError, quote, quote_some
+from torch_tfrecord.features import Features
 from torch_tfrecord.formats.csv.footer import find_footer
 from torch_tfrecord.formats.csv.header import Expectation, find_header, fold
-from torch_tfrecord.formats.csv.sniffing import Top
-from torch_tfrecord.formats.csv.spelling import find_decimal, number
-from torch_tfrecord.formats.text import ENCODING_FIX
+from torch_tfrecord.formats.csv.options import CsvOptions
+from torch_tfrecord.formats.csv.sniffing import SPACES_FIX, Top
+from torch_tfrecord.native import codes
 
-
-@dataclass
-class CsvOptions:
-    header: bool | None = None
-    names: Sequence[str] | None = None
-    delimiter: str | None = None
-    decimal: str | None = None
-    skip_rows: int = 0
-    na_values: Any = ()
-    encoding: str = "utf-8"
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.header, bool | None):
-            raise ValueError(f"header must be True, False or None, not {self.header!r}. To skip lines, use skip_rows=.")
-        mark = self.delimiter
-        if mark is not None and not (len(mark) == 1 and mark.isascii() and mark not in '"\r\n\0'):
-            raise ValueError(f"delimiter must be one ASCII character that is no quote or line end, not {mark!r}.")
-        if self.decimal not in (None, ".", ","):
-            raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}.')
-        if self.names is not None and (isinstance(self.names, str) or len(set(self.names)) < len(self.names)):
-            raise ValueError(f"names must be a list of distinct names, not {self.names!r}.")
-        require_int("skip_rows", self.skip_rows, 0)
-        if isinstance(self.na_values, Mapping):
-            raise ValueError("na_values must be a list, which holds for every column, not a dict.")
-        values = [self.na_values] if isinstance(self.na_values, str | int | float) else self.na_values or ()
-        self.na_values = tuple(sorted(str(value).strip() for value in values))
-
-
+_UNEVEN = f"If spaces align the columns, {SPACES_FIX}. If rows differ in length, pass short_rows=True."
 _IN_ORDER = "To take columns in order instead, pass header=False and skip the header with skip_rows=."
 
 
@@ -64,7 +39,7 @@ class Table(NamedTuple):
 
 
 def column_names(features: Features) -> list[list[str]]:
-    return [list(spec.names) if isinstance(spec, Stack) else [name] for name, spec in features.items()]
+    return [list(spec.storage.names or [name]) for name, spec in features.items()]
 
 
 def _widths(features: Features) -> list[int]:
@@ -73,12 +48,10 @@ def _widths(features: Features) -> list[int]:
 
 def find_table(top: Top, options: CsvOptions, features: Features, header: bool | None, names: Sequence[str]) -> Table:
     """`features` and `names` say what to expect, where they are known."""
-    specs: list[Any] = list(features.values())
-    numeric = [
-        spec.dtype not in TEXT for spec, width in zip(specs, _widths(features), strict=True) for _ in range(width)
-    ]
+    sized = zip(features.values(), _widths(features), strict=True)
+    numeric = [cell_type(spec) != codes.AS_TEXT for spec, width in sized for _ in range(width)]
     if options.delimiter is None and len(numeric) != 1:
-        _refuse_spaced_columns(top)
+        _refuse_spaced_columns(top, len(options.names or numeric))
     expected = Expectation(names, numeric if len(numeric) == top.width else (), options.na_values)
     row, start = find_header(top, header, expected)
     cells = row.cells if row else [""] * top.width
@@ -87,14 +60,17 @@ def find_table(top: Top, options: CsvOptions, features: Features, header: bool |
     body = [other.cells for other in top.rows if other.start >= start]
     # Fields that are empty at the end of every row come from a trailing delimiter.
     least = len(options.names or ()) or (0 if row else len(numeric))
+    if options.short_rows and not row:  # the longest rows may come later
+        cells += [""] * (least - len(cells))
     cells = cells[: max(least, 1, *map(_used_width, [cells, *body]))]
     if options.names is not None and top.rows and len(options.names) != len(cells):
         raise top.error(row or top.rows[0], f"has {len(cells)} fields, but names= has {len(options.names)}. Name each.")
-    decimal = (options.decimal, True) if options.decimal else find_decimal(body, top.delimiter)
+    decimal, is_sure = (options.decimal, True) if options.decimal else find_decimal(body, top.dialect.delimiter)
+    na_values = _missing_spellings(options.na_values, decimal)
     own = tuple(cell.strip() or f"column_{field}" for field, cell in enumerate(cells))
     return Table(
         start,
-        Dialect(top.delimiter, *decimal, _missing_spellings(options.na_values, decimal[0])),
+        replace(top.dialect, decimal=decimal, is_decimal_sure=is_sure, na_values=na_values),
         own if options.names is None else tuple(options.names),
         own if row else (),
         bool(row or options.names),
@@ -113,15 +89,18 @@ def _used_width(cells: list[str]) -> int:
     return next((field + 1 for field in reversed(range(len(cells))) if cells[field]), 0)
 
 
-def _refuse_spaced_columns(top: Top) -> None:
-    """Numbers with spaces between them would pass for one column of text."""
-    rows = [row.cells[0].split() for row in top.rows[1:]] if top.width == 1 else []
-    words = list(itertools.chain(*rows))
-    if len(set(map(len, rows))) == 1 < len(rows[0]) and 2 * sum(number(word) is not None for word in words) > len(
-        words
-    ):
-        fix = 'Pass delimiter=" " if one space separates them, or delimiter="," if the line is one value.'
-        raise top.error(top.rows[1], f"seems to have spaces between its columns. {fix}")
+def _refuse_spaced_columns(top: Top, declared: int) -> None:
+    """Numbers with spaces between them would pass for one column of text, or for the first of a few between tabs."""
+    is_aligned = any("  " in row.cells[0] for row in top.rows)
+    if top.width != 1 and not (is_aligned and top.dialect.delimiter == "\t" and declared != top.width):
+        return
+    rows = top.read_with(delimiter=WHITESPACE).rows[1 if top.width == 1 else 0 :]
+    if len({len(row.cells) for row in rows}) != 1 or len(rows[0].cells) <= top.width:
+        return
+    is_number = np.array([[number(cell) is not None for cell in row.cells] for row in rows])
+    if is_number.mean() > 0.5 or (is_aligned and top.width == 1 and is_number.all(axis=0).any()):
+        otherwise = f"If the spaces are part of a value, pass delimiter={quote(top.dialect.delimiter)}."
+        raise top.error(rows[0], f"seems to have spaces between its columns: {SPACES_FIX}. {otherwise}", hint=False)
 
 
 def renamed_like(table: Table, first: Table) -> Table:
@@ -139,7 +118,7 @@ def match_columns(table: Table, features: Features, in_order: bool, path: str) -
     if sum(widths) != len(table.names):
         cause = f"the features take {sum(widths)} columns in order, and the file has {len(table.names)}."
         fix = "Declare every column, or pass names= and pick some by name, or check delimiter=."
-        raise FeatureError(f"{cause} {fix}", path=path)
+        raise FeatureError(f"{cause} {fix} {_UNEVEN}", path=path)
     edges = [0, *itertools.accumulate(widths)]
     return Layout(table.dialect, table.names, tuple(tuple(range(*pair)) for pair in itertools.pairwise(edges)))
 
@@ -155,6 +134,8 @@ def _by_name(names: tuple[str, ...], features: Features, path: str) -> tuple[tup
         if loose_counts[fold(name)]:
             raise DataError(f"several columns are called {quote(name)}. Pass names= to tell them apart.", path=path)
         cause = f"feature {quote(name)}: no column has that name. The columns are: {quote_some(names)}."
+        if len(names) == 1 and name in names[0].split():
+            cause += f" {_UNEVEN}"
         raise FeatureError(f"{cause} {_IN_ORDER}", path=path)
 
     for name, columns, width in zip(features, column_names(features), _widths(features), strict=True):

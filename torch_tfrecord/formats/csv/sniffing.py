@@ -9,17 +9,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from torch_tfrecord.decoders.csv.dialect import BAD_QUOTE, MAX_COLUMNS, WHITESPACE, Dialect
+from torch_tfrecord.decoders.csv.spelling import number
+from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import CorruptRecordError, DataError, quote
-from torch_tfrecord.formats.csv.cells import BAD_QUOTE, MAX_COLUMNS, Dialect, RowFramer
-from torch_tfrecord.formats.csv.spelling import number
+from torch_tfrecord.formats.csv.framer import RowFramer
 from torch_tfrecord.formats.text import refuse_wide_encodings
 from torch_tfrecord.records import LENGTH, START, new_table
-from torch_tfrecord.storage.diagnosis import foreign_file
-from torch_tfrecord.storage.framer import Damage
+from torch_tfrecord.storage.damage import Damage
+from torch_tfrecord.storage.diagnosis import foreign_file, unread_format
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
@@ -29,6 +31,7 @@ _HEAD_BYTES = 2**16
 _WHOLE_BYTES = 2**20  # a file up to this size is read to its end, where a spreadsheet may have left a footer
 _LINE = re.compile(rb"[^\r\n]*(\r\n?|\n|$)")
 _EXCEL_HINT = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*(\r\n?|\n)', re.IGNORECASE)
+SPACES_FIX = f'pass delimiter="{WHITESPACE}" if any run of blanks separates them, or delimiter=" " if each space does'
 
 
 class Row(NamedTuple):
@@ -58,20 +61,34 @@ class Top:
     data: bytes
     is_whole: bool
     start: int
-    delimiter: str
+    dialect: Dialect
     limit: int
     is_headless: bool  # so nothing hangs on its first row
 
     @cached_property
     def rows(self) -> list[Row]:
-        return list(itertools.islice(self._rows(self.start), _ROWS))
+        spans = itertools.chain.from_iterable(part.tolist() for part in self.spans(self.start, _ROWS))
+        rows: list[Row] = []
+        for start, stop in spans:
+            if stop - start < MAX_COLUMNS or self.dialect.width(self.data[start:stop]) <= MAX_COLUMNS:
+                rows.append(self.row(start, stop))
+            elif not (rows or self.is_headless):
+                break
+            if len(rows) == _ROWS:
+                break
+        return rows
 
     @cached_property
     def width(self) -> int:
+        if self.dialect.short_rows:
+            return max((len(row.cells) for row in self.rows), default=0)
         return _usual_width(self.rows)[1]
 
-    def all_rows(self, start: int) -> list[Row]:
-        return list(self._rows(start))
+    def read_with(self, **marks: Any) -> Top:
+        return replace(self, dialect=replace(self.dialect, **marks))
+
+    def row(self, start: int, stop: int) -> Row:
+        return Row(start, stop, self.dialect.cells(self.data[start:stop]))
 
     def text(self, row: Row) -> bytes:
         return self.data[row.start : row.stop]
@@ -83,8 +100,22 @@ class Top:
     def line(self, row: Row) -> int:
         return count_lines(self.data[: row.start]) + 1
 
-    def error(self, row: Row, cause: str) -> DataError:
-        return DataError(f"line {self.line(row)} ({quote(self.shown(row))}) {cause}", path=self.path)
+    def error(self, row: Row, cause: str, hint: bool = True) -> DataError:
+        hints = self._hints(row) if hint else ()
+        return DataError(" ".join([f"line {self.line(row)} ({quote(self.shown(row))})", cause, *hints]), path=self.path)
+
+    def _hints(self, row: Row) -> Iterator[str]:
+        """A file that is split at the wrong marks fails in many ways, so each error names the likely options."""
+        if len(self.text(row).splitlines()) > 1:
+            yield "If quotes are text in this file, pass quote=None."
+        if self.width == 1 or self.dialect.delimiter in (" ", "\t"):
+            spaced = self.read_with(delimiter=WHITESPACE)
+            if _fit(spaced)[0] > 0.9 and (spaced.width != self.width or _fit(spaced) > _fit(self)):
+                yield f"If spaces align the columns, {SPACES_FIX}."
+        if self.width == 1 and b"\t" in self.text(row):
+            yield 'If tabs separate the columns and rows differ in length, pass delimiter="\\t" and short_rows=True.'
+        elif not self.dialect.short_rows and _usual_width(self.rows)[0] < len(self.rows):
+            yield "If rows may lack their last cells, pass short_rows=True."
 
     def has_gap(self, above: Row, below: Row, table: list[Row]) -> bool:
         """Whether an empty row lies between two rows. That means nothing if the `table` is double-spaced."""
@@ -93,51 +124,59 @@ class Top:
         ]
         return gaps[0] and not any(gaps[1:])
 
-    def _rows(self, start: int) -> Iterator[Row]:
-        """The rows that are well formed. If a header may be the first that is not, there are none."""
-        data, table = np.frombuffer(self.data, np.uint8), new_table(_ROWS)
-        framer, dialect = RowFramer(0, self.delimiter, self.limit), Dialect(self.delimiter)
-        may_resume, damages = self.is_headless, 0
+    def spans(self, start: int, at_once: int) -> Iterator[Array]:
+        """The start and stop of the rows that are well formed. If a header may be the first that is not, none."""
+        data, table = np.frombuffer(self.data, np.uint8), new_table(at_once)
+        framer, may_resume, damages = RowFramer(0, self.dialect, self.limit), self.is_headless, 0
         while damages < _ROWS:
             try:
                 count, used = framer.split(data[start:], table, self.is_whole, False)
             except Damage:
-                count, used, damages = 0, framer.resync(data[start:])[0] * may_resume, damages + 1
-            for first, length in table[:count, [START, LENGTH]].tolist():
-                text = self.data[start + first : start + first + length]
-                if text.count(ord(self.delimiter)) < MAX_COLUMNS or dialect.width(text) <= MAX_COLUMNS:
-                    yield Row(start + first, start + first + length, dialect.cells(text))
-                elif not may_resume:
-                    return
-                may_resume = True
+                count, used, damages = 0, framer.resync(data[start:])[0] if may_resume else 0, damages + 1
+            yield start + table[:count, [START, LENGTH]].cumsum(axis=1)
             if not used:
                 return
-            start += used
+            start, may_resume = start + used, may_resume or count > 0
+
+    def refuse_damage(self, start: int, stop: int, framer: RowFramer) -> None:
+        """Lines above the data are never read as rows, so a stray quote there would drop some unseen."""
+        data, table = np.frombuffer(self.data, np.uint8), new_table(_ROWS)
+        try:
+            while used := framer.split(data[start:stop], table, True, False)[1]:
+                start += used
+        except Damage as damage:
+            cause = f"line {count_lines(self.data[:start]) + 1}: {damage.cause} Pass over a title with skip_rows=."
+            raise CorruptRecordError(cause, path=self.path, record=0, offset=start) from None
 
 
 def count_lines(data: bytes) -> int:
     return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
 
 
-def read_top(shard: Shard, opener: Opener, delimiter: str | None, skip_rows: int, limit: int, headless: bool) -> Top:
+def read_top(shard: Shard, opener: Opener, dialect: Dialect, skip_rows: int, limit: int, headless: bool) -> Top:
+    """The dialect's delimiter is found from the file if it is empty."""
     size = _HEAD_BYTES if shard.size > _WHOLE_BYTES else _WHOLE_BYTES + 1
     while True:
         try:
             data, whole = opener.read_head(shard, size)
         except Damage as damage:
             raise CorruptRecordError(damage.cause, path=shard.path, record=0, offset=0) from None
+        if found := unread_format(data):
+            raise DataError(found, path=shard.path)
         if guess := foreign_file(data):
             raise CorruptRecordError(f"it is not CSV. {guess}", path=shard.path, record=0, offset=0)
         refuse_wide_encodings(data, shard.path)
         start, named = _start(data, skip_rows)
-        top = Top(shard.path, data, whole, start, delimiter or named or ",", limit, headless)
-        top = top if delimiter or named else _best_split(top)
+        top = Top(shard.path, data, whole, start, dialect, limit, headless)
+        if not dialect.delimiter:
+            top = top.read_with(delimiter=named) if named else _best_split(top.read_with(delimiter=","))
         if len(top.rows) >= (10 if size < _WHOLE_BYTES else 2) or len(data) < size or size - start > 2 * limit:
             break
         size = min(8 * size, start + 2 * limit + 1)
-    if not top.rows and data[start:].strip(b" \t\r\n" + top.delimiter.encode()):
+    if not top.rows and data[start:].strip(b" \t\r\n" + top.dialect.separators):
         cause = f"the first row is over max_record_bytes={limit} or {MAX_COLUMNS} fields, or {BAD_QUOTE}"
-        cause += ' If spaces separate the columns, pass delimiter=" ".' * (b'" "' in data[start : start + 2**10])
+        if b'" "' in data[start : start + 2**10]:
+            cause += f" If spaces separate the columns, {SPACES_FIX}."
         line = count_lines(data[: len(data) - len(data[start:].lstrip())]) + 1
         raise CorruptRecordError(f"line {line}: {cause}", path=shard.path, record=0, offset=start)
     return top
@@ -153,11 +192,18 @@ def _start(data: bytes, skip_rows: int) -> tuple[int, str | None]:
 
 
 def _best_split(commas: Top) -> Top:
-    others = [replace(commas, delimiter=mark) for mark in _OTHER_DELIMITERS if mark.encode() in commas.data]
+    taken = (commas.dialect.quote, commas.dialect.escape)
+    marks = [mark for mark in _OTHER_DELIMITERS if mark.encode() in commas.data and mark not in taken]
+    others = [commas.read_with(delimiter=mark) for mark in marks]
     best = max([*others, commas], key=_fit)
-    if _fit(best)[0] < 0.5:  # one column
+    for other in others if _fit(best)[0] < 1 else ():
+        if not other.rows and _fit(other.read_with(quote=None))[0] == 1:
+            return other  # its first row has a stray quote, which is then what the error names
+    if _fit(best)[0] < 0.5 and commas.dialect.short_rows:
+        best = max([*others, commas], key=lambda top: sum(len(row.cells) > 1 for row in top.rows))
+    elif _fit(best)[0] < 0.5:  # one column
         best = commas
-    return replace(commas, delimiter=";") if _has_decimal_commas_only(best) else best
+    return commas.read_with(delimiter=";") if _has_decimal_commas_only(best) else best
 
 
 def _fit(top: Top) -> tuple[float, int]:
@@ -170,7 +216,7 @@ def _fit(top: Top) -> tuple[float, int]:
 def _has_decimal_commas_only(top: Top) -> bool:
     """One name above 1,5 and 2 or 0,05: a single column, saved where the delimiter would have been ";"."""
     cells = [top.text(row) for row in top.rows[1:]]
-    if top.delimiter != "," or not cells or len(top.rows[0].cells) > 1:
+    if top.dialect.delimiter != "," or not cells or len(top.rows[0].cells) > 1:
         return False
     is_one_column = any(b"," not in cell or re.search(rb",0\d", cell) for cell in cells)
     return is_one_column and all(re.fullmatch(rb"[+-]?\d+(,\d+)?", cell) for cell in cells)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -29,36 +30,47 @@ def to_planes(pixels: Array, channels: int, out: Array) -> None:
 
 
 class Slots:
-    def __init__(self) -> None:
-        self._slots: dict[int, tuple[bytes, list[int]]] = {}
-        self._bytes = 0
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._resting: dict[int, tuple[bytes, list[int]]] = {}
+        self._waiting: deque[tuple[bytes, list[int]]] = deque()
+        self.resting_bytes = self.waiting_bytes = 0
 
-    def _put(self, place: int, record: tuple[bytes, list[int]]) -> None:
-        self._bytes += len(record[0]) - len(self._slots.get(place, (b"",))[0])
-        self._slots[place] = record
+    @property
+    def resting(self) -> int:
+        return len(self._resting)
 
-    def store(self, data: Any, table: Array, places: Array) -> None:
-        for place, record in zip(places.tolist(), _records(data, table), strict=True):
-            self._put(place, record)
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
-    def exchange(
-        self, data: Any, table: Array, picks: Array, out: Array, out_table: Array, used: int
-    ) -> tuple[int, int]:
-        arriving, view = _records(data, table), out.data
-        for done, pick in enumerate(picks.tolist()):
-            payload, row = self._slots[pick] if pick in self._slots else arriving[done]
-            if used + len(payload) > len(view):
-                return done, used
-            view[used : used + len(payload)] = payload
-            out_table[done] = used, *row[START + 1 :]
-            used += len(payload)
-            if arriving and pick in self._slots:
-                self._put(pick, arriving[done])
-        return len(picks), used
+    def put(self, data: Any, table: Array, picks: Array) -> None:
+        records = zip(slices(data, table[:, : LENGTH + 1]), table.tolist(), strict=True)
+        for pick, record in zip(picks[: len(table)].tolist(), records, strict=True):
+            if pick >= 0:
+                self._vacate(pick)
+                self._resting[pick] = record
+                self.resting_bytes += len(record[0])
+            if pick >= self._capacity:
+                self._vacate(pick)
 
-    def held_bytes(self) -> int:
-        return self._bytes
+    def drain(self, picks: Array) -> None:
+        for pick in picks.tolist():
+            self._vacate(pick)
 
+    def tray(self, most: int, least: int, room: int) -> tuple[bytes, bytearray, int]:
+        payloads: list[bytes] = []
+        rows, size = [], 0
+        while self._waiting and len(payloads) < most and (len(payloads) < least or size < room):
+            payload, row = self._waiting.popleft()
+            payloads.append(payload)
+            rows.append([size, *row[START + 1 :]])
+            size += len(payload)
+        self.waiting_bytes -= size
+        return b"".join(payloads), bytearray(np.array(rows, np.int64).tobytes()), size
 
-def _records(data: Any, table: Array) -> list[tuple[bytes, list[int]]]:
-    return list(zip(slices(data, table[:, : LENGTH + 1]), table.tolist(), strict=True))
+    def _vacate(self, pick: int) -> None:
+        if record := self._resting.pop(pick, None):
+            self._waiting.append(record)
+            self.resting_bytes -= len(record[0])
+            self.waiting_bytes += len(record[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.native import codes
+from torch_tfrecord.native.codes import Syntax
 from torch_tfrecord.records import LENGTH
 
 _WHOLE = re.compile(rb"([+-]?)0*(\d+)")
@@ -25,84 +27,134 @@ _DTYPES: dict[int, Any] = {
 
 class _Grammar(NamedTuple):
     blanks: bytes
-    field: re.Pattern[bytes]  # groups: quoted text, the closing quote, bare text
+    separators: bytes
+    field: re.Pattern[bytes]  # with the blanks around it. Groups: quoted text, the closing quote, bare text.
+    escaped: re.Pattern[bytes]  # an escape and the mark that it makes text
+
+
+def _one_of(marks: Iterable[int]) -> bytes:
+    listed = b"".join(rb"\x%02x" % mark for mark in marks if mark != codes.NO_MARK)
+    return b"[%b]" % listed if listed else b"(?!)"
 
 
 @functools.cache
-def _grammar(delimiter: int) -> _Grammar:
-    blanks = bytes(byte for byte in b" \t" if byte != delimiter)
-    pattern = rb'[%b]*+(?:"((?:[^"]++|"")*+)("[%b]*+)?|([^\x%02x\r\n]*+))' % (blanks, blanks, delimiter)
-    return _Grammar(blanks, re.compile(pattern))
+def _grammar(syntax: Syntax) -> _Grammar:
+    blanks = bytes(byte for byte in b" \t" if byte != syntax.delimiter)
+    separators = blanks if syntax.delimiter == codes.NO_MARK else bytes([syntax.delimiter])
+    blank, quote, ends = _one_of(blanks), _one_of([syntax.quote]), _one_of(separators + b"\r\n")
+    escaped = _one_of([syntax.escape]) + _one_of([syntax.quote, syntax.escape, *separators, *b"\r\n"])
+    text = _one_of(set(range(256)) - {syntax.quote, syntax.escape, *separators, *b"\r\n"}) + b"++"  # for speed alone
+    inside = _one_of(set(range(256)) - {syntax.quote, syntax.escape}) + b"++"
+    quoted = b"%b((?:%b|%b|%b{2}|(?!%b).)*+)(%b)?" % (quote, inside, escaped, quote, quote, quote)
+    field = b"%b*+(?:%b|((?:%b|%b|(?!%b).)*+))%b*+" % (blank, quoted, text, escaped, ends, blank)
+    return _Grammar(blanks, separators, re.compile(field, re.DOTALL), re.compile(escaped))
 
 
-def _fields(view: memoryview, start: int, stop: int, delimiter: int) -> list[re.Match[bytes]]:
-    fields = []
+def _fields(view: memoryview, start: int, stop: int, syntax: Syntax) -> list[re.Match[bytes]]:
+    fields, pattern = [], _grammar(syntax).field
     while True:
-        field = _grammar(delimiter).field.match(view, start, stop)
+        field = pattern.match(view, start, stop)
         assert field is not None  # the pattern matches the empty string
         fields.append(field)
-        if field.end() == stop or view[field.end()] != delimiter:
+        start = field.end()
+        if start == stop or view[start] in b"\r\n":
             return fields
-        start = field.end() + 1
+        if view[start] == syntax.delimiter:
+            start += 1
+        elif syntax.delimiter != codes.NO_MARK or start == field.end(2):
+            return fields
+
+
+def _text(field: re.Match[bytes], syntax: Syntax) -> bytes:
+    if field[3] is None:
+        return field[1]
+    return field[3] if syntax.delimiter == codes.NO_MARK else field[3].rstrip(_grammar(syntax).blanks)
 
 
 def _is_unclosed(field: re.Match[bytes]) -> bool:
     return field.start(1) >= 0 > field.start(2)
 
 
-def split_csv(
-    data: Any, table: Array, limit: int, final: bool, delimiter: int, keep_bare: bool
-) -> tuple[int, int, int]:
+def _may_be_joined(fields: list[re.Match[bytes]], syntax: Syntax) -> bool:
+    """Whether the first line, the last line and most lines would be rows, if the quotes between them were text."""
+    is_prose = syntax.delimiter in tuple(b",;") and not any(field[0].startswith(b" ") for field in fields[1:])
+    separator = _one_of(_grammar(syntax).separators) + (b"(?! )" if is_prose else b"")
+    lines: list[list[bool]] = [[]]  # whether each field is filled
+    is_split = False
+    for field in fields:
+        if not re.search(rb"[\r\n]", field[1] or b""):
+            lines[-1].append(bool(_text(field, syntax)))
+            continue
+        is_split |= bool(re.search(separator, field[1]))
+        for number, line in enumerate(re.split(rb"[\r\n]", b"x%bx" % field[1])):
+            filled = [bool(piece.strip(b" \t")) for piece in re.split(separator, line)]
+            lines += [[]] if number else []
+            lines[-1] += filter(None, filled) if syntax.delimiter == codes.NO_MARK else filled
+    least = 0 if syntax.short_rows else syntax.width
+    rows = [len(line) >= least and not any(line[syntax.width :]) for line in lines if any(line)]
+    return is_split and rows[0] and rows[-1] and 2 * sum(rows) > len(rows)
+
+
+def split_csv(data: Any, table: Array, limit: int, final: bool, syntax: Syntax) -> tuple[int, int, int]:
     view, count, used = memoryview(data), 0, 0
-    empty = _grammar(delimiter).blanks + (b"" if keep_bare else bytes([delimiter]))
+    empty = _grammar(syntax).blanks + (b"" if syntax.keep_bare else _grammar(syntax).separators)
     while count < len(table) and used < len(view):
-        last = _fields(view, used, len(view), delimiter)[-1]
-        stop, ended = last.end(), last.end() < len(view)
-        if (final and _is_unclosed(last)) or (ended and view[stop] not in b"\r\n"):
+        fields = _fields(view, used, len(view), syntax)
+        stop, ended = fields[-1].end(), fields[-1].end() < len(view)
+        if (final and _is_unclosed(fields[-1])) or (ended and view[stop] not in b"\r\n"):
             return count, used, codes.BAD_QUOTE
         if stop - used > limit:
             return count, used, codes.TOO_LARGE
         if not ended and not final:
             break
-        if bytes(view[used:stop]).strip(empty):
-            table[count] = used, stop - used, used, 0, 0, 0
+        row = bytes(view[used:stop])
+        if syntax.width > 1 and len(row.splitlines()) > 1 and _may_be_joined(fields, syntax):
+            return count, used, codes.JOINED
+        if row.strip(empty):
+            table[count] = used, stop - used, used, 0, 0, 0, 0
             count += 1
         used = stop + ended
     return count, used, codes.FINE
 
 
 def parse_csv(
-    data: Any, table: Array, types: bytes, delimiter: int, decimal: int, always: bytes, usual: bytes
+    data: Any, table: Array, types: bytes, syntax: Syntax, decimal: int, always: bytes, usual: bytes
 ) -> list[bytearray]:
-    view, blanks = memoryview(data), _grammar(delimiter).blanks
+    view = memoryview(data)
     missing, usually_missing = {b"", *always.split(b"\0")[:-1]}, set(usual.split(b"\0")[:-1])
     numbers = [text for text in missing if _spelled(text, decimal)]
     states = np.zeros((len(types), len(table)), np.uint8)
     widths = {codes.AS_NOTHING: 0, codes.AS_TEXT: 2}
     columns = [np.zeros((len(table), widths.get(kind, 1)), _DTYPES.get(kind, np.int64)) for kind in types]
     for row, (start, length) in enumerate(table[:, : LENGTH + 1].tolist()):
-        fields = _fields(view, start, start + length, delimiter)
+        fields = _fields(view, start, start + length, syntax)
         if _is_unclosed(fields[-1]) or fields[-1].end() < start + length:
             raise ValueError(codes.BAD_QUOTE, row, 0)
-        texts = [field[1] if field[3] is None else field[3].rstrip(blanks) for field in fields]
-        if len(fields) < len(types) or any(texts[len(types) :]):
+        texts = [_text(field, syntax) for field in fields]
+        if (len(fields) < len(types) and not syntax.short_rows) or any(texts[len(types) :]):
             raise ValueError(codes.FIELD_COUNT, row, len(fields))
-        for i, (kind, field, text) in enumerate(zip(types, fields, texts, strict=False)):
+        for i, (kind, text) in enumerate(zip(types, texts + [b""] * len(types), strict=False)):
             if kind == codes.AS_NOTHING:
                 continue
-            quoted = field[3] is None
-            text = text if kind == codes.AS_TEXT else text.strip(b" \t")
+            if kind != codes.AS_TEXT and text and fields[i][3] is None:
+                text = text.strip(b" \t")
             if text in missing:
                 states[i, row] = codes.CELL_MISSING
             elif kind == codes.AS_TEXT:
-                columns[i][row] = field.start(1 if quoted else 3), len(text)
-                states[i, row] = codes.CELL_ESCAPED if quoted and b'"' in text else codes.CELL_FINE
+                columns[i][row] = max(fields[i].start(1), fields[i].start(3)), len(text)
+                states[i, row] = _text_state(text, fields[i][3] is None, syntax)
             elif any(_is_same_number(text, listed, decimal) for listed in numbers):
                 states[i, row] = codes.CELL_MISSING
             else:
                 state, columns[i][row] = _number(text, kind, decimal)
                 states[i, row] = codes.CELL_MISSING if state == codes.CELL_BAD and text in usually_missing else state
     return [bytearray(array.tobytes()) for array in (*columns, states)]
+
+
+def _text_state(text: bytes, quoted: bool, syntax: Syntax) -> int:
+    if _grammar(syntax).escaped.search(text) or (quoted and syntax.quote in text):
+        return codes.CELL_ESCAPED if quoted else codes.CELL_ESCAPED_BARE
+    return codes.CELL_FINE
 
 
 def _int64(text: bytes) -> int | None:
@@ -125,7 +177,8 @@ def _number(text: bytes, kind: int, decimal: int) -> tuple[int, float]:
     if not (spelled := _spelled(text, decimal)):
         return codes.CELL_BAD, 0
     if kind == codes.AS_PROBE and _WHOLE.fullmatch(text):
-        return (codes.CELL_HUGE if _int64(text) is None else codes.CELL_WHOLE), float(spelled)
+        state = codes.CELL_PADDED if re.match(rb"0\d", text) else codes.CELL_WHOLE
+        return (codes.CELL_HUGE if _int64(text) is None else state), float(spelled)
     value = _float32(spelled) if kind == codes.AS_FLOAT32 else float(spelled)
     return (codes.CELL_BAD, 0) if math.isinf(value) else (codes.CELL_FINE, value)
 

@@ -36,7 +36,7 @@ def split_tfrecords(data: Any, table: Array, limit: int, check: bool) -> tuple[i
             break
         if check and not _checks_out(view, used + 12, used + 12 + length):
             return count, used, codes.BAD_PAYLOAD
-        table[count] = used + 12, length, used, 0, 0, 0
+        table[count] = used + 12, length, used, 0, 0, 0, 0
         count, used = count + 1, used + 16 + length
     return count, used, codes.FINE
 
@@ -57,6 +57,6 @@ def split_lines(data: Any, table: Array, limit: int, final: bool) -> tuple[int, 
             return count, used, codes.TOO_LARGE
         if not newline and not final:
             break
-        table[count] = used, length, used, 0, 0, 0
+        table[count] = used, length, used, 0, 0, 0, 0
         count, used = count + 1, stop + bool(newline)
     return count, used, codes.FINE

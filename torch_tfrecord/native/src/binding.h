@@ -33,6 +33,12 @@ static inline bool require(bool condition, const char *what) {
     return condition;
 }
 
+/* An object that is worked on without the GIL is marked as busy, which keeps a second thread out. */
+static inline bool is_idle(bool busy) {
+    if (busy) PyErr_SetString(PyExc_RuntimeError, "Two threads are reading from one iterator. Give each its own.");
+    return !busy;
+}
+
 /* Whether each item of `stride` bytes in `table` starts with a Span that lies inside `data`. */
 static inline bool spans_fit(const Py_buffer *data, const Py_buffer *table, size_t stride) {
     bool fit = (size_t)table->len % stride == 0;
@@ -68,10 +74,30 @@ static inline void free_instance(PyObject *self) {
 typedef struct {
     PyObject_HEAD
     Slots slots;
+    bool busy;
+    Loan *returned; /* by trays that were dropped */
 } SlotsObject;
 
-extern PyType_Spec slots_spec, parser_spec, conveyor_spec;
+static inline Loan *returned_loans(SlotsObject *self) {
+    Loan *loans = self->returned;
+    self->returned = NULL;
+    return loans;
+}
+
+extern PyType_Spec slots_spec, parser_spec, conveyor_spec, rule_spec, vocabulary_spec;
 bool is_slots(PyObject *object);
+PyObject *py_split_csv(PyObject *module, PyObject *args);
 PyObject *py_parse_csv(PyObject *module, PyObject *args);
+int as_syntax(PyObject *tuple, void *address); /* fills a Syntax, for "O&" */
+PyObject *py_link_libjpeg(PyObject *module, PyObject *args);
+PyObject *py_jpeg_sizes(PyObject *module, PyObject *args);
+PyObject *py_decode_jpegs(PyObject *module, PyObject *args);
+PyObject *py_encode_example(PyObject *module, PyObject *args);
+PyObject *py_encode_columns(PyObject *module, PyObject *args);
+PyObject *py_hash_buckets(PyObject *module, PyObject *args);
+PyObject *py_first_foreign(PyObject *module, PyObject *args);
+PyObject *py_best_fit(PyObject *module, PyObject *args);
+PyObject *py_number_segments(PyObject *module, PyObject *args);
+PyObject *py_frame(PyObject *module, PyObject *args);
 
 #endif

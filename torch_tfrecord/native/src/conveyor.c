@@ -5,6 +5,7 @@
 #define BUFFER_BYTES (256 << 10)
 #define LONGEST_READ (128 << 10) /* stays in a core's own cache until it is checksummed and copied on */
 #define SHORTEST_READ (16 << 10)
+#define PAGE 4096
 #define ROWS_AT_ONCE 128
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -64,12 +65,21 @@ static bool ends_as_promised(const File *file, int64_t number, int64_t offset) {
     return !file->doubted || entrance(file, number) != number || offset == offset_of(file, number);
 }
 
+/* Whether the last of these rows whose offset the index gives starts there. */
+static bool start_as_promised(const Lane *lane, const Row *rows, size_t count) {
+    const File *file = lane->file;
+    if (!file->doubted || file->framing == FIXED || !file->entrances || !count) return true;
+    int64_t number = entrance(file, lane->number + (int64_t)count - 1);
+    if (number < lane->number) return true;
+    return lane->offset + rows[number - lane->number].offset == file->offsets[number / file->stride];
+}
+
 static bool enter(Lane *lane, const File *file, const Run *run) {
     int64_t number = entrance(file, run->start);
     if (lane->file == file && number <= lane->number && lane->number <= run->start) return true;
     if (lane->file != file) {
         lane_close(lane);
-        if (!lane->buffer && !(lane->buffer = malloc(BUFFER_BYTES))) return false;
+        if (!lane->buffer && !(lane->buffer = malloc(BUFFER_BYTES + PAGE))) return false;
         if ((lane->descriptor = open_file(file)) < 0) return false;
     }
     lane->file = file;
@@ -91,9 +101,11 @@ static bool read_more(Lane *lane, const Run *run) {
     size = least(least(size, BUFFER_BYTES - held), file->size - file->footer - from);
     if (piece_end > from) size = least(size, piece_end - from);
     if (size <= 0) return false;
-    memmove(lane->buffer, lane->unread.at, (size_t)held);
-    size = read_file(lane, lane->buffer + held, size, from);
-    lane->unread = (Bytes){lane->buffer, lane->buffer + held + most(size, 0)};
+    /* Half a page from the bytes' place in the page cache: Zen 3 copies five times slower to just after that place. */
+    uint8_t *start = lane->buffer + ((uintptr_t)lane->offset + PAGE / 2 - (uintptr_t)lane->buffer) % PAGE;
+    memmove(start, lane->unread.at, (size_t)held);
+    size = read_file(lane, start + held, size, from);
+    lane->unread = (Bytes){start, start + held + most(size, 0)};
     return size > 0;
 }
 
@@ -104,56 +116,58 @@ static Split split_unread(const Lane *lane, Row *rows, size_t room, bool check) 
         case TFRECORDS: return split_tfrecords(lane->unread, rows, room, limit, check);
         case FIXED: return split_fixed(lane->unread, rows, room, limit, (size_t)file->hop);
         case LINES: return split_lines(lane->unread, rows, room, limit, false);
-        default: return split_csv(lane->unread, rows, room, limit, false, file->delimiter, file->keep_bare);
+        default: return split_csv(lane->unread, rows, room, limit, false, &file->csv);
     }
 }
 
-/* Returns how many of the rows went, or -1 when memory runs out. */
-static ptrdiff_t let_out(const Lane *lane, Row *rows, size_t count, Outlet *outlet) {
-    ptrdiff_t done = 0;
+static inline void use_picks(Run *run, Outlet *outlet, size_t count) {
+    run->start += (int64_t)count;
+    outlet->picks = (Picks){outlet->picks.at + count, outlet->picks.count - count};
+}
+
+static bool let_out(const Lane *lane, Run *run, Row *rows, size_t count, Outlet *outlet) {
     for (size_t i = 0; i < count; i++) {
         rows[i].offset += lane->offset;
         rows[i].shard = lane->shard;
         rows[i].number = lane->number + (int64_t)i;
+        rows[i].pass = run->pass;
     }
-    if (outlet->tray)
-        done = slots_exchange(outlet->slots, lane->unread.at, rows, count, outlet->picks, outlet->tray);
-    else
-        for (; (size_t)done < count; done++)
-            if (!slots_store(outlet->slots, (size_t)outlet->picks.at[done], lane->unread.at, &rows[done])) return -1;
-    if (done > 0) outlet->picks = (Picks){outlet->picks.at + done, outlet->picks.count - (size_t)done};
-    return done;
+    if (!slots_put(outlet->slots, lane->unread.at, rows, count, outlet->picks)) return false;
+    use_picks(run, outlet, count);
+    return true;
+}
+
+static inline bool goes_on(const Run *run, const Outlet *outlet) {
+    return run->start < run->stop && outlet->picks.count && outlet->room > 0;
 }
 
 Stop convey(Lane *lane, const File *file, Run *run, Outlet *outlet) {
     Row rows[ROWS_AT_ONCE];
-    if (!enter(lane, file, run)) return DOUBT;
-    while (run->start < run->stop && outlet->picks.count) {
+    while (goes_on(run, outlet)) {
+        if (outlet->picks.at[0] < 0 && file->count >= 0) { /* a record that is known to be there need not be read */
+            use_picks(run, outlet, 1);
+            continue;
+        }
+        if (!enter(lane, file, run)) return DOUBT;
         bool passing = lane->number < run->start;
         int64_t wanted = least(run->stop - run->start, (int64_t)outlet->picks.count);
         int64_t room = passing ? run->start - lane->number : wanted;
         Split split = split_unread(lane, rows, (size_t)least(room, ROWS_AT_ONCE), !passing);
-        Stop stop = split.status == FINE ? POURED : DOUBT;
+        if (!start_as_promised(lane, rows, split.count)) return DOUBT;
+        bool doubt = split.status != FINE;
         if (split.count && !passing) {
             int64_t after = lane->number + (int64_t)split.count;
-            size_t sound = split.count;
             if (after == run->piece_stop && !ends_as_promised(file, after, lane->offset + (int64_t)split.used)) {
-                split.used = (size_t)rows[--sound].offset;
-                stop = DOUBT;
+                split.used = (size_t)rows[--split.count].offset;
+                doubt = true;
             }
-            ptrdiff_t done = let_out(lane, rows, sound, outlet);
-            if (done < 0) return NO_MEMORY;
-            if ((size_t)done < sound) {
-                split.used = (size_t)(rows[done].offset - lane->offset);
-                stop = TRAY_FULL;
-            }
-            split.count = (size_t)done;
-            run->start += done;
+            if (!let_out(lane, run, rows, split.count, outlet)) return NO_MEMORY;
+            outlet->room -= (int64_t)split.used;
         }
         lane->number += (int64_t)split.count;
         lane->offset += (int64_t)split.used;
         lane->unread.at += split.used;
-        if (stop != POURED) return stop;
+        if (doubt) return DOUBT;
         if (split.count)
             lane->record_bytes = (int64_t)(split.used / split.count);
         else if (!read_more(lane, run))

@@ -1,17 +1,17 @@
-/* From plain local files into the shuffle buffer in one loop: read, split, checksum, exchange.
+/* From plain local files into the shuffle buffer in one loop: read, split, checksum, put.
 
    It knows sound records only. Before anything else, be it damage, the end of a file, a huge record or a file
-   that changed, it stops and leaves the lane to storage/cursor.py, which knows what to do and what to say. */
+   that changed, it stops and leaves the lane to containers/cursor.py, which knows what to do and what to say. */
 #ifndef TORCH_TFRECORD_CONVEYOR_H
 #define TORCH_TFRECORD_CONVEYOR_H
 
+#include "csv_syntax.h"
 #include "slots.h"
 
 #define LANES 16 /* see order/mixing.py */
 
-/* native/codes.py holds the same numbers. */
-typedef enum { TFRECORDS, FIXED, LINES, CSV_ROWS } Framing;
-typedef enum { POURED, TRAY_FULL, NEW_SHARD, DOUBT, NO_MEMORY } Stop;
+typedef enum { TFRECORDS, FIXED, LINES, CSV_ROWS } Framing; /* native/codes.py holds the same numbers */
+typedef enum { POURED, DOUBT, NO_MEMORY } Stop;
 
 typedef struct {
     const char *path;
@@ -21,8 +21,7 @@ typedef struct {
     int64_t start, footer; /* bytes before and after the records */
     int64_t limit;         /* of a record's length, or that length itself if it is fixed */
     int64_t hop;
-    uint8_t delimiter;
-    int keep_bare;
+    Syntax csv;
     int64_t count;          /* of records, or -1 */
     const int64_t *offsets; /* of every `stride`-th record */
     int64_t entrances, stride;
@@ -31,7 +30,7 @@ typedef struct {
 
 /* One row of a table of runs: see order/plan.py. */
 typedef struct {
-    int64_t lane, shard, start, stop, piece_stop, ends_lane;
+    int64_t lane, shard, start, stop, piece_stop, ends_lane, pass;
 } Run;
 
 typedef struct {
@@ -43,14 +42,14 @@ typedef struct {
     int64_t record_bytes; /* lately, on average */
 } Lane;
 
-/* Where records go. With no tray they are stored in the slots that are picked. */
+/* Where records go. */
 typedef struct {
     Slots *slots;
     Picks picks;
-    Tray *tray;
+    int64_t room; /* bytes that may yet be moved */
 } Outlet;
 
-/* Moves records until the run or the picks are used up, and advances both. */
+/* Moves records until the run, the picks or the room are used up, and advances them. */
 Stop convey(Lane *lane, const File *file, Run *run, Outlet *outlet);
 void lane_close(Lane *lane);
 

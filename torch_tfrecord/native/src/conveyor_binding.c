@@ -1,6 +1,8 @@
-/* Conveyor for Python. One thread at a time may use an instance. */
+/* Conveyor for Python. */
 #include "binding.h"
 #include "conveyor.h"
+
+#define MOST_BYTES (8 << 20) /* in one call */
 
 typedef struct {
     File file;
@@ -13,6 +15,7 @@ typedef struct {
     Lane lanes[LANES];
     Admitted **shards;
     size_t count;
+    bool busy;
 } Conveyor;
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -51,15 +54,16 @@ static PyObject *admit(PyObject *object, PyObject *args) {
     File file;
     Py_ssize_t shard;
     Py_buffer offsets;
-    if (!PyArg_ParseTuple(args, "nyLKL(iLLLLbp)Ly*Lp", &shard, &file.path, &file.size, &file.inode, &file.modified_ns,
-                          &file.framing, &file.start, &file.footer, &file.limit, &file.hop, &file.delimiter,
-                          &file.keep_bare, &file.count, &offsets, &file.stride, &file.doubted))
+    if (!PyArg_ParseTuple(args, "nyLKL(iLLLLO&)Ly*Lp", &shard, &file.path, &file.size, &file.inode, &file.modified_ns,
+                          &file.framing, &file.start, &file.footer, &file.limit, &file.hop, as_syntax,
+                          &file.csv, &file.count, &offsets, &file.stride, &file.doubted))
         return NULL;
     file.offsets = offsets.buf;
     file.entrances = offsets.len / 8;
     bool sizes_fit = is_size(file.size, 0) && is_size(file.start, 0) && is_size(file.footer, 0) && file.limit >= 0 &&
                      is_size(file.hop, 1) && is_size(file.stride, 1) && file.entrances <= INT64_MAX / 4 / file.stride;
-    bool fine = require((size_t)shard < self->count && !self->shards[shard] && sizes_fit, "no such shard");
+    bool fine = require((size_t)shard < self->count && !self->shards[shard] && sizes_fit, "no such shard") &&
+                is_idle(self->busy);
     if (!fine || !(self->shards[shard] = malloc(sizeof(Admitted)))) {
         RELEASE(&offsets);
         return fine ? PyErr_NoMemory() : NULL;
@@ -71,44 +75,46 @@ static PyObject *admit(PyObject *object, PyObject *args) {
 static Stop convey_runs(Conveyor *self, Run **next, const Run *end, unsigned taken, Outlet *outlet) {
     for (; *next < end; ++*next) {
         Run *run = *next;
-        if (!outlet->picks.count) break;
         if ((uint64_t)run->lane >= LANES || taken >> run->lane & 1 || (uint64_t)run->shard >= self->count) return DOUBT;
         if (run->start < 0 || run->start > run->stop || run->piece_stop < run->stop || run->stop == INT64_MAX)
             return DOUBT;
-        if (!self->shards[run->shard]) return NEW_SHARD;
+        if (!self->shards[run->shard]) return DOUBT;
         Stop stop = convey(&self->lanes[run->lane], &self->shards[run->shard]->file, run, outlet);
         if (stop != POURED || run->start < run->stop) return stop;
     }
     return POURED;
 }
 
-static PyObject *pour(PyObject *self, PyObject *args) {
-    Py_buffer runs, picks, out = {0}, out_table = {0};
-    Py_ssize_t used = 0;
+static PyObject *pour(PyObject *object, PyObject *args) {
+    Conveyor *self = (Conveyor *)object;
+    Py_buffer runs, picks;
     unsigned taken;
-    PyObject *slots, *result = NULL;
-    if (!PyArg_ParseTuple(args, "w*IOy*|w*w*n", &runs, &taken, &slots, &picks, &out, &out_table, &used)) return NULL;
-    size_t count = COUNT(picks, int64_t);
-    bool fits = !out.obj || (used >= 0 && used <= out.len && COUNT(out_table, Row) >= count);
-    if (require(is_slots(slots) && fits, "the picks do not suit the slots or the tray")) {
-        Tray tray = {out.buf, (size_t)used, (size_t)out.len, out_table.buf};
-        Outlet outlet = {&((SlotsObject *)slots)->slots, {picks.buf, count}, out.obj ? &tray : NULL};
+    SlotsObject *buffer;
+    PyObject *result = NULL;
+    if (!PyArg_ParseTuple(args, "w*IOy*", &runs, &taken, &buffer, &picks)) return NULL;
+    if (require(is_slots((PyObject *)buffer), "these are not slots") && is_idle(self->busy || buffer->busy)) {
+        size_t count = COUNT(picks, int64_t);
+        Outlet outlet = {&buffer->slots, {picks.buf, count}, MOST_BYTES};
+        Loan *loans = returned_loans(buffer);
         Run *first = runs.buf, *next = first;
         Stop stop;
+        self->busy = buffer->busy = true;
         Py_BEGIN_ALLOW_THREADS
-        stop = convey_runs((Conveyor *)self, &next, first + COUNT(runs, Run), taken, &outlet);
+        slots_take_back(&buffer->slots, loans);
+        stop = convey_runs(self, &next, first + COUNT(runs, Run), taken, &outlet);
         Py_END_ALLOW_THREADS
-        result = stop == NO_MEMORY ? PyErr_NoMemory()
-                                   : Py_BuildValue("innn", (int)stop, (Py_ssize_t)(next - first),
-                                                   (Py_ssize_t)(count - outlet.picks.count), (Py_ssize_t)tray.used);
+        self->busy = buffer->busy = false;
+        Py_ssize_t finished = next - first, moved = (Py_ssize_t)(count - outlet.picks.count);
+        result = stop == NO_MEMORY ? PyErr_NoMemory() : Py_BuildValue("nn", finished, moved);
     }
-    RELEASE(&runs, &picks, &out, &out_table);
+    RELEASE(&runs, &picks);
     return result;
 }
 
 static PyObject *leave(PyObject *self, PyObject *args) {
     Py_ssize_t number;
     if (!PyArg_ParseTuple(args, "n", &number) || !require((size_t)number < LANES, "no such lane")) return NULL;
+    if (!is_idle(((Conveyor *)self)->busy)) return NULL;
     Lane *lane = &((Conveyor *)self)->lanes[number];
     if (!lane->file) Py_RETURN_NONE;
     lane_close(lane);

@@ -26,6 +26,11 @@ static inline int lowest_bit(uint64_t word) {
 }
 #endif
 
+/* Asks for the first bytes, up to `most`. The CPU follows a longer read by itself. */
+static inline void prefetch_bytes(const uint8_t *start, int64_t size, int64_t most) {
+    for (int64_t at = 0; at < size && at < most; at += 64) PREFETCH(start + at);
+}
+
 static inline uint32_t load32(const uint8_t *at) {
     uint32_t word;
     memcpy(&word, at, 4);
@@ -56,7 +61,7 @@ static inline size_t size_of(Bytes bytes) { return (size_t)(bytes.end - bytes.at
 
 /* One row of a record table: see records.py. */
 typedef struct {
-    int64_t start, length, offset, shard, number, damage;
+    int64_t start, length, offset, shard, number, damage, pass;
 } Row;
 
 typedef struct {
@@ -79,10 +84,12 @@ typedef enum {
     WRONG_KIND,
     UNKNOWN_KEY,
     FIELD_COUNT,
+    JOINED,
 } Status;
 
 /* crc32c.c */
-static inline uint32_t crc_times_x(uint32_t crc) { return crc >> 1 ^ (crc & 1 ? 0x82f63b78u : 0); }
+#define CRC_ONE (1u << 31) /* the polynomial 1, with its bits in the CRC's order */
+uint32_t crc_times_power(uint32_t crc, int exponent); /* of x */
 void crc32c_init(void);
 uint32_t crc32c(const uint8_t *data, size_t size);
 uint32_t crc32c_portable(const uint8_t *data, size_t size);
@@ -95,13 +102,13 @@ typedef struct {
 
 Split split_tfrecords(Bytes data, Row *rows, size_t room, size_t limit, bool check);
 Split split_lines(Bytes data, Row *rows, size_t room, size_t limit, bool final);
-Split split_csv(Bytes data, Row *rows, size_t room, size_t limit, bool final, uint8_t delimiter, bool keep_bare);
 Split split_fixed(Bytes data, Row *rows, size_t room, size_t length, size_t hop);
 ptrdiff_t find_header(Bytes data);
 
 /* copies.c */
+void gather(const uint8_t *data, const Span *spans, size_t count, uint8_t *out);
 void pad_rows(const uint8_t *items, const int64_t *lengths, size_t count, size_t item_bytes, size_t row_bytes,
               uint8_t *out);
-void to_planes(const uint8_t *pixels, size_t count, size_t channels, uint8_t *out);
+void to_planes(const uint8_t *pixels, size_t count, size_t channels, uint8_t *out, size_t plane);
 
 #endif

@@ -1,4 +1,5 @@
 /* CRC-32C by the CPU's instruction where it has one, and by tables elsewhere. */
+#include "avx2.h"
 #include "wide.h"
 
 #if defined(__GNUC__) && defined(__x86_64__)
@@ -25,6 +26,11 @@
 #define HAS_INSTRUCTION() (getauxval(AT_HWCAP) & HWCAP_CRC32)
 #endif
 #endif
+
+uint32_t crc_times_power(uint32_t crc, int exponent) {
+    while (exponent--) crc = crc >> 1 ^ (crc & 1 ? 0x82f63b78u : 0);
+    return crc;
+}
 
 /* by_byte[k][b] is the CRC register after byte b and k zero bytes. */
 static uint32_t by_byte[8][256];
@@ -69,10 +75,12 @@ HARDWARE static uint32_t hardware_steps(uint64_t crc, const uint8_t *data, size_
     return (uint32_t)crc;
 }
 
-static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
+HARDWARE static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
+    if (size == 8) return ~(uint32_t)STEP8(~0u, load64(data)); /* a frame's length */
     Bytes rest = {data, data + size};
     uint8_t folded[WIDE_BYTES];
     uint32_t crc = size >= SHORTEST_FOLD && wide_fold_crc(&rest, folded) ? hardware_steps(0, folded, WIDE_BYTES) : ~0u;
+    crc = avx2_crc(crc, &rest);
     return ~hardware_steps(crc, rest.at, size_of(rest));
 }
 #endif
@@ -85,11 +93,7 @@ uint32_t crc32c(const uint8_t *data, size_t size) {
 }
 
 void crc32c_init(void) {
-    for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t crc = byte;
-        for (int bit = 0; bit < 8; bit++) crc = crc_times_x(crc);
-        by_byte[0][byte] = crc;
-    }
+    for (uint32_t byte = 0; byte < 256; byte++) by_byte[0][byte] = crc_times_power(byte, 8);
     for (int k = 1; k < 8; k++)
         for (int byte = 0; byte < 256; byte++) by_byte[k][byte] = table_step(by_byte[k - 1][byte], 0);
 #ifdef HARDWARE

@@ -2,12 +2,6 @@
 
 #include <math.h>
 
-static inline Bytes trimmed(Bytes text, uint8_t delimiter) {
-    text.at = skip_blanks(text.at, text.end, delimiter);
-    while (text.end > text.at && is_blank(text.end[-1], delimiter)) text.end--;
-    return text;
-}
-
 static bool is_listed(Bytes text, Bytes list) {
     for (const uint8_t *end; (end = memchr(list.at, 0, size_of(list))); list.at = end + 1)
         if ((size_t)(end - list.at) == size_of(text) && memcmp(list.at, text.at, size_of(text)) == 0) return true;
@@ -59,22 +53,30 @@ static inline CellState parse_number(Bytes text, CellType type, uint8_t decimal,
         return CELL_FINE;
     }
     memcpy(out, &real, 8);
-    if (type == AS_PROBE && is_digits(text)) return parse_int64(text, &whole) ? CELL_WHOLE : CELL_HUGE;
-    return CELL_FINE;
+    if (type != AS_PROBE || !is_digits(text)) return CELL_FINE;
+    if (!parse_int64(text, &whole)) return CELL_HUGE;
+    return *text.at == '0' && size_of(text) > 1 ? CELL_PADDED : CELL_WHOLE;
 }
 
-static inline CellState parse_cell(const Dialect *dialect, Bytes text, bool quoted, CellType type, bool plain,
-                                   Bytes data, uint8_t *out) {
-    if (quoted && type != AS_TEXT) text = trimmed(text, 0);
+static inline CellState parse_cell(const Parse *parse, const Cell *cell, CellType type, uint8_t *out) {
+    const Dialect *dialect = parse->dialect;
+    Bytes text = cell->quoted && type != AS_TEXT ? trimmed(cell->text, NO_MARK) : cell->text;
     if (text.at == text.end || (size_of(dialect->always) && is_listed(text, dialect->always))) return CELL_MISSING;
     if (type == AS_TEXT) {
-        Span span = {text.at - data.at, (int64_t)size_of(text)};
+        Span span = {text.at - parse->data.at, (int64_t)size_of(text)};
         memcpy(out, &span, sizeof span);
-        return quoted && memchr(text.at, '"', size_of(text)) ? CELL_ESCAPED : CELL_FINE;
+        return !cell->escaped ? CELL_FINE : cell->quoted ? CELL_ESCAPED : CELL_ESCAPED_BARE;
     }
-    if (!plain && equals_listed(text, dialect->always, dialect->decimal)) return CELL_MISSING;
+    if (parse->lists_numbers && equals_listed(text, dialect->always, dialect->decimal)) return CELL_MISSING;
     CellState state = parse_number(text, type, dialect->decimal, out);
     return state == CELL_BAD && is_listed(text, dialect->usual) ? CELL_MISSING : state;
+}
+
+void store_cell(const Parse *parse, const Cell *cell, size_t field, size_t row) {
+    CellType type = (CellType)parse->dialect->types.at[field];
+    if (type == AS_NOTHING) return;
+    uint8_t *out = parse->columns[field] + row * cell_bytes(type);
+    parse->states[field * parse->count + row] = (uint8_t)parse_cell(parse, cell, type, out);
 }
 
 /* Reads a cell of up to seven digits and marks, after perhaps a minus, without a branch on any digit.
@@ -85,7 +87,8 @@ static inline size_t short_number(Bytes rest, CellType type, uint8_t delimiter, 
     uint64_t word = load64(rest.at + negative), last = 1ull << 63;
     uint64_t delimiters = matches(word, delimiter);
     if (!delimiters && left > 7) return 0;
-    size_t size = (size_t)lowest_bit(delimiters | last) / 8, whole = (size_t)lowest_bit(matches(word, decimal) | last) / 8;
+    size_t size = (size_t)lowest_bit(delimiters | last) / 8;
+    size_t whole = (size_t)lowest_bit(matches(word, decimal) | last) / 8;
     size = size < left ? size : left;
     whole = whole < size ? whole : size;
     size_t count = size - (whole < size);
@@ -110,59 +113,69 @@ static inline size_t short_number(Bytes rest, CellType type, uint8_t delimiter, 
     return negative + size;
 }
 
-/* Whether `short_number` may be used: no number spells "missing", and no mark could pass for something else. */
-static bool is_plain(const Dialect *dialect) {
+static bool lists_numbers(const Dialect *dialect) {
     Bytes list = dialect->always;
     double value;
     for (const uint8_t *end; (end = memchr(list.at, 0, size_of(list))); list.at = end + 1)
-        if (parse_float((Bytes){list.at, end}, dialect->decimal, false, &value) && isfinite(value)) return false;
-    return dialect->delimiter != dialect->decimal && dialect->delimiter != '-' &&
-           (dialect->decimal == '.' || dialect->decimal == ',');
+        if (parse_float((Bytes){list.at, end}, dialect->decimal, false, &value) && isfinite(value)) return true;
+    return false;
 }
 
-/* `columns` has a zeroed buffer for each field, and `states` has `count` zeroed bytes for each field. Empty
-   fields past the last one are allowed: some programs end every row with a delimiter. */
-RowOutcome parse_rows(const Dialect *dialect, Bytes data, const Row *rows, size_t count, uint8_t **columns,
-                      uint8_t *states) {
-    const uint8_t delimiter = dialect->delimiter, decimal = dialect->decimal, *types = dialect->types.at;
-    const size_t width = size_of(dialect->types);
-    const bool plain = is_plain(dialect);
-    for (size_t row = 0; row < count; row++) {
-        Bytes rest = record_of(data.at, &rows[row]);
-        size_t field = 0;
-        bool too_many = false;
-        for (;; rest.at++) {
-            CellType type = field < width ? (CellType)types[field] : AS_NOTHING;
-            uint8_t *out = type == AS_NOTHING ? NULL : columns[field] + row * cell_bytes(type);
-            if (plain && type >= AS_INT64 && type <= AS_FLOAT64 && rest.at < rest.end && data.end - rest.at >= 9) {
-                size_t size = short_number(rest, type, delimiter, decimal, out);
-                if (size) {
-                    field++;
-                    if ((rest.at += size) == rest.end) break;
-                    continue;
-                }
+static inline bool may_be_in_a_number(int mark, uint8_t decimal) {
+    return mark == decimal || mark == '-' || (mark >= '0' && mark <= '9');
+}
+
+/* Whether the short cuts for numbers may be used: none spells "missing", and no mark could pass for part of one. */
+static bool is_plain(const Parse *parse) {
+    const Syntax *syntax = &parse->dialect->syntax;
+    uint8_t decimal = parse->dialect->decimal;
+    return !parse->lists_numbers && (decimal == '.' || decimal == ',') && syntax->delimiter != NO_MARK &&
+           !may_be_in_a_number(syntax->delimiter, decimal) && !may_be_in_a_number(syntax->quote, decimal) &&
+           !may_be_in_a_number(syntax->escape, decimal);
+}
+
+/* Empty fields past the last one are allowed: some programs end every row with a delimiter. */
+static inline RowOutcome parse_row(const Parse *parse, size_t row, bool plain) {
+    const Syntax syntax = parse->dialect->syntax;
+    const uint8_t decimal = parse->dialect->decimal, *types = parse->dialect->types.at, *data_end = parse->data.end;
+    const size_t width = size_of(parse->dialect->types);
+    Bytes rest = record_of(parse->data.at, &parse->rows[row]);
+    size_t field = 0;
+    bool too_many = false;
+    for (bool last = false; !last; field++) {
+        CellType type = field < width ? (CellType)types[field] : AS_NOTHING;
+        if (plain && type >= AS_INT64 && type <= AS_FLOAT64 && rest.at < rest.end && data_end - rest.at >= 9) {
+            uint8_t *out = parse->columns[field] + row * cell_bytes(type);
+            size_t size = short_number(rest, type, (uint8_t)syntax.delimiter, decimal, out);
+            if (size) {
+                last = size == size_of(rest);
+                rest.at += size + !last;
+                continue;
             }
-            Bytes text = {skip_blanks(rest.at, rest.end, delimiter), NULL};
-            bool quoted = text.at < rest.end && *text.at == '"';
-            if (quoted) {
-                text.end = closing_quote(++text.at, rest.end);
-                if (!text.end) return (RowOutcome){BAD_QUOTE, row, 0};
-                rest.at = skip_blanks(text.end + 1, rest.end, delimiter);
-                if (rest.at < rest.end && *rest.at != delimiter) return (RowOutcome){BAD_QUOTE, row, 0};
-            } else {
-                while (rest.at < rest.end && *rest.at != delimiter) rest.at++;
-                text.end = rest.at;
-                text = trimmed(text, delimiter);
-            }
-            if (field >= width) {
-                too_many |= text.at < text.end;
-            } else if (type != AS_NOTHING) {
-                states[field * count + row] = (uint8_t)parse_cell(dialect, text, quoted, type, plain, data, out);
-            }
-            field++;
-            if (rest.at == rest.end) break;
         }
-        if (field < width || too_many) return (RowOutcome){FIELD_COUNT, row, field};
+        Cell cell = next_cell(&syntax, &rest);
+        last = cell.last;
+        if (cell.open || (last && rest.at < rest.end)) return (RowOutcome){BAD_QUOTE, row, 0};
+        if (field < width)
+            store_cell(parse, &cell, field, row);
+        else
+            too_many |= size_of(cell.text) > 0;
+    }
+    if (too_many || (field < width && !syntax.short_rows)) return (RowOutcome){FIELD_COUNT, row, field};
+    for (; field < width; field++) store_cell(parse, &(Cell){.text = rest}, field, row);
+    return (RowOutcome){FINE, 0, 0};
+}
+
+RowOutcome parse_rows(Parse *parse) {
+    parse->lists_numbers = lists_numbers(parse->dialect);
+    const bool plain = is_plain(parse);
+    for (size_t row = 0; row < parse->count;) {
+        if (plain) row += avx2_parse_rows(parse, row);
+        for (size_t stop = row + AVX2_ROWS; row < stop && row < parse->count; row++) {
+            prefetch_row(parse, row + AVX2_ROWS);
+            RowOutcome outcome = parse_row(parse, row, plain);
+            if (outcome.status != FINE) return outcome;
+        }
     }
     return (RowOutcome){FINE, 0, 0};
 }

@@ -1,6 +1,28 @@
-/* parse_csv for Python. */
+/* split_csv and parse_csv for Python. */
 #include "binding.h"
 #include "csv.h"
+
+static inline bool is_mark(int mark) { return mark >= NO_MARK && mark <= UINT8_MAX && mark != '\n' && mark != '\r'; }
+
+int as_syntax(PyObject *tuple, void *address) {
+    Syntax *out = address;
+    return PyArg_Parse(tuple, "(iiippi)", &out->delimiter, &out->quote, &out->escape, &out->short_rows, &out->keep_bare,
+                       &out->width) &&
+           require(is_mark(out->delimiter) && is_mark(out->quote) && is_mark(out->escape), "no such mark");
+}
+
+PyObject *py_split_csv(PyObject *module, PyObject *args) {
+    Py_buffer data, table;
+    Py_ssize_t limit;
+    int final;
+    Syntax syntax;
+    Split split;
+    if (!PyArg_ParseTuple(args, "y*w*npO&", &data, &table, &limit, &final, as_syntax, &syntax)) return NULL;
+    WITHOUT_GIL(data.len,
+                split = split_csv(bytes_in(&data), table.buf, COUNT(table, Row), (size_t)limit, final, &syntax));
+    RELEASE(&data, &table);
+    return Py_BuildValue("nni", (Py_ssize_t)split.count, (Py_ssize_t)split.used, (int)split.status);
+}
 
 /* A zeroed buffer for each field, then one for the states. */
 static PyObject *allocate(Bytes types, size_t count, uint8_t **buffers) {
@@ -21,19 +43,20 @@ static PyObject *allocate(Bytes types, size_t count, uint8_t **buffers) {
 
 PyObject *py_parse_csv(PyObject *module, PyObject *args) {
     Py_buffer data, table, types, always, usual;
-    unsigned char delimiter, decimal;
+    Syntax syntax;
+    unsigned char decimal;
     PyObject *result = NULL;
-    if (!PyArg_ParseTuple(args, "y*y*y*bby*y*", &data, &table, &types, &delimiter, &decimal, &always, &usual))
+    if (!PyArg_ParseTuple(args, "y*y*y*O&by*y*", &data, &table, &types, as_syntax, &syntax, &decimal, &always, &usual))
         return NULL;
-    Dialect dialect = {delimiter, decimal, bytes_in(&types), bytes_in(&always), bytes_in(&usual)};
+    Dialect dialect = {syntax, decimal, bytes_in(&types), bytes_in(&always), bytes_in(&usual)};
     size_t count = COUNT(table, Row);
     uint8_t **buffers = calloc((size_t)types.len + 1, sizeof(uint8_t *));
     if (!buffers) {
         PyErr_NoMemory();
     } else if (spans_fit(&data, &table, sizeof(Row)) && (result = allocate(dialect.types, count, buffers))) {
+        Parse parse = {&dialect, bytes_in(&data), table.buf, count, buffers, buffers[types.len]};
         RowOutcome outcome;
-        WITHOUT_GIL(data.len,
-                    outcome = parse_rows(&dialect, bytes_in(&data), table.buf, count, buffers, buffers[types.len]));
+        WITHOUT_GIL(data.len, outcome = parse_rows(&parse));
         if (outcome.status != FINE) {
             Py_CLEAR(result);
             refuse(outcome.status, outcome.row, outcome.fields);

@@ -2,14 +2,14 @@
    entry of a key win, and unknown fields are skipped. Features that nobody asked for are not looked into. */
 #include "example.h"
 
+#include "avx2.h"
 #include "wire.h"
 
 /* What a Feature holds. It may come in several parts, which protobuf merges. */
 typedef struct {
     Kind kind;
-    size_t count, runs;
+    size_t count;
     const uint8_t *first; /* the first list after the last change of kind */
-    Field last;           /* the last run of values */
 } Tally;
 
 static inline bool is_list(Field field) { return (field.tag & 7) == DELIMITED && field.tag >> 3 <= INT64; }
@@ -17,6 +17,12 @@ static inline bool is_list(Field field) { return (field.tag & 7) == DELIMITED &&
 static inline bool holds_values(Field field, Kind kind) {
     return field.tag == TAG(1, DELIMITED) || (kind == FLOAT && field.tag == TAG(1, FIXED32)) ||
            (kind == INT64 && field.tag == TAG(1, VARINT));
+}
+
+/* -1 if the run is malformed. */
+static inline ptrdiff_t values_in(Bytes run, Kind kind) {
+    if (kind == FLOAT) return size_of(run) % 4 ? -1 : (ptrdiff_t)(size_of(run) / 4);
+    return kind == INT64 ? count_varints(run) : 1;
 }
 
 static inline bool tally_feature(Bytes feature, Tally *tally, int depth) {
@@ -28,13 +34,9 @@ static inline bool tally_feature(Bytes feature, Tally *tally, int depth) {
         while (list.body.at < list.body.end) {
             if (!read_field(&list.body, &run, depth + 1)) return false;
             if (!holds_values(run, kind)) continue;
-            ptrdiff_t count = 1;
-            if (kind == FLOAT) count = size_of(run.body) % 4 ? -1 : (ptrdiff_t)(size_of(run.body) / 4);
-            if (kind == INT64) count = count_varints(run.body);
+            ptrdiff_t count = values_in(run.body, kind);
             if (count < 0) return false;
             tally->count += (size_t)count;
-            tally->runs++;
-            tally->last = run;
         }
     }
     return true;
@@ -79,18 +81,33 @@ static inline bool tally_entry(Bytes entry, Tally *tally) {
     return true;
 }
 
-static inline Cell cell_of(Form form, Bytes bytes, size_t count) {
-    return (Cell){.at = bytes.at, .form = form, .size = size_of(bytes), .count = count};
-}
-
 static inline Bytes bytes_of(const Cell *cell) { return (Bytes){cell->at, cell->at + cell->size}; }
 
-static inline Status count_context(Cell *cell, Kind kind) {
+/* One record's part of what is found. */
+static inline Found row_of(Found found, size_t row, size_t width) {
+    return (Found){found.forms + row * width, found.cells + row * width, found.numbers + row, found.stride};
+}
+
+static inline void note(Found own, size_t column, Form form, Bytes bytes) {
+    own.forms[column] = (uint8_t)form;
+    own.cells[column] = (Cell){bytes.at, (uint32_t)size_of(bytes), 0};
+}
+
+static inline Status count_run(uint8_t *form, Cell *cell, Kind kind, const uint8_t *readable) {
+    ptrdiff_t count = kind == INT64 ? avx2_count_varints(bytes_of(cell), readable) : -1;
+    if (count >= 0)
+        *form = SHORT_RUN;
+    else
+        count = values_in(bytes_of(cell), kind);
+    cell->count = (uint32_t)count;
+    return count < 0 ? MALFORMED : FINE;
+}
+
+static Status count_entry(Cell *cell, Kind kind) {
     Tally tally = {0};
     if (!tally_entry(bytes_of(cell), &tally)) return MALFORMED;
-    if (tally.kind != UNSET && tally.kind != kind) return WRONG_KIND;
-    *cell = tally.runs == 1 ? cell_of(RUN, tally.last.body, tally.count) : cell_of(ENTRY, bytes_of(cell), tally.count);
-    return FINE;
+    cell->count = (uint32_t)tally.count;
+    return tally.kind == UNSET || tally.kind == kind ? FINE : WRONG_KIND;
 }
 
 /* Counts a feature list's steps. With `data`, copies them instead. */
@@ -116,57 +133,118 @@ static Status walk_steps(Cell *cell, Kind kind, Output *output, const Bytes *dat
     return status;
 }
 
-/* Wide tables consist of entries under 128 bytes that have a key and then one list of one number. This takes
-   the short entries at the start of `map`, without a branch on a key's size or a number's kind or size, since
-   keys come in any order. */
-NEVER_INLINE const uint8_t *short_entries(const Schema *shared, Bytes map, const uint8_t *readable, Cell *cells,
+/* A run of this kind and size is one number if its first eight bytes, under the mask, have these bits set. */
+typedef struct {
+    uint64_t mask, bits;
+} Pattern;
+
+#define NEVER {0, 1}
+#define VARINT_OF(size) {TOP_BITS >> 8 * (8 - size), TOP_BITS >> 8 * (8 - size) >> 8}
+static const Pattern one_number[][9] = {
+    [UNSET] = {NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER},
+    [BYTES] = {NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER},
+    [FLOAT] = {NEVER, NEVER, NEVER, NEVER, {0, 0}, NEVER, NEVER, NEVER, NEVER},
+    [INT64] = {NEVER, VARINT_OF(1), VARINT_OF(2), VARINT_OF(3), VARINT_OF(4), VARINT_OF(5), VARINT_OF(6), VARINT_OF(7),
+               VARINT_OF(8)},
+};
+
+#ifdef __GNUC__
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#else
+#define UNLIKELY(condition) (condition)
+#endif
+
+#define SHORT_REACH (4 + 127 + 6 + 8) /* that short_entries may load from the start of an entry */
+
+/* Out of line, so that the loop below keeps its variables in registers. */
+NEVER_INLINE const Wanted *search(const Schema *schema, Bytes name) {
+    return look_up(schema, name, padded_ends(name), false);
+}
+
+/* Wide tables consist of entries under 128 bytes that have a key and then one list of one run. This takes such
+   entries from the start of `map`, without a branch on a key's size or a number's kind or size, since keys come in
+   any order. */
+NEVER_INLINE const uint8_t *short_entries(const Schema *schema, Bytes map, const uint8_t *readable, const Found *own,
                                           bool *unknown_key) {
-    const Schema schema = *shared; /* a copy that writing a cell cannot change, so it stays in registers */
-    for (const uint8_t *next; readable - map.at >= 130 + 8; map.at = next) {
+    if (readable - map.at < SHORT_REACH) return map.at;
+    const uint8_t *stop = readable - map.end < SHORT_REACH ? readable - SHORT_REACH : map.end;
+    for (const uint8_t *next; map.at < stop; map.at = next) {
         size_t size = map.at[1], key = map.at[3], run = size - key - 8;
-        if ((load32(map.at) & 0x80ff80ffu) != 0x000a000au || size + 2 > size_of(map) || run > size) break;
-        const uint8_t *value = map.at + 4 + key;
-        uint64_t header = load64(value) - run * 0x010001000100u; /* three tags, and three lengths that agree */
-        if ((header & 0xffffff00ffffu) != 0x000a02000412u) break;
         next = map.at + 2 + size;
-        Bytes name = {map.at + 4, value};
-        const Wanted *wanted = look_up(&schema, name, padded_ends(name), false);
-        if (!wanted) {
-            *unknown_key = true;
+        if (UNLIKELY((load32(map.at) & 0x80ff80ffu) != 0x000a000au) || UNLIKELY(next > map.end) || UNLIKELY(run > size))
+            break;
+        Bytes name = {map.at + 4, map.at + 4 + key};
+        uint64_t header = (load64(name.end) - run * 0x010001000100u) << 16 | key;
+        Ends ends = padded_ends(name);
+        const Wanted *wanted = schema->buckets[hash_of(ends) >> schema->shift];
+        if (UNLIKELY(key > 16 || !wanted) ||
+            UNLIKELY((wanted->ends.head ^ ends.head) | (wanted->ends.tail ^ ends.tail) | (wanted->header ^ header))) {
+            if ((header & 0xffffff00ffff0000u) != SHORT_HEADER) break;
+            if (key > 16 || wanted) wanted = search(schema, name);
+            if (!wanted) {
+                *unknown_key = true;
+                continue;
+            }
+            if (header != wanted->header) break;
+        }
+        uint64_t word = load64(name.end + 6);
+        const Pattern *patterns = one_number[wanted->kind];
+        if (UNLIKELY(run > 8) || UNLIKELY((word & patterns[run].mask) != patterns[run].bits)) {
+            note(*own, wanted->column, RUN, (Bytes){name.end + 6, next});
             continue;
         }
-        uint64_t word = load64(value + 6), stops = stops_in(word), is_float = 0 - (uint64_t)(wanted->kind == FLOAT);
-        uint64_t one_number = (4 & is_float) | ((uint64_t)(lowest_bit(stops | 1ull << 63) / 8 + 1) & ~is_float);
-        uint64_t number = (word & is_float) | (squeezed(word & (stops ^ (stops - 1))) & ~is_float);
-        if (value[2] == TAG(wanted->kind, DELIMITED) && wanted->kind >= FLOAT && run == one_number && run < 8)
-            cells[wanted->column] = (Cell){.number = number, .form = NUMBER, .count = 1};
-        else
-            cells[wanted->column] = cell_of(ENTRY, (Bytes){map.at + 2, next}, 0);
+        own->numbers[wanted->column * own->stride] = word;
+        own->forms[wanted->column] = NUMBER;
     }
     return map.at;
 }
 
-static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, const uint8_t *readable, Cell *cells,
+/* Whether `bytes` are one field with this tag. If so, they become its body. */
+static inline bool unwrap(Bytes *bytes, uint32_t tag) {
+    Field field;
+    if (bytes->at == bytes->end || *bytes->at != tag || !read_field(bytes, &field, 0) || bytes->at != bytes->end)
+        return false;
+    *bytes = field.body;
+    return true;
+}
+
+/* Nearly every feature is one list of the right kind, which is empty or has one run. */
+static inline void note_entry(Found own, const Wanted *wanted, Bytes entry, Bytes feature, size_t parts) {
+    bool one_list = parts == 1 && wanted->kind && !wanted->in_lists && unwrap(&feature, TAG(wanted->kind, DELIMITED));
+    if (one_list && feature.at == feature.end)
+        note(own, wanted->column, ABSENT, feature);
+    else if (one_list && unwrap(&feature, TAG(1, DELIMITED)))
+        note(own, wanted->column, RUN, feature);
+    else
+        note(own, wanted->column, ENTRY, entry);
+}
+
+static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, const uint8_t *readable, Found own,
                                 bool *unknown_key) {
     for (Field entry, field;;) {
-        if (!in_lists) map.at = short_entries(schema, map, readable, cells, unknown_key);
+        if (!in_lists) map.at = short_entries(schema, map, readable, &own, unknown_key);
         if (map.at == map.end) return true;
         if (!read_field(&map, &entry, 1)) return false;
         if (entry.tag != TAG(1, DELIMITED)) continue;
-        Bytes rest = entry.body, key = {rest.at, rest.at};
+        Bytes rest = entry.body, key = {rest.at, rest.at}, feature = key;
+        size_t parts = 0;
         while (rest.at < rest.end) {
             if (!read_field(&rest, &field, 2)) return false;
             if (field.tag == TAG(1, DELIMITED)) key = field.body;
+            if (field.tag == TAG(2, DELIMITED)) {
+                feature = field.body;
+                parts++;
+            }
         }
         const Wanted *wanted = look_up(schema, key, ends_of(key, readable), in_lists);
         if (wanted)
-            cells[wanted->column] = cell_of(ENTRY, entry.body, 0);
+            note_entry(own, wanted, entry.body, feature, parts);
         else
             *unknown_key = true;
     }
 }
 
-static Status find_cells(const Schema *schema, Bytes record, const uint8_t *readable, Cell *cells) {
+static Status find_cells(const Schema *schema, Bytes record, const uint8_t *readable, Found own) {
     bool is_example = record.at == record.end, unknown_key = false;
     if (size_of(record) > INT32_MAX) return MALFORMED;
     for (Field field; record.at < record.end;) {
@@ -175,73 +253,134 @@ static Status find_cells(const Schema *schema, Bytes record, const uint8_t *read
         if (!in_lists && field.tag != TAG(1, DELIMITED)) continue;
         is_example = true;
         if (in_lists && !schema->reads_lists) continue;
-        if (!find_entries(schema, field.body, in_lists, readable, cells, &unknown_key)) return MALFORMED;
+        if (!find_entries(schema, field.body, in_lists, readable, own, &unknown_key)) return MALFORMED;
     }
     return !is_example ? FOREIGN : unknown_key && schema->strict ? UNKNOWN_KEY : FINE;
 }
 
-Outcome count_examples(const Schema *schema, Bytes data, const Row *rows, size_t count, Cell *cells, Output *outputs) {
+static inline Status count_cell(uint8_t *form, Cell *cell, const Wanted *wanted, const uint8_t *readable,
+                                Output *output) {
+    Status status = FINE;
+    if (*form == RUN)
+        status = count_run(form, cell, wanted->kind, readable);
+    else if (*form == ABSENT)
+        *cell = (Cell){0};
+    else if (wanted->in_lists)
+        status = walk_steps(cell, wanted->kind, output, NULL);
+    else
+        status = count_entry(cell, wanted->kind);
+    if (!wanted->in_lists) output->total += cell->count;
+    if (!output->others++) output->each = cell->count;
+    output->uneven |= cell->count != output->each;
+    return status;
+}
+
+/* Records lie all over the shuffle buffer. The bulk of a long one is most often a value that is not looked into. */
+static inline void prefetch_record(Bytes record) {
+    int64_t size = (int64_t)size_of(record);
+    prefetch_bytes(record.at, size, size <= 2048 ? size : 128);
+    if (size) PREFETCH(record.end - 1);
+}
+
+Outcome count_examples(const Schema *schema, Bytes data, const Row *rows, size_t count, Found found, Output *outputs) {
     const size_t width = schema->count;
     for (size_t row = 0; row < count; row++) {
-        Cell *own = cells + row * width;
-        memset(own, 0, width * sizeof(Cell));
-        if (row + 4 < count) PREFETCH(data.at + rows[row + 4].start);
+        if (row + 4 < count) prefetch_record(record_of(data.at, &rows[row + 4]));
+        Found own = row_of(found, row, width);
         Status status = find_cells(schema, record_of(data.at, &rows[row]), data.end, own);
         if (status != FINE) return (Outcome){status, row, 0};
-        for (size_t column = 0; column < width; column++) {
-            if (own[column].form == NUMBER) continue;
-            const Wanted *wanted = &schema->wanted[column];
-            Output *output = &outputs[column];
-            if (own[column].form == ENTRY)
-                status = wanted->in_lists ? walk_steps(&own[column], wanted->kind, output, NULL)
-                                          : count_context(&own[column], wanted->kind);
+        size_t column = 0;
+        while (column + 8 <= width && load64(own.forms + column) == NUMBER * EACH_BYTE) column += 8;
+        for (; column < width; column++) {
+            if (own.forms[column] == NUMBER) continue;
+            status = count_cell(own.forms + column, own.cells + column, schema->wanted + column, data.end,
+                                outputs + column);
             if (status != FINE) return (Outcome){status, row, column};
-            output->total += wanted->in_lists ? 0 : own[column].count;
-            output->uneven |= own[column].count != cells[column].count;
-            output->others++;
         }
     }
-    for (size_t column = 0; column < width; column++) {
-        size_t numbers = count - outputs[column].others;
-        outputs[column].total += numbers;
-        outputs[column].uneven |= numbers && cells[column].count != 1;
+    for (Output *output = outputs; output < outputs + width; output++) {
+        size_t numbers = count - output->others;
+        if (numbers && !output->others) output->each = 1;
+        output->total += numbers;
+        output->uneven |= numbers && output->each != 1;
     }
     return (Outcome){FINE, 0, 0};
 }
 
-static void copy_cell(Cell cell, const Wanted *wanted, Bytes data, Output *output) {
-    if (cell.form == RUN) {
-        output->values = copy_run(bytes_of(&cell), wanted->kind, data, output->values);
-    } else if (cell.form == NUMBER) {
-        memcpy(output->values, &cell.number, wanted->kind == FLOAT ? 4 : 8);
-        output->values += value_bytes(wanted->kind);
+/* The compiler makes vector loops of these two. */
+static inline void copy_numbers(const uint64_t *restrict numbers, size_t count, Kind kind, uint8_t *restrict out) {
+    if (kind == FLOAT) {
+        for (size_t i = 0; i < count; i++) memcpy(out + 4 * i, &(uint32_t){(uint32_t)numbers[i]}, 4);
+    } else {
+        for (size_t i = 0; i < count; i++) {
+            uint64_t value = squeezed(numbers[i] & (stops_in(numbers[i]) - 1));
+            memcpy(out + 8 * i, &value, 8);
+        }
+    }
+}
+
+static inline void copy_cell(Form form, Cell cell, const Wanted *wanted, Bytes data, Output *output) {
+    Bytes bytes = bytes_of(&cell);
+    if (form == SHORT_RUN && (size_t)(output->end - output->values) >= 8 * (size_t)cell.count + AVX2_SPILL) {
+        uint8_t *rest = cell.size >= WIDE_BYTES ? wide_decode_varints(&bytes, output->values) : output->values;
+        avx2_decode_varints(bytes, rest);
+        output->values += 8 * (size_t)cell.count;
+    } else if (form != ENTRY) {
+        output->values = copy_run(bytes, wanted->kind, data, output->values);
     } else if (wanted->in_lists) {
         walk_steps(&cell, wanted->kind, output, &data);
     } else {
         Tally tally = {0};
-        Bytes entry = bytes_of(&cell), value;
-        tally_entry(entry, &tally);
-        while (next_value(&entry, &value)) copy_feature(value, &tally, data, output);
+        tally_entry(bytes, &tally);
+        for (Bytes value; next_value(&bytes, &value);) copy_feature(value, &tally, data, output);
     }
 }
 
-/* A few rows at a time, so that both the cells and the outputs are used a whole cache line at once. */
-void copy_examples(const Schema *schema, Bytes data, size_t count, const Cell *cells, Output *outputs) {
-    const size_t width = schema->count;
-    for (size_t first = 0; first < count; first += 16)
-        for (size_t column = 0, last = first + 16 < count ? first + 16 : count; column < width; column++) {
-            const Wanted *wanted = &schema->wanted[column];
-            Output *output = &outputs[column];
-            uint8_t *values = output->values;
-            if (!output->others && wanted->kind == FLOAT)
-                for (size_t row = first; row < last; row++) memcpy(values + 4 * row, &cells[row * width + column], 4);
-            else if (!output->others)
-                for (size_t row = first; row < last; row++) memcpy(values + 8 * row, &cells[row * width + column], 8);
-            else
-                for (size_t row = first; row < last; row++) {
-                    const Cell *cell = &cells[row * width + column];
-                    if (output->counts) output->counts[row] = cell->count;
-                    if (cell->count) copy_cell(*cell, wanted, data, output);
-                }
+#define TILE_ROWS 32
+
+static void copy_tile(const Schema *schema, Bytes data, Found found, size_t first, size_t rows, size_t column,
+                      Output *output) {
+    const Wanted *wanted = &schema->wanted[column];
+    for (size_t row = first; row < first + TILE_ROWS && row < rows; row++) {
+        if (row + TILE_ROWS < rows && wanted->kind != BYTES) { /* thousands of records do not fit a core's cache */
+            Found later = row_of(found, row + TILE_ROWS, schema->count);
+            const uint8_t *run = later.forms[column] == NUMBER ? data.at : later.cells[column].at;
+            PREFETCH(run);
+            PREFETCH((const void *)((uintptr_t)run + 64));
         }
+        Found own = row_of(found, row, schema->count);
+        size_t count = own.forms[column] == NUMBER ? 1 : own.cells[column].count;
+        if (output->counts) output->counts[row] = (int64_t)count;
+        if (own.forms[column] == NUMBER) {
+            copy_numbers(own.numbers + column * own.stride, 1, wanted->kind, output->values);
+            output->values += value_bytes(wanted->kind);
+        } else if (count) {
+            copy_cell(own.forms[column], own.cells[column], wanted, data, output);
+        }
+    }
+}
+
+void copy_examples(const Schema *schema, Bytes data, size_t count, Found found, Output *outputs) {
+    const size_t width = schema->count;
+    for (size_t column = 0; column < width; column++)
+        if (!outputs[column].others)
+            copy_numbers(found.numbers + column * found.stride, count, schema->wanted[column].kind,
+                         outputs[column].values);
+    /* A few rows at a time, so that the records stay in the cache from their first column to their last. */
+    for (size_t first = 0; first < count; first += TILE_ROWS)
+        for (size_t column = 0; column < width; column++)
+            if (outputs[column].others) copy_tile(schema, data, found, first, count, column, &outputs[column]);
+}
+
+bool found_make(Found *found, size_t count, size_t width) {
+    size_t stride = (count | 15) + 9; /* an odd number of cache lines, so that the columns fall in different sets */
+    *found = (Found){calloc(count * width + 1, 1), malloc((count * width + 1) * sizeof(Cell)),
+                     malloc((stride * width + 1) * 8), stride};
+    return found->forms && found->cells && found->numbers;
+}
+
+void found_free(Found *found) {
+    free(found->forms);
+    free(found->cells);
+    free(found->numbers);
 }

@@ -46,13 +46,14 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
 }
 
 /* Makes the (values, counts, widths) of each feature, and points `outputs` at them. */
-static PyObject *allocate(const Schema *schema, size_t count, const Cell *cells, Output *outputs) {
+static PyObject *allocate(const Schema *schema, size_t count, Output *outputs) {
     PyObject *list = PyList_New((Py_ssize_t)schema->count);
     for (size_t i = 0; list && i < schema->count; i++) {
         Output *output = &outputs[i];
-        PyObject *values = new_buffer(output->total * value_bytes(schema->wanted[i].kind), &output->values);
-        PyObject *counts = output->uneven ? new_buffer(count * 8, &output->counts)
-                                          : PyLong_FromUnsignedLong(count ? cells[i].count : 0);
+        size_t size = output->total * value_bytes(schema->wanted[i].kind);
+        PyObject *values = new_buffer(size, &output->values);
+        if (values) output->end = output->values + size;
+        PyObject *counts = output->uneven ? new_buffer(count * 8, &output->counts) : PyLong_FromSize_t(output->each);
         PyObject *widths =
             schema->wanted[i].in_lists ? new_buffer(output->steps * 8, &output->widths) : Py_NewRef(Py_None);
         PyObject *item = values && counts && widths ? PyTuple_Pack(3, values, counts, widths) : NULL;
@@ -73,19 +74,19 @@ static PyObject *parse(PyObject *self, PyObject *args) {
     PyObject *result = NULL;
     if (!PyArg_ParseTuple(args, "y*y*", &data, &table)) return NULL;
     size_t count = COUNT(table, Row);
-    Cell *cells = malloc((count * schema->count + 1) * sizeof(Cell));
+    Found found;
     Output *outputs = calloc(schema->count + 1, sizeof(Output));
-    if (!cells || !outputs) {
+    if (!found_make(&found, count, schema->count) || !outputs) {
         PyErr_NoMemory();
     } else if (spans_fit(&data, &table, sizeof(Row))) {
         Outcome outcome;
-        WITHOUT_GIL(data.len, outcome = count_examples(schema, bytes_in(&data), table.buf, count, cells, outputs));
+        WITHOUT_GIL(data.len, outcome = count_examples(schema, bytes_in(&data), table.buf, count, found, outputs));
         if (outcome.status != FINE)
             refuse(outcome.status, outcome.row, outcome.column);
-        else if ((result = allocate(schema, count, cells, outputs)))
-            WITHOUT_GIL(data.len, copy_examples(schema, bytes_in(&data), count, cells, outputs));
+        else if ((result = allocate(schema, count, outputs)))
+            WITHOUT_GIL(data.len, copy_examples(schema, bytes_in(&data), count, found, outputs));
     }
-    free(cells);
+    found_free(&found);
     free(outputs);
     RELEASE(&data, &table);
     return result;

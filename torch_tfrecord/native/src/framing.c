@@ -1,5 +1,5 @@
-/* Finding where records start and end: TFRecord frames, fixed lengths, text lines and CSV rows. */
-#include "csv.h"
+/* Finding where records start and end: TFRecord frames, fixed lengths and text lines. */
+#include "core.h"
 
 static inline uint32_t masked_crc(const uint8_t *data, size_t size) {
     uint32_t crc = crc32c(data, size);
@@ -60,51 +60,6 @@ Split split_lines(Bytes data, Row *rows, size_t room, size_t limit, bool final) 
         if (length > limit) return stopped(split, TOO_LARGE);
         if (!newline && !final) break;
         add_row(&split, rows, split.used, length, split.used + whole + (newline != NULL));
-    }
-    return split;
-}
-
-static inline bool ends_line(uint8_t byte) { return byte == '\n' || byte == '\r'; }
-
-static inline const uint8_t *quote_or_line_end(const uint8_t *at, const uint8_t *end) {
-    for (; end - at >= 8; at += 8) {
-        uint64_t word = load64(at), found = matches(word, '"') | matches(word, '\n') | matches(word, '\r');
-        if (found) return at + lowest_bit(found) / 8;
-    }
-    while (at < end && *at != '"' && !ends_line(*at)) at++;
-    return at;
-}
-
-/* Where the row ends: at a line end outside quotes, or at the end of the data. NULL if a quoted field is
-   followed by anything but a delimiter, or if `final` and it is never closed. */
-static const uint8_t *row_end(Bytes row, uint8_t delimiter, bool final) {
-    for (const uint8_t *at = row.at;;) {
-        at = quote_or_line_end(at, row.end);
-        if (at == row.end || *at != '"') return at;
-        const uint8_t *before = at++;
-        while (before > row.at && is_blank(before[-1], delimiter)) before--;
-        if (before > row.at && before[-1] != delimiter) continue; /* a quote inside a bare field is text */
-        at = closing_quote(at, row.end);
-        if (!at) return final ? NULL : row.end;
-        at = skip_blanks(at + 1, row.end, delimiter);
-        if (at < row.end && *at != delimiter && !ends_line(*at)) return NULL;
-    }
-}
-
-Split split_csv(Bytes data, Row *rows, size_t room, size_t limit, bool final, uint8_t delimiter, bool keep_bare) {
-    Split split = {0};
-    while (split.count < room && split.used < size_of(data)) {
-        const uint8_t *at = data.at + split.used;
-        const uint8_t *end = row_end((Bytes){at, data.end}, delimiter, final);
-        if (!end) return stopped(split, BAD_QUOTE);
-        size_t length = (size_t)(end - at), next = split.used + length + (end < data.end);
-        if (length > limit) return stopped(split, TOO_LARGE);
-        if (end == data.end && !final) break;
-        while (at < end && (is_blank(*at, delimiter) || (*at == delimiter && !keep_bare))) at++;
-        if (at == end)
-            split.used = next;
-        else
-            add_row(&split, rows, split.used, length, next);
     }
     return split;
 }

@@ -1,4 +1,5 @@
 /* The module, and the bindings of the functions that keep no state. _core.pyi documents them. */
+#include "avx2.h"
 #include "binding.h"
 #include "wide.h"
 
@@ -32,18 +33,6 @@ static PyObject *split_with(PyObject *args, Split (*function)(Bytes, Row *, size
 static PyObject *py_split_tfrecords(PyObject *module, PyObject *args) { return split_with(args, split_tfrecords); }
 static PyObject *py_split_lines(PyObject *module, PyObject *args) { return split_with(args, split_lines); }
 
-static PyObject *py_split_csv(PyObject *module, PyObject *args) {
-    Py_buffer data, table;
-    Py_ssize_t limit;
-    int final, keep_bare;
-    unsigned char delimiter;
-    Split split;
-    if (!PyArg_ParseTuple(args, "y*w*npbp", &data, &table, &limit, &final, &delimiter, &keep_bare)) return NULL;
-    WITHOUT_GIL(data.len, split = split_csv(bytes_in(&data), table.buf, COUNT(table, Row), (size_t)limit, final,
-                                            delimiter, keep_bare));
-    return finish_split(split, &data, &table);
-}
-
 static PyObject *py_find_header(PyObject *module, PyObject *args) {
     Py_buffer data;
     ptrdiff_t found;
@@ -68,10 +57,6 @@ static PyObject *py_slices(PyObject *module, PyObject *args) {
     }
     RELEASE(&data, &table);
     return list;
-}
-
-static void gather(const uint8_t *data, const Span *spans, size_t count, uint8_t *out) {
-    for (size_t i = 0; i < count; out += spans[i++].length) memcpy(out, data + spans[i].start, (size_t)spans[i].length);
 }
 
 static PyObject *py_gather(PyObject *module, PyObject *args) {
@@ -109,7 +94,8 @@ static PyObject *py_to_planes(PyObject *module, PyObject *args) {
     Py_ssize_t channels;
     if (!PyArg_ParseTuple(args, "y*nw*", &pixels, &channels, &out)) return NULL;
     bool fine = require(channels > 0 && pixels.len == out.len, "the image does not fit");
-    if (fine) WITHOUT_GIL(out.len / 16, to_planes(pixels.buf, (size_t)(out.len / channels), (size_t)channels, out.buf));
+    size_t count = fine ? (size_t)(out.len / channels) : 0;
+    if (fine) WITHOUT_GIL(out.len / 16, to_planes(pixels.buf, count, (size_t)channels, out.buf, count));
     RELEASE(&pixels, &out);
     return fine ? Py_NewRef(Py_None) : NULL;
 }
@@ -118,9 +104,15 @@ static PyObject *py_to_planes(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     FUNCTION(crc32c),    FUNCTION(crc32c_portable), FUNCTION(split_tfrecords), FUNCTION(split_lines),
     FUNCTION(split_csv), FUNCTION(find_header),     FUNCTION(slices),          FUNCTION(gather),
-    FUNCTION(pad_rows),  FUNCTION(to_planes),       FUNCTION(parse_csv),       {NULL, NULL, 0, NULL},
+    FUNCTION(pad_rows),  FUNCTION(to_planes),       FUNCTION(parse_csv),       FUNCTION(link_libjpeg),
+    FUNCTION(jpeg_sizes), FUNCTION(decode_jpegs),
+    FUNCTION(encode_example), FUNCTION(encode_columns), FUNCTION(frame),
+    FUNCTION(hash_buckets), FUNCTION(first_foreign),
+    FUNCTION(best_fit), FUNCTION(number_segments),
+    {NULL, NULL, 0, NULL},
 };
 
+/* It does not declare Py_MOD_GIL_NOT_USED: the bindings count on the GIL, so a free-threaded Python turns it on. */
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = functions};
 
 static bool add_type(PyObject *module, PyType_Spec *spec) {
@@ -132,9 +124,10 @@ static bool add_type(PyObject *module, PyType_Spec *spec) {
 
 PyMODINIT_FUNC PyInit__core(void) {
     crc32c_init();
+    avx2_init();
     wide_init();
     PyObject *module = PyModule_Create(&definition);
-    PyType_Spec *specs[] = {&slots_spec, &parser_spec, &conveyor_spec, NULL};
+    PyType_Spec *specs[] = {&slots_spec, &parser_spec, &conveyor_spec, &rule_spec, &vocabulary_spec, NULL};
     for (PyType_Spec **spec = specs; module && *spec; spec++)
         if (!add_type(module, *spec)) Py_CLEAR(module);
     return module;

@@ -1,6 +1,6 @@
-/* Picks land all over the buffer, so small pages would cost a TLB miss or two for each record, and a fault
-   for each in every epoch. Blocks therefore come from one arena of huge pages. A freed block waits for a record
-   of its own size; the arena's size is what bounds that waste, and a larger buffer goes on in malloc. */
+/* Blocks come from one arena, which decoders see as one buffer. It has huge pages, since picks land all over it and
+   small pages would cost a TLB miss or two for each record. A freed block waits for a record of its own size; the
+   arena's size is what bounds that waste, and what does not fit goes on in malloc. */
 #define _DEFAULT_SOURCE
 #include "pool.h"
 
@@ -9,37 +9,61 @@
 #endif
 
 #define HUGE_PAGE ((size_t)2 << 20)
-#define ARENA_BYTES (24 * HUGE_PAGE)
+#define SPARE_BYTES (24 * HUGE_PAGE) /* of the arena, for trays under way and blocks that wait */
+#define LARGEST_ARENA ((size_t)1 << 30)
+#define AHEAD 4 /* blocks, to prefetch */
 
+/* Decoders load whole words, and mask off what lies past a record's end. That may be a block that is being filled,
+   which ThreadSanitizer would report. */
+#ifdef __SANITIZE_THREAD__
+#define GAP 128
+#else
+#define GAP 0
+#endif
+
+static inline size_t size_class(size_t size) { return (size + GAP) / POOL_STEP; }
 static inline size_t up_to(uintptr_t address, size_t multiple) { return (size_t)(0 - address) & (multiple - 1); }
 
-static void open_arena(Pool *pool) {
-    pool->arena = malloc(ARENA_BYTES);
-    pool->used = up_to((uintptr_t)pool->arena, POOL_STEP);
+void prefer_huge_pages(uint8_t *block, size_t size) {
 #ifdef MADV_HUGEPAGE
-    if (pool->arena) { /* but not for the start, which is all that a small buffer touches */
-        uint8_t *start = pool->arena + HUGE_PAGE / 8;
-        madvise(start + up_to((uintptr_t)start, HUGE_PAGE), ARENA_BYTES - 2 * HUGE_PAGE, MADV_HUGEPAGE);
-    }
+    if (size < 2 * HUGE_PAGE) return;
+    size_t start = HUGE_PAGE / 8; /* but not for the start, which is all that a small buffer touches */
+    start += up_to((uintptr_t)block + start, HUGE_PAGE);
+    madvise(block + start, (size - start) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
 #endif
+}
+
+static uint8_t *large_block(size_t size) {
+    uint8_t *block = malloc(size);
+    if (block) prefer_huge_pages(block, size);
+    return block;
+}
+
+/* Only the pages that get used take memory. */
+static void open_arena(Pool *pool, size_t first_block) {
+    size_t each = first_block + first_block / 2;
+    size_t size = pool->expected < LARGEST_ARENA / each ? pool->expected * each : LARGEST_ARENA;
+    if (pool->arena.size < size + SPARE_BYTES / 2) {
+        free(pool->arena.start);
+        uint8_t *start = large_block(size + SPARE_BYTES);
+        pool->arena = (Arena){start, start ? size + SPARE_BYTES : 0, 0};
+    }
+    if (pool->arena.start) pool->used = POOL_STEP + up_to((uintptr_t)pool->arena.start, POOL_STEP);
 }
 
 uint8_t *pool_take(Pool *pool, size_t size) {
     size_t class = size_class(size), bytes = (class + 1) * POOL_STEP;
-    if (class >= POOL_CLASSES) return malloc(bytes);
-    uint8_t *block = pool->free[class];
-    if (block) {
-        memcpy(&pool->free[class], block, sizeof block);
-        return block;
+    if (class >= POOL_CLASSES) return large_block(bytes);
+    Stack *stack = &pool->free[class];
+    if (stack->count) {
+        if (stack->count > AHEAD && bytes <= 1024)
+            prefetch_bytes(stack->at[stack->count - 1 - AHEAD], (int64_t)bytes, 1024);
+        return stack->at[--stack->count];
     }
-    if (!pool->arena) open_arena(pool);
-    if (!pool->arena || bytes > ARENA_BYTES - pool->used) return malloc(bytes);
+    if (!pool->used) open_arena(pool, bytes);
+    if (bytes > pool->arena.size - pool->used) return malloc(bytes);
     pool->used += bytes;
-    return pool->arena + pool->used - bytes;
-}
-
-bool pool_holds(const Pool *pool, const uint8_t *block) {
-    return pool->arena && (uintptr_t)block - (uintptr_t)pool->arena < ARENA_BYTES;
+    return pool->arena.start + pool->used - bytes;
 }
 
 void pool_give_back(Pool *pool, uint8_t *block, size_t size) {
@@ -47,8 +71,17 @@ void pool_give_back(Pool *pool, uint8_t *block, size_t size) {
         free(block);
         return;
     }
-    memcpy(block, &pool->free[size_class(size)], sizeof block);
-    pool->free[size_class(size)] = block;
+    Stack *stack = &pool->free[size_class(size)];
+    if (stack->count == stack->room) {
+        uint8_t **grown = realloc(stack->at, (2 * stack->room + 16) * sizeof block);
+        if (!grown) return; /* the block lies idle until the pool ends */
+        *stack = (Stack){grown, stack->count, 2 * stack->room + 16};
+    }
+    stack->at[stack->count++] = block;
 }
 
-void pool_free(Pool *pool) { free(pool->arena); }
+Arena pool_free(Pool *pool) {
+    for (size_t class = 0; class < POOL_CLASSES; class++) free(pool->free[class].at);
+    if (pool->used > pool->arena.touched) pool->arena.touched = pool->used;
+    return pool->arena;
+}

@@ -8,19 +8,36 @@
 #define POOL_CLASSES 512 /* so records of 32 KiB and more come from malloc */
 
 typedef struct {
-    uint8_t *arena;
+    uint8_t *start;
+    size_t size;
+    size_t touched; /* bytes from the start that have ever been used */
+} Arena;
+
+/* Free blocks of one size. They are not linked through their own bytes, which are seldom in this core's cache. */
+typedef struct {
+    uint8_t **at;
+    size_t count, room;
+} Stack;
+
+typedef struct {
+    size_t expected; /* how many records it will hold */
+    Arena arena;     /* an earlier pool's may be put here before the first block is taken */
     size_t used;
-    uint8_t *free[POOL_CLASSES]; /* for each size, a list that is linked through the blocks' first bytes */
+    Stack free[POOL_CLASSES];
 } Pool;
 
-static inline size_t size_class(size_t size) { return size / POOL_STEP; }
-
-/* A block serves any size of the same class. */
 uint8_t *pool_take(Pool *pool, size_t size);
 void pool_give_back(Pool *pool, uint8_t *block, size_t size);
 
-/* Frees the blocks that the pool holds. The others are malloc's. */
-bool pool_holds(const Pool *pool, const uint8_t *block);
-void pool_free(Pool *pool);
+/* The other blocks are malloc's. */
+static inline bool pool_holds(const Pool *pool, const uint8_t *block) {
+    return (uintptr_t)block - (uintptr_t)pool->arena.start < pool->arena.size;
+}
+
+/* Ends the blocks that the pool holds. The arena is the caller's to free, or to use again. */
+Arena pool_free(Pool *pool);
+
+/* Faults on small pages would cost more than filling a large, new block does. */
+void prefer_huge_pages(uint8_t *block, size_t size);
 
 #endif

@@ -11,12 +11,17 @@ typedef struct {
     uint64_t head, tail;
 } Ends;
 
+/* Three tags and three lengths lie between a short entry's key and its run. Here they are at the top of a word,
+   without the kind's tag, and with the run's size taken off each length. */
+#define SHORT_HEADER 0x000a020004120000u
+
 typedef struct {
     Bytes name;
     Kind kind;
     bool in_lists; /* a feature list, not a context feature */
     size_t column;
     Ends ends;
+    uint64_t header; /* SHORT_HEADER with the kind's tag and the name's size */
 } Wanted;
 
 typedef struct {
@@ -41,8 +46,10 @@ static inline Ends ends_of(Bytes name, const uint8_t *readable) {
     return (Ends){word, word};
 }
 
+static inline uint64_t hash_of(Ends ends) { return ends.head * 0x9e3779b97f4a7c14u + ends.tail * 0xbf58476d1ce4e5b9u; }
+
 static inline size_t bucket_of(const Schema *schema, Bytes name, Ends ends) {
-    uint64_t hash = ends.head * 0x9e3779b97f4a7c14u + ends.tail * 0xbf58476d1ce4e5b9u;
+    uint64_t hash = hash_of(ends);
     for (; size_of(name) > 16; name.at += 8) hash = (hash ^ hash >> 32 ^ load64(name.at + 8)) * 0x9e3779b97f4a7c15u;
     return (size_t)(hash >> schema->shift);
 }
@@ -65,6 +72,8 @@ static inline bool schema_index(Schema *schema) {
     for (size_t column = 0; column < schema->count; column++) {
         Wanted *wanted = &schema->wanted[column];
         wanted->column = column;
+        wanted->header = SHORT_HEADER | (uint64_t)(wanted->kind << 3 | 2) << 32 | (uint8_t)size_of(wanted->name);
+        if (wanted->kind == UNSET || wanted->in_lists) wanted->header = UINT64_MAX; /* which no short entry has */
         wanted->ends = ends_of(wanted->name, wanted->name.end);
         const Wanted **bucket = schema->buckets + bucket_of(schema, wanted->name, wanted->ends);
         while (*bucket) bucket++;

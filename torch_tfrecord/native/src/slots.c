@@ -1,71 +1,130 @@
-/* A record that leaves is copied out, and its slot is refilled while it is still in the cache. */
 #include "slots.h"
 
-#define AHEAD 4096 /* bytes of a slot to prefetch. The CPU follows a longer one by itself. */
+#include "avx2.h"
 
-static inline bool fill(Slots *slots, Slot *slot, const uint8_t *data, const Row *row) {
-    size_t length = (size_t)row->length, before = (size_t)slot->row.length;
-    if (!slot->data || size_class(length) != size_class(before)) {
-        uint8_t *fresh = pool_take(&slots->pool, length);
-        if (!fresh) return false;
-        if (slot->data) pool_give_back(&slots->pool, slot->data, before);
-        slot->data = fresh;
-    }
-    memcpy(slot->data, data + row->start, length);
-    slots->bytes += length - before;
-    slot->row = *row;
+#define CACHE_BYTES (16 << 20) /* that a reader can hope to have of the shared cache */
+
+static bool make_room(Shelf *shelf, size_t wanted) {
+    if (wanted <= shelf->room) return true;
+    if (wanted >= SIZE_MAX / 4 / sizeof(Slot)) return false;
+    size_t room = wanted + wanted / 2 + 16;
+    Slot *grown = realloc(shelf->at, room * sizeof(Slot));
+    if (!grown) return false;
+    memset(grown + shelf->room, 0, (room - shelf->room) * sizeof(Slot));
+    shelf->at = grown;
+    shelf->room = room;
     return true;
 }
 
-bool slots_store(Slots *slots, size_t place, const uint8_t *data, const Row *row) {
-    if (place >= slots->room) {
-        if (place >= SIZE_MAX / 4 / sizeof(Slot)) return false;
-        size_t room = place + place / 2 + 16;
-        Slot *grown = realloc(slots->slots, room * sizeof(Slot));
-        if (!grown) return false;
-        slots->slots = grown;
-        slots->room = room;
-    }
-    while (slots->count <= place) slots->slots[slots->count++] = (Slot){0};
-    return fill(slots, &slots->slots[place], data, row);
+static inline void place(Shelf *shelf, size_t where, Slot slot) {
+    shelf->at[where] = slot;
+    shelf->count++;
+    shelf->bytes += (size_t)slot.row.length;
 }
 
-static bool put_on_tray(Tray *tray, const uint8_t *record, const Row *row) {
-    size_t length = (size_t)row->length;
-    if (length > tray->room - tray->used) return false;
-    if (length) memcpy(tray->data + tray->used, record, length);
-    *tray->rows = *row;
-    tray->rows++->start = (int64_t)tray->used;
-    tray->used += length;
-    return true;
+static inline void vacate(Slots *slots, size_t pick) {
+    Slot *slot = &slots->resting.at[pick];
+    if (!slot->data) return;
+    place(&slots->waiting, slots->waiting.count, *slot);
+    slots->resting.count--;
+    slots->resting.bytes -= (size_t)slot->row.length;
+    slot->data = NULL;
 }
 
-ptrdiff_t slots_exchange(Slots *slots, const uint8_t *data, const Row *rows, size_t count, Picks picks, Tray *tray) {
+static inline void prefetch_slot(const Slots *slots, Picks picks, size_t i) {
+    if (i >= picks.count || (size_t)picks.at[i] >= slots->resting.room) return;
+    PREFETCH(&slots->resting.at[picks.at[i]]);
+    PREFETCH((const char *)&slots->resting.at[picks.at[i] + 1] - 1);
+}
+
+static inline void fill(const Slots *slots, uint8_t *block, const uint8_t *record, size_t length) {
+    bool rests_long = (double)slots->capacity * (double)length >= CACHE_BYTES && pool_holds(&slots->pool, block);
+    if (!rests_long || !stream_record(block, record, length)) copy_record(block, record, length, record + length);
+}
+
+static bool put_all(Slots *slots, const uint8_t *data, const Row *rows, size_t count, Picks picks) {
+    if (!make_room(&slots->waiting, slots->waiting.count + count)) return false;
     for (size_t i = 0; i < count; i++) {
-        if (i + 8 < picks.count && (size_t)picks.at[i + 8] < slots->count) {
-            PREFETCH(&slots->slots[picks.at[i + 8]].data);
-            PREFETCH(&slots->slots[picks.at[i + 8]].row.damage);
+        prefetch_slot(slots, picks, i + 8);
+        if (picks.at[i] < 0) continue;
+        size_t pick = (size_t)picks.at[i], length = (size_t)rows[i].length;
+        if (pick < slots->capacity && !make_room(&slots->resting, pick + 1)) return false;
+        Slot arriving = {pool_take(&slots->pool, length), rows[i]};
+        if (!arriving.data) return false;
+        fill(slots, arriving.data, data + rows[i].start, length);
+        if (pick < slots->capacity) {
+            vacate(slots, pick);
+            place(&slots->resting, pick, arriving);
+        } else {
+            place(&slots->waiting, slots->waiting.count, arriving);
         }
-        if (i + 2 < picks.count && (size_t)picks.at[i + 2] < slots->count) {
-            const Slot *soon = &slots->slots[picks.at[i + 2]];
-            for (int64_t at = 0; at < soon->row.length && at < AHEAD; at += 64) PREFETCH(soon->data + at);
-        }
-        if ((size_t)picks.at[i] >= slots->count) {
-            if (!put_on_tray(tray, data + rows[i].start, &rows[i])) return (ptrdiff_t)i;
-            continue;
-        }
-        Slot *slot = &slots->slots[picks.at[i]];
-        if (!put_on_tray(tray, slot->data, &slot->row)) return (ptrdiff_t)i;
-        if (rows && !fill(slots, slot, data, &rows[i])) return -1;
     }
-    return (ptrdiff_t)count;
+    return true;
 }
 
-void slots_free(Slots *slots) {
-    for (size_t i = 0; i < slots->count; i++) {
-        uint8_t *block = slots->slots[i].data;
-        if (!pool_holds(&slots->pool, block)) free(block);
+bool slots_put(Slots *slots, const uint8_t *data, const Row *rows, size_t count, Picks picks) {
+    bool fine = put_all(slots, data, rows, count, picks);
+    finish_streaming();
+    return fine;
+}
+
+bool slots_drain(Slots *slots, Picks picks) {
+    if (!make_room(&slots->waiting, slots->waiting.count + picks.count)) return false;
+    for (size_t i = 0; i < picks.count; i++) {
+        prefetch_slot(slots, picks, i + 8);
+        if ((size_t)picks.at[i] < slots->resting.room) vacate(slots, (size_t)picks.at[i]);
     }
-    pool_free(&slots->pool);
-    free(slots->slots);
+    return true;
+}
+
+static void dequeue(Shelf *waiting, size_t count) {
+    for (size_t i = 0; i < count; i++) waiting->bytes -= (size_t)waiting->at[i].row.length;
+    waiting->count -= count;
+    if (waiting->count) memmove(waiting->at, waiting->at + count, waiting->count * sizeof(Slot));
+}
+
+Loan *slots_lend(Slots *slots, size_t count, Row *rows) {
+    Loan *loan = malloc(sizeof(Loan) + count * sizeof(Span));
+    if (!loan) return NULL;
+    loan->count = count;
+    for (size_t i = 0; i < count; i++) {
+        const Slot *slot = &slots->waiting.at[i];
+        loan->blocks[i] = (Span){slot->data - slots->pool.arena.start, slot->row.length};
+        rows[i] = slot->row;
+        rows[i].start = loan->blocks[i].start;
+    }
+    dequeue(&slots->waiting, count);
+    return loan;
+}
+
+void slots_pack(Slots *slots, size_t count, Row *rows, uint8_t *out) {
+    for (size_t i = 0, used = 0; i < count; used += (size_t)rows[i++].length) {
+        const Slot *slot = &slots->waiting.at[i];
+        if (i + 4 < count) prefetch_bytes(slot[4].data, slot[4].row.length, 512);
+        rows[i] = slot->row;
+        rows[i].start = (int64_t)used;
+        copy_record(out + used, slot->data, (size_t)slot->row.length, slot[i + 1 < count].data);
+        pool_give_back(&slots->pool, slot->data, (size_t)slot->row.length);
+    }
+    dequeue(&slots->waiting, count);
+}
+
+void slots_take_back(Slots *slots, Loan *loans) {
+    for (Loan *loan; (loan = loans); free(loan)) {
+        for (const Span *block = loan->blocks; block < loan->blocks + loan->count; block++)
+            pool_give_back(&slots->pool, slots->pool.arena.start + block->start, (size_t)block->length);
+        loans = loan->next;
+    }
+}
+
+static void free_shelf(const Pool *pool, Slot *slots, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (slots[i].data && !pool_holds(pool, slots[i].data)) free(slots[i].data);
+    free(slots);
+}
+
+Arena slots_free(Slots *slots) {
+    free_shelf(&slots->pool, slots->resting.at, slots->resting.room);
+    free_shelf(&slots->pool, slots->waiting.at, slots->waiting.count);
+    return pool_free(&slots->pool);
 }

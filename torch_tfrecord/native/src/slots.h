@@ -1,39 +1,56 @@
-/* The shuffle buffer's storage. */
+/* The shuffle buffer's storage. A record is copied once, into a block. It rests in a slot, waits in a queue once it
+   is picked, and is then lent to a decoder where it lies. */
 #ifndef TORCH_TFRECORD_SLOTS_H
 #define TORCH_TFRECORD_SLOTS_H
 
 #include "pool.h"
 
 typedef struct {
-    uint8_t *data;
+    uint8_t *data; /* NULL in an empty slot */
     Row row;
 } Slot;
 
 typedef struct {
-    Slot *slots;
-    size_t count, room, bytes;
+    Slot *at;
+    size_t room;
+    size_t count, bytes; /* of the records */
+} Shelf;
+
+typedef struct {
+    size_t capacity;
+    Shelf resting, waiting;
     Pool pool;
 } Slots;
-
-/* Where records go when they leave. */
-typedef struct {
-    uint8_t *data;
-    size_t used, room;
-    Row *rows;
-} Tray;
 
 typedef struct {
     const int64_t *at;
     size_t count;
 } Picks;
 
-bool slots_store(Slots *slots, size_t place, const uint8_t *data, const Row *row);
+/* The blocks of the arena that one tray holds. */
+typedef struct Loan {
+    struct Loan *next;
+    size_t count;
+    Span blocks[];
+} Loan;
 
-/* For each of the first `count` picks, the record in that slot goes on the tray and the next of `rows` takes its
-   place. A pick past the last slot sends the arriving record itself. With no `rows`, slots are only copied out.
-   Later picks are only prefetched. Returns how many fitted on the tray, or -1 when memory runs out. */
-ptrdiff_t slots_exchange(Slots *slots, const uint8_t *data, const Row *rows, size_t count, Picks picks, Tray *tray);
+/* Each of `count` records takes the slot of its pick, and what rested there joins the queue. A pick past the last
+   slot sends the record itself to the queue, and a negative one drops it. Later picks are only prefetched.
+   Here and below, false or NULL says that memory ran out. */
+bool slots_put(Slots *slots, const uint8_t *data, const Row *rows, size_t count, Picks picks);
 
-void slots_free(Slots *slots);
+/* What rests in the picked slots joins the queue. */
+bool slots_drain(Slots *slots, Picks picks);
+
+/* Both take the first `count` records off the queue, and describe them in `rows`. A tray is one buffer. So records
+   that all lie in the arena are lent there, and others are copied end to end into `out`. */
+Loan *slots_lend(Slots *slots, size_t count, Row *rows);
+void slots_pack(Slots *slots, size_t count, Row *rows, uint8_t *out);
+
+/* Frees a list of loans, whose blocks may then be filled again. */
+void slots_take_back(Slots *slots, Loan *loans);
+
+/* As `pool_free`. */
+Arena slots_free(Slots *slots);
 
 #endif

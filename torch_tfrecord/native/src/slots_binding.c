@@ -1,66 +1,177 @@
-/* Slots for Python. One thread at a time may use an instance. */
+/* Slots for Python, and their loans. */
 #include "binding.h"
 
-static void dealloc(PyObject *self) {
-    slots_free(&((SlotsObject *)self)->slots);
-    free_instance(self);
+#include <structmember.h>
+
+/* The arena as a read-only buffer. Some of its blocks are not filled again while this lives. */
+typedef struct {
+    PyObject_HEAD
+    SlotsObject *lender;
+    Loan *loan;
+} LoanObject;
+
+static PyTypeObject *loan_type;
+
+static int loan_buffer(PyObject *self, Py_buffer *view, int flags) {
+    const Pool *pool = &((LoanObject *)self)->lender->slots.pool;
+    return PyBuffer_FillInfo(view, self, pool->arena.start, (Py_ssize_t)pool->arena.size, 1, flags);
+}
+
+/* Any thread may drop a loan while another works on the slots, so it only joins a list that the GIL guards. */
+static void loan_dealloc(PyObject *object) {
+    LoanObject *self = (LoanObject *)object;
+    if (self->loan) {
+        self->loan->next = self->lender->returned;
+        self->lender->returned = self->loan;
+    }
+    Py_DECREF(self->lender);
+    free_instance(object);
+}
+
+static PyType_Slot loan_slots[] = {{Py_bf_getbuffer, loan_buffer}, {Py_tp_dealloc, loan_dealloc}, {0, NULL}};
+static PyType_Spec loan_spec = {"torch_tfrecord.native._core.Loan", sizeof(LoanObject), 0,
+                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, loan_slots};
+
+/* One arena waits for the next epoch's buffer, as the system would take a tenth of a short epoch to clear new pages.
+   The GIL guards it. */
+#define MOST_KEPT (64 << 20)
+static Arena kept;
+
+/* A forked child would have to copy each page that it writes to, which is dearer than a new one. */
+static void forget_after_fork(void) {
+#ifdef HAVE_FORK
+    static pid_t process;
+    if (process == getpid()) return;
+    process = getpid();
+    free(kept.start);
+    kept = (Arena){0};
+#endif
+}
+
+static void keep(Arena arena) {
+    bool worth_it = arena.start && arena.touched <= MOST_KEPT;
+    free(worth_it ? kept.start : arena.start);
+    if (worth_it) kept = arena;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Py_ssize_t capacity;
+    if (!PyArg_ParseTuple(args, "n", &capacity) || !require(capacity >= 0, "no such capacity")) return NULL;
+    if (!loan_type && !(loan_type = (PyTypeObject *)PyType_FromSpec(&loan_spec))) return NULL;
+    SlotsObject *self = (SlotsObject *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->slots.capacity = self->slots.pool.expected = (size_t)capacity;
+    forget_after_fork();
+    self->slots.pool.arena = kept;
+    kept = (Arena){0};
+    return (PyObject *)self;
+}
+
+static void dealloc(PyObject *object) {
+    SlotsObject *self = (SlotsObject *)object;
+    if (!self->busy) { /* or this is a forked child, and the work was left half done */
+        slots_take_back(&self->slots, self->returned);
+        keep(slots_free(&self->slots));
+    }
+    free_instance(object);
 }
 
 bool is_slots(PyObject *object) { return PyType_GetSlot(Py_TYPE(object), Py_tp_dealloc) == (void *)dealloc; }
 
-static bool store_all(Slots *slots, const uint8_t *data, const Row *rows, const int64_t *places, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (!slots_store(slots, (size_t)places[i], data, &rows[i])) return false;
-    return true;
+static bool occupy(SlotsObject *self) { return is_idle(self->busy) && (self->busy = true); }
+
+static PyObject *finish(SlotsObject *self, bool enough_memory) {
+    self->busy = false;
+    return enough_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
-static PyObject *store(PyObject *self, PyObject *args) {
-    Slots *slots = &((SlotsObject *)self)->slots;
-    Py_buffer data, table, places;
-    if (!PyArg_ParseTuple(args, "y*y*y*", &data, &table, &places)) return NULL;
-    size_t count = COUNT(table, Row);
-    bool fine = spans_fit(&data, &table, sizeof(Row)) && require(COUNT(places, int64_t) == count, "one place a row");
-    if (fine) {
-        WITHOUT_GIL(data.len, fine = store_all(slots, bytes_in(&data).at, table.buf, places.buf, count));
-        if (!fine) PyErr_NoMemory();
-    }
-    RELEASE(&data, &table, &places);
-    return fine ? Py_NewRef(Py_None) : NULL;
-}
-
-static PyObject *exchange(PyObject *self, PyObject *args) {
-    Slots *slots = &((SlotsObject *)self)->slots;
-    Py_buffer data, table, picks, out, out_table;
-    Py_ssize_t used;
+static PyObject *put(PyObject *object, PyObject *args) {
+    SlotsObject *self = (SlotsObject *)object;
+    Py_buffer data, table, picks;
     PyObject *result = NULL;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*w*n", &data, &table, &picks, &out, &out_table, &used)) return NULL;
-    size_t count = COUNT(picks, int64_t);
-    const Row *rows = table.len ? table.buf : NULL;
-    bool fine = used >= 0 && used <= out.len && COUNT(out_table, Row) >= count && (!rows || COUNT(table, Row) == count);
-    for (size_t i = 0; fine && !rows && i < count; i++) fine = ((const uint64_t *)picks.buf)[i] < slots->count;
-    if (require(fine, "the picks do not suit the slots or the tray") && spans_fit(&data, &table, sizeof(Row))) {
-        Tray tray = {out.buf, (size_t)used, (size_t)out.len, out_table.buf};
-        Picks chosen = {picks.buf, count};
-        ptrdiff_t done;
-        WITHOUT_GIL(out.len / 4, done = slots_exchange(slots, bytes_in(&data).at, rows, count, chosen, &tray));
-        result = done < 0 ? PyErr_NoMemory() : Py_BuildValue("nn", (Py_ssize_t)done, (Py_ssize_t)tray.used);
+    if (!PyArg_ParseTuple(args, "y*y*y*", &data, &table, &picks)) return NULL;
+    size_t count = COUNT(table, Row);
+    if (spans_fit(&data, &table, sizeof(Row)) && require(COUNT(picks, int64_t) >= count, "too few picks") &&
+        occupy(self)) {
+        Loan *loans = returned_loans(self);
+        Picks chosen = {picks.buf, COUNT(picks, int64_t)};
+        bool fine;
+        WITHOUT_GIL(data.len, slots_take_back(&self->slots, loans);
+                    fine = slots_put(&self->slots, bytes_in(&data).at, table.buf, count, chosen));
+        result = finish(self, fine);
     }
-    RELEASE(&data, &table, &picks, &out, &out_table);
+    RELEASE(&data, &table, &picks);
     return result;
 }
 
-static PyObject *held_bytes(PyObject *self, PyObject *unused) {
-    return PyLong_FromSize_t(((SlotsObject *)self)->slots.bytes);
+static PyObject *drain(PyObject *object, PyObject *args) {
+    SlotsObject *self = (SlotsObject *)object;
+    Py_buffer picks;
+    PyObject *result = NULL;
+    if (!PyArg_ParseTuple(args, "y*", &picks)) return NULL;
+    if (occupy(self)) result = finish(self, slots_drain(&self->slots, (Picks){picks.buf, COUNT(picks, int64_t)}));
+    RELEASE(&picks);
+    return result;
+}
+
+static PyObject *lend(SlotsObject *self, size_t count, Row *rows) {
+    LoanObject *object = (LoanObject *)PyType_GenericAlloc(loan_type, 0);
+    if (!object) return NULL;
+    object->lender = (SlotsObject *)Py_NewRef((PyObject *)self);
+    if ((object->loan = slots_lend(&self->slots, count, rows))) return (PyObject *)object;
+    Py_DECREF(object);
+    return PyErr_NoMemory();
+}
+
+static PyObject *pack(SlotsObject *self, size_t count, size_t bytes, Row *rows) {
+    PyObject *data = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+    if (!data) return NULL;
+    uint8_t *out = (uint8_t *)PyBytes_AsString(data);
+    prefer_huge_pages(out, bytes);
+    WITHOUT_GIL(bytes / 16, slots_pack(&self->slots, count, rows, out));
+    return data;
+}
+
+static PyObject *fill_tray(SlotsObject *self, size_t most, size_t least, size_t room) {
+    const Shelf *waiting = &self->slots.waiting;
+    size_t count = 0, bytes = 0, in_arena = 0;
+    for (; count < most && count < waiting->count && (count < least || bytes < room); count++) {
+        bytes += (size_t)waiting->at[count].row.length;
+        in_arena += pool_holds(&self->slots.pool, waiting->at[count].data);
+    }
+    Row *rows;
+    PyObject *table = new_buffer(count * sizeof(Row), &rows);
+    if (!table) return NULL;
+    PyObject *data = count && in_arena == count ? lend(self, count, rows) : pack(self, count, bytes, rows);
+    return Py_BuildValue("NNn", data, table, (Py_ssize_t)bytes); /* which passes on a failure */
+}
+
+static PyObject *tray(PyObject *object, PyObject *args) {
+    SlotsObject *self = (SlotsObject *)object;
+    Py_ssize_t most, least, room;
+    if (!PyArg_ParseTuple(args, "nnn", &most, &least, &room) || !require((most | least | room) >= 0, "no such size") ||
+        !occupy(self))
+        return NULL;
+    PyObject *result = fill_tray(self, (size_t)most, (size_t)least, (size_t)room);
+    self->busy = false;
+    return result;
 }
 
 static PyMethodDef methods[] = {
-    {"store", store, METH_VARARGS, NULL},
-    {"exchange", exchange, METH_VARARGS, NULL},
-    {"held_bytes", held_bytes, METH_NOARGS, NULL},
+    {"put", put, METH_VARARGS, NULL},
+    {"drain", drain, METH_VARARGS, NULL},
+    {"tray", tray, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
+#define SIZE(name, field) {name, T_PYSSIZET, offsetof(SlotsObject, slots.field), READONLY, NULL}
+static PyMemberDef members[] = {
+    SIZE("resting", resting.count), SIZE("resting_bytes", resting.bytes),
+    SIZE("waiting", waiting.count), SIZE("waiting_bytes", waiting.bytes),
+    {NULL, 0, 0, 0, NULL},
+};
+
 static PyType_Slot type_slots[] = {
-    {Py_tp_new, PyType_GenericNew}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0, NULL}};
+    {Py_tp_new, create}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_tp_members, members}, {0, NULL}};
 
 PyType_Spec slots_spec = {"torch_tfrecord.native._core.Slots", sizeof(SlotsObject), 0, Py_TPFLAGS_DEFAULT, type_slots};

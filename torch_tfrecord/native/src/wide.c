@@ -7,19 +7,12 @@
 static bool usable;
 static uint64_t over_one[2], over_four[2]; /* what moves each half of 16 bytes on by one block, or by four */
 
-/* x to this power, modulo the polynomial, with its bits in the CRC's order. */
-static uint64_t power(int exponent) {
-    uint32_t value = 1u << 31;
-    while (exponent--) value = crc_times_x(value);
-    return value;
-}
-
 void wide_init(void) {
     usable = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
              __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("vpclmulqdq");
     for (int half = 0; half < 2; half++) {
-        over_one[half] = power(8 * WIDE_BYTES + 31 - 64 * half);
-        over_four[half] = power(32 * WIDE_BYTES + 31 - 64 * half);
+        over_one[half] = crc_times_power(CRC_ONE, 8 * WIDE_BYTES + 31 - 64 * half);
+        over_four[half] = crc_times_power(CRC_ONE, 32 * WIDE_BYTES + 31 - 64 * half);
     }
 }
 
@@ -63,6 +56,7 @@ WIDE uint8_t *decode_varints(Bytes *shared, uint8_t *out) {
         uint64_t owed = UINT64_MAX >> (64 - count);
         for (uint8_t *at = out; owed; owed >>= 8, at += WIDE_BYTES) {
             __m512i sources = _mm512_add_epi8(_mm512_permutexvar_epi8(word_of_byte, starts), byte_in_word);
+            PREFETCH((const void *)((uintptr_t)at + 16 * WIDE_BYTES));
             _mm512_mask_storeu_epi64(at, (__mmask8)owed, squeeze(_mm512_permutexvar_epi8(sources, block)));
             starts = _mm512_alignr_epi64(starts, starts, 1);
         }

@@ -23,7 +23,12 @@ _SPLITS = {"train": (r"data_batch_\d+\.bin", "data_batch_1.bin"), "test": (r"tes
 
 
 def convert_cifar10(
-    source: Path, out: Path, *, records_per_shard: int = 5000, compression: str | None = None
+    source: Path,
+    out: Path,
+    *,
+    records_per_shard: int = 5000,
+    compression: str | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> dict[str, list[str]]:
     """Write `out/train-*` and `out/test-*` from a folder with `data_batch_*.bin` and `test_batch.bin`.
 
@@ -39,22 +44,24 @@ def convert_cifar10(
     return {
         split: write_shards(
             os.path.join(out, split),
-            _samples(paths),
+            _batches(paths),
             records_per_shard=records_per_shard,
             features={"image": _IMAGE, "label": "int64"},
             compression=compression,
+            batched=True,
+            storage_options=storage_options,
         )
         for split, paths in files.items()
     }
 
 
-def _samples(paths: list[str]) -> Iterator[dict[str, Any]]:
+def _batches(paths: list[str]) -> Iterator[dict[str, Any]]:
     codec = FixedCodec(find_shards(paths), {"label": Raw("uint8"), "image": _IMAGE}, None, 0, 0, None, MAX_RECORD_BYTES)
     codec.count(scan=False)
     for records, columns in decoded_with_progress(codec):
-        labels, images = np.asarray(columns["label"]).tolist(), np.asarray(columns["image"])
-        for row, (label, image) in enumerate(zip(labels, images, strict=True)):
-            if label >= _CLASSES:
-                cause = f"the label is {label}, and CIFAR-10's go up to 9. Check that this is its binary version."
-                raise codec.locate(records, BadRow(row, cause))
-            yield {"image": image.tobytes(), "label": label}
+        labels = np.asarray(columns["label"])
+        if labels.max(initial=0) >= _CLASSES:
+            row = int((labels >= _CLASSES).argmax())
+            cause = f"the label is {labels[row]}, and CIFAR-10's go up to 9. Check that this is its binary version."
+            raise codec.locate(records, BadRow(row, cause))
+        yield columns

@@ -13,16 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from torch_tfrecord.catalog.scan import progress
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printable, quote_some
 from torch_tfrecord.features import Image, Raw
-from torch_tfrecord.formats.images import JPEG, MAX_PIXELS, PNG, decode_images
+from torch_tfrecord.features.images.decode import MAX_PIXELS, decode_one
+from torch_tfrecord.features.images.pictures import JPEG, PNG
 from torch_tfrecord.order.shuffle import shuffle
 from torch_tfrecord.storage.diagnosis import foreign_file
 from torch_tfrecord.storage.patterns import Path
-from torch_tfrecord.storage.scan import progress
 from torch_tfrecord.writing.converters.sources import lacking, source_folder
 from torch_tfrecord.writing.shards import write_shards
+from torch_tfrecord.writing.targets import open_target
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _OTHER_FORMATS = ("BMP", "GIF", "PPM", "TIFF", "WEBP")
@@ -39,6 +41,7 @@ def convert_images(
     raw: bool = False,
     records_per_shard: int | None = None,
     compression: str | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> dict[str, list[str]]:
     """Write `out/<name>-*` from `source/<class>/**/*.jpg` and the like, in a shuffled order that is always the same.
 
@@ -47,7 +50,8 @@ def convert_images(
     (height, width, channels). Returns `{name: shards}`.
     """
     folder = source_folder(source)
-    if pathlib.Path(out).expanduser().resolve().is_relative_to(pathlib.Path(folder).resolve()):
+    target, place = open_target(out, storage_options)
+    if not target.store.remote and pathlib.Path(place).resolve().is_relative_to(pathlib.Path(folder).resolve()):
         raise DataError("the output would pass for a class. Choose a folder outside the images' own.", path=str(out))
     features = {
         "image": Raw("uint8", _SIZES) if raw else Image(),
@@ -64,6 +68,7 @@ def convert_images(
         records_per_shard=records_per_shard,
         features=features,
         compression=compression,
+        storage_options=storage_options,
     )
     return {name: shards}
 
@@ -130,10 +135,9 @@ def _sample(folder: str, raw: bool, file: tuple[str, int]) -> dict[str, Any]:
 def _pixels(encoded: bytes, path: str) -> Array:
     """Decoding as a reader will finds a damaged image now, and not hours into training."""
     try:
-        images = decode_images(Image(), np.frombuffer(encoded, np.uint8), np.array([[0, len(encoded)]]))
+        return decode_one(encoded).transpose(1, 2, 0)
     except BadRow as bad:
         raise bad.kind(f"{bad.cause.partition(' Declare ')[0]} {_FIX}", path=path) from None
-    return np.asarray(images).squeeze(0).transpose(1, 2, 0)
 
 
 def _as_png(encoded: bytes, path: str) -> bytes:

@@ -15,8 +15,8 @@ from torch_tfrecord.errors import CorruptRecordError, DataError, printable
 from torch_tfrecord.features import Raw
 from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
+from torch_tfrecord.storage.damage import Damage
 from torch_tfrecord.storage.diagnosis import foreign_file
-from torch_tfrecord.storage.framer import Damage
 from torch_tfrecord.storage.patterns import Path, find_shards
 from torch_tfrecord.storage.streams import Opener
 from torch_tfrecord.writing.converters.sources import (
@@ -36,7 +36,12 @@ _FEATURES = {
 
 
 def convert_mnist(
-    source: Path, out: Path, *, records_per_shard: int = 5000, compression: str | None = None
+    source: Path,
+    out: Path,
+    *,
+    records_per_shard: int = 5000,
+    compression: str | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> dict[str, list[str]]:
     """Write `out/train-*` and `out/test-*` from a folder of idx files, plain or gzipped.
 
@@ -56,6 +61,7 @@ def convert_mnist(
             records_per_shard=records_per_shard,
             features=_FEATURES,
             compression=compression,
+            storage_options=storage_options,
         )
         for split, pair in pairs.items()
     }

@@ -6,13 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 
+from torch_tfrecord.catalog.scan import progress
 from torch_tfrecord.columns import Columns
+from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.errors import BadRow, MissingShardError, quote_some
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.records import Records
-from torch_tfrecord.storage.cursor import Cursor
 from torch_tfrecord.storage.patterns import Path
-from torch_tfrecord.storage.scan import progress
 
 
 def source_folder(source: Path) -> str:
@@ -34,19 +34,17 @@ def lacking(folder: str, wanted: str, fix: str) -> MissingShardError:
 
 def decoded(codec: Codec) -> Iterator[tuple[Records, Columns]]:
     """Every record in order, some at a time. Each part is valid until the next is asked for."""
-    for shard in codec.shards:
-        with Cursor(shard, codec.framer(shard), codec.opener) as cursor:
-            for records in cursor.chunks():
-                try:
-                    columns = codec.decode(records)
-                except BadRow as bad:
-                    raise codec.locate(records, bad) from None
-                yield records, columns
+    for records in codec.walk():
+        try:
+            columns = codec.decode(records, Request())
+        except BadRow as bad:
+            raise codec.locate(records, bad) from None
+        yield records, columns
 
 
-def decoded_with_progress(codec: Codec) -> Iterator[tuple[Records, Columns]]:
+def decoded_with_progress(codec: Codec, label: str = "Converting") -> Iterator[tuple[Records, Columns]]:
     counts = [shard.count for shard in codec.shards]
-    with progress(None if None in counts else sum(filter(None, counts)), "Converting", " records") as advance:
+    with progress(None if None in counts else sum(filter(None, counts)), label, " records") as advance:
         for records, columns in decoded(codec):
             yield records, columns
             advance(records.size)

@@ -1,0 +1,43 @@
+"""A tensor that is kept holds only its own memory, though it was decoded and sent with many others."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+
+import torch_tfrecord as tfr
+from torch_tfrecord.tensors import mailbox
+
+FEATURES = {"label": "int64", "image": tfr.Raw("uint8", (3000,)), "tokens": tfr.VarLen("int64")}
+WAYS = {"by the dataset": (20, None), "by the loader": (None, 20), "samples": (None, None)}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    samples = ({"label": n, "image": bytes(3000), "tokens": np.arange(n % 50)} for n in range(2000))
+    return tfr.write_shards(tmp_path_factory.mktemp("kept") / "data", samples)
+
+
+def held():
+    return tracemalloc.get_traced_memory()[0] + sum(map(len, getattr(mailbox, "_held", ())))
+
+
+@pytest.mark.parametrize(("way", "workers"), [*((way, 0) for way in WAYS), ("by the dataset", 1), ("by the loader", 1)])
+def test_what_is_kept_of_some_items_holds_only_itself(files, way, workers):
+    ours, theirs = WAYS[way]
+    loader = DataLoader(tfr.TFRecordDataset(files, FEATURES, batch_size=ours), theirs, num_workers=workers)
+    tracemalloc.start()
+    try:
+        some = [dict(item) for number, item in enumerate(loader) if number % (25 if ours or theirs else 201) == 3]
+        kept = {name: [item[name] for item in some] for name in reversed(some[0])}
+        del some
+        gc.collect()
+        for name in list(kept):
+            own, before = sum(tensor.nbytes for tensor in kept[name]), held()
+            assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in kept[name])
+            del kept[name]
+            assert own - 1000 <= before - held() <= own * 1.125 + 5000, name
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,1 @@
+"""All counting: indexes, TFDS metadata, and scans."""

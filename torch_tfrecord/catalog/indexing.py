@@ -1,0 +1,137 @@
+"""Making indexes for shards that exist: which files to write, and what goes in them."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch_tfrecord.catalog.folders import Folder, IndexFile, load_index
+from torch_tfrecord.catalog.index import UNKNOWN_FEATURES, BadIndex, Index, Listing, is_plausible, listing_of
+from torch_tfrecord.catalog.scan import Readable, read_in_parallel
+from torch_tfrecord.catalog.sidecars import Sidecars
+from torch_tfrecord.errors import CorruptRecordError, DataError, printable
+from torch_tfrecord.features import Features
+from torch_tfrecord.records import OFFSET, Records
+from torch_tfrecord.storage.patterns import INDEX_SUFFIX, open_store
+from torch_tfrecord.storage.shard import Shard, SparseOffsets
+from torch_tfrecord.storage.urls import is_http, public
+
+_SERIES = re.compile(r"([^.].*?)[-_.]?\d+-of-\d+.*", re.DOTALL)
+ELSEWHERE = f"Pass --output FILE{INDEX_SUFFIX}, and give that file to the dataset as index=."
+
+
+class Target(NamedTuple):
+    """An index to write."""
+
+    path: str  # with any secrets that it takes to write there
+    kept: Index  # what it says of other shards, and goes on saying
+    shards: list[Shard]  # that it is renewed for
+
+
+def target_at(path: str, shards: list[Shard], storage_options: dict[str, Any] | None) -> Target:
+    if not path.endswith(".json"):
+        raise ValueError(f"--output must end in .json, as in train{INDEX_SUFFIX}.")
+    store, name = open_store(path, storage_options)
+    if (entry := store.entry(name)) and not entry.is_folder:
+        _replaceable(load_index(Shard(store, entry, store.path(name))), "Choose another name.")
+    return Target(path, Index([]), shards)
+
+
+def targets_in(folder: Folder) -> list[Target]:
+    """An index that lists a shard is renewed, so that no stale one is left to contradict the new."""
+    first = folder.shards[0]
+    store, where = first.store, os.path.dirname(first.path) or "."
+    elsewhere = store.origin or is_http(first.path)  # in an archive, or on a host that `url` leaves out or only reads
+    if elsewhere or not (store.remote or os.access(where, os.W_OK)):
+        raise DataError(f"an index cannot be written there. {ELSEWHERE}", path=where)
+    stored = {one.file.entry.base: one for one in folder.indexes}
+    others = folder.all_names() - {shard.entry.base for shard in folder.shards}
+    targets = []
+    for name, own in _assign(folder).items():
+        path = store.url(first.entry.name.removesuffix(first.entry.base) + name)
+        old = _replaceable(stored.pop(name), ELSEWHERE) if name in stored else Index([])
+        if old.unknown_features:
+            raise DataError(f"{UNKNOWN_FEATURES}, or delete the index.", path=public(path))
+        targets.append(Target(path, Index([one for one in old.listings if one.name in others], old.features), own))
+    for file, _, flaw in stored.values():
+        if isinstance(flaw, BadIndex):
+            cause = f"{printable(file.path)} is damaged, and may be for other shards."
+            warnings.warn(f"{cause} Index those too, or delete it.", stacklevel=1)
+    return targets
+
+
+def _replaceable(old: IndexFile, fix: str) -> Index:
+    if isinstance(old.flaw, DataError):
+        raise old.flaw
+    if not (old.content or old.flaw):
+        raise DataError(f"this file is in the way, and is not one of our indexes. {fix}", path=old.file.path)
+    return old.content or Index([])
+
+
+def _assign(folder: Folder) -> dict[str, list[Shard]]:
+    """The shards, by the name of their index."""
+    listed = defaultdict(list)
+    for file, index, _ in folder.indexes:
+        for listing in index.listings if index else ():
+            listed[listing.name].append(file.entry.base)
+    assigned = defaultdict(list)
+    for shard in folder.shards:
+        base = shard.entry.base
+        if series := _SERIES.fullmatch(base):
+            stem = series[1]
+        else:
+            stem = base.lstrip(".") if len(folder.shards) == 1 else "shards"
+        for name in dict.fromkeys(listed[base] or [stem + INDEX_SUFFIX]):
+            assigned[name].append(shard)
+    return assigned
+
+
+def list_shards(variants: Sequence[Readable], allow_damage: bool) -> list[list[Listing]]:
+    """Read the shards in each way that a dataset may. Each gets a listing for every count that it then has."""
+    passes = [read_in_parallel(one, one.shards, partial(_listing, one, allow_damage), "Indexing") for one in variants]
+    listings = []
+    for found in zip(*passes, strict=True):
+        by_count: dict[int, Listing] = {}
+        for listing in found:  # one variant only leaves out rows that another keeps
+            if by_count.setdefault(listing.records, listing) is not listing:
+                by_count[listing.records].layouts += listing.layouts
+        listings.append(list(by_count.values()))
+    return listings
+
+
+def _listing(codec: Readable, allow_damage: bool, shard: Shard, chunks: Iterator[Records]) -> Listing:
+    offsets, damaged = SparseOffsets(), False
+    for records in chunks:
+        offsets.add(records.table[:, OFFSET])
+        if not damaged and (bad := records.holes()):
+            damaged, error = True, codec.locate(records, bad[0])
+            if not allow_damage:
+                raise CorruptRecordError(f"{error} No index was written: --allow-damage writes one all the same.")
+            warnings.warn(str(error), stacklevel=1)
+    listing = listing_of(shard, offsets, codec.layout(shard))
+    if not codec.opener.can_enter(shard):
+        listing.offsets = None
+    if not (listing.layouts or is_plausible(listing.records, listing.size, listing.compression)):
+        raise CorruptRecordError("it holds no records to index. Restore it, or leave it out.", path=shard.path)
+    return listing
+
+
+def renewed(
+    target: Target, listings: list[list[Listing]], sidecars: Sidecars, all_hold: Callable[[list[Shard], Features], bool]
+) -> Index:
+    """`all_hold` says whether features that were stored for other files, or earlier versions, read these shards."""
+    fresh = [listing for shard in target.shards for listing in listings[shard.number]]
+    known = [shard for shard in target.shards if shard.number in sidecars.features]
+    merged, clashing = sidecars.merged_features(known) or ({}, [])
+    features = target.kept.features or merged
+    unsure = [s for s in target.shards if sidecars.features.get(s.number) != features and not fresh[0].layouts]
+    if features and (clashing or not all_hold(unsure, features)):
+        cause = f"{printable(public(target.path))} now has no features, because the shards no longer hold the same."
+        warnings.warn(f"{cause} Arrays may come flat or as bytes: pass features= to the dataset.", stacklevel=1)
+        features = {}
+    return Index(sorted(target.kept.listings + fresh, key=lambda one: one.name), features or None)

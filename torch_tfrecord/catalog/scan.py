@@ -1,0 +1,136 @@
+"""Walking shards, and counting their records that way."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+from torch_tfrecord.catalog.index import Layout
+from torch_tfrecord.containers.cursor import Cursor
+from torch_tfrecord.errors import BadRow, DataError, printable
+from torch_tfrecord.records import DAMAGE, LENGTH, OFFSET, ONE_RECORD, Records
+from torch_tfrecord.storage.fetching import Fetcher
+from torch_tfrecord.storage.shard import Shard, SparseOffsets
+from torch_tfrecord.storage.streams import Opener
+
+T = TypeVar("T")
+# Counts decide the order, so changing these changes users' orders and refuses their checkpoints.
+PLAIN_LIMIT = 2 * 2**30
+COMPRESSED_LIMIT = 128 * 2**20
+
+
+class Readable(Protocol):
+    """The part of a codec that the catalog needs."""
+
+    shards: list[Shard]
+    opener: Opener
+
+    def cursor(self, shard: Shard, opener: Opener, tolerant: bool) -> Cursor: ...
+
+    def layout(self, shard: Shard) -> Layout: ...
+
+    def locate(self, records: Records, bad: BadRow) -> DataError: ...
+
+
+def walk(
+    codec: Readable, shard: Shard, tolerant: bool, fetcher: Fetcher | None = None, check: bool = True
+) -> Iterator[Records]:
+    """A whole shard's records. If `tolerant`, they are what it holds whatever its index says, with damage as holes."""
+    opener = replace(codec.opener.for_pass(), fetcher=fetcher)
+    with codec.cursor(shard.uncounted() if tolerant else shard, opener, tolerant) as cursor:
+        yield from cursor.chunks(check)
+    shard.garbled = cursor.shard.garbled
+
+
+def count_records(codec: Readable, scan: bool | None) -> None:
+    """Scan the shards that lack a count or could have offsets: if `scan` says so, or if they are small.
+
+    The choice rests on the files alone, so all ranks make the same one. Damage is left for reading to report.
+    """
+    shards, opener = codec.shards, codec.opener
+    lacking = [shard for shard in shards if shard.count is None]
+    unmapped = [s for s in shards if s.count is None or (s.offsets is None and s.compression in (None, "none"))]
+    if scan is None:
+        chosen = unmapped if _is_small(unmapped, opener) else lacking if _is_small(lacking, opener) else []
+    else:
+        chosen = unmapped if scan else []
+    if scan is not False:  # reading checks every other count, but never opens a shard that is said to be empty
+        chosen = list(dict.fromkeys([*chosen, *(shard for shard in shards if shard.count == 0 and shard.size)]))
+
+    def count(shard: Shard, chunks: Iterator[Records]) -> None:
+        offsets, intact, gaps, end = SparseOffsets(), False, 0, 0
+        for records in chunks:
+            offsets.add(records.table[:, OFFSET])
+            start, length, damage = records.table[-1, [OFFSET, LENGTH, DAMAGE]].tolist()  # a hole comes alone
+            gap = damage if damage > ONE_RECORD else 0
+            intact, gaps, end = intact or not damage, gaps + gap, start + (gap if damage else length)
+        hopeless = offsets.count and not intact and shard.compression != "none"
+        shard.unreadable = shard.size if hopeless else shard.size * gaps // max(end, 1)
+        if shard.counted_by and offsets.count != shard.count:
+            claim = f"{printable(shard.counted_by)} gives {printable(shard.path)} {shard.count} records"
+            warnings.warn(f"{claim}, but it holds {offsets.count}. That count is ignored.", stacklevel=2)
+        if shard.garbled:  # a reader that stops early would never come to it
+            warnings.warn(f"{printable(shard.path)}: {shard.garbled[0]}", stacklevel=2)
+        shard.count, shard.counted_by = offsets.count, None
+        if opener.can_enter(shard):
+            shard.offsets, shard.stride = offsets.offsets(), offsets.stride
+
+    read_in_parallel(codec, chosen, count, "Counting records", check=False)
+
+
+def _is_small(shards: list[Shard], opener: Opener) -> bool:
+    size = sum(shard.size for shard in shards)
+    if size > PLAIN_LIMIT or any(shard.store.remote for shard in shards):
+        return False
+    return size <= COMPRESSED_LIMIT or sum(s.size for s in shards if not opener.can_enter(s)) <= COMPRESSED_LIMIT
+
+
+def read_in_parallel(
+    codec: Readable,
+    shards: list[Shard],
+    consume: Callable[[Shard, Iterator[Records]], T],
+    label: str,
+    check: bool = True,
+) -> list[T]:
+    """Call `consume` with each shard's tolerant walk, in threads."""
+    stopping, fetcher = threading.Event(), Fetcher()
+
+    def chunks(shard: Shard, advance: Callable[[int], object]) -> Iterator[Records]:
+        shown, plain = 0, codec.opener.compression(shard) == "none"
+        for records in walk(codec, shard, True, fetcher, check):
+            if stopping.is_set():
+                raise InterruptedError
+            yield records
+            reached = int(records.table[-1, OFFSET]) if plain else 0
+            advance(reached - shown)
+            shown = reached
+        advance(shard.size - shown)
+
+    if not shards:
+        return []
+    threads = min(len(shards), 16 if shards[0].store.remote else os.cpu_count() or 1, 16)
+    size = sum(shard.size for shard in shards)
+    with progress(size, label) as advance, closing(fetcher), ThreadPoolExecutor(threads) as pool:
+        try:
+            return list(pool.map(lambda shard: consume(shard, chunks(shard, advance)), shards))
+        finally:
+            stopping.set()
+
+
+@contextmanager
+def progress(total: int | None, label: str, unit: str = "B") -> Iterator[Callable[[int], object]]:
+    """A bar that shows on a terminal once the job has taken half a second."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, desc=label, unit=unit, unit_scale=True, delay=0.5, leave=False) as bar:
+        yield bar.update

@@ -1,0 +1,41 @@
+"""Copy the records of TFRecord files into other shards, shuffled if you like."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from torch_tfrecord.cli.convert import say_summary, summary
+from torch_tfrecord.cli.inputs import add_json, add_storage_options, at_least
+from torch_tfrecord.cli.output import say_json
+from torch_tfrecord.writing.reshard import reshard
+from torch_tfrecord.writing.sink import COMPRESSIONS
+
+_OPTIONS = ("num_shards", "records_per_shard", "shuffle", "seed", "compression", "storage_options")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILES", help="paths, globs, folders, name@N or fsspec URLs")
+    parser.add_argument("prefix", metavar="PREFIX", help="such as data/train; earlier shards of that name go")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--num-shards", type=at_least(1), metavar="N")
+    size.add_argument("--records-per-shard", type=at_least(1), metavar="N", help="about 256 MiB of them by default")
+    parser.add_argument("--shuffle", action="store_true", help="uniformly, through temporary files")
+    parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="of the shuffle")
+    parser.add_argument("--compression", choices=COMPRESSIONS, type=str.lower, help="of the output; none by default")
+    add_storage_options(parser)
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if os.path.isfile(arguments.prefix):
+        raise ValueError(
+            f"{arguments.prefix} is a file. The last argument is the prefix to write to, such as data/train."
+        )
+    paths = reshard(arguments.files, arguments.prefix, **{name: getattr(arguments, name) for name in _OPTIONS})
+    found = summary(paths, arguments.storage_options)
+    if arguments.json:
+        say_json(found)
+    else:
+        say_summary(arguments.prefix, found)
+    return 0

@@ -1,0 +1,1 @@
+"""Moving runs of records out of a shard, however it holds them."""

@@ -1,0 +1,188 @@
+"""The class of all datasets, mixes and chains, and the methods that lengthen a chain."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeGuard
+
+from torch.utils.data import ChainDataset, Dataset, IterableDataset
+
+from torch_tfrecord.datasets.iterator import ChainIterator
+from torch_tfrecord.datasets.seat import ParentsRanks, Placement
+from torch_tfrecord.datasets.shared_epoch import SharedEpoch
+from torch_tfrecord.errors import require_int
+from torch_tfrecord.features import Features
+from torch_tfrecord.stages.batch import Batch
+from torch_tfrecord.stages.bucket import Bucket
+from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.filter import Filter
+from torch_tfrecord.stages.flat_map import FlatMap
+from torch_tfrecord.stages.map import Map
+from torch_tfrecord.stages.pack import Pack
+from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.stages.shuffle import Shuffle
+from torch_tfrecord.stages.stage import Stage
+
+
+class Chain(IterableDataset[Any]):
+    """A dataset or a mix, with any stages after it. Each method returns a new chain, and leaves this one as it is.
+
+        rows = dataset.map(tokenize).pack(2048).batch(8)
+
+    With `rng=True`, a function gets a `numpy.random.Generator` as its second argument. Its numbers depend on the
+    seed, the epoch and the record alone, so they repeat after a resume.
+    """
+
+    def __init__(self, pipeline: Pipeline, placement: Placement, text: str, leader: SharedEpoch | None = None) -> None:
+        """Chains come from datasets and from `mix`."""
+        if pipeline.seeds_globals and pipeline.head.threads:
+            raise ValueError("Threads share the global generators. Leave out threads=, or use rng= for seed_globals=.")
+        # The prefix keeps these from the names that users give their subclasses' own attributes.
+        self._tfr_pipeline, self._tfr_placement, self._tfr_text = pipeline, placement, text
+        self._shared_epoch, self._parents_ranks = SharedEpoch(leader), ParentsRanks()
+
+    def map(self, fn: Callable[..., Any], *, rng: bool = False, seed_globals: bool = False) -> Chain:
+        """`fn(item)` in place of each sample or batch.
+
+        `seed_globals` seeds the global generators of torch, NumPy and `random` for each call, as `rng` is seeded.
+        """
+        return self._then(Map(Function(fn, "map()", rng, seed_globals)))
+
+    def filter(self, fn: Callable[..., Any], *, rng: bool = False) -> Chain:
+        """The items for which `fn(item)` is true."""
+        return self._then(Filter(Function(fn, "filter()", rng)))
+
+    def flat_map(self, fn: Callable[..., Iterable[Any]], *, rng: bool = False) -> Chain:
+        """The items that `fn(item)` yields, such as the steps of an episode. They are drawn as they are needed."""
+        return self._then(FlatMap(Function(fn, "flat_map()", rng)))
+
+    def shuffle(self, min_after_dequeue: int) -> Chain:
+        """Through a buffer of this many items, in each worker of each rank."""
+        return self._then(Shuffle(min_after_dequeue))
+
+    def pack(self, length: int, keys: Sequence[str] | None = None, *, split: bool = True) -> Chain:
+        """Rows of exactly `length`, joined from the samples' `keys`, with "segment_ids" and "positions".
+
+        With `split`, a sample runs on into the next row. Without, none is cut, and rows are filled by best fit.
+        """
+        names = (keys,) if isinstance(keys, str) else keys
+        return self._then(Pack(length, None if names is None else tuple(names), split))
+
+    def batch(
+        self,
+        size: int,
+        *,
+        drop_last: bool = False,
+        pad: Mapping[str, Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> Chain:
+        """Batches of `size` samples. Use `DataLoader(chain, batch_size=None)`."""
+        collate = None if collate_fn is None else Function(collate_fn, "collate_fn=")
+        return self._then(Batch(size, drop_last, pad, collate))
+
+    def bucket(
+        self,
+        key: str,
+        *,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        window: int = 1024,
+        pad: Mapping[str, Any] | None = None,
+    ) -> Chain:
+        """Batches of similar `len(sample[key])` from each `window` samples, in random order.
+
+        `max_tokens` bounds a batch's rows times its longest row.
+        """
+        return self._then(Bucket(key, batch_size, max_tokens, window, pad))
+
+    def with_epoch_size(self, n: int) -> Chain:
+        """`n` items over all ranks, rounded up to equal steps. Readers cycle or stop early to meet that."""
+        require_int("with_epoch_size()'s n", n, 1)
+        return self._lengthened(self._tfr_pipeline.sized(int(n)), f"with_epoch_size({n})")
+
+    def _then(self, stage: Stage) -> Chain:
+        return self._lengthened(self._tfr_pipeline.then(stage), repr(stage))
+
+    def _lengthened(self, pipeline: Pipeline, call: str) -> Chain:
+        self._require_own_items("A chain")
+        return Chain(pipeline, self._tfr_placement, f"{self._tfr_text}.{call}", self._shared_epoch)
+
+    def _require_own_items(self, asker: str) -> None:
+        if not is_plain(self):
+            cause = f"{asker} would pass over {type(self).__name__}'s own __iter__."
+            raise TypeError(f"{cause} Do its work in map(), filter() or flat_map().")
+
+    def __iter__(self) -> ChainIterator:
+        return ChainIterator(self._tfr_pipeline, self._tfr_placement, self._shared_epoch)
+
+    def __len__(self) -> int:
+        """How many items this rank gets. `TypeError` where that is not known."""
+        return self._tfr_pipeline.length(self._tfr_placement.rank_seat())
+
+    def __getitem__(self, index: Any) -> Any:
+        raise NotImplementedError("A dataset is a stream. Use indexed() to pick records, or subset() for a part.")
+
+    def __add__(self, other: Dataset[Any]) -> Any:
+        return Concatenation([self, other])
+
+    def __repr__(self) -> str:
+        return self._tfr_text
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _shared_epoch=copy.deepcopy(self._shared_epoch))
+        return twin
+
+    @property
+    def skipped(self) -> int:
+        """Records that `on_error="skip"` left out in the latest iteration, over this rank's workers."""
+        return self._shared_epoch.skipped
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make iterations from now on epoch `epoch`, exactly. Call it on every rank, before iterating.
+
+        Until it is first called, each iteration takes a new order by itself.
+        """
+        self._tfr_placement.rank_seat()  # Accelerate calls this on every rank
+        self._shared_epoch.set_epoch(epoch)
+
+    def _head_features(self) -> Features:
+        """The specs of the records that the chain starts from, unless it is a mix."""
+        first, *others = self._tfr_pipeline.sources
+        return {} if others else dict(first.codec.features)
+
+    def _makes_batches(self) -> bool:
+        return self._tfr_pipeline.ends_with_stacking
+
+    def _tfr_world_size(self) -> int:
+        return self._tfr_placement.rank_seat().world_size
+
+
+def is_plain(dataset: Any) -> TypeGuard[Chain]:
+    """Whether its items are those of its stages, which a subclass's `__iter__` may change."""
+    return type(dataset).__iter__ is Chain.__iter__
+
+
+class Concatenation(ChainDataset):
+    """`a + b`. Workers go on with their turns where the dataset before left them, so `len(loader)` is exact."""
+
+    def __add__(self, other: Dataset[Any]) -> Any:
+        return Concatenation([*self.datasets, other])
+
+    def __iter__(self) -> Iterator[Any]:
+        preceding = 0
+        dataset: Any
+        for dataset in self.datasets:
+            if is_plain(dataset) and dataset._tfr_pipeline.has_length and not dataset._tfr_pipeline.batched:
+                yield from ChainIterator(
+                    dataset._tfr_pipeline, dataset._tfr_placement, dataset._shared_epoch, preceding
+                )
+                preceding += len(dataset)
+            else:
+                yield from dataset
+
+    def set_epoch(self, epoch: int) -> None:
+        for dataset in self.datasets:
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)

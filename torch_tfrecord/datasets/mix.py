@@ -1,0 +1,87 @@
+"""Several datasets as one, by weight."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+
+from torch_tfrecord.datasets.chain import Chain, is_plain
+from torch_tfrecord.errors import quote, require_int
+from torch_tfrecord.formats.source import HOW_TO_COUNT
+from torch_tfrecord.padding import PadRule
+from torch_tfrecord.stages.mix import Mix
+from torch_tfrecord.stages.pack import Pack
+from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.stages.read import Read
+
+
+def mix(
+    datasets: Sequence[Chain],
+    weights: Sequence[float],
+    *,
+    epoch_size: int | None = None,
+    seed: int = 0,
+    by_rank: bool | None = None,
+) -> Chain:
+    """Draw each item from one of some datasets, chains or mixes, with chances in proportion to `weights`.
+
+        dataset = mix([web, books], [3, 1], epoch_size=1_000_000, by_rank=True)
+
+    Each of them cycles as needed. An epoch has `epoch_size` samples over all ranks, rounded up to whole steps:
+    by default as many as the datasets hold, or no end if one of them is endless. With `by_rank` each rank draws
+    for itself. Without, all ranks draw from the same dataset at each step.
+    """
+    datasets, weights = list(datasets), [float(weight) for weight in weights]
+    if not datasets or not all(isinstance(dataset, Chain) for dataset in datasets):
+        raise TypeError("mix takes a list of this package's datasets, chains and mixes.")
+    if len(weights) != len(datasets) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+        raise ValueError(f"weights must hold {len(datasets)} numbers from 0 up, not all 0, but is {weights}.")
+    for dataset in datasets:
+        if not is_plain(dataset):
+            warnings.warn(
+                f"mix passes over {type(dataset).__name__}'s own __iter__. Do its work in map().", stacklevel=2
+            )
+    pipelines, placement = tuple(dataset._tfr_pipeline for dataset in datasets), datasets[0]._tfr_placement
+    if len({(one._tfr_pipeline.batched, one._tfr_pipeline.item_size, *one._tfr_placement[:3]) for one in datasets}) > 1:
+        raise ValueError("Mixed datasets must have the same batch_size=, rank=, world_size= and split_workers=.")
+    require_int("seed", seed, -(2**63))
+    if not isinstance(by_rank, bool | None):
+        raise TypeError(f"by_rank must be True or False, not {by_rank!r}.")
+    endless = epoch_size is None and any(pipeline.head.endless for pipeline in pipelines)
+    if epoch_size is not None:
+        require_int("epoch_size", epoch_size, 1)
+    elif not endless:
+        epoch_size = _own_size(pipelines)
+    shares = tuple(weight / sum(weights) for weight in weights)
+    head = Mix(pipelines, shares, epoch_size and int(epoch_size), endless, int(seed), by_rank)
+    head.warn_of_shared_draws(placement.rank_seat().world_size)
+    _warn_of_different_pads(pipelines)
+    return Chain(Pipeline(head), placement, f"mix({datasets!r}, {weights!r})")
+
+
+def _warn_of_different_pads(pipelines: Sequence[Pipeline]) -> None:
+    paddings = [read.padding for pipeline in pipelines for read in _padded_later(pipeline)]
+    for name in dict.fromkeys(name for padding in paddings for name in padding):
+        rules = (padding.get(name) or PadRule(0, 1, "int64", None) for padding in paddings)
+        if len({(repr(float(rule.value)), rule.offsets, rule.axis, rule.length) for rule in rules}) > 1:
+            cause = f"The mixed datasets pad {quote(name)} differently, so it depends on which comes first in a batch."
+            warnings.warn(f"{cause} Give them all the same spec and pad= for it.", stacklevel=3)
+
+
+def _padded_later(pipeline: Pipeline) -> list[Read]:
+    """The datasets whose samples leave the chain as yet unpadded."""
+    if any(stage.makes_batches or isinstance(stage, Pack) for stage in pipeline.stages):
+        return []
+    head = pipeline.head
+    return [head] if isinstance(head, Read) else [read for part in head.pipelines for read in _padded_later(part)]
+
+
+def _own_size(pipelines: Sequence[Pipeline]) -> int | None:
+    """None where it is still to be given, by `with_epoch_size`."""
+    sizes = [pipeline.samples for pipeline in pipelines]
+    if None not in sizes:
+        return sum(size or 0 for size in sizes)
+    if all(stage.one_for_each_record for pipeline in pipelines for stage in pipeline.stages):
+        raise ValueError(f"Some records are not counted, so mix needs epoch_size=. {HOW_TO_COUNT}")
+    return None

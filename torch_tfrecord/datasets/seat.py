@@ -1,0 +1,127 @@
+"""Finding out which reader this is: its rank, and its worker."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
+
+from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.tensors import internals
+
+# Launchers that start several tasks and tell them nothing that torch.distributed would read.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+    under_accelerate: bool = False
+
+
+_parents_ranks: dict[int, Ranks | None] = {}  # by the id of the process that was told, since a fork inherits this
+
+
+class ParentsRanks:
+    """Travels with a dataset to a spawned worker, which has no process group, and tells it its parent's rank.
+
+    Any other copy tells nothing: a dataset may be pickled by a launcher, long before it has a rank.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_arrive, (_find_ranks(),)) if internals.is_spawning() else (ParentsRanks, ())
+
+
+def _arrive(ranks: Ranks | None) -> ParentsRanks:
+    _parents_ranks[os.getpid()] = ranks
+    return ParentsRanks()
+
+
+def _find_ranks() -> Ranks | None:
+    """From the process group, from torchrun's variables before there is one, or from XLA, which needs neither."""
+    if dist.is_available() and dist.is_initialized():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    elif all(os.environ.get(name, "").isdecimal() for name in ("RANK", "WORLD_SIZE")):  # -1 means no job
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    elif "torch_xla" in sys.modules:
+        rank, world_size = _xla_ranks()
+    else:
+        return None
+    return Ranks(rank, world_size, world_size > 1 and internals.called_by_accelerate())
+
+
+def _xla_ranks() -> tuple[int, int]:
+    from torch_xla import runtime
+
+    if runtime.is_spmd():  # one process feeds all of its host's devices
+        return runtime.process_index(), runtime.process_count()
+    return runtime.global_ordinal(), runtime.world_size()
+
+
+def _warn_of_other_tasks() -> None:
+    for name in _TASK_COUNTS:
+        if (count := os.environ.get(name, "")).isdecimal():
+            if int(count) > 1:
+                cause = f"{name} is {count}, but this process has no rank, so every task will read all the records."
+                fix = "Call init_process_group() first, or pass rank= and world_size= (0 and 1 if that is meant)."
+                warnings.warn(f"{cause} {fix}", stacklevel=2)
+            return
+
+
+def _is_map_style(dataset: Any) -> bool:
+    return dataset is not None and not isinstance(dataset, IterableDataset)
+
+
+class Placement(NamedTuple):
+    """What a dataset was told of where it runs."""
+
+    rank: int | None
+    world_size: int | None
+    split_workers: bool | None
+    made_in_worker: bool
+
+    def rank_seat(self) -> Seat:
+        """This rank, as if it had no workers."""
+        found = _find_ranks()
+        under_accelerate = bool(found and found.under_accelerate)
+        if get_worker_info() and os.getpid() in _parents_ranks:
+            found = _parents_ranks[os.getpid()] or found
+            under_accelerate |= bool(found and found.under_accelerate)
+        if self.world_size:
+            found = Ranks(self.rank or 0, self.world_size)
+        rank, world_size, _ = found or Ranks(0, 1)
+        if rank >= world_size:
+            raise ValueError(
+                f"The environment has RANK={rank} and WORLD_SIZE={world_size}. Pass rank= and world_size=."
+            )
+        if under_accelerate and world_size > 1:
+            raise ValueError(
+                "Accelerate (which the Hugging Face Trainer uses) splits the batches among the ranks itself. With the "
+                "dataset splitting too, most records would never be seen. Pass rank=0, world_size=1 to the dataset, "
+                "or keep the loader out of accelerator.prepare()."
+            )
+        return Seat(rank, world_size)
+
+    def reading_rank(self) -> Seat:
+        """`rank_seat` for an iteration, by when a job that has ranks must have told us."""
+        if not (self.world_size or _find_ranks() or _parents_ranks.get(os.getpid())):
+            _warn_of_other_tasks()
+        return self.rank_seat()
+
+    def seat(self) -> Seat:
+        seat, worker = self.reading_rank(), get_worker_info()
+        if not worker or self.split_workers is False:
+            return seat
+        if self.split_workers is None and worker.num_workers > 1:
+            # Only the stream that a loader draws from is split. One that is read to make a single item is not.
+            if _is_map_style(getattr(worker, "dataset", None)) or internals.making_one_item():
+                return seat
+            if self.made_in_worker:
+                cause = f"This dataset was made inside a worker, and gives it 1 in {worker.num_workers} of its records."
+                fix = "Pass split_workers=False if each worker has files of its own, or True if all have the same."
+                warnings.warn(f"{cause} {fix}", stacklevel=2)
+        return seat._replace(worker=worker.id, workers=worker.num_workers)

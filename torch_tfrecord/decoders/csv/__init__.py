@@ -1,0 +1,1 @@
+"""CSV rows to cells, and cells to columns."""

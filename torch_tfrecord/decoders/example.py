@@ -1,0 +1,120 @@
+"""Decoding Examples and SequenceExamples to the features that were asked for."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from torch_tfrecord.columns import Columns
+from torch_tfrecord.decoders.parsing import NotExample, as_parsed, describe, make_parser, not_example, parse
+from torch_tfrecord.decoders.request import Request
+from torch_tfrecord.errors import BadRow, CorruptRecordError, quote, quote_some
+from torch_tfrecord.features import Feature, Features, Fixed, Raw, VarLen
+from torch_tfrecord.features.values import STORED, Absent, Key, Parsed
+from torch_tfrecord.native import codes
+from torch_tfrecord.records import Records
+
+
+class ExampleDecoder:
+    """With `strict`, a key that `features` does not name is an error."""
+
+    def __init__(self, features: Features, strict: bool) -> None:
+        self._features, self._strict = features, strict
+        self._places: dict[Key, tuple[int, int]] = {}
+        self._unchecked: list[Key] = []
+        for name, spec in features.items():
+            for key, kind in spec.wanted(name):
+                known = self._places.setdefault(key, (len(self._places), kind))[1]
+                if known != kind:
+                    kinds = f"{codes.KIND_NAMES[known]} and as {codes.KIND_NAMES[kind]}"
+                    raise ValueError(f"feature {quote(key[0])} is declared both as {kinds}.")
+            if (spec.storage.many or spec.storage.steps) and not strict:
+                self._unchecked.append(spec.wanted(name)[0][0])
+        self._plan = [(name, spec, *self._as_stored(name, spec)) for name, spec in features.items()]
+        self._parser = make_parser({key: kind for key, (_, kind) in self._places.items()}, strict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExampleDecoder, (self._features, self._strict)
+
+    def _as_stored(self, name: str, spec: Feature) -> tuple[int, int, tuple[int, ...], Any]:
+        """The place, count, shape and dtype of numbers that need no decoding. No row has a count of -1."""
+        if not (isinstance(spec, Fixed) and spec.dtype in ("int64", "float32")):
+            return 0, -1, (), None
+        place, kind = self._places[name, False]
+        return place, math.prod(spec.shape), spec.shape, STORED[kind]
+
+    def decode(self, records: Records, request: Request) -> Columns:
+        try:
+            outputs = parse(self._parser, records)
+        except ValueError as error:
+            raise self._refusal(records, *error.args) from None
+        rows, parsed = records.size, as_parsed(records, outputs, self._places, request)
+        if self._unchecked:
+            self._check_sections(records, parsed)
+        columns: Columns = {}
+        for name, spec, place, count, shape, dtype in self._plan:
+            # Wide tables meet the first case hundreds of times a batch.
+            buffer, counts, _ = outputs[place]
+            columns[name] = np.ndarray((rows, *shape), dtype, buffer) if counts == count else spec.read(name, parsed)
+        return columns
+
+    def explain(self, payload: bytes, bad: BadRow) -> str:
+        if not isinstance(bad, Absent):
+            return bad.cause
+        try:
+            held = describe(payload)
+        except NotExample:
+            return bad.cause
+        cause = f"{bad.cause} The record has: {quote_some(name for name, in_lists in held if not in_lists)}."
+        lists = [name for name, in_lists in held if in_lists]
+        return f"{cause} Its feature lists, which need Sequence, are: {quote_some(lists)}." if lists else cause
+
+    def _refusal(self, records: Records, status: int, row: int, column: int) -> BadRow:
+        payload = records.payload(row)
+        with suppress(NotExample):
+            if status == codes.UNKNOWN_KEY:
+                name = next(key for key in describe(payload) if key not in self._places)[0]
+                return BadRow(row, f"feature {quote(name)}: it was not expected.")
+            if status == codes.WRONG_KIND:
+                key, (_, kind) = list(self._places.items())[column]
+                other = next(other for other, _ in describe(payload)[key] if other not in (kind, codes.UNSET))
+                expected, found = codes.KIND_NAMES[kind], codes.KIND_NAMES[other]
+                fix = _other_kind(self._features.get(key[0]), found)
+                return BadRow(row, f"feature {quote(key[0])}: expected {expected}, found {found}. {fix}")
+        return BadRow(row, not_example(payload), CorruptRecordError)
+
+    def _check_sections(self, records: Records, parsed: Parsed) -> None:
+        """A feature list declared as VarLen, or the reverse, would read as empty for ever.
+
+        Until a feature has had a value, its name is sought in the other section. Any value there is of the
+        wrong kind for `UNSET`, so the parser stops at it.
+        """
+        self._unchecked = empty = [key for key in self._unchecked if parsed.outputs[self._places[key][0]][1] == 0]
+        if not empty:
+            return
+        try:
+            wanted = {(name, not in_lists): codes.UNSET for name, in_lists in empty}
+            make_parser(wanted, False).parse(records.data, records.table)
+        except ValueError as error:
+            status, row, column = error.args
+            name, found_in_lists = list(wanted)[column]
+            in_lists = not found_in_lists
+            with suppress(NotExample):
+                if status == codes.WRONG_KIND and (name, in_lists) not in describe(records.payload(row)):
+                    fix = "not a feature list. Leave out the" if in_lists else "a feature list. Wrap it in"
+                    raise BadRow(row, f"feature {quote(name)}: it is {fix} Sequence.") from None
+
+
+def _other_kind(spec: Feature | None, found: str) -> str:
+    """What to declare for a feature that is stored as `found`."""
+    if isinstance(spec, Raw) and spec.shape:
+        return f"Declare it as {Fixed(found, spec.shape) if spec.nbytes else VarLen(found)!r}."
+    if found != "bytes":
+        return f'Declare it as "{found}".'
+    fix = 'Declare it as "bytes", or as Raw or Image.'
+    if isinstance(spec, Fixed) and spec.shape:
+        return f"{fix} An array that is stored as its bytes is {Raw(spec.dtype, spec.shape)!r}."
+    return fix

@@ -1,0 +1,147 @@
+"""One encoded image of any kind, opened with Pillow and brought to TensorFlow's pixels."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.TiffImagePlugin  # Pillow would import it at the first EXIF, perhaps in one of our threads
+from PIL import BmpImagePlugin, GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.features.images import jpeg_xl
+
+JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+KINDS = "a JPEG, PNG, GIF, BMP, WebP or JPEG XL"
+DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error, PIL.Image.DecompressionBombError)
+BILINEAR = PIL.Image.Resampling.BILINEAR
+
+# The plugins are called by name, so that no other decoder ever sees the bytes.
+_PLUGINS: dict[str, Any] = {
+    "JPEG": JpegImagePlugin.JpegImageFile,
+    "PNG": PngImagePlugin.PngImageFile,
+    "GIF": GifImagePlugin.GifImageFile,
+    "BMP": BmpImagePlugin.BmpImageFile,
+    "WebP": WebPImagePlugin.WebPImageFile,
+}
+_BMP_HEADER_SIZES = (12, 40, 52, 56, 64, 108, 124)
+_JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # comments, and each APP but JFIF and Adobe, which decide colours
+_PNG_PALETTE = 3
+_PNG_CLEAR_SIZES = {0: [2], 2: [6], _PNG_PALETTE: range(1, 257)}  # of a tRNS chunk, by colour type
+
+
+def image_format(image: bytes | memoryview) -> str | None:
+    start = bytes(image[:18])
+    if start.startswith(JPEG):
+        return "JPEG"
+    if start.startswith(PNG):
+        return "PNG"
+    if start.startswith((b"GIF87a", b"GIF89a")):
+        return "GIF"
+    if start.startswith(b"BM") and int.from_bytes(start[14:], "little") in _BMP_HEADER_SIZES:
+        return "BMP"
+    if start.startswith(b"RIFF") and start[8:12] == b"WEBP":
+        return "WebP"
+    return "JPEG XL" if start.startswith(jpeg_xl.SIGNATURES) else None
+
+
+def is_mask(image: bytes) -> bool:
+    """Whether this is a PNG of palette indices or of 16-bit grey, whose values `Image` would lose."""
+    return image.startswith(PNG) and (image[25:26] == bytes([_PNG_PALETTE]) or image[24:26] == b"\x10\x00")
+
+
+def size_of(image: memoryview) -> tuple[int, int]:
+    """Height and width, from the header."""
+    if image_format(image) == "JPEG XL":
+        return jpeg_xl.size_of(image)
+    width, height = open_picture(image).size
+    return height, width
+
+
+def open_picture(image: memoryview) -> Any:
+    kind = image_format(image)
+    if kind == "JPEG XL":
+        return jpeg_xl.decode(image)
+    if kind == "JPEG":
+        return _PLUGINS[kind](io.BytesIO(_bare_jpeg(image)))
+    return _PLUGINS[str(kind)](io.BytesIO(_bare_png(image) if kind == "PNG" else image))
+
+
+def _bare_jpeg(image: memoryview) -> bytes:
+    """Without its metadata, in which Pillow would warn of a flaw or refuse it."""
+    kept, at = [image[:2]], 2
+    while at + 4 <= len(image) and image[at] == 0xFF and 0xDB <= image[at + 1] < 0xFF:
+        segment = image[at : at + 2 + int.from_bytes(image[at + 2 : at + 4])]
+        if image[at + 1] not in _JPEG_METADATA:
+            kept.append(segment)
+        at += len(segment)
+    return b"".join([*kept, image[at:]])
+
+
+def _bare_png(image: memoryview) -> bytes:
+    """Only the chunks that decide pixels. Pillow refuses an image for a flaw in any other, where libpng goes on."""
+    kept, at, colour_type = [image[:33]], 33, image[25]
+    while at + 8 <= len(image) and bytes(image[at + 4 : at + 8]) != b"IEND":
+        length, kind = struct.unpack_from(">I4s", image, at)
+        chunk = image[at : at + length + 12]
+        if kind == b"tRNS":
+            sound = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+            wanted = sound and length in _PNG_CLEAR_SIZES.get(colour_type, [])
+        else:
+            wanted = kind == b"IDAT" or (kind == b"PLTE" and colour_type == _PNG_PALETTE)
+        if wanted:
+            kept.append(chunk)
+        at += len(chunk)
+    return b"".join([*kept, image[at : at + 12]])
+
+
+def in_mode(image: memoryview, mode: str) -> Any:
+    """The image's colours, as a Pillow image."""
+    picture = open_picture(image)
+    if mode == "L":
+        picture.draft("L", None)  # a JPEG's stored luma, as in TensorFlow
+    if picture.mode.startswith("I"):  # 16 bits keep their high byte, as in TensorFlow; convert would clip
+        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    elif picture.format == "GIF":
+        picture = _first_frame(picture)
+    elif picture.mode == "P":
+        picture = picture.convert("RGBA")
+    elif picture.mode == "CMYK" and "adobe" not in picture.info:  # Pillow inverts the inks as if Adobe had
+        picture = picture.point(lambda ink: 255 - ink)
+    elif picture.format == "BMP" and picture.tile[0][3][0] == "BGRX" and mode.endswith("A"):
+        _, _, offset, (_, stride, direction) = picture.tile[0]  # TensorFlow takes the spare byte for alpha
+        picture = PIL.Image.frombytes("RGBA", picture.size, bytes(image[offset:]), "raw", "BGRA", stride, direction)
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+def _first_frame(gif: Any) -> Any:
+    """What the frame leaves clear or uncovered is black."""
+    box = gif.tile[0][1]
+    frame = gif.convert("RGBA").crop(box)
+    canvas = PIL.Image.new("RGBA", gif.size)
+    canvas.paste(frame, box, frame)
+    return canvas
+
+
+def stored_values(image: memoryview) -> Array:
+    """Palette indices or grey levels as they are in the file. Several channels make a third axis."""
+    picture = open_picture(image)
+    values: Array = np.asarray(picture)
+    if picture.mode == "1":
+        return values.astype(np.uint8)
+    if picture.format == "PNG" and picture.mode == "L":  # Pillow stretches 2 and 4 bits to 8
+        values = values // np.uint8(255 // (2 ** image[24] - 1))
+    return values
+
+
+def through(picture: Any, window: Array) -> Array:
+    """The twin of the C core's resize. It goes across first, where Pillow's own order depends on its version."""
+    (top, height, new_height, y, rows, _), (left, width, new_width, x, columns, flip) = window.tolist()
+    picture = picture.crop((left, top, left + width, top + height))
+    picture = picture.resize((new_width, height), BILINEAR).resize((new_width, new_height), BILINEAR)
+    picture = picture.crop((x, y, x + columns, y + rows))
+    return np.ascontiguousarray(picture.transpose(PIL.Image.Transpose.FLIP_LEFT_RIGHT) if flip else picture)

@@ -1,0 +1,149 @@
+"""The `TensorProto` messages that `tf.io.serialize_tensor` makes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from torch_tfrecord import proto
+from torch_tfrecord.columns import Column, Ragged, stack_if_alike
+from torch_tfrecord.dtypes import TEXT, Array, dtype_name, numpy_dtype
+from torch_tfrecord.errors import BadRow
+from torch_tfrecord.features.arguments import checked_shape
+from torch_tfrecord.features.base import Item
+from torch_tfrecord.features.raw import Raw
+from torch_tfrecord.features.values import Values, decode_text
+from torch_tfrecord.native import core
+from torch_tfrecord.padding import PadRule
+
+# TensorFlow's number for each dtype; the list that may hold the values in place of `content`, and its own dtype.
+_TYPES = {
+    "float32": (1, "floats", "f4"),
+    "float64": (2, "doubles", "f8"),
+    "int32": (3, "ints", "i4"),
+    "uint8": (4, "ints", "u1"),
+    "int16": (5, "ints", "i2"),
+    "int8": (6, "ints", "i1"),
+    "bytes": (7, "strings", "O"),
+    "str": (7, "strings", "O"),
+    "complex64": (8, "float_pairs", "f4"),
+    "int64": (9, "longs", "i8"),
+    "bool": (10, "bools", "?"),
+    "bfloat16": (14, "halves", "u2"),
+    "uint16": (17, "ints", "u2"),
+    "complex128": (18, "double_pairs", "f8"),
+    "float16": (19, "halves", "u2"),
+    "uint32": (22, "unsigned_ints", "u4"),
+    "uint64": (23, "unsigned_longs", "u8"),
+}
+_NAMES = {number: name for name, (number, _, _) in _TYPES.items() if name != "str"}
+
+
+@dataclass(frozen=True, repr=False)
+class Serialized(Item):
+    """A value from `tf.io.serialize_tensor`, in its stored shape: `Serialized("float32")`.
+
+    `shape` is checked, and may hold -1 or None for any size. Where only the first size is open, a batch is padded
+    as for `VarLen`.
+    """
+
+    dtype: Any
+    shape: Any = None
+    encoding = "tensor"
+
+    def __post_init__(self) -> None:
+        self._set(dtype=dtype_name(self.dtype, tuple(_TYPES)))
+        if self.shape is not None:
+            sizes = self.shape if np.iterable(self.shape) else [self.shape]
+            self._set(shape=tuple(-1 if size in (None, -1) else checked_shape([size])[0] for size in sizes))
+
+    @property
+    def item_dtype(self) -> str:
+        return str(self.dtype)
+
+    @property
+    def item_shape(self) -> tuple[int, ...] | None:
+        return None if self.dtype in TEXT else self.shape
+
+    def pad_rule(self) -> PadRule | None:
+        if self.dtype in TEXT or not self.shape or self.shape[0] != -1 or -1 in self.shape[1:]:
+            return None
+        return PadRule(0, 1, self.dtype, self.shape[1:])
+
+    def decode(self, values: Values) -> Column:
+        arrays: Any = super().decode(values)
+        if self.pad_rule() is None:
+            return arrays  # type: ignore[no-any-return]
+        nothing = np.empty((0, *self.shape[1:]), numpy_dtype(self.dtype))
+        return Ragged(np.concatenate([nothing, *arrays]), np.array([len(array) for array in arrays], np.int64))
+
+    def decode_items(self, values: Values) -> Column:
+        alike = self._alike(values.data, values.flat) if len(values.flat) and self.dtype not in TEXT else None
+        if alike is not None:
+            return alike
+        arrays = [self._array(item, row) for row, item in enumerate(core.slices(values.data, values.flat))]
+        return [array.tolist() for array in arrays] if self.dtype in TEXT else stack_if_alike(arrays)
+
+    def encode(self, array: Array) -> bytes:
+        message = proto._Tensor(dtype=_TYPES[self.dtype][0], shape={"dim": [{"size": size} for size in array.shape]})
+        if self.dtype in TEXT:
+            message.strings.extend(item.encode() if isinstance(item, str) else item for item in array.flat)
+        else:
+            message.content = array.tobytes()
+        return bytes(message.SerializeToString())
+
+    def _alike(self, data: Array, spans: Array) -> Column | None:
+        """The common case: one header before every item's values, so that only the first need be parsed."""
+        (item,) = core.slices(data, spans[:1])
+        first = self._array(item, 0)
+        header = len(item) - first.nbytes
+        if not first.size or (spans[:, 1] != len(item)).any() or self.encode(first) != item:
+            return None
+        if (data[spans[:, :1] + np.arange(header)] != np.frombuffer(item, np.uint8, header)).any():
+            return None
+        return Raw(self.dtype, first.shape).arrays(data, spans + np.array([header, -header]), {})
+
+    def _array(self, item: bytes, row: int) -> Array:
+        array, dtype = parse_tensor(item) or (None, None)
+        if array is None:
+            found = f"{len(item)} bytes that start {item[:8]!r}"
+            fix = 'Declare an array\'s bare bytes as Raw, and others as "bytes".'
+            raise BadRow(row, f"expected a value of tf.io.serialize_tensor, found {found}. {fix}")
+        if dtype != ("bytes" if self.dtype == "str" else self.dtype):
+            raise BadRow(row, f'expected a tensor of {self.dtype}, found {dtype}. Declare it as Serialized("{dtype}").')
+        if self.shape is not None and not _suits(array.shape, self.shape):
+            raise BadRow(row, f"expected shape {self.shape}, found {array.shape}. Put -1 for a size that varies.")
+        if self.dtype != "str":
+            return array
+        try:
+            words = decode_text(list(array.flat), 'Declare it as Serialized("bytes").')
+        except BadRow as bad:
+            raise BadRow(row, bad.cause) from None
+        return np.array(words, object).reshape(array.shape)
+
+
+def _suits(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return len(found) == len(shape) and all(size in (-1, other) for size, other in zip(shape, found, strict=True))
+
+
+def parse_tensor(item: bytes) -> tuple[Array, str] | None:
+    """The array and the name of its dtype, or None if the bytes are anything else."""
+    try:
+        message = proto._Tensor.FromString(item)
+        dtype, shape = _NAMES[message.dtype], [dim.size for dim in message.shape.dim]
+        _, field, listed = _TYPES[dtype]
+        # Beside a size of 0, any others suit no values, and nested lists of absurd sizes would fill the memory.
+        if not message.HasField("shape") or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > 2**40:
+            return None
+        if dtype == "bytes":
+            fits = math.prod(filter(None, shape)) <= max(len(item), 2**16)
+            return (np.array(list(message.strings), object).reshape(shape), dtype) if fits else None
+        content = message.content or np.array(list(getattr(message, field)), listed).tobytes()
+        values = np.frombuffer(bytearray(content), np.uint8 if dtype == "bool" else numpy_dtype(dtype))
+        return (values != 0 if dtype == "bool" else values).reshape(shape), dtype
+    except (DecodeError, KeyError, ValueError, OverflowError):
+        return None

@@ -1,0 +1,178 @@
+"""`Resume`, a callback for `lightning` and `pytorch_lightning`. Every private name of theirs that we use is here."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+from math import inf
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from torch_tfrecord.datasets.chain import Chain
+from torch_tfrecord.loader.loader import DataLoader
+from torch_tfrecord.loader.resuming import one_rank_serves
+
+# Each of the two packages takes only subclasses of its own Callback.
+_PACKAGES = [name for name in ("lightning", "pytorch_lightning") if find_spec(name)] or ["lightning"]
+
+
+class _Point(NamedTuple):
+    """A place where no gradient is pending: an epoch's start, or just after a step of the optimizer."""
+
+    epoch: int
+    total_batches: int
+    logged_steps: int
+    batches: int = 0  # of this epoch
+    states: tuple[Any, ...] = ()  # of the loader: every rank's, or one that serves all
+    last: bool = False
+    validated: bool = True  # if validation is due here
+
+
+class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ignore[misc]
+    """Makes every checkpoint resume with the first batch that its weights have not seen, and sets the epoch.
+
+        Trainer(callbacks=[Resume()]).fit(model, tfr.DataLoader(dataset, batch_size=32), ckpt_path="last")
+
+    Saving runs no collective, so a checkpoint that one rank takes on an exception is exact too.
+    """
+
+    def __init__(self) -> None:
+        self._point: _Point | None = None
+        self._coming: tuple[int, _Point] | None = None  # holds once the global step has passed this one
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._point = self._coming = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loader, loop, fetcher = _prepare(trainer), trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+        point = self._point = self._point or _start_of(trainer.current_epoch, loop)
+        if point.states and not point.last:
+            loader.load_state_dict(_own_state(trainer, loader, point.states))
+        iter(fetcher)  # Lightning made its iterator before any hook could set the epoch
+        if point.batches:
+            _look_ahead(trainer, point.last)
+        if loop.restarting and loop._should_check_val_fx(fetcher):
+            loop._batches_that_stepped -= 1  # it goes through the end of that step again
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        _prepare(trainer)
+        self._point, self._coming = _start_of(trainer.current_epoch, trainer.fit_loop.epoch_loop), None
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._reached(trainer)
+        loop, (loader,) = trainer.fit_loop.epoch_loop, trainer.fit_loop._combined_loader.flattened
+        # state_dict() would warn that one rank's state is not enough.
+        states = [loader._state().as_dict() if isinstance(loader, DataLoader) else loader.state_dict()]
+        last = _look_ahead(trainer)
+        if loop._should_accumulate():
+            return
+        one_serves = one_rank_serves(loader.dataset._tfr_pipeline) and getattr(loader, "in_order", True)
+        if dist.is_available() and dist.is_initialized() and not one_serves:
+            own, states = states[0], [None] * dist.get_world_size()
+            dist.all_gather_object(states, own)  # now, since not every rank may be there when one saves
+        counts = trainer.current_epoch, loop.total_batch_idx + 1, loop._batches_that_stepped + 1, loop.batch_idx + 1
+        self._coming = trainer.global_step, _Point(*counts, tuple(states), last, validated=False)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and (point := self._reached(trainer)):
+            self._point = point._replace(validated=True)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if (point := self._reached(trainer)) and trainer.is_last_batch:  # max_steps also ends an epoch, midway
+            self._point, self._coming = _start_of(point.epoch + 1, trainer.fit_loop.epoch_loop), None
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if point := self._reached(trainer):
+            checkpoint["callbacks"][self.state_key] = {"version": 1, "point": point._asdict()}
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":
+            return
+        saved, counters = checkpoint["callbacks"].get(self.state_key), checkpoint["loops"]["fit_loop"]
+        if saved and saved["version"] != 1:
+            raise ValueError(f"Resume's state has version {saved['version']}, newer than 1. Upgrade torch_tfrecord.")
+        self._point = _Point(**saved["point"]) if saved else _read_counters(counters)
+        _write_counters(counters, self._point)
+
+    def _reached(self, trainer: Any) -> _Point | None:
+        if self._coming and trainer.global_step > self._coming[0]:
+            self._point, self._coming = self._coming[1], None
+        return self._point
+
+
+def _start_of(epoch: int, loop: Any) -> _Point:
+    return _Point(epoch, loop.total_batch_idx + 1, loop._batches_that_stepped)
+
+
+def _prepare(trainer: Any) -> Any:
+    """Returns the loader, with its epoch set. Lightning may make a new one for each epoch."""
+    combined, fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
+    loader, *others = combined.flattened
+    if others or not hasattr(loader, "load_state_dict") or not isinstance(getattr(loader, "dataset", None), Chain):
+        cause = "Resume needs one training loader: a tfr.DataLoader or a StatefulDataLoader, of this package's dataset."
+        raise TypeError(f"{cause} Join several datasets with tfr.mix().")
+    if not hasattr(fetcher, "prefetch_batches"):
+        raise TypeError("Resume cannot follow a training_step that takes dataloader_iter. Let it take a batch.")
+    loader.dataset.set_epoch(trainer.current_epoch)
+    fetcher.prefetch_batches = 0
+    combined._state_dicts = list  # what Lightning would save is a batch ahead
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
+        trainer.val_check_batch = inf  # after the last batch, whatever its number
+    return loader
+
+
+def _look_ahead(trainer: Any, last: bool = False) -> bool:
+    """Fetch the next batch, and say whether there was none. Lightning would go by the loader's length, which is not
+    that of an epoch that changed its layout or skipped records."""
+    fit = trainer.fit_loop
+    fetcher, progress, (length,) = fit._data_fetcher, fit.epoch_loop.batch_progress, fit._combined_loader.limits
+    limit = trainer.limit_train_batches
+    if isinstance(limit, float):
+        limit = inf if limit == 1 else length
+    ahead = None if last or progress.current.ready >= limit else next(fit._combined_loader, None)
+    last = progress.is_last_batch = fetcher.done = ahead is None
+    fetcher.iterator, fetcher.length = iter([ahead]), None
+    fit.max_batches = length if last else max(length, progress.current.ready + 1)
+    return last
+
+
+def _own_state(trainer: Any, loader: Any, states: tuple[Any, ...]) -> Any:
+    if isinstance(loader, DataLoader):
+        return states
+    if len(states) not in (1, trainer.world_size):
+        cause = f"The checkpoint was taken on {len(states)} ranks, not {trainer.world_size}."
+        raise ValueError(f"{cause} To resume on another layout, use tfr.DataLoader.")
+    return states[trainer.global_rank % len(states)]
+
+
+def _read_counters(counters: dict[str, Any]) -> _Point:
+    """For a checkpoint that was taken without this callback."""
+    epochs, batches = counters["epoch_progress"]["current"], counters["epoch_loop.batch_progress"]
+    logged_steps = counters["epoch_loop.state_dict"]["_batches_that_stepped"]
+    start = _Point(epochs["processed"], batches["total"]["processed"], logged_steps)
+    states, last = tuple(counters["state_dict"].get("combined_loader", ())), batches["is_last_batch"]
+    if epochs["started"] == epochs["processed"] or not (states or last):
+        return start
+    return start._replace(batches=batches["current"]["processed"], states=states, last=last, validated=False)
+
+
+def _write_counters(counters: dict[str, Any], point: _Point) -> None:
+    """Lightning guesses from its counters which hook saved them. These are the few patterns that it gets right."""
+
+    def count(begun: int, ended: int) -> dict[str, int]:
+        return {"ready": begun, "started": begun, "processed": ended, "completed": ended}
+
+    epochs = count(point.epoch + 1 if point.batches else point.epoch, point.epoch)
+    counters["epoch_progress"] = {"total": epochs, "current": epochs}
+    counters["epoch_loop.batch_progress"] = {
+        "total": count(point.total_batches, point.total_batches),
+        "current": count(point.batches, point.batches),
+        "is_last_batch": point.last,
+    }
+    # A validation batch that was begun and not ended makes it validate before it trains, if that is due.
+    validation = {"total": count(0 if point.validated else 1, 0), "current": count(0, 0), "is_last_batch": False}
+    counters["epoch_loop.val_loop.batch_progress"] = validation
+    counters["epoch_loop.state_dict"]["_batches_that_stepped"] = point.logged_steps
+    counters["state_dict"].pop("combined_loader", None)

@@ -1,0 +1,198 @@
+"""The public class."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils import data
+
+from torch_tfrecord.datasets.chain import Chain
+from torch_tfrecord.datasets.iterator import BATCHED_TWICE, warn_of_earlier_epoch
+from torch_tfrecord.datasets.shared_epoch import MAX_WORKERS
+from torch_tfrecord.loader import resuming
+from torch_tfrecord.loader.receiving import Receiver, Tally
+from torch_tfrecord.loader.sending import Sender, Start, unchanged
+from torch_tfrecord.loader.state import LoaderState, Standing, parse_states
+from torch_tfrecord.order.deal import Epoch
+from torch_tfrecord.stages.batch import Batch
+from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.tensors.collation import collate
+
+# What torch's loader is given as it was given to ours. Older versions of torch lack the last.
+_PASSED_ON = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
+    *("prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
+)
+
+
+class DataLoader(data.DataLoader[Any]):
+    """Torch's DataLoader, with the same arguments and batches, that resumes on any numbers of ranks and workers.
+
+        loader = DataLoader(dataset, batch_size=32, num_workers=2)
+        loader.load_state_dict(checkpoint["loader"])
+
+    It takes this package's datasets, mixes and chains.
+    """
+
+    dataset: Chain
+
+    def __init__(self, dataset: Chain, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(dataset, Chain):
+            cause = f"tfr.DataLoader takes this package's datasets, mixes and chains, not a {type(dataset).__name__}."
+            raise TypeError(f"{cause} Use torch's DataLoader, or do the wrapper's work in map() or flat_map().")
+        dataset._require_own_items("tfr.DataLoader")
+        if kwargs.get("shuffle"):
+            raise ValueError("A stream has no shuffle=True. Pass min_after_dequeue= to the dataset.")
+        super().__init__(dataset, *args, **kwargs)
+        if self.num_workers > MAX_WORKERS:
+            raise ValueError(f"A DataLoader may have up to {MAX_WORKERS} workers, not {self.num_workers}.")
+        if dataset._tfr_placement.split_workers is False and self.num_workers > 1:
+            raise ValueError("With split_workers=False, every worker would give every record. Leave that option out.")
+        self._loaded: LoaderState | None = None  # until an iteration has gone on from it
+        self._tally: Tally | None = None
+        self._epoch_then: int | None = None  # that was set when that iteration began
+        self._sure_lap = 0  # that all ranks have come to, as long as every iteration runs to its end
+        self._kept: tuple[Sender, data.DataLoader[Any]] | None = None  # with its persistent workers
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loaded": self._pending(), "_tally": None, "_kept": None}
+
+    def set_epoch(self, epoch: int) -> None:
+        """As on the dataset."""
+        self.dataset.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        pipeline, finish = self._pipeline()
+        shared, loaded = self.dataset._shared_epoch, self._pending()
+        job, was_set = self._job(pipeline, shared.begin()), shared.epoch is not None
+        pipeline.check(job.seat.world_size)
+        if self.batch_size and self.dataset._tfr_pipeline.batched and not finish:
+            warnings.warn(BATCHED_TWICE, stacklevel=2)
+        if self._tally and self._tally.ended and self._tally.start.lap == self._sure_lap:
+            self._sure_lap += 1
+        standing = resuming.at_start(pipeline, job)
+        if loaded and (loaded.midway or not was_set):
+            warn_of_earlier_epoch(loaded.next_epoch, shared.epoch)
+            past, standing = resuming.resume(loaded, pipeline, job)
+            job, was_set = (
+                replace(job, epoch=Epoch(loaded.next_epoch.deal, standing.lap), past=past),
+                loaded.common.epoch_was_set,
+            )
+            shared.go_on_from(standing.lap + 1)
+            self._sure_lap = standing.lap
+        common = resuming.describe(pipeline, job, was_set, self._in_order)
+        if loaded and loaded.midway and job.past == loaded.common.past:
+            common = loaded.common
+        self._loaded, self._tally, self._epoch_then = loaded, Tally(common, job.seat.rank, standing), shared.epoch
+        bundles = self._bundles(pipeline, finish, job, standing if loaded else None)
+        return Receiver(bundles, self._tally, self._in_order)
+
+    @property
+    def _in_order(self) -> bool:
+        return bool(getattr(self, "in_order", True))
+
+    def _pipeline(self) -> tuple[Pipeline, Function | None]:
+        """The dataset's chain with this loader's batching, and what is left to call on each of its items."""
+        pipeline, usual = self.dataset._tfr_pipeline, self.collate_fn in (data.default_collate, data.default_convert)
+        finish: Function | None = Function(self.collate_fn, "collate_fn=")
+        if self.batch_size:
+            stacks = self.collate_fn in (data.default_collate, collate)
+            listing = None if stacks else Function(list, "collate_fn=")
+            pipeline, usual = pipeline.then(Batch(self.batch_size, self.drop_last, None, listing)), stacks
+        if usual and pipeline.ends_with_stacking:
+            return pipeline.deferring() if self.num_workers else pipeline, None
+        return pipeline, finish
+
+    def _job(self, pipeline: Pipeline, epoch: Epoch) -> Job:
+        seat = self.dataset._tfr_placement.reading_rank()._replace(workers=self.num_workers or 1)
+        own = self.dataset._tfr_pipeline
+        return Job(seat, epoch, own.batch_size if own.batched else pipeline.batch_size)
+
+    def _bundles(self, pipeline: Pipeline, finish: Function | None, job: Job, standing: Standing | None) -> Any:
+        if self._kept and not standing and self._kept[0].start.seat == job.seat:
+            sender, loader = self._kept
+            sender.go_again(job.epoch)
+            return iter(loader)
+        start = Start(job.seat, job.batch_size, job.epoch, job.past, standing.readers if standing else None)
+        options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
+        sender = Sender(pipeline, finish, self.dataset._shared_epoch, start)
+        loader = data.DataLoader(sender, batch_size=None, collate_fn=unchanged, **options)
+        self._kept = (sender, loader) if self.persistent_workers else None
+        return iter(loader)
+
+    def _pending(self) -> LoaderState | None:
+        """A trainer may make an iterator and never use it, so a loaded state waits for the first batch."""
+        return None if self._tally and self._tally.asked else self._loaded
+
+    def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
+        """Where this rank stands after the batches that were handed over, as plain data. Its "epoch" is the one to
+        go on with.
+
+        With `all_ranks` it is a collective, and every rank gets the same state for the whole job.
+        """
+        state = self._state()
+        if all_ranks:
+            return _gathered(state).as_dict()
+        if state.midway and not state.has_all_ranks:
+            self._warn_if_not_enough(state)
+        return state.as_dict()
+
+    def _warn_if_not_enough(self, state: LoaderState) -> None:
+        pipeline = self.dataset._tfr_pipeline
+        counted = all(source.records is not None for source in pipeline.sources)
+        if not state.common.in_step or (counted and not resuming.one_rank_serves(pipeline)):
+            cause = "For this chain, one rank's state is not enough to resume the whole job on any layout."
+            warnings.warn(f"{cause} {resuming.GET_ALL_RANKS}", stacklevel=3)
+        elif self._tally and not state.common.epoch_was_set and state.next_epoch.lap != self._sure_lap:
+            cause = "This rank has left an iteration early, so its state fits the other ranks only if they did too."
+            warnings.warn(f"{cause} Call set_epoch() before each epoch. Or: {resuming.GET_ALL_RANKS}", stacklevel=3)
+
+    def _state(self) -> LoaderState:
+        shared = self.dataset._shared_epoch
+        if (loaded := self._pending()) and (loaded.midway or shared.epoch is None):
+            return loaded
+        if self._tally and shared.epoch == self._epoch_then:
+            return self._tally.state()
+        pipeline, _ = self._pipeline()
+        job = self._job(pipeline, shared.upcoming())
+        common = resuming.describe(pipeline, job, shared.epoch is not None, self._in_order)
+        return LoaderState(common, {job.seat.rank: resuming.at_start(pipeline, job)})
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next iteration go on from one rank's state, the whole job's, or a list of every rank's.
+
+        On another layout it gives the records that the epoch still owes. A state that does not fit is a `ValueError`.
+        """
+        loaded, (pipeline, _) = parse_states(state), self._pipeline()
+        resuming.resume(loaded, pipeline, self._job(pipeline, loaded.next_epoch))
+        self._loaded, self._tally = loaded, None
+
+    def stats(self) -> dict[str, Any]:
+        """Of this rank's latest iteration. `waiting` is the share of its `seconds` that the loop spent waiting for
+        batches: near 0, the loader is not the bottleneck."""
+        tally = self._tally
+        seconds = tally.seconds if tally else 0.0
+        return {
+            "batches": tally.batches if tally else 0,
+            "samples": tally.samples if tally else 0,
+            "skipped": self.dataset.skipped,
+            "seconds": seconds,
+            "waiting": min(tally.waited / seconds, 1.0) if tally and seconds else 0.0,
+        }
+
+
+def _gathered(state: LoaderState) -> LoaderState:
+    if dist.is_available() and dist.is_initialized():
+        states: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(states, state.as_dict())
+        state = parse_states(states)
+    if state.midway and not state.has_all_ranks:
+        cause = f"all_ranks=True needs a process group that holds all {state.common.world_size} ranks."
+        raise ValueError(f"{cause} Without one, save each rank's state_dict(), and load a list of them.")
+    return state

@@ -1,0 +1,124 @@
+"""The readers' side: a dataset for torch's own loader, whose items are bundles of batches with their reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from multiprocessing.sharedctypes import RawArray
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from torch_tfrecord.datasets.shared_epoch import SharedEpoch
+from torch_tfrecord.loader.state import Report
+from torch_tfrecord.order.deal import Epoch
+from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.chunk import Chunk
+from torch_tfrecord.stages.job import Job, Past
+from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.tensors.transport import Bundle
+
+_BUNDLE_BYTES = 2**22  # of stored records
+_MOST_IN_A_BUNDLE = 16
+
+
+class Start(NamedTuple):
+    """All that the readers of a rank are told for one iteration."""
+
+    seat: Seat
+    batch_size: int
+    epoch: Epoch
+    past: Past | None = None
+    readers: list[Report] | None = None
+
+
+class Note(NamedTuple):
+    """Goes with a bundle. Without workers a report is made only if it is asked for."""
+
+    worker: int
+    samples: list[int]  # in each batch
+    reports: list[Report | Callable[[], Report]]
+    last: bool = False
+
+
+class Sender(IterableDataset[Bundle]):
+    """`finish` is what torch would call on each item or list of samples, where the chain has not done its work."""
+
+    def __init__(self, pipeline: Pipeline, finish: Function | None, shared: SharedEpoch, start: Start) -> None:
+        self._pipeline, self._finish, self._shared, self.start = pipeline, finish, shared, start
+        self._later_epoch = RawArray("q", 2)
+        self._used = False
+
+    def go_again(self, epoch: Epoch) -> None:
+        """Tell persistent workers their next epoch."""
+        self._later_epoch[:] = epoch
+
+    def __iter__(self) -> Iterator[Bundle]:
+        start = self.start
+        if self._used:
+            start = Start(start.seat, start.batch_size, Epoch(*self._later_epoch))
+        self._used = True
+        return self._bundles(start)
+
+    def _bundles(self, start: Start) -> Iterator[Bundle]:
+        info, pipeline = get_worker_info(), self._pipeline
+        worker = info.id if info and start.seat.workers > 1 else 0
+        report = start.readers[worker] if start.readers else Report(start.seat.rank, [])
+        job = Job(
+            start.seat._replace(worker=worker),
+            start.epoch,
+            start.batch_size,
+            borrowed=report.rank != start.seat.rank,
+            past=start.past,
+            sources=pipeline.sources,
+            report_skipped=partial(self._shared.report_skipped, {}),
+        )
+        # All workers send equally many batches in as many bundles, give or take a chunk, so none piles up.
+        each = self._bundle_size() if info else 0
+        owed, bundle = each, Bundle([], Note(worker, [], []))
+        with closing(job.running):
+            try:
+                for chunk in self._chunks(job, report):
+                    _add(bundle, chunk, partial(Report.at, job.seat.rank, len(job.sources), chunk.position), bool(info))
+                    owed -= chunk.size
+                    while owed <= 0:
+                        yield bundle
+                        owed, bundle = (owed + each if info else 1), Bundle([], Note(worker, [], []))
+            except Exception:
+                if bundle.items:
+                    yield bundle
+                raise
+        yield replace(bundle, extra=bundle.extra._replace(last=True))
+
+    def _chunks(self, job: Job, report: Report) -> Iterator[Chunk]:
+        for chunk in self._pipeline.open(job, report.stages):
+            if not self._finish:
+                yield chunk
+                continue
+            for single in chunk.singles():
+                yield single._replace(items=[self._finish.call(job, single.origins[0], *single.as_list())])
+
+    def _bundle_size(self) -> int:
+        """A message costs about as much as a small batch. What a user's function makes may be of any size."""
+        pipeline = self._pipeline
+        if self._finish or not all(stage.keeps_columns or stage.makes_batches for stage in pipeline.stages):
+            return 1
+        if any(source.codec.slow or not source.records for source in pipeline.sources):
+            return 1
+        record_bytes = max(source.size // (source.records or 1) for source in pipeline.sources) + 1
+        return min(max(_BUNDLE_BYTES // (record_bytes * pipeline.item_size), 1), _MOST_IN_A_BUNDLE)
+
+
+def _add(bundle: Bundle, chunk: Chunk, report: Callable[[int], Report], now: bool) -> None:
+    bundle.items.extend(chunk.as_list())
+    bundle.extra.samples.extend(chunk.origins[:, origins.SAMPLES].tolist())
+    counts = range(1, chunk.size + 1)
+    bundle.extra.reports.extend(map(report, counts) if now else (partial(report, count) for count in counts))
+
+
+def unchanged(bundle: Any) -> Any:
+    return bundle

@@ -1,0 +1,135 @@
+"""A loader's checkpoint: where the readers of one rank stand, or those of all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch_tfrecord.datasets.state import VERSION, foreign, from_text, to_text, version_of
+from torch_tfrecord.order.deal import Epoch
+from torch_tfrecord.order.owed import Drawn
+from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.chunk import Positions, State
+from torch_tfrecord.stages.job import Past
+
+
+class Report(NamedTuple):
+    """Where one reader stands: `Position` as plain data."""
+
+    rank: int  # that took it
+    drawn: list[Drawn]  # for each dataset
+    given: int = 0
+    held: int = 0  # items
+    stages: State = None
+
+    @staticmethod
+    def at(rank: int, datasets: int, positions: Positions, count: int) -> Report:
+        stages, drawn, held, given = positions(count)
+        steps = (drawn.get(dataset, 0) for dataset in range(datasets))
+        if not held:
+            return Report(rank, list(map(Drawn, steps)), given, 0, stages)
+        records = [Drawn.of(count, origins.steps_of(held, dataset)) for dataset, count in enumerate(steps)]
+        return Report(rank, records, given, sum(map(len, held)), stages)
+
+
+class Standing(NamedTuple):
+    """Where one rank stands."""
+
+    readers: list[Report]
+    lap: int  # until `set_epoch` is called, a rank that has iterated more often is ahead
+    head_starts: list[int]  # for each dataset
+    turn: int = 0  # the worker whose batch is next
+    ended: bool = False
+
+    @property
+    def progress(self) -> Any:
+        return [(reader.drawn, reader.given) for reader in self.readers], *self[1:]
+
+
+class Common(NamedTuple):
+    """What all ranks have in common during one epoch on one layout."""
+
+    setting: dict[str, Any]
+    identities: list[str]  # of the datasets' records, wherever they are kept
+    deal: int
+    epoch_was_set: bool
+    world_size: int
+    workers: int
+    layouts: list[dict[str, Any]]  # for each dataset: see order/owed.py
+    total: int | None  # of the quotas
+    counted_as_one: int  # samples, by the quota
+    in_step: bool
+    past: Past | None
+
+
+class LoaderState(NamedTuple):
+    common: Common
+    ranks: dict[int, Standing]
+    alike: bool = False  # all ranks were seen to stand where the one in `ranks` does
+
+    @property
+    def ended(self) -> bool:
+        return all(standing.ended for standing in self.ranks.values())
+
+    @property
+    def midway(self) -> bool:
+        readers = (reader for standing in self.ranks.values() for reader in standing.readers)
+        return not self.ended and (self.common.past is not None or any(reader.stages for reader in readers))
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return self.alike or len(self.ranks) == self.common.world_size
+
+    @property
+    def next_epoch(self) -> Epoch:
+        """The one to go on with."""
+        deal, lap = self.common.deal, min(standing.lap for standing in self.ranks.values())
+        return Epoch(deal + self.common.epoch_was_set, lap + 1) if self.ended else Epoch(deal, lap)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The keys are the same on any layout, and the rest is one string, as torch.distributed.checkpoint needs."""
+        stored = {"common": self.common._asdict(), "ranks": list(self.ranks.items()), "alike": self.alike}
+        return {"version": VERSION, "epoch": self.next_epoch.lap, "loader": to_text(stored)}
+
+
+def parse_states(states: Any) -> LoaderState:
+    """One state, or a list of those of several ranks as one."""
+    if not isinstance(states, Sequence) or isinstance(states, str) or not states:
+        return _parse(states)
+    first, *others = parsed = list(map(_parse, states))
+    if not any(state.midway for state in parsed) and len({state.next_epoch.deal for state in parsed}) == 1:
+        return first
+    if different := next((state.common for state in others if state.common != first.common), None):
+        name = next(name for name in Common._fields if getattr(different, name) != getattr(first.common, name))
+        raise ValueError(
+            f"These are not the states of one job at one time: they differ in their {name.replace('deal', 'epoch')}."
+        )
+    ranks = {rank: standing for state in parsed for rank, standing in state.ranks.items()}
+    merged = LoaderState(first.common, dict(sorted(ranks.items())), any(state.alike for state in parsed))
+    rank, standing = min(ranks.items())
+    if (
+        merged.has_all_ranks
+        and first.common.in_step
+        and all(one.progress == standing.progress for one in ranks.values())
+    ):
+        return LoaderState(first.common, {rank: standing}, True)
+    return merged
+
+
+def _parse(state: Any) -> LoaderState:
+    if isinstance(state, Mapping) and ("_num_yielded" in state or "_snapshot" in state):
+        cause = "This is the state of torchdata's StatefulDataLoader."
+        raise ValueError(f"{cause} Load it into one of those, and change to tfr.DataLoader when that epoch has ended.")
+    version_of(state, "loader")
+    stored = from_text(state.get("loader"), "loader")
+    try:
+        common = Common(**stored["common"])
+        common = common._replace(past=common.past and Past(*common.past))
+        return LoaderState(common, {rank: _standing(*standing) for rank, standing in stored["ranks"]}, stored["alike"])
+    except (KeyError, TypeError, ValueError):
+        raise foreign("loader") from None
+
+
+def _standing(readers: list[Any], *others: Any) -> Standing:
+    reports = [Report(rank, [Drawn(*one) for one in drawn], *rest) for rank, drawn, *rest in readers]
+    return Standing(reports, *others)

@@ -1,0 +1,91 @@
+"""Stacking samples into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torch_tfrecord.errors import BadRow, require_int
+from torch_tfrecord.padding import with_pads
+from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State
+from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.stage import Stage, Upstream, spelled
+from torch_tfrecord.tensors.collation import stack_samples
+from torch_tfrecord.tensors.conversion import to_batches
+from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.transport import deferred_batches
+
+_STACKING = Function(stack_samples, "batching")
+
+
+@dataclass(frozen=True, repr=False)
+class Batch(Stage):
+    size: int
+    drop_last: bool = False
+    pad: Mapping[str, Any] | None = None
+    collate: Function | None = None
+    deferred: bool = False  # the batches go straight to another process, and become tensors only there
+
+    name = "batch"
+    makes_batches = True
+
+    def __post_init__(self) -> None:
+        require_int("A batch's size", self.size, 1)
+        with_pads({}, self.pad)
+        if self.pad is not None and self.collate:
+            raise ValueError("Pass pad= or collate_fn=, not both. A collate_fn can call tfr.collate(samples, pad=...).")
+
+    def __repr__(self) -> str:
+        collate = self.collate and self.collate.function
+        return spelled(self.name, self.size, drop_last=self.drop_last, pad=self.pad, collate_fn=collate)
+
+    def setting(self) -> dict[str, Any]:
+        return {"batch_size": int(self.size), "drop_last": bool(self.drop_last)}
+
+    def length(self, count: int) -> int:
+        return count // self.size if self.drop_last else -(-count // self.size)
+
+    @property
+    def group(self) -> int:
+        return int(self.size)
+
+    @property
+    def ends_short(self) -> bool:
+        return True
+
+    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+        samples = Recutter(upstream(replace(job, pad=self.pad), state))
+        while available := samples.available():
+            # Columns become many batches in one go. Samples wait for theirs, so that an error comes in its turn.
+            several = not self.collate and available >= 2 * self.size and isinstance(samples.rest().items, Block)
+            chunk = samples.take(available - available % self.size if several else self.size)
+            if chunk is None or (chunk.size < self.size and self.drop_last):
+                return
+            size = min(self.size, chunk.size)
+            if self.collate:
+                batches = [self.collate.call(job, chunk.origins[0], chunk.as_list())]
+            else:
+                batches = stacked(job, chunk, size, self.pad, self.deferred)
+            table = origins.grouped(chunk.origins, np.full(len(batches), size))
+            yield Chunk(batches, table, partial(_after, chunk.position, size), chunk.sweeps)
+
+
+def stacked(job: Job, chunk: Chunk, size: int, pad: Mapping[str, Any] | None, deferred: bool = False) -> list[Any]:
+    """A batch for each `size` rows of columns, or the one batch of some samples."""
+    if isinstance(chunk.items, list):
+        return [_STACKING.guarded(job, chunk.origins[0], stack_samples, chunk.items, pad)]
+    try:
+        make = deferred_batches if deferred else to_batches
+        return make(chunk.items.columns, with_pads(chunk.items.padding, pad), size)
+    except BadRow as bad:
+        raise job.locate(chunk.origins, bad) from None
+
+
+def _after(position: Positions, size: int, count: int) -> Position:
+    return position(count * size)

@@ -1,0 +1,110 @@
+"""Batches of samples of similar length."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torch_tfrecord.columns import Ragged, ranges
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import BadRow, quote, quote_some, require_int
+from torch_tfrecord.order.hashing import derive, permutation
+from torch_tfrecord.padding import with_pads
+from torch_tfrecord.stages import origins, windows
+from torch_tfrecord.stages.batch import stacked
+from torch_tfrecord.stages.chunk import Chunk, Chunks, Recutter, State
+from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.stage import Stage, Upstream, spelled
+from torch_tfrecord.tensors.sample import Block
+
+
+@dataclass(frozen=True, repr=False)
+class Bucket(Stage):
+    key: str
+    batch_size: int | None
+    max_tokens: int | None
+    window: int
+    pad: Mapping[str, Any] | None
+
+    name = "bucket"
+    keeps_count = False
+    makes_batches = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.key, str):
+            raise TypeError(f"bucket() takes the name of the key whose length counts, not {self.key!r}.")
+        if self.batch_size is None and self.max_tokens is None:
+            raise ValueError("bucket() needs batch_size=, max_tokens= or both.")
+        for name in "batch_size", "max_tokens":
+            if getattr(self, name) is not None:
+                require_int(name, getattr(self, name), 1)
+        require_int("window (a batch's size, or more)", self.window, self.batch_size or 1)
+        with_pads({}, self.pad)
+
+    def __repr__(self) -> str:
+        sizes = {"batch_size": self.batch_size, "max_tokens": self.max_tokens, "window": self.window}
+        return spelled(self.name, self.key, **sizes, pad=self.pad)
+
+    @property
+    def reorders(self) -> bool:
+        return True
+
+    def setting(self) -> dict[str, Any]:
+        sizes = {name: getattr(self, name) for name in ("batch_size", "max_tokens", "window")}
+        return {"bucket": self.key} | {name: size and int(size) for name, size in sizes.items()}
+
+    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+        number, taken, inner = windows.unpack(state)
+        samples = Recutter(upstream(replace(job, pad=self.pad), inner))
+        while chunk := samples.take(self.window):
+            try:
+                lengths = self._lengths(chunk)
+            except BadRow as bad:
+                raise job.locate(chunk.origins, bad) from None
+            by_length = np.argsort(lengths, kind="stable")
+            edges = np.array(self._edges(lengths[by_length].tolist()))
+            # The rank plays no part, so at each step all ranks have batches of about the same length.
+            order = permutation(derive(job.key, job.seat.worker, job.phase, number), len(edges) - 1)
+            starts, sizes = edges[order], np.diff(edges)[order]
+            table = origins.grouped(chunk.origins[by_length[ranges(starts, sizes)]], sizes)
+            window = windows.Window.of(number, chunk, table)
+            for at in range(taken, len(order)):
+                members = chunk.take(by_length[starts[at] : starts[at] + sizes[at]], chunk.position)
+                batches = stacked(job, members, members.size, self.pad)
+                yield Chunk(batches, window.made[at : at + 1], partial(window.after, at), chunk.sweeps)
+            number, taken = number + 1, 0
+
+    def _lengths(self, chunk: Chunk) -> Array:
+        column = chunk.items.columns.get(self.key) if isinstance(chunk.items, Block) else None
+        if isinstance(column, Ragged):
+            lengths = column.lengths
+        else:
+            lengths = np.array([self._length(row, sample) for row, sample in enumerate(chunk.as_list())])
+        if self.max_tokens and lengths.max() > self.max_tokens:
+            cause = f"{quote(self.key)} has length {lengths.max()}, over bucket()'s max_tokens={self.max_tokens}."
+            raise BadRow(int(lengths.argmax()), f"{cause} Raise that, or cut it with max_len= or a map().")
+        return lengths
+
+    def _length(self, row: int, sample: Any) -> int:
+        if not isinstance(sample, Mapping) or self.key not in sample:
+            found = f"has: {quote_some(map(str, sample))}" if isinstance(sample, Mapping) else "is not a dict"
+            raise BadRow(row, f"bucket() goes by {quote(self.key)}, but the sample {found}.")
+        try:
+            return len(sample[self.key])
+        except TypeError:
+            raise BadRow(row, f"bucket() goes by {quote(self.key)}, which has no length. Name a list.") from None
+
+    def _edges(self, lengths: list[int]) -> list[int]:
+        """Cut rising lengths into the largest batches that are allowed."""
+        edges = [0]
+        while (start := edges[-1]) < len(lengths):
+            sizes = range(1, min(self.batch_size or len(lengths), len(lengths) - start) + 1)
+            if self.max_tokens:
+                sizes = sizes[: bisect.bisect_right(sizes, self.max_tokens, key=lambda n: n * lengths[start + n - 1])]
+            edges.append(start + sizes[-1])
+        return edges

@@ -1,0 +1,61 @@
+"""Keeping some items."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.stages.calls import Function, results
+from torch_tfrecord.stages.chunk import Chunk, Chunks, State
+from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.stage import Stage, Upstream, without_empty
+from torch_tfrecord.tensors.sample import Block
+
+
+@dataclass(frozen=True, repr=False)
+class Filter(Stage):
+    function: Function
+
+    name = "filter"
+    keeps_count = False
+    keeps_columns = True
+
+    def __repr__(self) -> str:
+        return self.function.spelled(self.name)
+
+    @property
+    def random(self) -> bool:
+        return self.function.random
+
+    @property
+    def one_for_each_record(self) -> bool:
+        return True
+
+    @property
+    def label(self) -> str:
+        return self.function.name
+
+    def setting(self) -> dict[str, Any]:
+        return {"filter": True}
+
+    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+        return without_empty(self._kept(job, upstream(job, state)), self.function.name)
+
+    def _kept(self, job: Job, chunks: Chunks) -> Chunks:
+        pieces = (piece for chunk in chunks for piece in chunk.slices())
+        for piece, verdicts in results(job, pieces, partial(self._passes, job), _to_look_at):
+            yield piece.kept(np.array(verdicts))
+
+    def _passes(self, job: Job, origin: Array, item: Any) -> bool:
+        return bool(self.function.guarded(job, origin, bool, self.function.call(job, origin, item)))
+
+
+def _to_look_at(piece: Chunk) -> list[Any]:
+    """A filter reads few keys, and it is the rows that go on, not these samples."""
+    if isinstance(piece.items, list):
+        return piece.items
+    return Block(piece.items.columns, piece.items.padding, by_key=True).samples(piece.size)

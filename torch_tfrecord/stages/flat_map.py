@@ -1,0 +1,88 @@
+"""Any number of items for one. A state is the place of the one, and how many of its items have been delivered."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State
+from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.stage import Stage, Upstream, without_empty
+from torch_tfrecord.tensors.sample import adopt
+
+_NUMBERS_AT_ONCE = 64
+_END = object()
+
+
+@dataclass(frozen=True, repr=False)
+class FlatMap(Stage):
+    function: Function
+
+    name = "flat_map"
+    keeps_count = False
+    ends_batches = True
+
+    def __repr__(self) -> str:
+        return self.function.spelled(self.name)
+
+    @property
+    def random(self) -> bool:
+        return self.function.random
+
+    def setting(self) -> dict[str, Any]:
+        return {"flat_map": True}
+
+    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+        taken, inner = (state["taken"], state["upstream"]) if state else (0, None)
+        chunks = upstream(replace(job, holds_many=True), inner)
+        parents = (single for chunk in chunks for single in chunk.singles())
+        skips = itertools.chain([taken], itertools.repeat(0))
+        made = itertools.chain.from_iterable(map(partial(self._made_of, job), parents, skips))
+        return without_empty(made, self.function.name)
+
+    def _made_of(self, job: Job, parent: Chunk, skip: int) -> Chunks:
+        """Draws one item ahead, to know which is the last: after that one the parent is no longer owed."""
+        (item,), (origin,) = parent.as_list(), parent.origins
+        before = item.copy() if isinstance(item, dict) else item
+        items = self.function.guarded(job, origin, _iterator, self.function.call(job, origin, item))
+        draw = partial(self.function.guarded, job, origin, next, itertools.islice(items, skip, None), _END)
+        current, failure = draw(), None
+        if current is _END:
+            yield parent.cut(0, 0)
+        for number, table in enumerate(_branches(parent.origins, skip), skip):
+            if current is _END:
+                return
+            made = adopt(current, before)
+            try:
+                current = draw()
+            except Exception as error:
+                failure = error
+            yield Chunk([made], table, partial(_after, parent.position, number, current is _END), parent.sweeps)
+            if failure is not None:
+                raise failure
+
+
+def _iterator(result: Iterable[Any] | None) -> Iterator[Any]:
+    if result is None or isinstance(result, Mapping | str | bytes):
+        found = "None" if result is None else f"one {type(result).__name__}"
+        raise TypeError(f"flat_map() takes a function that yields items or returns a list of them, but got {found}.")
+    return iter(result)
+
+
+def _branches(origin: Array, first: int) -> Iterator[Array]:
+    for start in itertools.count(first, _NUMBERS_AT_ONCE):
+        table = origins.branched(origin.repeat(_NUMBERS_AT_ONCE, axis=0), np.arange(start, start + _NUMBERS_AT_ONCE))
+        yield from table[:, None]
+
+
+def _after(parent: Positions, number: int, is_last: bool, count: int) -> Position:
+    position, taken = (parent(1), 0) if count and is_last else (parent(0), number + count)
+    return position._replace(state={"taken": taken, "upstream": position.state})

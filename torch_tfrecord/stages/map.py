@@ -1,0 +1,49 @@
+"""One item for one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.calls import Function, results
+from torch_tfrecord.stages.chunk import Chunk, Chunks, State
+from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.stage import Stage, Upstream
+from torch_tfrecord.tensors.sample import transformed
+
+_FEWEST_FOR_A_THREAD = 16
+
+
+@dataclass(frozen=True, repr=False)
+class Map(Stage):
+    function: Function
+
+    name = "map"
+
+    def __repr__(self) -> str:
+        return self.function.spelled(self.name)
+
+    @property
+    def random(self) -> bool:
+        return self.function.random
+
+    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+        for piece, made in results(job, _pieces(job, upstream(job, state)), partial(self._call, job)):
+            yield Chunk(made, piece.origins, piece.position, piece.sweeps)
+
+    def _call(self, job: Job, origin: Array, item: Any) -> Any:
+        return transformed(partial(self.function.call, job, origin), item, self.function.name)
+
+
+def _pieces(job: Job, chunks: Chunks) -> Chunks:
+    """Results may be large, so no more are made ahead than about a batch, which is about to be asked for anyway."""
+    threads = job.background.threads
+    size = max(job.batch_size // threads, _FEWEST_FOR_A_THREAD) if threads else job.batch_size
+    for chunk in chunks:
+        if size == 1 or job.holds_many or chunk.origins[0, origins.SAMPLES] > 1:
+            yield from chunk.singles()
+        else:
+            yield from chunk.slices(size)

@@ -1,0 +1,77 @@
+"""Which records an item came from: a table of int64 with a row for each item."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from torch_tfrecord import records
+from torch_tfrecord.columns import ranges
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.order.hashing import derive, fold
+
+# An item's identity, which keys its random numbers. One that is made of many records has that of the first.
+DATASET, PASS, SHARD, NUMBER = range(4)
+BRANCH = 4  # tells apart the items that are made of one record
+SAMPLES = 5  # 1, or the size of a batch
+COUNTED = 6  # how many of the items that the quota counts it is made of
+# From here on, a tag for each of its records: the dataset, and the step at which the record left that one's buffer.
+TAGS = 7
+_NO_TAG = -1
+_STEP_BITS = 48
+
+
+def of_records(table: Array, dataset: int, steps: Array) -> Array:
+    made = np.empty((len(table), TAGS + 1), np.int64, order="F")
+    made[:, DATASET], made[:, BRANCH], made[:, SAMPLES:TAGS] = dataset, 0, 1
+    made[:, PASS], made[:, SHARD] = table[:, records.PASS], table[:, records.SHARD]
+    made[:, NUMBER] = table[:, records.NUMBER]
+    made[:, TAGS] = steps + (dataset << _STEP_BITS)
+    return made
+
+
+def key_of(key: int, origin: Array) -> int:
+    return derive(key, *origin[: BRANCH + 1].tolist())
+
+
+def branched(table: Array, numbers: Array) -> Array:
+    """For items that are each the `numbers`-th to be made of the item in that row."""
+    table = table.copy()
+    table[:, BRANCH], table[:, SAMPLES:TAGS] = fold(0, table[:, BRANCH], numbers).view(np.int64), 1
+    return table
+
+
+def counted_singly(table: Array) -> Array:
+    table = table.copy()
+    table[:, COUNTED] = 1
+    return table
+
+
+def widened(table: Array, width: int) -> Array:
+    if table.shape[1] >= width:
+        return table
+    return np.concatenate([table, np.full((len(table), width - table.shape[1]), _NO_TAG)], axis=1)
+
+
+def join(tables: Sequence[Array]) -> Array:
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate([widened(table, width) for table in tables])
+
+
+def grouped(table: Array, sizes: Array) -> Array:
+    """For items that are each made of the next `sizes[i]` items."""
+    starts, tags = np.cumsum(sizes) - sizes, table[:, TAGS:]
+    widest = int(sizes.max())
+    if widest * len(sizes) > len(table):
+        tags = np.full((widest * len(sizes), tags.shape[1]), _NO_TAG)
+        tags[ranges(np.arange(len(sizes)) * widest, sizes)] = table[:, TAGS:]
+    made = np.concatenate([table[starts, :TAGS], tags.reshape(len(sizes), -1)], axis=1)
+    made[:, SAMPLES:TAGS] = np.add.reduceat(table[:, SAMPLES:TAGS], starts)
+    return made
+
+
+def steps_of(tables: Sequence[Array], dataset: int) -> Array:
+    """The steps of one dataset's records among all these items'."""
+    tags = np.concatenate([np.empty(0, np.int64), *(table[:, TAGS:].ravel() for table in tables)])
+    return np.asarray(tags[tags >> _STEP_BITS == dataset] - (dataset << _STEP_BITS))

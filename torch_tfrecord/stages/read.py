@@ -1,0 +1,247 @@
+"""The first stage: one reader's records, drawn through the shuffle buffer and decoded to columns."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torch_tfrecord.columns import nbytes
+from torch_tfrecord.decoders.request import ANY_SIZE, NoRoom, Request
+from torch_tfrecord.draw.buffer import ShuffleBuffer
+from torch_tfrecord.draw.feeds import EMPTY_DATASET, CountedFeed, Feed, StripedFeed
+from torch_tfrecord.draw.lanes import Lanes
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import DataError
+from torch_tfrecord.formats.sifting import Decoded, decode_tray
+from torch_tfrecord.formats.source import HOW_TO_COUNT, Source
+from torch_tfrecord.native import core
+from torch_tfrecord.order.deal import OWN, SPARE, Deal, Rules, rotation
+from torch_tfrecord.order.hashing import DECODER, derive
+from torch_tfrecord.order.mixing import IN_ORDER, unknown_mixing
+from torch_tfrecord.order.owed import with_debt
+from torch_tfrecord.padding import Padding
+from torch_tfrecord.records import DAMAGE, PASS, Records
+from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, State
+from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.losses import Losses
+from torch_tfrecord.stages.stage import without_empty
+from torch_tfrecord.tensors.sample import Block
+
+AFRESH = "Resume with what it was taken with, or leave the loader's state out to start the epoch afresh."
+_CHANGED = "The data has changed since the state was taken: the records are not those that were read then."
+_TRAY_BYTES = 2**22  # Python's work for a tray is as long as copying 1 MB, since copies push it out of the cache
+_AHEAD_BYTES = 12 * 2**20  # for all the trays under way in threads, where waking a thread is the greater cost
+_MOST_BYTES = 2**24  # that a tray of several records may decode to, where they are far larger than those before
+_LARGE_BATCH_BYTES = 2**20  # such a batch gets a tray of its own, or it might be copied out of the columns
+_MOST_ROWS = 4096
+_MOST_SLOW_ROWS = 16
+_GROWTH = 16  # from one tray to the next, since the first records may not be typical
+
+
+class Progress(NamedTuple):
+    """The stage's state."""
+
+    step: int = 0  # records that have left the buffer
+    lost: int = 0
+    checked_step: int = 0  # a record not long before `step`, whose checksum shows that the data is the same
+    checksum: int | None = None
+
+
+@dataclass(frozen=True)
+class Read:
+    source: Source
+    rules: Rules
+    padding: Padding
+    tolerant: bool = False
+    with_keys: bool = False
+    threads: int = 0
+
+    batched = False
+    keeps_columns = True
+    item_size = 1
+
+    @property
+    def reads(self) -> tuple[Read, ...]:
+        return (self,)
+
+    @property
+    def seed(self) -> int:
+        return self.rules.seed
+
+    @property
+    def endless(self) -> bool:
+        return self.rules.num_epochs is None
+
+    @property
+    def total(self) -> int | None:
+        return self.rules.total(self.source.records)
+
+    @property
+    def how_to_count(self) -> str:
+        return f"The records are not counted. {HOW_TO_COUNT}"
+
+    @property
+    def in_step(self) -> bool:
+        """Whether all ranks have drawn equally many records after equally many items."""
+        return not self.tolerant and self.rules.remainder != "keep"
+
+    def setting(self) -> dict[str, Any]:
+        rules = {name: value for name, value in self.rules._asdict().items() if name not in ("uneven", "rotates")}
+        return {"data": self.source.fingerprint} | rules
+
+    def sized(self, size: int, uneven: bool) -> Read:
+        remainder = "mask" if self.rules.remainder == "mask" else "pad"
+        rules = self.rules._replace(num_epochs=1, epoch_size=size, remainder=remainder, uneven=uneven)
+        return replace(self, rules=rules)
+
+    def cycled(self, seed: int) -> Read:
+        return replace(self, rules=self.rules._replace(seed=seed, num_epochs=None, epoch_size=None, uneven=False))
+
+    def rotating(self) -> Read:
+        return replace(self, rules=self.rules._replace(rotates=not self.rules.shuffle_files))
+
+    def decoder_key(self, lap: int) -> int:
+        return derive(DECODER, self.seed, lap)
+
+    def deals(self, job: Job) -> list[Deal]:
+        source, rules = self.source, self.rules
+        if not rules.shuffle_files:
+            mixing = IN_ORDER
+        elif source.records is None:
+            mixing = unknown_mixing(rules.min_after_dequeue)
+        else:
+            mixing = source.mixing(rules.min_after_dequeue, job.seat.world_size)
+        # An unshuffled dataset goes on about where the last epoch left it, or its end would never be seen.
+        head_start = 0 if rules.shuffle_files or job.past else job.head_start
+        if head_start and rules.rotates:  # it counts items, which are not records
+            head_start = rotation(job.epoch.lap, source.records or 0)
+        data = source.starts, source.stops, source.records, mixing
+        deal = Deal(rules, *data, job.seat, job.epoch, job.batch_size, job.preceding, head_start)
+        return [with_debt(deal, job.past.layouts[job.dataset]) if job.past else deal]
+
+    def open(self, job: Job, state: State) -> Chunks:
+        return without_empty(_Reader(self, job, Progress(**state or {})).chunks(), 'on_error="skip"')
+
+
+class _Reader:
+    def __init__(self, read: Read, job: Job, start: Progress) -> None:
+        self._read, self._job, self._start, self._codec = read, job, start, read.source.codec
+        (self._deal,) = read.deals(job)
+        self._key = read.decoder_key(job.epoch.lap)
+        self._least = job.batch_size if job.collated else 1  # a batch is decoded whole, however large its records are
+        self._count = self._least  # of the next tray
+        self._sweep = math.inf  # records after which an endless feed has surely given all
+
+    def chunks(self) -> Chunks:
+        # Once glibc has freed a block this large, it keeps the memory of freed batches for the next ones. It
+        # would otherwise return it to the system each time, and page faults can cost more than the decoding.
+        np.empty(2**24, np.uint8)
+        job, deal, (step, lost, *_) = self._job, self._deal, self._start
+        counts_losses = self._read.tolerant and job.phase == OWN  # spare records are counted by their owners
+        publish = partial(job.report_skipped, job.dataset) if job.phase == OWN else lambda count: count
+        losses = Losses(self._codec, step, lost, publish)
+        earlier = deal.size(OWN) or 0 if job.phase == SPARE else 0
+        with closing(self._decoded()) as stage:
+            for decoded in stage:
+                tray, rows = decoded.tray, decoded.rows
+                before = Progress(step, losses.lost, step, _checksum(tray))
+                if counts_losses:
+                    losses.add(decoded)
+                bad = [bad.row for bad in decoded.bad if counts_losses]
+                table, steps = (tray.table[rows], rows) if decoded.bad else (tray.table, np.arange(tray.size))
+                made = origins.of_records(table, job.dataset, np.asarray(steps) + (earlier + step))
+                step += tray.size
+                position = partial(_after, before, rows, bad, job.dataset, earlier)
+                yield Chunk(Block(decoded.columns, self._read.padding), made, position, step / self._sweep)
+                if decoded.bad and not self._read.tolerant:
+                    raise self._codec.locate(tray, decoded.bad[0])
+        if job.phase == OWN and not job.past:  # what is left of an epoch may by chance be mostly bad
+            rank = replace(deal, seat=deal.seat._replace(worker=0, workers=1))
+            losses.finish(job.seat, rank.size(OWN))
+
+    def _decoded(self) -> Generator[Decoded, None, None]:
+        background = self._job.background
+        run = background.map if self._codec.calls_user else partial(background.share, ahead=self._ahead)
+        with closing(run(self._decode, self._trays())) as results:
+            for result in results:
+                for decoded in self._one_by_one(result) if isinstance(result, Records) else [result]:
+                    self._size_next_tray(decoded)
+                    yield decoded
+
+    def _ahead(self) -> int:
+        """A tray for each thread and the caller, and one more unless the least that it can hold fills it."""
+        return self._read.threads + (2 if self._count > self._least else 1)
+
+    def _decode(self, tray: Records) -> Decoded | Records:
+        """The tray itself if it is too large to decode at once."""
+        room = _MOST_BYTES if tray.size > self._least else ANY_SIZE
+        request = Request(self._key, room, self._job.batch_size if self._job.collated else 0)
+        try:
+            return decode_tray(tray, self._codec, self._read.tolerant, self._read.with_keys, request)
+        except NoRoom:
+            return tray
+
+    def _one_by_one(self, tray: Records) -> Iterator[Decoded]:
+        for start in range(0, tray.size, self._least):
+            decoded = self._decode(tray.take(slice(start, start + self._least)))
+            assert isinstance(decoded, Decoded)
+            yield decoded
+
+    def _size_next_tray(self, decoded: Decoded) -> None:
+        """Small records are decoded many at once, which spreads the cost of a call."""
+        rows, threads, batch_size = decoded.tray.size, self._read.threads, self._job.batch_size
+        room = _AHEAD_BYTES // (threads + 2) if threads else _TRAY_BYTES
+        size = max(nbytes(decoded.columns), decoded.tray.payload_bytes, 1)
+        count = min(room * rows // size, _MOST_SLOW_ROWS if self._codec.slow else _MOST_ROWS, _GROWTH * rows)
+        if self._job.collated and size * batch_size >= _LARGE_BATCH_BYTES * rows:
+            count = batch_size
+        self._count = max(count - count % batch_size if count > batch_size else count, self._least)
+
+    def _trays(self) -> Generator[Records, None, None]:
+        deal, phase, start = self._deal, self._job.phase, self._start
+        with closing(self._feed()) as feed:
+            buffer = ShuffleBuffer(feed, deal.buffer_key(phase), deal.slots(phase))
+            buffer.seek(start.checked_step)
+            if start.checksum is not None:
+                tray = buffer.take(start.step - start.checked_step, start.step - start.checked_step)
+                if tray is None or _checksum(tray) != start.checksum:
+                    raise ValueError(f"{_CHANGED} {AFRESH}")
+            while tray := buffer.take(self._count, self._least):
+                if feed.size is None and feed.cycle:
+                    # A record stays in the buffer for 20 times its size once in 500 million times.
+                    self._sweep = 2 * feed.cycle + 20 * deal.slots(phase)
+                if phase == SPARE and deal.rules.uneven:
+                    tray.table[:, PASS] += deal.rules.num_epochs or 0  # so that repeats get random numbers of their own
+                yield tray
+
+    def _feed(self) -> Feed:
+        deal, phase, codec = self._deal, self._job.phase, self._codec
+        if deal.records == 0 and (deal.is_endless(phase) or deal.rules.epoch_size):
+            raise DataError(EMPTY_DATASET)
+        lanes = Lanes(codec, codec.opener.for_pass(self._job.background.inflaters), self._read.tolerant)
+        if deal.records is not None:
+            return CountedFeed(partial(deal.runs, phase), deal.size(phase), deal.records, lanes)
+        period = deal.seat.readers if deal.cycles(phase) else None
+        return StripedFeed(deal.stripes(phase, len(codec.shards)), deal.mixing, lanes, period, deal.size(phase))
+
+
+def _checksum(tray: Records) -> int:
+    if tray.table[0, DAMAGE]:  # a hole holds a message, with paths in it
+        return 0
+    return core.crc32c(tray.payload(0)[: 2**16])
+
+
+def _after(start: Progress, rows: Array | range, bad: list[int], dataset: int, earlier: int, count: int) -> Position:
+    """`rows` and `bad` count from the tray's first record."""
+    steps = int(rows[count - 1]) + 1 if count else 0
+    lost = start.lost + bisect.bisect_left(bad, steps)
+    progress = Progress(start.step + steps, lost, start.step, start.checksum if steps else None)
+    return Position(progress._asdict(), {dataset: earlier + progress.step})

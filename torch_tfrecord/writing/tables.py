@@ -1,0 +1,213 @@
+"""Tables of pandas and Arrow, and dicts of columns, as plain columns. Neither library is imported here."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import FeatureError, printable, quote
+from torch_tfrecord.writing.values import as_value, flatten, is_numpy_tensor
+
+# An array of numbers with its rows along the first axis, or a list of values in which None is a null.
+Table: TypeAlias = dict[str, Array | list[Any]]
+_Named: TypeAlias = Iterator[tuple[str, Array | list[Any]]]
+_PART_ROWS = 2**16  # converted at once
+_VIEWS = {"string_view": "large_string", "binary_view": "large_binary"}
+
+
+def _is_a(value: Any, module: str, *classes: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))
+
+
+def is_table(value: Any) -> bool:
+    return _is_a(value, "pandas", "DataFrame") or _is_a(value, "pyarrow", "Table", "RecordBatch")
+
+
+def parts(table: Any) -> Iterator[Table]:
+    if isinstance(table, Mapping):
+        yield _table(flatten(table).items())
+        return
+    if not is_table(table):
+        raise TypeError(f"With batched=True a sample is a dict of columns or a table, not a {type(table).__name__}.")
+    for start in range(0, len(table), _PART_ROWS):
+        if _is_a(table, "pandas", "DataFrame"):
+            part = table.iloc[start : start + _PART_ROWS]
+            yield _table([*_index_columns(part), *part.items()])
+        else:
+            part = table.slice(start, _PART_ROWS)
+            for batch in part.to_batches() if hasattr(part, "to_batches") else [part]:
+                yield _table(zip(batch.schema.names, batch.columns, strict=True))
+
+
+def _index_columns(frame: Any) -> Iterator[tuple[Any, Any]]:
+    """The named levels of a pandas index, but for those that a column repeats."""
+    for name in frame.index.names:
+        level = None if name is None else frame.index.get_level_values(name).to_series(index=frame.index)
+        if level is not None and not (name in frame and level.equals(frame[name])):
+            yield name, level
+
+
+def _refusal(name: Any, cause: str) -> FeatureError:
+    return FeatureError(f"column {quote(str(name))}: {cause}")
+
+
+def _table(given: Iterable[tuple[Any, Any]]) -> Table:
+    columns = [pair for name, column in given for pair in _columns(name, column)]
+    counts = Counter(name for name, _ in columns)
+    for name, column in columns:
+        if counts[name] > 1:
+            raise _refusal(name, "two columns have this name. Rename one.")
+        if len(column) != len(columns[0][1]):
+            raise _refusal(name, f"it has {len(column)} rows, and {quote(columns[0][0])} has {len(columns[0][1])}.")
+    return dict(columns)
+
+
+def _columns(name: Any, column: Any) -> _Named:
+    if not isinstance(name, str):
+        raise _refusal(name, "its name is not a str. Rename it, as with table.rename(columns=str).")
+    if _is_a(column, "pandas", "Series"):
+        return _from_pandas(name, column)
+    if _is_a(column, "pyarrow", "Array", "ChunkedArray"):
+        return _from_arrow(name, column)
+    if isinstance(column, str | bytes) or not isinstance(column, Iterable) or getattr(column, "ndim", 1) == 0:
+        raise _refusal(name, f"it is one {type(column).__name__}. With batched=True, give a value for each row.")
+    if isinstance(column, np.ma.MaskedArray) and np.ma.is_masked(column):
+        if column.ndim > 1:
+            raise _refusal(name, "a row holds a masked value, which an Example cannot. Fill it.")
+        return _from_numpy(name, np.ma.compressed(column), np.ma.getmaskarray(column))
+    if is_numpy_tensor(column):
+        column = as_value(column).array
+    return _from_numpy(name, column) if isinstance(column, np.ndarray) else _from_list(name, list(column))
+
+
+def _from_pandas(name: str, series: Any) -> _Named:
+    if hasattr(series.dtype, "pyarrow_dtype"):
+        return _from_arrow(name, sys.modules["pyarrow"].array(series.array))
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biufc":  # where NaN is a number
+        return _from_numpy(name, series.to_numpy())
+    nulls = series.isna().to_numpy()
+    return _from_numpy(name, series[~nulls].to_numpy(getattr(series.dtype, "numpy_dtype", None)), nulls)
+
+
+def _from_arrow(name: str, column: Any) -> _Named:
+    try:
+        yield from _from_arrow_array(name, _plain_arrow(column))
+    except sys.modules["pyarrow"].ArrowException as error:
+        fix = "Cast it to numbers, text, lists or structs, or drop it."
+        raise _refusal(name, f"its type, {printable(str(column.type))}, cannot be stored. {fix}") from error
+
+
+def _plain_arrow(column: Any) -> Any:
+    """The same values in the layout that all of Arrow's functions take."""
+    column = column.combine_chunks() if hasattr(column, "chunks") else column
+    if hasattr(column, "run_ends"):
+        column = importlib.import_module("pyarrow.compute").run_end_decode(column)
+    column = column.dictionary_decode() if _is_a(column, "pyarrow", "DictionaryArray") else column
+    return column.cast(_VIEWS[str(column.type)]) if str(column.type) in _VIEWS else column
+
+
+def _from_arrow_array(name: str, column: Any) -> _Named:
+    if _is_a(column, "pyarrow", "StructArray"):
+        for field, child in zip(column.type, column.flatten(), strict=True):
+            yield from _from_arrow(f"{name}/{field.name}", child)
+        return
+    # The nulls go first, since NumPy would turn the integers beside them into floats.
+    items = present = column.drop_null() if column.null_count else column
+    while hasattr(items, "value_lengths") or _is_a(items, "pyarrow", "FixedSizeListArray"):
+        items = items.flatten()
+        if items.null_count:
+            raise _refusal(name, "a list holds a null, which an Example cannot. Fill it or drop it.")
+    is_tensor = _is_a(present, "pyarrow", "FixedShapeTensorArray")
+    values = present.to_numpy_ndarray() if is_tensor else present.to_numpy(zero_copy_only=False)
+    yield from _from_numpy(name, values, column.is_null().to_numpy(zero_copy_only=False))
+
+
+def _from_numpy(name: str, values: Array, nulls: Array | None = None) -> _Named:
+    """`values` are those of the rows that are not `nulls`."""
+    if values.dtype.kind in "biufc" and (nulls is None or not nulls.any()):
+        return iter([(name, values)])
+    if values.dtype.kind in "OSUT":
+        cells = [cell if type(cell) is str else _exact(cell) for cell in values.tolist()]
+    else:
+        cells = list(values)
+    if nulls is not None and nulls.any():
+        present = iter(cells)
+        cells = [None if null else next(present) for null in nulls.tolist()]
+    return _from_list(name, cells)
+
+
+def _from_list(name: str, cells: list[Any]) -> _Named:
+    if not isinstance(next((cell for cell in cells if cell is not None), None), Mapping):
+        yield name, cells
+        return
+    if not all(cell is None or isinstance(cell, Mapping) for cell in cells):
+        raise _refusal(name, "it mixes dicts with other values.")
+    for key in dict.fromkeys(key for cell in cells for key in cell or ()):
+        yield from _from_list(f"{name}/{key}", [cell.get(key) if cell else None for cell in cells])
+
+
+def _exact(cell: Any) -> Any:
+    """In a table, a Python float keeps its 64 bits."""
+    if isinstance(cell, Mapping):
+        return {key: _exact(value) for key, value in cell.items()}
+    if isinstance(cell, np.ndarray) and cell.dtype == object:
+        cell = [_exact(item) for item in cell]
+    if isinstance(cell, float | list | tuple):
+        with suppress(ValueError):  # the encoder will refuse it, and can say where
+            value = as_value(cell)
+            is_typed = not value.untyped and value.array.dtype != object
+            return value.array if value.dtype == "float32" or is_typed else cell
+    return cell
+
+
+class NullsAndEmpties:
+    """A null and an empty list both read back as an empty list, so a column may have only one of the two."""
+
+    def __init__(self, declared: Iterable[str]) -> None:
+        self._declared = set(declared)
+        self._nulls: set[str] = set()
+        self._empties: set[str] = set()
+        self._blanks: dict[str, Array] = {}
+
+    def settled(self, table: Table) -> Table:
+        """With an empty array for each null or empty list among arrays. Raw bytes cannot just be left out."""
+        lists = {name: cells for name, cells in table.items() if isinstance(cells, list) and name not in self._declared}
+        return table | {name: self._settled(name, cells) for name, cells in lists.items()}
+
+    def _settled(self, name: str, cells: list[Any]) -> list[Any]:
+        types = set(map(type, cells))
+        if type(None) in types:
+            self._nulls.add(name)
+        if types & {list, tuple, np.ndarray} and any(map(_is_empty, cells)):
+            self._empties.add(name)
+        if name in self._nulls and name in self._empties:
+            fix = "Fill the nulls, or declare it in features= as a VarLen to read them as empty."
+            raise _refusal(name, f"it has both nulls and empty lists, which would read back alike. {fix}")
+        if np.ndarray in types and name not in self._blanks:
+            for cell in itertools.islice(filter(_is_numbers, cells), 1):
+                self._blanks[name] = cell[:0].copy()
+        if name not in self._blanks or name not in self._nulls | self._empties:
+            return cells
+        return [self._blanks[name] if cell is None or _is_bare(cell) else cell for cell in cells]
+
+
+def _is_numbers(cell: Any) -> bool:
+    return isinstance(cell, np.ndarray) and cell.ndim > 0 and cell.size > 0 and cell.dtype.kind in "biufc"
+
+
+def _is_bare(cell: Any) -> bool:
+    """Whether it is an empty list, which has no dtype."""
+    return isinstance(cell, list | tuple) and not cell
+
+
+def _is_empty(cell: Any) -> bool:
+    return cell.size == 0 if isinstance(cell, np.ndarray) else cell in ([], ())
