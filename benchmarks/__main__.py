@@ -1,11 +1,11 @@
-"""Measure torch_tfrecord beside its peers. The table goes to stdout and progress to stderr."""
+"""Measure torch_tfrecord beside its peers. The tables go to stdout and progress to stderr."""
 
 from __future__ import annotations
 
 import argparse
 
 from benchmarks import report
-from benchmarks.comparing import Method, add_method_options, compare, log
+from benchmarks.comparing import Method, add_method_options, compare, log, prepare
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import Hosts
 from benchmarks.workloads import DATA, WORKLOADS
@@ -19,11 +19,19 @@ def main() -> None:
     )
     parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("-c", "--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--slow-peers", action="store_true", help="run peers also where they are far behind tf.data")
+    parser.add_argument("--prepare", action="store_true", help="only write the workloads' data")
     add_method_options(parser)
-    parser.add_argument("--publish", action="store_true", help="retune, and rewrite the table and chart in docs/")
+    parser.add_argument("--publish", action="store_true", help="retune, and rewrite the tables and chart in docs/")
     options = parser.parse_args()
     if options.publish and not report.can_publish():
-        parser.error(f"--publish needs <!-- table --> and <!-- /table --> in {report.PAGE}.")
+        parser.error(f"--publish needs the marks <!-- summary --> and <!-- table -->, both closed, in {report.PAGE}.")
+    workloads = [WORKLOADS[name] for name in options.workloads]
+    if options.prepare:
+        with Hosts() as hosts:
+            for workload in workloads:
+                prepare(hosts, workload, index=True)
+        return
 
     contenders = [CONTENDERS[name] for name in options.contenders]
     # A published figure must not rest on settings that were chosen on a busy machine.
@@ -31,12 +39,13 @@ def main() -> None:
     results = []
     try:
         with Hosts() as hosts:
-            for name in options.workloads:
-                results += compare(hosts, [WORKLOADS[name]], contenders, method)
+            for workload in workloads:
+                entered = [each for each in contenders if options.slow_peers or workload.kind not in each.slow_on]
+                results += compare(hosts, [workload], entered, method)
     finally:
         # A failure in one workload should not cost the figures of those before it.
         if results:
-            print(report.table(results))
+            print(report.table(results), report.summary(results), sep="\n\n")
     if not results:
         parser.error("None of these contenders reads any of these workloads.")
     if options.publish:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import measuring
-from benchmarks.contenders import CONTENDERS, CORES, OURS, Contender, Settings
+from benchmarks.contenders import CONTENDERS, CORES, OURS, RELEASE, Contender, Settings
 from benchmarks.measuring import Timing
 from benchmarks.processes import Hosts, Memory
 from benchmarks.workloads import Workload
@@ -23,6 +23,8 @@ from benchmarks.workloads import Workload
 TRIAL_SHARE = 0.4
 # The best of these counts, so that a slow spell of the machine does not leave a peer with worse settings.
 TRIALS = 3
+# A setting that has under this share of the best rate so far gets no further trial.
+HOPELESS = 0.6
 # Up to these sizes a dataset counts its records by itself, and the benchmark charges it for that.
 PLAIN_SCAN_LIMIT = 2 * 2**30
 COMPRESSED_SCAN_LIMIT = 128 * 2**20
@@ -51,8 +53,8 @@ class Method:
 
 def add_method_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-r", "--repeats", type=_repeats, default=3)
-    parser.add_argument("-s", "--seconds", type=float, default=1.5, help="the least time for one measurement")
-    parser.add_argument("--retune", action="store_true", help="search again for each peer's best settings")
+    parser.add_argument("-s", "--seconds", type=float, default=1.0, help="the least time for one measurement")
+    parser.add_argument("--retune", action="store_true", help="search again for each reader's best settings")
 
 
 def compare(hosts: Hosts, workloads: list[Workload], contenders: list[Contender], method: Method) -> list[Result]:
@@ -67,6 +69,12 @@ def compare(hosts: Hosts, workloads: list[Workload], contenders: list[Contender]
             result.timings.append(timing)
             log(f"{workload.name}: {result.contender.name}: {timing.rate:,.0f} a second")
     return results
+
+
+def open_choices(hosts: Hosts, workload: Workload, contender: Contender) -> dict[str, list[Any]] | None:
+    """The settings to tune, or None if the contender cannot read the workload."""
+    choices = hosts.call(contender.module, measuring.choices, contender.module, workload)
+    return choices and {name: values for name, values in choices.items() if name not in contender.settings}
 
 
 def tune(choices: dict[str, list[Any]], trial: Callable[[Settings], float]) -> Settings:
@@ -107,15 +115,20 @@ def log(message: str) -> None:
 def _enter(hosts: Hosts, workload: Workload, contender: Contender, method: Method) -> Result | None:
     """Find the contender's best settings, and check the records it gives with them."""
     module = contender.module
-    choices = hosts.call(module, measuring.choices, module, workload)
+    choices = open_choices(hosts, workload, contender)
     if choices is None:
         return None
-    prepare(hosts, workload, index=module == OURS)
+    prepare(hosts, workload, index=module in (OURS, RELEASE))
+    rates = [0.0]
 
     def trial(settings: Settings) -> float:
         limits = TRIAL_SHARE * method.seconds, method.seconds
-        runs = (hosts.call(module, measuring.time_epochs, module, workload, settings, *limits) for _ in range(TRIALS))
-        rate = max(run.rate for run in runs)
+        arguments, rate = (module, workload, settings | contender.settings, *limits), 0.0
+        for _ in range(TRIALS):
+            rate = max(rate, hosts.call(module, measuring.time_epochs, *arguments).rate)
+            if rate < HOPELESS * max(rates):
+                break
+        rates.append(rate)
         log(f"{workload.name}: {contender.name} tries {describe(settings)}: {rate:,.0f} a second")
         return rate
 

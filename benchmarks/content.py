@@ -8,15 +8,18 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.photographs import photograph
 from benchmarks.workloads import Workload
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 VOCABULARY = 32_000
 CANVAS = 2048
+LONGEST_LIST = 5000
+EMPTY_SHARE = 0.12  # of the cells of a click log
 
 
 def generate(workload: Workload, start: int, count: int) -> Arrays:
-    """The records from `start` on, as columns. Tokens are padded with 0, which is no token."""
+    """The records from `start` on, as columns. Tokens are padded with 0, which is no token, and categories are text."""
     draw = np.random.default_rng(start)
     arrays: Arrays = {}
     for number, (name, dtype) in enumerate(workload.stored_columns.items()):
@@ -26,15 +29,38 @@ def generate(workload: Workload, start: int, count: int) -> Arrays:
             # Categories of many cardinalities, so varints take from one to four bytes.
             arrays[name] = draw.integers(0, 10 ** (1 + number % 7), count)
     # JPEG decoders differ in their pixels, so there the label is what tells records apart.
-    arrays["label"] = start + np.arange(count) if workload.kind == "jpeg" else draw.integers(0, 10, count)
-    if workload.kind == "tokens":
+    arrays["label"] = start + np.arange(count) if workload.is_jpeg else draw.integers(0, 10, count)
+    for number, name in enumerate(workload.list_names):
+        # Most lists have a few ids and some have thousands: 15 on average.
+        lengths = np.minimum(4 * draw.pareto(1.2, count), LONGEST_LIST).astype(np.int64)
+        arrays[name] = draw.integers(0, 10 ** (3 + number % 5), lengths.sum())
+        arrays[f"{name}_offsets"] = np.concatenate([[0], np.cumsum(lengths)])
+    if workload.kind == "tsv":
+        arrays |= _click_log(draw, workload, count)
+    elif workload.kind == "tokens":
         zipf = 1 / np.arange(3, VOCABULARY + 2)
         tokens = 1 + draw.choice(len(zipf), (count, 512), p=zipf / zipf.sum())
         arrays["tokens"] = tokens * (np.arange(512) < draw.integers(32, 513, (count, 1)))
+    elif workload.kind == "crops":
+        files, colours = zip(*(photograph(draw) for _ in range(count)), strict=True)
+        arrays["encoded"] = np.array(files, object)
+        arrays["image"] = np.broadcast_to(np.reshape(colours, (count, 3, 1, 1)), (count, *workload.shape))
     elif len(workload.shape) == 3:
         arrays["image"] = np.stack([_photo(draw, workload.shape[-1]) for _ in range(count)])
     elif workload.shape:
         arrays["image"] = draw.integers(0, 256, (count, *workload.shape), np.uint8)
+    return arrays
+
+
+def _click_log(draw: np.random.Generator, workload: Workload, count: int) -> Arrays:
+    """As Criteo's: small counts, and categories of eight hex digits. An empty cell is a count of 0, or ""."""
+    arrays: Arrays = {"label": draw.integers(0, 2, count)}
+    for number in range(workload.ints):
+        counts = 1 + draw.lognormal(number % 5, 1.5, count).astype(np.int64)
+        arrays[f"int_{number}"] = np.where(draw.random(count) < EMPTY_SHARE, 0, counts)
+    for number, name in enumerate(workload.category_names):
+        codes = (1 + draw.integers(0, 10 ** (1 + number % 7), count)) * 0x9E3779B1 % 2**32
+        arrays[name] = np.where(draw.random(count) < EMPTY_SHARE, "", np.char.mod("%08x", codes))
     return arrays
 
 

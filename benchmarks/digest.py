@@ -8,12 +8,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks.content import Arrays
 from benchmarks.workloads import Workload
 
 # In grey levels. Decoders round differently, and the fast inverse DCT darkens blue by about two.
 MEAN_TOLERANCE = 3.0
+CROP_TOLERANCE = 5.0  # a small crop's mean also strays from its image's, by one or two
 
 
 @dataclass
@@ -27,7 +29,8 @@ class Digest:
     def add(self, workload: Workload, batch: Arrays) -> None:
         count = len(batch["label"])
         parts = [batch[name].astype(dtype, casting="equiv") for name, dtype in workload.columns.items()]
-        if workload.kind == "jpeg":
+        parts += [_list_hashes(batch[name], batch[f"{name}_offsets"]) for name in workload.list_names]
+        if workload.is_jpeg:
             images = batch["image"] if batch["image"].shape[1] == 3 else batch["image"].transpose(0, 3, 1, 2)
             parts.append(np.tile(images.shape[1:], (count, 1)))
             # A quarter of the rows is enough, and the top half alone shows a flipped image too.
@@ -52,7 +55,14 @@ class Digest:
             raise RuntimeError(f"{where}: expected {written.records} records, found {self.records}.")
         if self.total != written.total:
             raise RuntimeError(f"{where}: the records differ from those that were written.")
+        tolerance = CROP_TOLERANCE if workload.kind == "crops" else MEAN_TOLERANCE
         for label, expected in written.channel_means.items():
             found = self.channel_means[label]
-            if not np.allclose(found, expected, rtol=0, atol=MEAN_TOLERANCE):
+            if not np.allclose(found, expected, rtol=0, atol=tolerance):
                 raise RuntimeError(f"{where}, image {label}: expected channel means {expected}, found {found}.")
+
+
+def _list_hashes(ids: NDArray[np.int64], offsets: NDArray[np.int64]) -> NDArray[np.uint8]:
+    ids = ids.astype(np.int64, casting="equiv")
+    hashes = (hashlib.sha256(row).digest() for row in np.split(ids, offsets[1:-1]))
+    return np.frombuffer(b"".join(hashes), np.uint8)

@@ -1,4 +1,4 @@
-"""The table, the chart, and their place in the docs."""
+"""The tables, the chart, and their place in the docs."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.comparing import Result, describe
-from benchmarks.contenders import CONTENDERS, CORES
+from benchmarks.contenders import CONTENDERS, CORES, OURS
 from benchmarks.workloads import REPOSITORY
 
 PAGE = REPOSITORY / "docs" / "performance.md"
 CHART = REPOSITORY / "docs" / "speed.png"
-MARKED = re.compile(r"(?<=<!-- table -->).*?(?=<!-- /table -->)", re.DOTALL)
 PACKAGES = ["torch", "tensorflow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfrecord"]
 COLOURS = {
     "threads": "#08306b",
     "batch": "#2171b5",
     "drop-in": "#6baed6",
-    "workers": "#bdd7ee",
+    "loader": "#9ecae1",
+    "workers": "#c6dbef",
+    "release-threads": "#756bb1",
+    "release-batch": "#bcbddc",
     "tf.data": "#e8862a",
     "dali": "#6aa32b",
     "tfrecord": "#8c8c8c",
@@ -30,6 +32,30 @@ COLOURS = {
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def summary(results: list[Result]) -> str:
+    """A row for each workload. The ratios are to its fastest peer, but for the last."""
+    header = ["Workload", "Examples a second", "Fastest peer", "With `threads=`", "No threads"]
+    header += ["Torch's DataLoader batches", "2 workers, `tfr.DataLoader`", "To 1.0.0: threads, none"]
+    rows = []
+    for workload in dict.fromkeys(result.workload for result in results):
+        group = [result for result in results if result.workload == workload]
+        rates = {result.contender.name: result.median("rate") for result in group}
+        peers = [result.contender.name for result in group if result.contender.is_peer]
+        peer = max(peers, key=rates.__getitem__, default="")
+        ours = [result.median("rate") for result in group if result.contender.module == OURS]
+        to_release = [_ratio(rates, name, f"release-{name}") for name in ("threads", "batch")]
+        rows.append(
+            [
+                workload.title,
+                _rounded(max(ours)) if ours else "",
+                f"{CONTENDERS[peer].title}, {_rounded(rates[peer])}" if peer else "",
+                *(_ratio(rates, name, peer) for name in ("threads", "batch", "drop-in", "loader")),
+                ", ".join(filter(None, to_release)),
+            ]
+        )
+    return markdown(header, rows)
 
 
 def table(results: list[Result]) -> str:
@@ -44,7 +70,7 @@ def table(results: list[Result]) -> str:
             [
                 f"**{result.workload.title}**" if first_of_workload else "",
                 result.contender.title,
-                f"{float(f'{rate:.3g}'):,.0f}",
+                _rounded(rate),
                 f"{(max(rates) - min(rates)) / rate:.0%}" if len(rates) > 1 else "",
                 f"{rate / baseline:.2f}x" if baseline else "",
                 f"{result.median('cpu') * 1e6:.2f}",
@@ -67,7 +93,7 @@ def draw_chart(results: list[Result], path: Path) -> None:
     names = list(dict.fromkeys(result.contender.name for result in shown))
     # One cell more than there are workloads, for the legend.
     rows = len(workloads) // 2 + 1
-    figure = Figure(figsize=(10, 0.4 + 1.8 * rows), layout="constrained")
+    figure = Figure(figsize=(10, 0.4 + 2.2 * rows), layout="constrained")
     figure.suptitle(f"Examples a second on {CORES} cores, and the ratio to tf.data")
     panels = figure.subplots(rows, 2).ravel()
     for panel in panels:
@@ -76,7 +102,7 @@ def draw_chart(results: list[Result], path: Path) -> None:
         group = [result for result in shown if result.workload == workload]
         rates, baseline = [result.median("rate") for result in group], _baseline(results, group[0])
         bars = panel.barh(range(len(group)), rates, color=[COLOURS[result.contender.name] for result in group])
-        labels = [f"{float(f'{r:.3g}'):,.0f}" + (f"  ({r / baseline:.2f}x)" if baseline else "") for r in rates]
+        labels = [_rounded(r) + (f"  ({r / baseline:.2f}x)" if baseline else "") for r in rates]
         panel.bar_label(bars, labels, padding=4, fontsize=9)
         panel.set(xlim=(0, 1.4 * max(rates)), ylim=(len(names) - 0.4, -0.6))
         panel.set_title(workload.title, loc="left", fontsize=10, fontweight="bold")
@@ -86,12 +112,25 @@ def draw_chart(results: list[Result], path: Path) -> None:
 
 
 def can_publish() -> bool:
-    return PAGE.exists() and MARKED.search(PAGE.read_text()) is not None
+    return PAGE.exists() and all(_marked(name).search(PAGE.read_text()) for name in ("summary", "table"))
 
 
 def publish(results: list[Result]) -> None:
-    PAGE.write_text(MARKED.sub(lambda _: f"\n{table(results)}\n", PAGE.read_text(), count=1))
+    page = _marked("summary").sub(lambda _: f"\n{summary(results)}\n", PAGE.read_text(), count=1)
+    PAGE.write_text(_marked("table").sub(lambda _: f"\n{table(results)}\n", page, count=1))
     draw_chart(results, CHART)
+
+
+def _marked(name: str) -> re.Pattern[str]:
+    return re.compile(f"(?<=<!-- {name} -->).*?(?=<!-- /{name} -->)", re.DOTALL)
+
+
+def _rounded(rate: float) -> str:
+    return f"{float(f'{rate:.3g}'):,.0f}"
+
+
+def _ratio(rates: dict[str, float], name: str, other: str) -> str:
+    return f"{rates[name] / rates[other]:.2f}x" if name in rates and other in rates else ""
 
 
 def _baseline(results: list[Result], result: Result) -> float | None:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks import measuring
-from benchmarks.comparing import Method, add_method_options, compare, describe, prepare, tune
+from benchmarks.comparing import Method, add_method_options, compare, describe, open_choices, prepare, tune
 from benchmarks.contenders import CONTENDERS, OURS, Contender, Settings
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
@@ -87,7 +87,7 @@ def cold(hosts: Hosts, method: Method) -> str:
         return hosts.call(contender.module, measuring.time_cold_epoch, contender.module, workload, settings)
 
     def best(contender: Contender) -> Settings:
-        choices = hosts.call(contender.module, measuring.choices, contender.module, workload)
+        choices = open_choices(hosts, workload, contender)
         return tune(choices or {}, lambda settings: epoch(contender, settings)) | contender.settings
 
     ours, theirs = best(BATCH_MODE), best(TF_DATA)

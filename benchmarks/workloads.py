@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 DATA = Path(os.environ.get("TORCH_TFRECORD_BENCH_DATA", REPOSITORY / "build" / "benchmarks"))
 SHARDS = 8
+BUCKETS = 1_000_000  # for hashed categories
 
 
 @dataclass(frozen=True)
@@ -19,23 +20,41 @@ class Workload:
 
     name: str
     title: str
-    kind: Literal["raw", "table", "tokens", "fixed", "csv", "jpeg"]
+    kind: Literal["raw", "table", "tokens", "fixed", "csv", "jpeg", "crops", "ragged", "tsv"]
     records: int
     shape: tuple[int, ...] = ()
     floats: int = 0
     ints: int = 0
+    lists: int = 0
+    categories: int = 0
     gzip: bool = False
+    antialias: bool = True
     shuffle_keys: bool = False
     wanted: tuple[str, ...] = ()
     buffer: int = 10_000
     batch_size: int = 256
-    threads: int = 1  # of ours, where it runs with threads
+    threads: int = 1  # of ours: the number that is tried first
 
     @property
     def stored_columns(self) -> dict[str, str]:
         """The name and dtype of each scalar feature."""
         floats = {f"float_{number}": "float32" for number in range(self.floats)}
-        return floats | {f"int_{number}": "int64" for number in range(self.ints)} | {"label": "int64"}
+        ints = [*(f"int_{number}" for number in range(self.ints)), "label", *self.category_names]
+        return floats | dict.fromkeys(ints, "int64")
+
+    @property
+    def is_jpeg(self) -> bool:
+        return self.kind in ("jpeg", "crops")
+
+    @property
+    def category_names(self) -> list[str]:
+        """The scalars that are stored as text, and read as its hash."""
+        return [f"category_{number}" for number in range(self.categories)]
+
+    @property
+    def list_names(self) -> list[str]:
+        """The lists of ids. A batch holds each end to end, beside `"<name>_offsets"`."""
+        return [f"list_{number}" for number in range(self.lists)]
 
     @property
     def columns(self) -> dict[str, str]:
@@ -47,6 +66,7 @@ class Workload:
     def folder(self) -> Path:
         """Named after what decides the files' contents, so that a changed workload is written anew."""
         contents = self.records, self.shape, self.floats, self.ints, self.gzip, self.shuffle_keys, self.wanted
+        contents += self.lists, self.categories
         return DATA / f"{self.kind}-{zlib.crc32(repr(contents).encode()):08x}"
 
     @property
@@ -68,6 +88,17 @@ class Workload:
         return sum(map(os.path.getsize, self.files))
 
 
+_CROPS = Workload(
+    "crops",
+    "ImageNet-like JPEGs, cropped at random to 224",
+    "crops",
+    1_024,
+    (3, 224, 224),
+    buffer=500,
+    batch_size=128,
+    threads=2,
+)
+
 WORKLOADS = {
     workload.name: workload
     for workload in [
@@ -76,7 +107,13 @@ WORKLOADS = {
         Workload("tokens", "32 to 512 token ids, padded", "tokens", 61_440),
         Workload("fixed", "Fixed-length, 3,073 bytes", "fixed", 61_440, (3, 32, 32)),
         Workload("csv", "CSV, 17 numeric columns", "csv", 204_800, floats=12, ints=4),
+        Workload("ragged", "8 ragged id lists + label", "ragged", 131_072, lists=8, batch_size=4096),
+        Workload(
+            "tsv", "TSV, 13 counts + 26 hashed categories", "tsv", 131_072, ints=13, categories=26, batch_size=4096
+        ),
         Workload("gzip", "3,072 raw bytes + label, gzip", "raw", 61_440, (3, 32, 32), gzip=True, threads=2),
         Workload("jpeg", "256-pixel JPEGs, decoded", "jpeg", 4_096, (3, 256, 256), buffer=1_000, threads=2),
+        _CROPS,
+        replace(_CROPS, name="aliased", title="The same crops without antialiasing (peers only)", antialias=False),
     ]
 }

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from benchmarks.content import Arrays, generate
 from benchmarks.digest import Digest
-from benchmarks.workloads import SHARDS, Workload
+from benchmarks.workloads import BUCKETS, SHARDS, Workload
 
 FRAMING_BYTES = 16
 CHUNK_VALUES = 2**22
@@ -27,13 +27,18 @@ def write(workload: Workload) -> None:
     def chunks(first: int) -> Iterator[Arrays]:
         for start in range(first, first + per_shard, step):
             arrays = generate(workload, start, min(step, first + per_shard - start))
-            digest.add(workload, {name: arrays[name] for name in workload.wanted or arrays})
+            hashed = {
+                name: tf.strings.to_hash_bucket_fast(arrays[name], BUCKETS).numpy() for name in workload.category_names
+            }
+            digest.add(workload, {name: arrays[name] for name in workload.wanted or arrays} | hashed)
             yield arrays
 
     for shard, path in enumerate(workload.files):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         if workload.kind == "csv":
             _write_csv(workload, path, chunks(shard * per_shard))
+        elif workload.kind == "tsv":
+            _write_tsv(workload, path, chunks(shard * per_shard))
         elif workload.kind == "fixed":
             _write_fixed(path, chunks(shard * per_shard))
         else:
@@ -47,6 +52,16 @@ def _write_csv(workload: Workload, path: str, chunks: Iterable[Arrays]) -> None:
         for arrays in chunks:
             columns = [arrays[name].astype(str).tolist() for name in workload.stored_columns]
             file.write("".join(",".join(row) + "\n" for row in zip(*columns, strict=True)))
+
+
+def _write_tsv(workload: Workload, path: str, chunks: Iterable[Arrays]) -> None:
+    with tf.io.gfile.GFile(path, "w") as file:
+        for arrays in chunks:
+            cells = {name: arrays[name].astype(str) for name in workload.stored_columns}
+            for number in range(workload.ints):
+                cells[f"int_{number}"][arrays[f"int_{number}"] == 0] = ""
+            columns = [column.tolist() for column in cells.values()]
+            file.write("".join("\t".join(row) + "\n" for row in zip(*columns, strict=True)))
 
 
 def _write_fixed(path: str, chunks: Iterable[Arrays]) -> None:
@@ -86,11 +101,16 @@ def _examples(workload: Workload, arrays: Arrays) -> Iterator[tf.train.Example]:
     for row in range(len(arrays["label"])):
         for values, column in scalars:
             values[0] = column[row]
+        for name in workload.list_names:
+            start, stop = arrays[f"{name}_offsets"][row : row + 2]
+            feature[name].int64_list.value[:] = arrays[name][start:stop].tolist()
         if workload.kind == "tokens":
             feature["tokens"].int64_list.value[:] = np.trim_zeros(arrays["tokens"][row]).tolist()
         elif workload.kind == "jpeg":
             encoded = tf.io.encode_jpeg(arrays["image"][row].transpose(1, 2, 0), quality=90)
             feature["image"].bytes_list.value[:] = [encoded.numpy()]
+        elif workload.kind == "crops":
+            feature["image"].bytes_list.value[:] = [arrays["encoded"][row]]
         elif workload.kind == "raw":
             feature["image"].bytes_list.value[:] = [arrays["image"][row].tobytes()]
         yield example

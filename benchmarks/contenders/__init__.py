@@ -16,15 +16,24 @@ from typing import Any, TypeAlias
 Settings: TypeAlias = dict[str, Any]
 CORES = len(os.sched_getaffinity(0))
 OURS = f"{__name__}.ours"
+RELEASE = f"{__name__}.release"
 
 
 @dataclass(frozen=True)
 class Contender:
+    """`settings` are fixed, and the others are tuned. `slow_on` lists the kinds of workload on which a peer has
+    under a third of tf.data's rate, and runs only if it is asked for."""
+
     name: str
     title: str
     module: str
     settings: Settings = field(default_factory=dict)
     decodes: bool = True
+    slow_on: tuple[str, ...] = ()
+
+    @property
+    def is_peer(self) -> bool:
+        return self.decodes and self.module not in (OURS, RELEASE)
 
 
 CONTENDERS = {
@@ -33,10 +42,18 @@ CONTENDERS = {
         Contender("threads", "torch_tfrecord, batch mode, threads", OURS),
         Contender("batch", "torch_tfrecord, batch mode", OURS, {"threads": 0}),
         Contender("drop-in", "torch_tfrecord, DataLoader batches", OURS, {"threads": 0, "batched_by": "DataLoader"}),
+        Contender(
+            "loader",
+            "torch_tfrecord, tfr.DataLoader, 2 workers",
+            OURS,
+            {"threads": 0, "workers": 2, "batched_by": "tfr.DataLoader"},
+        ),
         Contender("workers", "torch_tfrecord, batch mode, 2 workers", OURS, {"threads": 0, "workers": 2}),
+        Contender("release-threads", "Release 1.0.0, batch mode, threads", RELEASE),
+        Contender("release-batch", "Release 1.0.0, batch mode", RELEASE, {"threads": 0}),
         Contender("tf.data", "tf.data", f"{__name__}.tf_data"),
-        Contender("dali", "DALI on the CPU", f"{__name__}.dali"),
-        Contender("tfrecord", "tfrecord", f"{__name__}.tfrecord_package"),
+        Contender("dali", "DALI on the CPU", f"{__name__}.dali", slow_on=("table", "ragged")),
+        Contender("tfrecord", "tfrecord", f"{__name__}.tfrecord_package", slow_on=("raw", "table", "tokens", "ragged")),
         Contender("limit", "Limit: read and checksum only", f"{__name__}.limit", decodes=False),
     ]
 }

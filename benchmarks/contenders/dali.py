@@ -6,17 +6,20 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from nvidia.dali import Pipeline, fn, tfrecord
 
 from benchmarks.contenders import CORES, Settings
 from benchmarks.content import Arrays
 from benchmarks.workloads import Workload
 
+_LAW = {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3], "num_attempts": 10}
+
 
 def choices(workload: Workload) -> dict[str, list[Any]] | None:
-    if workload.gzip or workload.kind in ("fixed", "csv"):
+    if workload.gzip or workload.kind in ("fixed", "csv", "tsv"):
         return None
-    if workload.kind == "jpeg":
+    if workload.is_jpeg:
         return {"threads": [CORES, 2 * CORES], "mmap": [True], "fast_idct": [True, False]}
     return {"threads": [CORES, 1], "mmap": [True, False]}
 
@@ -27,6 +30,7 @@ def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[d
         "int64": tfrecord.FixedLenFeature((), tfrecord.int64, 0),
     }
     features = {name: scalars[dtype] for name, dtype in workload.columns.items()}
+    features |= {name: tfrecord.VarLenFeature(tfrecord.int64, 0) for name in workload.list_names}
     if workload.kind == "tokens":
         features["tokens"] = tfrecord.VarLenFeature(tfrecord.int64, 0)
     elif workload.shape:
@@ -49,6 +53,9 @@ def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[d
             outputs["image"] = fn.reshape(outputs["image"], shape=workload.shape)
         elif workload.kind == "jpeg":
             outputs["image"] = fn.decoders.image(outputs["image"], use_fast_idct=settings["fast_idct"])
+        elif workload.kind == "crops":
+            crop = fn.decoders.image_random_crop(outputs["image"], use_fast_idct=settings["fast_idct"], **_LAW)
+            outputs["image"] = fn.resize(crop, size=workload.shape[1:], antialias=workload.antialias)
         pipeline.set_outputs(*outputs.values())
     pipeline.build()
     for _ in itertools.count() if endless else range(workload.records // workload.batch_size):
@@ -60,4 +67,11 @@ def size(batch: dict[str, Any]) -> int:
 
 
 def arrays(batch: dict[str, Any]) -> Arrays:
-    return {name: tensors.as_array() for name, tensors in batch.items()}
+    columns = {}
+    for name, tensors in batch.items():
+        if name.startswith("list_"):
+            rows = [tensors.at(row) for row in range(len(tensors))]
+            columns[name], columns[f"{name}_offsets"] = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+        else:
+            columns[name] = tensors.as_array()
+    return columns

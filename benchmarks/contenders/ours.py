@@ -8,17 +8,20 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from benchmarks.contenders import Settings
+import torch_tfrecord as tfr
+from benchmarks.contenders import CORES, Settings
 from benchmarks.content import Arrays
-from benchmarks.workloads import Workload
+from benchmarks.workloads import BUCKETS, Workload
 from torch_tfrecord import CSVDataset, FixedLengthDataset, Image, Raw, TFRecordDataset, VarLen, backend
 
 if backend() != "native":
     raise ImportError("The benchmark measures torch_tfrecord's C core, which is not in use.")
 
 
-def choices(workload: Workload) -> dict[str, list[Any]]:
-    return {"threads": [workload.threads]}
+def choices(workload: Workload) -> dict[str, list[Any]] | None:
+    if not workload.antialias:
+        return None
+    return {"threads": list(dict.fromkeys([workload.threads, 1, CORES]))}
 
 
 def build_dataset(workload: Workload, **options: Any) -> Any:
@@ -26,6 +29,10 @@ def build_dataset(workload: Workload, **options: Any) -> Any:
     features: dict[str, Any] = dict(workload.columns)
     if workload.kind == "csv":
         return CSVDataset(workload.files, features, header=True, **options)
+    if workload.kind == "tsv":
+        features = dict.fromkeys(features, tfr.Fixed("int64", default=0))
+        features |= dict.fromkeys(workload.category_names, tfr.Hashed(BUCKETS))
+        return CSVDataset(workload.files, features, header=False, delimiter="\t", quote=None, **options)
     if workload.kind == "fixed":
         layout = {"label": Raw("uint8", to="int64"), "image": Raw("uint8", workload.shape)}
         return FixedLengthDataset(workload.files, layout, **options)
@@ -33,17 +40,22 @@ def build_dataset(workload: Workload, **options: Any) -> Any:
         features["image"] = Raw("uint8", workload.shape)
     elif workload.kind == "jpeg":
         features["image"] = Image()
+    elif workload.kind == "crops":
+        features["image"] = tfr.RandomResizedCrop(workload.shape[1:])
     elif workload.kind == "tokens":
         features["tokens"] = VarLen("int64")
+    features |= {name: tfr.Ragged("int64") for name in workload.list_names}
     return TFRecordDataset(workload.files, features, **options)
 
 
 def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[dict[str, Any]]:
-    drop_in, workers = settings.get("batched_by") == "DataLoader", settings.get("workers", 0)
-    dataset = build_dataset(workload, batch_size=None if drop_in else workload.batch_size, threads=settings["threads"])
-    loader = DataLoader(
+    batched_by, workers = settings.get("batched_by"), settings.get("workers", 0)
+    dataset = build_dataset(
+        workload, batch_size=None if batched_by else workload.batch_size, threads=settings["threads"]
+    )
+    loader = (tfr.DataLoader if batched_by == "tfr.DataLoader" else DataLoader)(
         dataset,
-        batch_size=workload.batch_size if drop_in else None,
+        batch_size=workload.batch_size if batched_by else None,
         num_workers=workers,
         persistent_workers=workers > 0,
     )

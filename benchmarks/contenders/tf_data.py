@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from benchmarks.contenders import CORES, Settings
 from benchmarks.content import Arrays
-from benchmarks.workloads import SHARDS, Workload
+from benchmarks.workloads import BUCKETS, SHARDS, Workload
 
 Batch = dict[str, tf.Tensor]
 
@@ -24,10 +24,12 @@ def choices(workload: Workload) -> dict[str, list[Any]]:
         "autotune": [False, True],
         "read_kib": [256, 8192],
     }
-    if workload.kind == "csv":
+    if workload.kind in ("csv", "tsv"):
         settings["parser"] = ["decode_csv", "CsvDataset"]
     elif workload.kind == "tokens":
         settings["parser"] = ["padded", "ragged"]
+    elif workload.kind == "crops":
+        settings["dct_method"] = ["INTEGER_ACCURATE", "INTEGER_FAST"]
     return settings
 
 
@@ -47,7 +49,7 @@ def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[B
             records = files.flat_map(read)
         # One iterator serves all epochs, so the graph is optimised and tuned only once.
         records = records.shuffle(workload.buffer).repeat(None if endless else 1)
-        if workload.kind == "jpeg":
+        if workload.is_jpeg:
             # Decoding takes one image at a time; tf.data fuses this map with the batching after it.
             decoded = records.map(parse, num_parallel_calls=parsers, deterministic=deterministic)
             return decoded.batch(workload.batch_size, drop_remainder=True)
@@ -83,19 +85,22 @@ def _read(workload: Workload, settings: Settings, path: tf.Tensor) -> tf.data.Da
     buffer_size = settings["read_kib"] * 1024
     if workload.kind == "fixed":
         return tf.data.FixedLengthRecordDataset(path, 1 + math.prod(workload.shape), buffer_size=buffer_size)
-    if workload.kind != "csv":
+    if workload.kind not in ("csv", "tsv"):
         return tf.data.TFRecordDataset(path, "GZIP" if workload.gzip else "", buffer_size=buffer_size)
+    header = workload.kind == "csv"
     if settings["parser"] == "CsvDataset":
-        return tf.data.experimental.CsvDataset(path, _required(workload), buffer_size=buffer_size, header=True)
-    return tf.data.TextLineDataset(path, buffer_size=buffer_size).skip(1)
+        return tf.data.experimental.CsvDataset(path, buffer_size=buffer_size, header=header, **_dialect(workload))
+    lines = tf.data.TextLineDataset(path, buffer_size=buffer_size)
+    return lines.skip(1) if header else lines
 
 
 @tf.autograph.experimental.do_not_convert
 def _parse(workload: Workload, settings: Settings, *fields: tf.Tensor) -> Batch:
     records = fields[0]
-    if workload.kind == "csv":
-        columns = fields if settings["parser"] == "CsvDataset" else tf.io.decode_csv(records, _required(workload))
-        return dict(zip(workload.columns, columns, strict=True))
+    if workload.kind in ("csv", "tsv"):
+        columns = fields if settings["parser"] == "CsvDataset" else tf.io.decode_csv(records, **_dialect(workload))
+        batch = dict(zip(workload.columns, columns, strict=True))
+        return batch | {name: tf.strings.to_hash_bucket_fast(batch[name], BUCKETS) for name in workload.category_names}
     if workload.kind == "fixed":
         rows = tf.io.decode_raw(records, tf.uint8)
         return {
@@ -108,16 +113,42 @@ def _parse(workload: Workload, settings: Settings, *fields: tf.Tensor) -> Batch:
     if workload.kind == "jpeg":
         sample = tf.io.parse_single_example(records, features)
         return sample | {"image": tf.io.decode_jpeg(sample["image"], channels=3)}
+    if workload.kind == "crops":
+        sample = tf.io.parse_single_example(records, features)
+        return sample | {"image": _random_crop(workload, settings, sample["image"])}
     if workload.kind == "tokens" and settings["parser"] == "ragged":
         batch = tf.io.parse_example(records, features | {"tokens": tf.io.RaggedFeature(tf.int64)})
         return batch | {"tokens": batch["tokens"].to_tensor()}
     if workload.kind == "tokens":
         features["tokens"] = tf.io.FixedLenSequenceFeature((), tf.int64, allow_missing=True)
+    features |= {name: tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int64) for name in workload.list_names}
     batch = tf.io.parse_example(records, features)
+    for name in workload.list_names:
+        # Plain tensors leave the iterator faster than a RaggedTensor does.
+        batch |= {name: batch[name].values, f"{name}_offsets": batch[name].row_splits}
     if workload.kind == "raw":
         batch["image"] = tf.reshape(tf.io.decode_raw(batch["image"], tf.uint8), (-1, *workload.shape))
     return batch
 
 
-def _required(workload: Workload) -> list[tf.Tensor]:
-    return [tf.constant([], dtype) for dtype in workload.columns.values()]
+def _random_crop(workload: Workload, settings: Settings, jpeg: tf.Tensor) -> tf.Tensor:
+    """Only the crop is decoded."""
+    corner, extent, _ = tf.image.sample_distorted_bounding_box(
+        tf.io.extract_jpeg_shape(jpeg),
+        tf.zeros((1, 0, 4)),
+        min_object_covered=0.0,
+        aspect_ratio_range=(3 / 4, 4 / 3),
+        area_range=(0.08, 1.0),
+        max_attempts=10,
+        use_image_if_no_bounding_boxes=True,
+    )
+    window = tf.concat([corner[:2], extent[:2]], 0)
+    crop = tf.io.decode_and_crop_jpeg(jpeg, window, channels=3, dct_method=settings["dct_method"])
+    return tf.cast(tf.image.resize(crop, workload.shape[1:], antialias=workload.antialias), tf.uint8)
+
+
+def _dialect(workload: Workload) -> dict[str, Any]:
+    if workload.kind == "csv":
+        return {"record_defaults": [tf.constant([], dtype) for dtype in workload.columns.values()]}
+    defaults = [[""] if name in workload.category_names else tf.constant([0], tf.int64) for name in workload.columns]
+    return {"record_defaults": defaults, "field_delim": "\t", "use_quote_delim": False}

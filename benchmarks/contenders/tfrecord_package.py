@@ -38,6 +38,7 @@ class Shards(IterableDataset[dict[str, Any]]):
         files = workload.files[worker.id :: worker.num_workers] if worker else workload.files
         random.shuffle(files)
         description = {name: "float" if dtype == "float32" else "int" for name, dtype in workload.columns.items()}
+        description |= dict.fromkeys(workload.list_names, "int")
         if workload.kind == "tokens":
             description["tokens"] = "int"
         elif workload.shape:
@@ -48,7 +49,7 @@ class Shards(IterableDataset[dict[str, Any]]):
 
 
 def choices(workload: Workload) -> dict[str, list[Any]] | None:
-    return None if workload.kind in ("fixed", "csv") else {"workers": [2, 0]}
+    return None if workload.kind in ("fixed", "csv", "tsv", "crops") else {"workers": [2, 0]}
 
 
 def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[dict[str, torch.Tensor]]:
@@ -74,6 +75,9 @@ def arrays(batch: dict[str, torch.Tensor]) -> Arrays:
 
 def _collate(workload: Workload, samples: list[dict[str, Any]]) -> dict[str, Any]:
     batch = {name: np.concatenate([sample[name] for sample in samples]) for name in workload.columns}
+    for name in workload.list_names:
+        rows = [sample[name] for sample in samples]
+        batch[name], batch[f"{name}_offsets"] = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
     if workload.kind == "raw":
         pixels = bytearray().join(sample["image"] for sample in samples)
         batch["image"] = np.frombuffer(pixels, np.uint8).reshape(-1, *workload.shape)

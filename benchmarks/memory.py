@@ -1,0 +1,91 @@
+"""The memory that kept tensors hold, and that is decoded ahead of the first sample."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import io
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import psutil
+from torch.utils.data import DataLoader
+
+import torch_tfrecord as tfr
+from benchmarks.processes import Hosts
+from benchmarks.report import markdown
+
+RECORDS, IMAGE_BYTES, BATCH_SIZE = 8192, 2**15, 64
+SIDE, LARGE_IMAGES = 8192, 16
+FRAME, FRAMES, EPISODES = (3, 256, 256), 50, 40
+
+
+def png(shape: tuple[int, ...]) -> bytes:
+    file = io.BytesIO()
+    PIL.Image.new("RGB", shape[1:]).save(file, "PNG")
+    return file.getvalue()
+
+
+def resident() -> int:
+    """Counts the pages of shared memory only once they have been touched."""
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+def held_by_kept(files: list[str], name: str, every: int, workers: int) -> tuple[int, int]:
+    """The bytes of one key of some batches, and how much the process grows by keeping them."""
+    features = {"label": "int64", "image": tfr.Raw("uint8", (IMAGE_BYTES,))}
+    loader = DataLoader(tfr.TFRecordDataset(files, features), BATCH_SIZE, num_workers=workers)
+
+    def read(keep: bool) -> list:
+        kept = []
+        for number, batch in enumerate(loader):
+            batch["image"].max()
+            if keep and number % every == 0:
+                kept.append(batch[name])
+        return kept
+
+    read(keep=False)  # the heap grows to the size that reading needs
+    before = resident()
+    kept = read(keep=True)
+    return sum(tensor.nbytes for tensor in kept), max(resident() - before, 0)
+
+
+def first_sample(files: list[str], spec: object, threads: int) -> int:
+    return next(iter(tfr.TFRecordDataset(files, {"image": spec}, threads=threads)))["image"].nbytes
+
+
+def mib(size: int) -> str:
+    return f"{size / 2**20:,.1f}"
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__).parse_args()
+    from benchmarks import memory as this  # a host imports the functions by name
+
+    with tempfile.TemporaryDirectory() as folder, Hosts() as hosts:
+        samples = ({"label": n, "image": np.ones(IMAGE_BYTES, np.uint8)} for n in range(RECORDS))
+        files, rows = tfr.write_shards(Path(folder, "small"), samples), []
+        for title, name, every in ("Every batch's labels", "label", 1), ("Every fourth batch's images", "image", 4):
+            for workers in 0, 2:
+                own, held = hosts.call(this.__name__, this.held_by_kept, files, name, every, workers)
+                rows.append([title, str(workers), mib(own), mib(held)])
+        print(markdown([f"Kept of {mib(RECORDS * IMAGE_BYTES)} MiB", "Workers", "Own MiB", "Growth, MiB"], rows), "\n")
+
+        large = tfr.write_shards(Path(folder, "large"), [{"image": png((3, SIDE, SIDE))}] * LARGE_IMAGES)
+        episodes = tfr.write_shards(Path(folder, "episodes"), [{"image": [png(FRAME)] * FRAMES}] * EPISODES)
+        rows = []
+        for title, files, spec in [
+            (f"{LARGE_IMAGES} PNGs of {SIDE} by {SIDE}", large, tfr.Image()),
+            (f"{EPISODES} episodes of {FRAMES} frames", episodes, tfr.VarLen(tfr.Image())),
+        ]:
+            for threads in 0, 2:
+                own, memory = hosts.watch(this.__name__, this.first_sample, files, spec, threads)
+                rows.append([title, str(threads), mib(own), mib(memory.growth)])
+        print(markdown(["The first sample of", "Threads", "Own MiB", "Peak growth, MiB"], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The speed and memory of `reshard` on one sorted gzip file, at the usual size and at ten times that."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import multiprocessing
+import shutil
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import torch_tfrecord as tfr
+
+RECORDS, RECORD_BYTES, CLASSES, BATCH = 64_000, 3072, 10, 128
+
+
+def write_sorted(path: Path, records: int) -> None:
+    """Each payload starts with its number."""
+    bodies = itertools.cycle(np.random.default_rng(0).integers(0, 16, (1000, RECORD_BYTES - 8), np.uint8))
+    with tfr.TFRecordWriter(path, "gzip") as writer:
+        for number, body in zip(range(records), bodies, strict=False):
+            writer.write(number.to_bytes(8, "little") + body.tobytes())
+
+
+def _peak_mb() -> float:
+    """Linux's own mark, since getrusage's outlives an exec."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+
+
+def measure(source: Path, prefix: Path, shuffle: bool) -> tuple[float, float]:
+    """Seconds, and the peak of memory over imports."""
+    reshard, before, start = tfr.reshard, _peak_mb(), time.perf_counter()
+    reshard(source, prefix, num_shards=16, shuffle=shuffle)
+    return time.perf_counter() - start, _peak_mb() - before
+
+
+def classes_in_a_batch(folder: Path, records: int) -> float:
+    numbers = np.array([int.from_bytes(payload[:8], "little") for payload in tfr.read_records(folder)])
+    if not np.array_equal(np.sort(numbers), np.arange(records)):
+        raise RuntimeError("The shards do not hold each record once.")
+    return float(np.mean([len(set(batch)) for batch in (numbers * CLASSES // records).reshape(-1, BATCH).tolist()]))
+
+
+def main() -> None:
+    from benchmarks.report import markdown  # the measuring processes need none of what this imports
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.resharding", description=__doc__)
+    parser.add_argument("--folder", help="where to write, with 6 GB free; the temporary folder by default")
+    rows = []
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as root:
+        source, out = Path(root, "sorted.gz"), Path(root, "out")
+        for records in RECORDS, 10 * RECORDS:
+            write_sorted(source, records)
+            for shuffle in False, True:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    seconds, peak = pool.submit(measure, source, out / "data", shuffle).result()
+                size, mixed = records * RECORD_BYTES / 1e6, classes_in_a_batch(out, records)
+                rows.append([f"{size:,.0f}", f"`{shuffle}`", f"{size / seconds:.0f}", f"{peak:.0f}", f"{mixed:.1f}"])
+                shutil.rmtree(out)
+    header = ["MB of records", "`shuffle`", "MB a second", "Peak MB over imports", f"Classes of {CLASSES} in a batch"]
+    print(markdown(header, rows))
+
+
+if __name__ == "__main__":
+    main()

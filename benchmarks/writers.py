@@ -1,0 +1,151 @@
+"""How fast shards are written, beside a tuned loop on TensorFlow's writer."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+import torch_tfrecord as tfr
+from benchmarks.content import Arrays, generate
+from benchmarks.report import markdown
+from benchmarks.workloads import WORKLOADS
+
+SCALARS, IMAGES = 100_000, 30_000
+THREADS = os.cpu_count() or 1
+
+
+class Job(NamedTuple):
+    title: str
+    records: int
+    ours: Callable[[str], Any]
+    theirs: Callable[[str], Any]
+
+
+def scalars_by_tensorflow(columns: Arrays, rows: Callable[[], Iterable[Iterable[Any]]], path: str) -> None:
+    """One message is refilled in place, which is several times as fast as building one for each record."""
+    example, slots = tf.train.Example(), []
+    for name, column in columns.items():
+        feature = example.features.feature[name]
+        slots.append((feature.float_list if column.dtype.kind == "f" else feature.int64_list).value)
+        slots[-1].append(0)
+    with tf.io.TFRecordWriter(path) as writer:
+        write, serialize = writer.write, example.SerializeToString
+        for row in rows():
+            for slot, value in zip(slots, row):  # noqa: B905
+                slot[0] = value
+            write(serialize())
+
+
+def images_by_tensorflow(samples: Sequence[dict[str, Any]], compression: str, path: str) -> None:
+    example = tf.train.Example()
+    image, label = (
+        example.features.feature["image"].bytes_list.value,
+        example.features.feature["label"].int64_list.value,
+    )
+    image.append(b"")
+    label.append(0)
+    # At its fastest level, since ours is a fast one too.
+    with tf.io.TFRecordWriter(path, tf.io.TFRecordOptions(compression, compression_level=1)) as writer:
+        write, serialize = writer.write, example.SerializeToString
+        for sample in samples:
+            image[0], label[0] = sample["image"].tobytes(), sample["label"]
+            write(serialize())
+
+
+def jobs() -> list[Job]:
+    columns = generate(WORKLOADS["table"], 0, SCALARS)
+
+    def lines() -> Iterable[Iterable[Any]]:
+        for start in range(0, SCALARS, 1024):
+            yield from zip(*(column[start : start + 1024].tolist() for column in columns.values()), strict=True)
+
+    dicts = [dict(zip(columns, line, strict=True)) for line in lines()]
+    arrays = generate(WORKLOADS["raw"], 0, 2000)
+    images = [{"image": arrays["image"][row % 2000].copy(), "label": row % 10} for row in range(IMAGES)]
+    few = images[: IMAGES // 5]
+
+    def ours(samples: Any, **options: Any) -> Callable[[str], Any]:
+        return lambda path: tfr.write_shards(path, samples, **options)
+
+    scalars = functools.partial(functools.partial, scalars_by_tensorflow, columns)
+    pictures = functools.partial(functools.partial, images_by_tensorflow)
+    return [
+        Job("40 scalars, from dicts", SCALARS, ours(dicts), scalars(lambda: map(dict.values, dicts))),
+        Job("40 scalars, from columns", SCALARS, ours([columns], batched=True), scalars(lines)),
+        Job("3 kB images, from dicts", IMAGES, ours(images), pictures(images, "")),
+        Job("The same, gzip", len(few), ours(few, compression="gzip"), pictures(few, "GZIP")),
+        Job(
+            f"The same, `threads={THREADS}`",
+            len(few),
+            ours(few, compression="gzip", threads=THREADS),
+            pictures(few, "GZIP"),
+        ),
+    ]
+
+
+def timed(write: Callable[[str], Any], folder: Path) -> tuple[float, float]:
+    """Seconds until `write` returns, and until its files are on the disk."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    os.sync()
+    start = time.perf_counter()
+    write(str(folder / "data"))
+    returned = time.perf_counter()
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    return returned - start, time.perf_counter() - start
+
+
+def require_same(job: Job, ours: Path, theirs: Path) -> None:
+    found, expected = (list(tfr.read_records(folder)) for folder in (ours, theirs))
+    pairs = zip(found[::97], expected[::97], strict=True)
+    differ = any(tf.train.Example.FromString(one) != tf.train.Example.FromString(other) for one, other in pairs)
+    if differ or not len(found) == len(expected) == job.records:
+        raise RuntimeError(f"{job.title}: the two writers wrote different records.")
+
+
+def rates(job: Job, place: str | None, repeats: int) -> list[float]:
+    """Ours; TensorFlow's without and with a sync; and that of writing and syncing bytes that are ready."""
+    with tempfile.TemporaryDirectory(dir=place) as root:
+        ours, theirs, turns = Path(root, "ours"), Path(root, "theirs"), []
+        for _ in range(repeats):
+            own = timed(job.ours, ours)[1]
+            ready = b"".join(path.read_bytes() for path in ours.iterdir())
+            limit = timed(functools.partial(write_ready, ready), theirs)[1]
+            turns.append((own, *timed(job.theirs, theirs), limit))
+        require_same(job, ours, theirs)
+    return [job.records / statistics.median(seconds) for seconds in zip(*turns, strict=True)]
+
+
+def write_ready(data: bytes, path: str) -> None:
+    Path(path).write_bytes(data)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.writers", description=__doc__)
+    parser.add_argument("-r", "--repeats", type=int, default=5)
+    parser.add_argument("--disk", help="a folder on a disk; the temporary folder by default")
+    parser.add_argument("--memory", default="/dev/shm", help="a folder in memory, where no disk sets the pace")
+    arguments, rows = parser.parse_args(), []
+    for job in jobs():
+        for medium, place in ("memory", arguments.memory), ("disk", arguments.disk):
+            own, unsynced, synced, limit = rates(job, place, arguments.repeats)
+            shown = [f"{round(rate, -2):,.0f}" for rate in (own, synced, limit)]
+            rows.append([job.title, medium, *shown, f"{own / synced:.1f}x", f"{own / unsynced:.1f}x"])
+    header = ["Records a second", "To", "`write_shards`", "TensorFlow", "Limit", "To TensorFlow", "With no sync for it"]
+    print(markdown(header, rows))
+
+
+if __name__ == "__main__":
+    main()
