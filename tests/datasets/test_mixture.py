@@ -42,6 +42,18 @@ def test_parts_that_pad_differently_warn_unless_they_have_padded_already(tmp_pat
         tfr.mix([plain.pack(2), own.pack(2)], [1, 1])
 
 
+def test_parts_of_different_dtypes_warn_unless_they_never_share_a_batch_or_may_have_been_converted(tmp_path):
+    whole = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", [{"x": 2**24 + 1}]))
+    real = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "b", [{"x": 0.5}]))
+    for other in real, real.shuffle(2), tfr.mix([real], [1]):
+        with pytest.warns(UserWarning, match='give "x" as int64 and as float32'):
+            tfr.mix([whole, other], [1, 1])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        tfr.mix([whole, whole], [1, 1])
+        tfr.mix([whole.batch(2), real.batch(2)], [1, 1])
+        tfr.mix([whole, real.map(lambda sample: {"x": sample["x"].long()})], [1, 1])
+
+
 def test_samples_come_by_weight_and_each_dataset_cycles_evenly(pair):
     mixed = tfr.mix(pair(), [3, 1], epoch_size=4000)
     times = Counter(ids(mixed))

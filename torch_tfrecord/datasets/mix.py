@@ -10,10 +10,13 @@ from torch_tfrecord.datasets.chain import Chain, is_plain
 from torch_tfrecord.errors import quote, require_int
 from torch_tfrecord.formats.source import HOW_TO_COUNT
 from torch_tfrecord.padding import PadRule
+from torch_tfrecord.stages.flat_map import FlatMap
+from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.mix import Mix
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import Read
+from torch_tfrecord.stages.stage import Stage
 
 
 def mix(
@@ -57,11 +60,12 @@ def mix(
     head = Mix(pipelines, shares, epoch_size and int(epoch_size), endless, int(seed), by_rank)
     head.warn_of_shared_draws(placement.rank_seat().world_size)
     _warn_of_different_pads(pipelines)
+    _warn_of_different_dtypes(pipelines)
     return Chain(Pipeline(head), placement, f"mix({datasets!r}, {weights!r})")
 
 
 def _warn_of_different_pads(pipelines: Sequence[Pipeline]) -> None:
-    paddings = [read.padding for pipeline in pipelines for read in _padded_later(pipeline)]
+    paddings = [read.padding for pipeline in pipelines for read in _unbatched(pipeline, (Pack,))]
     for name in dict.fromkeys(name for padding in paddings for name in padding):
         rules = (padding.get(name) or PadRule(0, 1, "int64", None) for padding in paddings)
         if len({(repr(float(rule.value)), rule.offsets, rule.axis, rule.length) for rule in rules}) > 1:
@@ -69,12 +73,23 @@ def _warn_of_different_pads(pipelines: Sequence[Pipeline]) -> None:
             warnings.warn(f"{cause} Give them all the same spec and pad= for it.", stacklevel=3)
 
 
-def _padded_later(pipeline: Pipeline) -> list[Read]:
-    """The datasets whose samples leave the chain as yet unpadded."""
-    if any(stage.makes_batches or isinstance(stage, Pack) for stage in pipeline.stages):
+def _warn_of_different_dtypes(pipelines: Sequence[Pipeline]) -> None:
+    reads = [read for pipeline in pipelines for read in _unbatched(pipeline, (Pack, Map, FlatMap))]
+    features = [read.source.codec.features for read in reads]
+    for name in dict.fromkeys(name for specs in features for name in specs):
+        first, *others = dict.fromkeys(specs[name].storage.item.item_dtype for specs in features if name in specs)
+        if others:
+            cause = f"The mixed datasets give {quote(name)} as {first} and as {others[0]}"
+            effect = "so its dtype depends on what a batch holds, and values may be rounded"
+            warnings.warn(f"{cause}, {effect}. Declare one dtype, or convert it in map() before mixing.", stacklevel=3)
+
+
+def _unbatched(pipeline: Pipeline, without: tuple[type[Stage], ...]) -> list[Read]:
+    """The datasets whose samples leave the chain one by one, having passed no stage of those kinds."""
+    if any(stage.makes_batches or isinstance(stage, without) for stage in pipeline.stages):
         return []
     head = pipeline.head
-    return [head] if isinstance(head, Read) else [read for part in head.pipelines for read in _padded_later(part)]
+    return [head] if isinstance(head, Read) else [read for part in head.pipelines for read in _unbatched(part, without)]
 
 
 def _own_size(pipelines: Sequence[Pipeline]) -> int | None:
