@@ -4,6 +4,8 @@ import gc
 import itertools
 import os
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,6 +13,7 @@ from contextlib import suppress
 import pytest
 
 import torch_tfrecord as tfr
+from tests.conftest import ROOT
 from tests.storage.reading import opened, payloads, read, until_error
 from tests.support import FORMATS, ids, open_numbered, worker_iterator, write_numbered
 from torch_tfrecord.storage import fetching
@@ -80,6 +83,56 @@ def test_no_thread_runs_before_iteration_or_after_it(tmp_path, watched, small_re
     else:
         list(samples)
     assert not store_threads()
+
+
+COLLECTED_IN_AN_INFLATER = """
+import gc, os, sys, threading, time, weakref
+from concurrent.futures import Future
+import torch_tfrecord as tfr
+from torch_tfrecord.storage import fetching
+
+fetching.REQUEST_BYTES = 10_000
+tfr.write_shards("memory://t", (os.urandom(10_000) for _ in range(8000)), records_per_shard=1000, compression="gzip")
+before = threading.active_count()
+gc.disable()
+dataset = tfr.TFRecordDataset("memory://t-*", parse=False, threads=2, num_epochs=None)
+cycle = [iter(tfr.DataLoader(dataset) if sys.argv[1] == "loader" else dataset)]
+cycle.append(cycle)
+next(cycle[0])
+reader, make = weakref.ref(cycle[0]), Future.__init__
+turn, waiting, dropped = threading.Condition(), [], []
+
+
+def make_and_collect(future):  # an inflater does this while it holds the locks of the fetcher and of its pool
+    make(future)
+    if threading.current_thread().name in ("torch_tfrecord_0", "torch_tfrecord_1") and reader():
+        with turn:
+            waiting.append(future)
+            if turn.wait_for(lambda: dropped, 0.2):  # not for ever: the next sample may need this very request
+                gc.collect()
+            waiting.remove(future)
+
+
+Future.__init__ = make_and_collect
+while not dropped:
+    next(cycle[0])
+    with turn:
+        if waiting:
+            del cycle
+            dropped.append(True)
+            turn.notify_all()
+deadline = time.monotonic() + 20
+while threading.active_count() > before and time.monotonic() < deadline:
+    time.sleep(0.01)
+print(reader() is None, threading.active_count() - before, flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("reader", ["dataset", "loader"])
+def test_a_reader_that_is_collected_inside_one_of_its_own_threads_ends_them_all(reader):
+    command = [sys.executable, "-c", COLLECTED_IN_AN_INFLATER, reader]
+    assert subprocess.check_output(command, cwd=ROOT, text=True, timeout=120) == "True 0\n"
 
 
 def test_the_thread_that_draws_records_waits_for_what_it_closes():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from operator import length_hint
@@ -111,7 +110,7 @@ class ChainIterator(Iterator[Any]):
             report_skipped=partial(self._shared.report_skipped, {}),
             running=self._running,
         )
-        weakref.finalize(self, self._running.close)
+        self._running.close_with(self)
         self._items = Recutter(pipeline.open(job, stages))
         return self._items
 

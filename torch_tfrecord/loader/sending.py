@@ -18,7 +18,7 @@ from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.calls import Function
 from torch_tfrecord.stages.chunk import Chunk
-from torch_tfrecord.stages.job import Job, Past
+from torch_tfrecord.stages.job import Job, Past, Running
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.tensors.transport import Bundle
 
@@ -62,9 +62,12 @@ class Sender(IterableDataset[Bundle]):
         if self._used:
             start = Start(start.seat, start.batch_size, Epoch(*self._later_epoch))
         self._used = True
-        return self._bundles(start)
+        running = Running()
+        bundles = self._bundles(start, running)
+        running.close_with(bundles)
+        return bundles
 
-    def _bundles(self, start: Start) -> Iterator[Bundle]:
+    def _bundles(self, start: Start, running: Running) -> Iterator[Bundle]:
         info, pipeline = get_worker_info(), self._pipeline
         worker = info.id if info and start.seat.workers > 1 else 0
         report = start.readers[worker] if start.readers else Report(start.seat.rank, [])
@@ -76,11 +79,12 @@ class Sender(IterableDataset[Bundle]):
             past=start.past,
             sources=pipeline.sources,
             report_skipped=partial(self._shared.report_skipped, {}),
+            running=running,
         )
         # All workers send equally many batches in as many bundles, give or take a chunk, so none piles up.
         each = self._bundle_size() if info else 0
         owed, bundle = each, Bundle([], Note(worker, [], []))
-        with closing(job.running):
+        with closing(running):
             try:
                 for chunk in self._chunks(job, report):
                     _add(bundle, chunk, partial(Report.at, job.seat.rank, len(job.sources), chunk.position), bool(info))

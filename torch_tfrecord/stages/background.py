@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from torch_tfrecord.stages.crew import CLOSED, Crew
-from torch_tfrecord.storage.readahead import STORE_THREAD, may_wait
+from torch_tfrecord.storage.readahead import STORE_THREAD
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -73,6 +73,4 @@ class Background:
             return
         for crew in reversed(self._crews):  # the earlier stages first, since the later ones wait for them
             crew.stop()
-        # One of our own threads may hold the executor's lock. Its threads then end when it is dropped.
-        if may_wait():
-            self.inflaters.shutdown(cancel_futures=True)
+        self.inflaters.shutdown(cancel_futures=True)

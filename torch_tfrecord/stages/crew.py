@@ -2,8 +2,7 @@
 
 With a thread for each job, some would wait for a core, or for one another, while a core is idle.
 
-There is one lock, and no executor or future: Ctrl-C can leave their locks held, and the garbage collector can
-close a reader from inside them.
+There is one lock, and no executor or future: Ctrl-C can leave their locks held.
 """
 
 from __future__ import annotations
@@ -26,7 +25,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 CLOSED = "The reader was closed by another thread."
 _SPARE = 2  # drawn items that nobody works on yet. With fewer, drawing comes first.
-_PATIENCE = 1.0  # seconds. The garbage collector may stop the crew from a thread that is just about to wait.
 
 
 @dataclass
@@ -117,7 +115,7 @@ class Crew(Generic[T, U]):
                     return self._draw
                 if self._spare:
                     return partial(self._work, self._spare.popleft(), BaseException)
-                self._news.wait(_PATIENCE)
+                self._news.wait()
         return None
 
     def _draw(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +17,7 @@ from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.background import Background
 from torch_tfrecord.stages.chunk import Chunks
+from torch_tfrecord.storage.readahead import may_wait
 
 
 class Past(NamedTuple):
@@ -32,7 +35,14 @@ class Running:
         self.backgrounds: list[Background] = []
         self.stages: list[Chunks] = []
 
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` is dropped. Until then the garbage collector cannot close the stages one by one."""
+        weakref.finalize(owner, self.close)
+
     def close(self) -> None:
+        if not may_wait():  # the garbage collector may have caught this thread with a lock that closing needs
+            threading.Thread(target=self.close, daemon=True).start()
+            return
         for background in reversed(self.backgrounds):  # a mix waits for its parts
             background.stop()
         for stage in self.stages:

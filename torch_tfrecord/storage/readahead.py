@@ -21,7 +21,7 @@ _SIDE_BY_SIDE = 32
 def may_wait(needed: str = STORE_THREAD) -> bool:
     """Whether this thread may wait for work that needs threads of that name, or fsspec's.
 
-    The garbage collector can close a reader from any of them, even from one that has no name yet.
+    The garbage collector can run finalizers in any of them, even from one that has no name yet.
     """
     return not threading.current_thread().name.startswith((needed, "fsspecIO", "Dummy"))
 
