@@ -61,6 +61,8 @@ class BadRow(Exception):
 
 def printable(text: str) -> str:
     """Escape what a terminal would act on."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
