@@ -11,7 +11,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from benchmarks.report import markdown
@@ -40,7 +39,8 @@ def main() -> None:
             batching = {"batch_size": example.BATCH_SIZE, "drop_last": True, "batch_transform": example.augment}
             torch.manual_seed(0)
             model = example.network()
-            with mock.patch.object(example, "DataLoader", functools.partial(DataLoader, num_workers=workers)):
+            loader_of = functools.partial(tfr.DataLoader, batch_size=None, num_workers=workers)
+            with mock.patch.object(example, "loader_of", loader_of):
                 example.train(model, tfr.TFRecordDataset(folder, **options, **batching), epochs=6)
             rows.append([title, f"{example.accuracy(model, test_set):.3f}"])
     print(markdown([f"Order of {len(samples):,} images", "Test accuracy"], rows))
