@@ -16,7 +16,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import Chunk, Chunks
 from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import spelled
+from torch_tfrecord.stages.stage import Stage, spelled
 
 _Items: TypeAlias = Callable[[Chunk], list[Any]]
 
@@ -64,6 +64,20 @@ class Function:
             what = "the batch that starts with" if origin[origins.SAMPLES] > 1 else "an item from"
             error.add_note(f"In {self.name}, on {what} {job.describe(origin)}.")
             raise
+
+
+@dataclass(frozen=True, repr=False)
+class FunctionStage(Stage):
+    """A stage that calls a user's function on each item."""
+
+    function: Function
+
+    def __repr__(self) -> str:
+        return self.function.spelled(self.name)
+
+    @property
+    def random(self) -> bool:
+        return self.function.random
 
 
 @contextmanager

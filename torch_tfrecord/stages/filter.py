@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.stages.calls import Function, results
+from torch_tfrecord.stages.calls import FunctionStage, results
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Stage, Upstream, without_empty
+from torch_tfrecord.stages.stage import Upstream, without_empty
 from torch_tfrecord.tensors.sample import Block
 
 
-@dataclass(frozen=True, repr=False)
-class Filter(Stage):
-    function: Function
-
+class Filter(FunctionStage):
     name = "filter"
     keeps_count = False
     keeps_columns = True
-
-    def __repr__(self) -> str:
-        return self.function.spelled(self.name)
-
-    @property
-    def random(self) -> bool:
-        return self.function.random
 
     @property
     def one_for_each_record(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,30 +12,20 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.calls import FunctionStage
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State
 from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Stage, Upstream, without_empty
+from torch_tfrecord.stages.stage import Upstream, without_empty
 from torch_tfrecord.tensors.sample import adopt
 
 _NUMBERS_AT_ONCE = 64
 _END = object()
 
 
-@dataclass(frozen=True, repr=False)
-class FlatMap(Stage):
-    function: Function
-
+class FlatMap(FunctionStage):
     name = "flat_map"
     keeps_count = False
     ends_batches = True
-
-    def __repr__(self) -> str:
-        return self.function.spelled(self.name)
-
-    @property
-    def random(self) -> bool:
-        return self.function.random
 
     def setting(self) -> dict[str, Any]:
         return {"flat_map": True}

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.calls import Function, results
+from torch_tfrecord.stages.calls import FunctionStage, results
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Stage, Upstream
+from torch_tfrecord.stages.stage import Upstream
 from torch_tfrecord.tensors.sample import transformed
 
 _FEWEST_FOR_A_THREAD = 16
 
 
-@dataclass(frozen=True, repr=False)
-class Map(Stage):
-    function: Function
-
+class Map(FunctionStage):
     name = "map"
-
-    def __repr__(self) -> str:
-        return self.function.spelled(self.name)
-
-    @property
-    def random(self) -> bool:
-        return self.function.random
 
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
         for piece, made in results(job, _pieces(job, upstream(job, state)), partial(self._call, job)):
