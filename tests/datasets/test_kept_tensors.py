@@ -1,6 +1,7 @@
 """A tensor that is kept holds only its own memory, though it was decoded and sent with many others."""
 
 import gc
+import threading
 import tracemalloc
 
 import numpy as np
@@ -30,9 +31,13 @@ def test_what_is_kept_of_some_items_holds_only_itself(files, way, workers):
     loader = DataLoader(tfr.TFRecordDataset(files, FEATURES, batch_size=ours), theirs, num_workers=workers)
     tracemalloc.start()
     try:
-        some = [dict(item) for number, item in enumerate(loader) if number % (25 if ours or theirs else 201) == 3]
+        earlier, items = set(threading.enumerate()), iter(loader)
+        feeders = set(threading.enumerate()) - earlier
+        some = [dict(item) for number, item in enumerate(items) if number % (25 if ours or theirs else 201) == 3]
         kept = {name: [item[name] for item in some] for name in reversed(some[0])}
-        del some
+        del some, items
+        for thread in feeders:  # torch leaves them to end by themselves, and what they free then would be counted
+            thread.join(30)
         gc.collect()
         for name in list(kept):
             own, before = sum(tensor.nbytes for tensor in kept[name]), held()
