@@ -37,6 +37,7 @@ def test_whoever_makes_the_batches_and_after_a_skipped_record(tmp_path, threads,
     check(list(DataLoader(dataset, batch_size=BATCH)), expected)
     check(list(dataset.batch(BATCH, collate_fn=tfr.collate)), expected)
     if short is None:
+        dataset.set_epoch(0)
         check(list(dataset.with_epoch_size(203).batch(BATCH)), expected[:203])
 
 

@@ -89,7 +89,7 @@ def test_the_order_follows_seed_and_epoch(pair):
 def test_ranks_stay_in_step_and_draw_from_the_same_dataset(pair, size, options):
     loaders = [
         DataLoader(
-            tfr.mix(pair(rank=rank, world_size=2, batch_size=size, **options), [4, 1], epoch_size=41),
+            tfr.mix(pair(rank=rank, world_size=2, batch_size=size, **options), [4, 1], epoch_size=41, by_rank=False),
             None if size else 4,
             num_workers=2,
         )

@@ -123,18 +123,19 @@ def is_even(sample):
 def test_epoch_size_keeps_ranks_in_step(tmp_path_factory, layout, options, ranks, workers, size, scan, keep, fraction):
     sizes, format, compression = layout
     files = write_numbered(tmp_path_factory.mktemp("d"), sizes, format, compression)
-    seen = Counter()
+    seen, is_exact = Counter(), scan is None and keep is None
+    remainder = "mask" if is_exact and size <= sum(sizes) else "keep" if is_exact else "pad"
     for rank in range(ranks):
 
         def make(rank=rank):
-            layout = {"rank": rank, "world_size": ranks, "remainder": "mask", "epoch_size": size}
+            layout = {"rank": rank, "world_size": ranks, "remainder": remainder, "epoch_size": size}
             return open_numbered(files, format, scan=scan, filter=keep, **options, **layout)
 
         items = list(itertools.chain(*read_and_resume(make, workers, fraction)))
         assert len(items) == len(make())
-        assert len(ids(items)) == -(-size // ranks)
-        seen.update(number for item in items for number in item["id"][item["_valid"]].tolist())
-    assert seen.total() == size
+        assert len(ids(items)) == (len(range(rank, size, ranks)) if remainder == "keep" else -(-size // ranks))
+        seen.update(number for item in items for number in item["id"][item.get("_valid", ...)].reshape(-1).tolist())
+    assert seen.total() == (size if is_exact else size + -size % ranks)
     if keep:
         assert all(number % 2 == 0 for number in seen)
     elif scan is None:

@@ -21,7 +21,7 @@ def on_ranks(files, ranks, format="tfrecord", **options):
 @pytest.mark.parametrize("m", [0, 50])
 def test_ranks_are_disjoint_but_for_the_padding(tmp_path, ranks, m):
     files = write_numbered(tmp_path, [63] * 8 + [62] * 8)
-    seen = [steps(DataLoader(dataset, 8)) for dataset in on_ranks(files, ranks, min_after_dequeue=m)]
+    seen = [steps(DataLoader(dataset, 8)) for dataset in on_ranks(files, ranks, min_after_dequeue=m, remainder="pad")]
     assert len({tuple(map(len, own)) for own in seen}) == 1
     everything = [number for own in seen for step in own for number in step]
     assert set(everything) == set(range(1000))
@@ -157,6 +157,6 @@ def test_an_unknown_length_is_a_type_error_that_says_how_to_get_one(tmp_path, op
 
 
 def test_more_ranks_than_records(tmp_path):
-    seen = [ids(dataset) for dataset in on_ranks(write_numbered(tmp_path, [3]), 8)]
+    seen = [ids(dataset) for dataset in on_ranks(write_numbered(tmp_path, [3]), 8, remainder="pad")]
     assert [len(own) for own in seen] == [1] * 8
     assert set(itertools.chain(*seen)) == {0, 1, 2}

@@ -123,7 +123,7 @@ def resumed(dataset, state):
 def test_the_state_stays_under_a_kilobyte_with_many_shards_and_a_large_buffer(tmp_path):
     dataset = open_numbered(write_numbered(tmp_path, [100] * 200, "fixed"), "fixed", min_after_dequeue=10_000)
     state = state_after(dataset, 5000)
-    assert state["version"] == 2
+    assert state["version"] == 3
     assert max(len(pickle.dumps(state)), len(json.dumps(state))) < 1000
 
 
@@ -193,14 +193,19 @@ def test_another_batch_size_in_the_loader_is_refused_where_it_moves_records(tmp_
     batches._shutdown_workers()
 
 
-@pytest.mark.parametrize(("state", "words"), [({}, "not the state"), (None, "not the"), ({"version": 3}, "Upgrade")])
+@pytest.mark.parametrize(("state", "words"), [({}, "not the state"), (None, "not the"), ({"version": 4}, "Upgrade")])
 def test_a_foreign_or_newer_state_is_refused(tmp_path, state, words):
     with pytest.raises(ValueError, match=words):
         resumed(open_numbered(write_numbered(tmp_path, [4])), state)
 
 
-@pytest.mark.parametrize("remainder", ["pad", "mask", "drop"])
-@pytest.mark.parametrize("options", [{}, {"epoch_size": 17}, {"epoch_size": 17, "scan": False}])
+@pytest.mark.parametrize(
+    ("remainder", "options"),
+    [
+        *itertools.product(["pad", "mask", "drop"], [{}, {"epoch_size": 17}]),
+        *itertools.product(["pad", "drop"], [{"epoch_size": 17, "scan": False}, {"epoch_size": 47}]),
+    ],
+)
 def test_one_ranks_state_resumes_the_others(tmp_path, remainder, options):
     files = write_numbered(tmp_path, [7, 13])
     options = options | {"min_after_dequeue": 3, "world_size": 3, "remainder": remainder}

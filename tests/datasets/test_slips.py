@@ -67,12 +67,15 @@ def test_persistent_workers_agree_on_the_epoch_of_a_dataset_that_only_some_had_r
 def test_a_peek_on_one_rank_leaves_a_mix_in_step(files):
     def mixed(rank):
         whole = open_numbered(files, rank=rank, world_size=2)
-        return tfr.mix([whole.subset(0, 0.5), whole.subset(0.5, 1)], [1, 1], epoch_size=80)
+        return tfr.mix([whole.subset(0, 0.5), whole.subset(0.5, 1)], [1, 1], epoch_size=80, by_rank=False)
 
-    ranks = [mixed(0), mixed(1)]
+    ranks, series = [mixed(0), mixed(1)], set()
     next(iter(ranks[0]))
-    first, second = ([number < 500 for number in ids(rank)] for rank in ranks)
-    assert first == second
+    for _ in range(6):
+        first, second = (tuple(number < 500 for number in ids(rank)) for rank in ranks)
+        assert first == second
+        series.add(first)
+    assert len(series) == 6
 
 
 @pytest.mark.parametrize("sets_epoch", [False, True])

@@ -129,7 +129,7 @@ def test_a_subclass_is_not_passed_over_in_silence(files):
 def test_the_length_of_a_sum_is_exact(files, workers, size, ranks):
     seen = set()
     for rank in range(ranks):
-        whole = open_numbered(files, rank=rank, world_size=ranks)
+        whole = open_numbered(files, rank=rank, world_size=ranks, remainder="pad")
         total = whole.subset(0, 0.1) + whole.subset(0.1, 0.53) + whole.subset(0.53, 1)
         batches = list(loader := DataLoader(total, size, num_workers=workers))
         assert (len(batches), len(ids(batches))) == (len(loader), len(total))

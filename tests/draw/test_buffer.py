@@ -19,7 +19,8 @@ from torch_tfrecord.formats.tfrecord import PayloadCodec
 from torch_tfrecord.native import codes
 from torch_tfrecord.order.hashing import BUFFER, derive
 from torch_tfrecord.order.mixing import Mixing
-from torch_tfrecord.order.plan import Run, Stripe
+from torch_tfrecord.order.plan import Run
+from torch_tfrecord.order.stripes import Stripe
 from torch_tfrecord.records import NUMBER, PASS, SHARD, START, WIDTH, Records
 from torch_tfrecord.storage.patterns import find_shards
 
@@ -65,7 +66,7 @@ def test_a_buffer_resumes_anywhere_in_a_plan_of_scattered_records(tmp_path, comp
 
 def in_turns(stripes, lanes, run, pass_number):
     waiting = [
-        iter([(shard, n, pass_number) for n in range(phase, SIZES[shard], step)]) for shard, phase, step in stripes
+        iter([(shard, n, pass_number) for n in range(phase, SIZES[shard], step)]) for shard, phase, step, *_ in stripes
     ]
     ring, waiting = waiting[:lanes], waiting[lanes:]
     while ring:

@@ -1,6 +1,10 @@
+import os
 import re
+import signal
+import time
 from itertools import islice
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -9,6 +13,7 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.engines import harness
 from tests.support import ids, open_numbered, steps, write_numbered
+from torch_tfrecord.loader import agreement
 
 pytestmark = harness.needs("torchdata")
 
@@ -80,6 +85,81 @@ def run_checks():
 def test_states_and_chains_on_real_ranks(tmp_path):
     write_numbered(tmp_path, [30, 70])
     harness.run_ranks(tmp_path, run_checks)
+
+
+def is_early_or_rare(sample):
+    """The first rank has most of them."""
+    return sample["id"] < 60 or sample["id"] % 25 == 0
+
+
+def check_a_filter_with_no_size(**options):
+    def make_loader():
+        dataset = open_numbered("part-*", min_after_dequeue=9, shuffle_files=False, remainder="mask")
+        return tfr.DataLoader(dataset.filter(is_early_or_rare), 4, **options)
+
+    model, loader = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(200, 1)), make_loader()
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        model.zero_grad()
+        batches = []
+        for batch in loader:
+            (model(batch["id"])[:, 0] * batch["_valid"]).sum().backward()
+            batches.append(batch)
+            if len(batches) == 9:
+                state = loader.state_dict(all_ranks=True)
+        assert gathered(len(batches)) == [len(batches)] * dist.get_world_size()
+        times = (model.module.weight.grad[:, 0] * dist.get_world_size()).round()  # how often each was learned from
+        assert times.tolist() == [is_early_or_rare({"id": number}) for number in range(200)]
+    assert any(gathered(not batches[8]["_valid"].any()))
+    resumed = make_loader()
+    resumed.load_state_dict(state)
+    assert steps(resumed) == steps(batches[9:])
+
+
+def run_filters():
+    dist.init_process_group("gloo")
+    check_a_filter_with_no_size()
+    check_a_filter_with_no_size(**harness.workers(2), persistent_workers=True)
+    harness.leave_group()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_filter_with_no_size_trains_on_each_record_once(tmp_path, ranks):
+    write_numbered(tmp_path, [130, 70], compression="gzip")
+    harness.run_ranks(tmp_path, run_filters, ranks=ranks)
+
+
+def outlive(rank, fate):
+    """No collective runs in the loop, so only the loader can notice."""
+    agreement.SILENCE_SECONDS = 2
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/group", rank=rank, world_size=2)
+    loader = tfr.DataLoader(open_numbered("part-*", remainder="mask").filter(is_early_or_rare), 4)
+    if rank == 1:
+        with pytest.raises(RuntimeError, match=f"rank 0 has {fate}"):
+            list(loader)
+        open("noticed", "w").close()
+    for step, _ in enumerate(loader if rank == 0 else ()):
+        if step == 5 and fate == "died":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if step == 5:
+            break
+    while not os.path.exists("noticed"):
+        time.sleep(0.1)
+
+
+def launch_and_let_one_go(fate):
+    context = torch.multiprocessing.get_context("spawn")
+    ranks = [context.Process(target=outlive, args=(rank, fate), daemon=True) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    ranks[1].join()
+    assert os.path.exists("noticed")
+
+
+@pytest.mark.parametrize("fate", ["died", "left its loop"])
+def test_a_rank_that_goes_gives_the_other_an_error(tmp_path, fate):
+    write_numbered(tmp_path, [200])
+    harness.run(tmp_path, harness.calling(launch_and_let_one_go, fate))
 
 
 def train_on_uneven_shards(rank, files, dataset):

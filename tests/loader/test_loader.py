@@ -126,7 +126,8 @@ def test_a_state_that_does_not_fit_says_why(files, change, words):
         ({}, "not the state"),
         ([], "not the state"),
         ({"version": 2, "loader": "{}"}, "not the state"),
-        ({"version": 3}, "Upgrade"),
+        ({"version": 3, "loader": "{}"}, "not the state"),
+        ({"version": 4}, "Upgrade"),
         ({"_num_yielded": 1}, "torchdata"),
     ],
 )

@@ -19,7 +19,7 @@ CASES = {
     "gzip": ({}, "gzip", ([1120, 1102, 526, 500], 21628363)),
     "uncounted": ({"scan": False}, None, ([1124, 504, 1116, 503], 171260445)),
     "a rank": ({"rank": 1, "world_size": 3, "seed": 5}, None, ([690, 1227, 688, 86], 1766224130)),
-    "cycling": ({"epoch_size": 3000}, None, ([1136, 40, 768, 191], 2654480187)),
+    "cycling": ({"epoch_size": 3000}, None, ([1136, 40, 768, 191], 350087194)),  # of release 2: see CHANGELOG.md
     "endless": ({"num_epochs": None}, None, ([1136, 40, 768, 191], 860425502)),
 }
 LARGE = {(False, False): 3579750424, (False, True): 2719819181, (True, False): 2988200611}

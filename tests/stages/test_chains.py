@@ -3,7 +3,6 @@
 import itertools
 import pickle
 import random
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -62,7 +61,11 @@ def test_random_numbers_follow_the_record_and_the_epoch_alone(files, tmp_path):
     assert noises(noisy(chains.write_tokens(tmp_path / "moved", [70, 50]), threads=2, min_after_dequeue=7)) == expected
     seats = itertools.product(range(7), range(2))
     assert (
-        noises(item for rank, worker in seats for item in worker_iterator(noisy(rank=rank, world_size=7), worker, 2))
+        noises(
+            item
+            for rank, worker in seats
+            for item in worker_iterator(noisy(rank=rank, world_size=7, remainder="pad"), worker, 2)
+        )
         == expected
     )
     for other in noisy(epoch=1), noisy(seed=1), noisy().map(chains.with_noise, rng=True):
@@ -166,7 +169,7 @@ def test_a_flat_map_that_returns_no_items_is_refused(files, result):
 
 def test_a_later_buffer_has_the_law_of_the_first(tmp_path):
     files = chains.write_tokens(tmp_path, [6000])
-    moves = np.argsort(ids(read(files).shuffle(100))) - np.arange(6000)
+    moves = np.argsort(ids(read(files, shuffle_files=False).shuffle(100))) - np.arange(6000)
     assert moves.min() == -100
     assert moves[1000:5000].std() == pytest.approx(100.5, rel=0.1)
 
@@ -269,17 +272,14 @@ def test_a_mixs_weights_count_its_chains_items(tmp_path):
         iter(rest)
 
 
-def test_ranks_draw_for_themselves_if_told_and_are_warned_if_not(files):
+def test_ranks_draw_samples_for_themselves_unless_told(files):
     def sources(rank, **options):
         whole = read(files, rank=rank, world_size=2)
         mixed = tfr.mix([whole.subset(0, 0.5), whole.subset(0.5, 1)], [1, 1], **options)
         return [number < 60 for (number,) in steps(mixed)]
 
-    with warnings.catch_warnings(action="error"):
-        assert sources(0, by_rank=True) != sources(1, by_rank=True)
-        assert sources(0, by_rank=False) == sources(1, by_rank=False)
-    with pytest.warns(UserWarning, match="by_rank=True"):
-        sources(0)
+    assert sources(0) == sources(0, by_rank=True) != sources(1, by_rank=True)
+    assert sources(0, by_rank=False) == sources(1, by_rank=False)
 
 
 def test_robot_episodes_become_shuffled_steps_on_two_ranks_and_resume(real_data):

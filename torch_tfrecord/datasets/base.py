@@ -12,6 +12,7 @@ from torch_tfrecord.datasets.chain import Chain
 from torch_tfrecord.datasets.indexed import IndexedView
 from torch_tfrecord.datasets.options import OptionArguments, Options
 from torch_tfrecord.datasets.seat import Placement
+from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.errors import quote
 from torch_tfrecord.features import Features
 from torch_tfrecord.formats.codec import Codec
@@ -29,14 +30,15 @@ class RecordDataset(Chain):
     `files` is a path, glob, folder, `name@N`, fsspec URL, or a list of them. Every dataset takes:
 
     - `min_after_dequeue=0`: shuffle through a buffer of this many records, in each worker of each rank.
-    - `shuffle_files`: permute shards and blocks every epoch. On if `min_after_dequeue` is.
+    - `shuffle_files`: permute shards and blocks every epoch. On with `min_after_dequeue` or `shuffle()`.
     - `seed=0`; `num_epochs=1`: passes in one iteration, or None for no end.
     - `batch_size`, `drop_last`: yield batches. Use `DataLoader(dataset, batch_size=None)`.
     - `transform`, `batch_transform`, `filter`: functions of a sample, a batch, and a sample.
     - `pad`: how batches pad some keys, such as `{"labels": -100}`.
     - `threads=0`: read, decode and transform ahead. The order stays the same.
     - `rank`, `world_size`: from torch.distributed by default. `split_workers=False`: each worker reads all.
-    - `remainder="pad"`, `"mask"`, `"drop"` or `"keep"`: for records that do not divide by ranks.
+    - `remainder="pad"`, `"mask"`, `"drop"` or `"keep"`: for records that do not divide by ranks. Shuffled ones are
+      padded by default, and unshuffled ones need a choice.
     - `epoch_size`: records per epoch over all ranks, met by cycling.
     - `index`, `scan`: index files kept elsewhere; force or forbid counting by a scan.
     - `compression`: `"gzip"`, `"zlib"`, `"bzip2"`, `"xz"`, `"zstd"` or `"none"`. Told by content by default.
@@ -64,12 +66,12 @@ class RecordDataset(Chain):
     def _adopt(self, codec: Codec, options: Options) -> None:
         codec.count(options.scan)
         self._tfr_options = options
-        self._begin_chain(Source.of(codec), _call_text(type(self).__name__, codec.shards, options))
+        self._begin_chain(Source.of(codec), _call_text(type(self).__name__, codec.shards, options), SharedEpoch())
 
-    def _begin_chain(self, source: Source, text: str) -> None:
+    def _begin_chain(self, source: Source, text: str, shared: SharedEpoch) -> None:
         options = self._tfr_options
         placement = Placement(options.rank, options.world_size, options.split_workers, bool(get_worker_info()))
-        Chain.__init__(self, options.pipeline(source), placement, text)
+        Chain.__init__(self, options.pipeline(source), placement, text, shared)
 
     @property
     def _tfr_read(self) -> Read:
@@ -101,7 +103,7 @@ class RecordDataset(Chain):
         records, part = self._count("subset()"), object.__new__(type(self))
         vars(part).update(vars(self))
         source = self._tfr_read.source.part(round(start * records), round(stop * records))
-        part._begin_chain(source, f"{self._tfr_text}.subset({start}, {stop})")
+        part._begin_chain(source, f"{self._tfr_text}.subset({start}, {stop})", SharedEpoch([self._shared_epoch]))
         return part
 
     def indexed(self) -> Dataset[Any]:

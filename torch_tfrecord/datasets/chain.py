@@ -21,6 +21,7 @@ from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.stages.refusals import require_chosen_remainder, require_true_mask
 from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.stages.stage import Stage
 
@@ -34,13 +35,14 @@ class Chain(IterableDataset[Any]):
     seed, the epoch and the record alone, so they repeat after a resume.
     """
 
-    def __init__(self, pipeline: Pipeline, placement: Placement, text: str, leader: SharedEpoch | None = None) -> None:
+    def __init__(self, pipeline: Pipeline, placement: Placement, text: str, shared: SharedEpoch) -> None:
         """Chains come from datasets and from `mix`."""
+        require_true_mask(pipeline)
         if pipeline.seeds_globals and pipeline.head.threads:
             raise ValueError("Threads share the global generators. Leave out threads=, or use rng= for seed_globals=.")
         # The prefix keeps these from the names that users give their subclasses' own attributes.
         self._tfr_pipeline, self._tfr_placement, self._tfr_text = pipeline, placement, text
-        self._shared_epoch, self._parents_ranks = SharedEpoch(leader), ParentsRanks()
+        self._shared_epoch, self._parents_ranks = shared, ParentsRanks()
 
     def map(self, fn: Callable[..., Any], *, rng: bool = False, seed_globals: bool = False) -> Chain:
         """`fn(item)` in place of each sample or batch.
@@ -58,7 +60,10 @@ class Chain(IterableDataset[Any]):
         return self._then(FlatMap(Function(fn, "flat_map()", rng)))
 
     def shuffle(self, min_after_dequeue: int) -> Chain:
-        """Through a buffer of this many items, in each worker of each rank."""
+        """Through a buffer of this many items, in each worker of each rank.
+
+        It turns the dataset's `shuffle_files` on, unless that was given.
+        """
         return self._then(Shuffle(min_after_dequeue))
 
     def pack(self, length: int, keys: Sequence[str] | None = None, *, split: bool = True) -> Chain:
@@ -97,7 +102,10 @@ class Chain(IterableDataset[Any]):
         return self._then(Bucket(key, batch_size, max_tokens, window, pad))
 
     def with_epoch_size(self, n: int) -> Chain:
-        """`n` items over all ranks, rounded up to equal steps. Readers cycle or stop early to meet that."""
+        """`n` items over all ranks, rounded up to equal steps. Readers cycle or stop early to meet that.
+
+        An epoch that stops early starts at another place each time, so every record gets its turn.
+        """
         require_int("with_epoch_size()'s n", n, 1)
         return self._lengthened(self._tfr_pipeline.sized(int(n)), f"with_epoch_size({n})")
 
@@ -106,7 +114,8 @@ class Chain(IterableDataset[Any]):
 
     def _lengthened(self, pipeline: Pipeline, call: str) -> Chain:
         self._require_own_items("A chain")
-        return Chain(pipeline, self._tfr_placement, f"{self._tfr_text}.{call}", self._shared_epoch)
+        shared = SharedEpoch([self._shared_epoch], follows=True)
+        return Chain(pipeline, self._tfr_placement, f"{self._tfr_text}.{call}", shared)
 
     def _require_own_items(self, asker: str) -> None:
         if not is_plain(self):
@@ -118,7 +127,9 @@ class Chain(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """How many items this rank gets. `TypeError` where that is not known."""
-        return self._tfr_pipeline.length(self._tfr_placement.rank_seat())
+        seat = self._tfr_placement.rank_seat()
+        require_chosen_remainder(self._tfr_pipeline, seat.world_size)
+        return self._tfr_pipeline.length(seat)
 
     def __getitem__(self, index: Any) -> Any:
         raise NotImplementedError("A dataset is a stream. Use indexed() to pick records, or subset() for a part.")

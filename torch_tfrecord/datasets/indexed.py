@@ -4,17 +4,34 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import Dataset
 
 from torch_tfrecord.catalog.places import Places
 from torch_tfrecord.datasets.options import Options
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.decoders.request import Request
+from torch_tfrecord.dtypes import Array
 from torch_tfrecord.formats.sifting import decode_tray
+from torch_tfrecord.order.hashing import hashes
+from torch_tfrecord.records import Records
 from torch_tfrecord.stages.read import Read
 from torch_tfrecord.tensors.sample import Block, transformed
+
+
+class _DrawnAnew(Request):
+    """Draws from torch's generator, and only if a random spec asks."""
+
+    @cached_property
+    def _drawn(self) -> int:
+        return int(torch.randint(2**62, (), device="cpu"))
+
+    def keys(self, records: Records) -> Array:
+        return hashes(self._drawn, np.arange(records.size))
 
 
 class IndexedView(Dataset[Any]):
@@ -29,7 +46,10 @@ class IndexedView(Dataset[Any]):
         self._places, self._size = Places(read.source), size
 
     def set_epoch(self, epoch: int) -> None:
-        """Random specs, such as crops, give a record the same result until this is called with another epoch."""
+        """From now on, random specs such as crops give a record the same result throughout this epoch.
+
+        Until it is first called, they are drawn anew each time, from torch's generator.
+        """
         self._shared.set_epoch(epoch)
 
     def __len__(self) -> int:
@@ -46,7 +66,8 @@ class IndexedView(Dataset[Any]):
         if not places:
             return []
         read, tray = self._read, self._places.fetch([place % self._size for place in places])
-        request = Request(read.decoder_key(self._shared.latest or 0))
+        epoch = self._shared.latest
+        request = _DrawnAnew() if epoch is None else Request(read.decoder_key(epoch))
         decoded = decode_tray(tray, read.source.codec, False, read.with_keys, request)
         if decoded.bad:
             raise read.source.codec.locate(tray, decoded.bad[0])

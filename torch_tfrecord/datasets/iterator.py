@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from operator import length_hint
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Positions, Recutter
 from torch_tfrecord.stages.job import Job, Running
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH
+from torch_tfrecord.stages.refusals import require_equal_steps
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import HOOKED, Unseen
 from torch_tfrecord.tensors.sample import Block
@@ -44,13 +45,14 @@ class ChainIterator(Iterator[Any]):
     """
 
     def __init__(self, pipeline: Pipeline, placement: Placement, shared: SharedEpoch, preceding: int = 0) -> None:
-        self._pipeline, self._shared, self._preceding = pipeline, shared, preceding
+        self._pipeline = self._chains_pipeline = pipeline
+        self._shared, self._preceding = shared, preceding
         self._seat, self._asked_for = Seat(), shared.epoch
         self._failure: BaseException | None = None
         self._rewind(Checkpoint(self._seat, Epoch()))
         try:
             self._seat = placement.seat()
-            pipeline.check(self._seat.world_size)
+            require_equal_steps(pipeline, self._seat.world_size)
             self._rewind(Checkpoint(self._seat, shared.begin()))
         except ValueError as error:
             if not get_worker_info():
@@ -59,10 +61,11 @@ class ChainIterator(Iterator[Any]):
 
     def _rewind(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._running = checkpoint, Running()
+        self._setting: dict[str, Any] | None = None  # torchdata asks for a state after every batch
         self._items: Recutter | None = None
         self._unseen = 0  # the size of the loader's batches, as long as they need no samples
         self._position: Positions | None = None  # of the current items
-        self._count = 0
+        self._count, self._ended = 0, False
         self._unread: Iterator[Any] = iter(())
 
     def __next__(self) -> Any:
@@ -83,6 +86,9 @@ class ChainIterator(Iterator[Any]):
         unseen = self._unseen and internals.collating(self)
         chunk = source.take(unseen or min(source.available(), SAMPLES_AT_ONCE))
         if chunk is None:
+            if not self._ended:
+                self._shared.finish()
+            self._ended = True
             raise StopIteration
         if isinstance(chunk.items, list):
             items = list(map(for_parent, chunk.items)) if self._pipeline.batched else chunk.items
@@ -138,27 +144,24 @@ class ChainIterator(Iterator[Any]):
         if self._failure is None:
             self._failure = ValueError("The iterator is closed.")
 
-    @cached_property
-    def _setting(self) -> dict[str, Any]:
-        return self._pipeline.setting()
-
     def state_dict(self) -> dict[str, Any]:
         """Where this reader stands, as plain data."""
         checkpoint = self._checkpoint
         if self._position:
             stages = self._position(self._count - length_hint(self._unread)).state
             checkpoint = checkpoint._replace(seat=self._seat, stages=stages)
+        self._setting = self._setting or self._pipeline.setting()
         return dump_state(checkpoint, self._pipeline, self._setting)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, in the epoch that it was taken in. Other data, options or layout is an error."""
         if self._failure is not None and self._items is None:
             raise self._failure
-        checkpoint = parse_state(state, self._pipeline, self._setting, self._seat)
+        checkpoint, self._pipeline = parse_state(state, self._chains_pipeline, self._seat)
         self._running.close()
         self._rewind(checkpoint)
         self._failure = None
-        self._shared.go_on_from(checkpoint.epoch.lap + 1)
+        self._shared.resume(checkpoint.epoch)
 
 
 def _stand_ins(block: Block, count: int) -> list[Any]:

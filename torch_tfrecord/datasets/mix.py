@@ -1,4 +1,4 @@
-"""Several datasets as one, by weight."""
+"""Several datasets as one."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import warnings
 from collections.abc import Sequence
 
 from torch_tfrecord.datasets.chain import Chain, is_plain
+from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.errors import quote, require_int
 from torch_tfrecord.formats.source import HOW_TO_COUNT
 from torch_tfrecord.padding import PadRule
+from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.mix import Mix
@@ -21,25 +23,31 @@ from torch_tfrecord.stages.stage import Stage
 
 def mix(
     datasets: Sequence[Chain],
-    weights: Sequence[float],
+    weights: Sequence[float] | None = None,
     *,
     epoch_size: int | None = None,
     seed: int = 0,
     by_rank: bool | None = None,
 ) -> Chain:
-    """Draw each item from one of some datasets, chains or mixes, with chances in proportion to `weights`.
+    """Mix the items of some datasets, chains or mixes.
 
-        dataset = mix([web, books], [3, 1], epoch_size=1_000_000, by_rank=True)
+        everything = mix([web, books])
+        weighted = mix([web, books], [3, 1], epoch_size=1_000_000)
 
-    Each of them cycles as needed. An epoch has `epoch_size` samples over all ranks, rounded up to whole steps:
-    by default as many as the datasets hold, or no end if one of them is endless. With `by_rank` each rank draws
-    for itself. Without, all ranks draw from the same dataset at each step.
+    Without `weights`, an epoch has every item of every part once, evenly mixed. With them, each item is drawn from a
+    part by its weight, and the parts cycle as needed. An epoch then has `epoch_size` samples over all ranks, rounded
+    up to whole steps: by default as many as the datasets hold, or no end if one of them is endless.
+
+    With `by_rank` each rank draws for itself, which is the default for samples. Without, all ranks draw from the
+    same part at each step, which is the default for batches.
     """
-    datasets, weights = list(datasets), [float(weight) for weight in weights]
+    datasets = list(datasets)
     if not datasets or not all(isinstance(dataset, Chain) for dataset in datasets):
         raise TypeError("mix takes a list of this package's datasets, chains and mixes.")
-    if len(weights) != len(datasets) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
-        raise ValueError(f"weights must hold {len(datasets)} numbers from 0 up, not all 0, but is {weights}.")
+    if weights is not None:
+        weights = [float(weight) for weight in weights]
+        if len(weights) != len(datasets) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+            raise ValueError(f"weights must hold {len(datasets)} numbers from 0 up, not all 0, but is {weights}.")
     for dataset in datasets:
         if not is_plain(dataset):
             warnings.warn(
@@ -51,17 +59,30 @@ def mix(
     require_int("seed", seed, -(2**63))
     if not isinstance(by_rank, bool | None):
         raise TypeError(f"by_rank must be True or False, not {by_rank!r}.")
-    endless = epoch_size is None and any(pipeline.head.endless for pipeline in pipelines)
     if epoch_size is not None:
         require_int("epoch_size", epoch_size, 1)
-    elif not endless:
-        epoch_size = _own_size(pipelines)
-    shares = tuple(weight / sum(weights) for weight in weights)
-    head = Mix(pipelines, shares, epoch_size and int(epoch_size), endless, int(seed), by_rank)
-    head.warn_of_shared_draws(placement.rank_seat().world_size)
+        epoch_size = int(epoch_size)
+    head: Mix
+    if weights is None:
+        _require_whole_epochs(pipelines)
+        head = EvenMix(pipelines, (0.0,) * len(pipelines), epoch_size, False, int(seed), by_rank)
+    else:
+        endless = epoch_size is None and any(pipeline.head.endless for pipeline in pipelines)
+        size = epoch_size or (None if endless else _own_size(pipelines))
+        head = Mix(pipelines, tuple(weight / sum(weights) for weight in weights), size, endless, int(seed), by_rank)
     _warn_of_different_pads(pipelines)
     _warn_of_different_dtypes(pipelines)
-    return Chain(Pipeline(head), placement, f"mix({datasets!r}, {weights!r})")
+    text = f"mix({datasets!r})" if weights is None else f"mix({datasets!r}, {weights!r})"
+    return Chain(Pipeline(head), placement, text, SharedEpoch([dataset._shared_epoch for dataset in datasets]))
+
+
+def _require_whole_epochs(pipelines: Sequence[Pipeline]) -> None:
+    for head in (pipeline.head for pipeline in pipelines):
+        if head.endless or (isinstance(head, Mix) and head.cycles and head.total is None):
+            cause = "A mix without weights gives every item of every part once, but one part has no end."
+            raise ValueError(f"{cause} Pass weights, or give that part an end.")
+    if len({read.rules.remainder for pipeline in pipelines for read in pipeline.head.reads}) > 1:
+        raise ValueError("The datasets of a mix without weights must have the same remainder=.")
 
 
 def _warn_of_different_pads(pipelines: Sequence[Pipeline]) -> None:
@@ -97,6 +118,6 @@ def _own_size(pipelines: Sequence[Pipeline]) -> int | None:
     sizes = [pipeline.samples for pipeline in pipelines]
     if None not in sizes:
         return sum(size or 0 for size in sizes)
-    if all(stage.one_for_each_record for pipeline in pipelines for stage in pipeline.stages):
+    if all(isinstance(one.head, Read) and one.least_inputs for one in pipelines):
         raise ValueError(f"Some records are not counted, so mix needs epoch_size=. {HOW_TO_COUNT}")
     return None

@@ -14,6 +14,7 @@ from torch_tfrecord.order.deal import Rules
 from torch_tfrecord.padding import with_pads
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.counts import LateCounts
 from torch_tfrecord.stages.filter import Filter
 from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.pipeline import Pipeline
@@ -42,7 +43,7 @@ class OptionArguments(TypedDict, total=False):
     rank: int | None
     world_size: int | None
     split_workers: bool | None
-    remainder: Remainder
+    remainder: Remainder | None
     epoch_size: int | None
     index: Files | None
     scan: bool | None
@@ -82,7 +83,7 @@ class Options:
     rank: int | None = None
     world_size: int | None = None
     split_workers: bool | None = None
-    remainder: Remainder = "pad"
+    remainder: Remainder | None = None
     epoch_size: int | None = None
     index: Files | None = field(default=None, repr=False)
     scan: bool | None = None
@@ -98,7 +99,7 @@ class Options:
                 require_int(name, value, least)
                 setattr(self, name, operator.index(value))
         for name, choices in ("remainder", ("pad", "mask", "drop", "keep")), ("on_error", ("raise", "skip")):
-            if getattr(self, name) not in choices:
+            if getattr(self, name) not in choices and (name, getattr(self, name)) != ("remainder", None):
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
         for name in "shuffle_files", "drop_last", "scan", "with_keys", "split_workers":
             if not isinstance(value := getattr(self, name), bool | None):
@@ -114,7 +115,6 @@ class Options:
             self.rank = self.rank or 0
             if self.rank >= self.world_size:
                 raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}.")
-        self.shuffle_files = self.min_after_dequeue > 0 if self.shuffle_files is None else bool(self.shuffle_files)
         self.compression = compression_name(self.compression)
 
     @property
@@ -126,17 +126,25 @@ class Options:
 
     def as_arguments(self) -> list[str]:
         """Those that are not the default, for a `repr`."""
-        usual = Options(min_after_dequeue=self.min_after_dequeue)
-        shown = {one.name: getattr(self, one.name) for one in fields(self) if one.repr}
-        usual.min_after_dequeue = 0
+        usual, shown = Options(), {one.name: getattr(self, one.name) for one in fields(self) if one.repr}
         return [f"{name}={spell(value)}" for name, value in shown.items() if value != getattr(usual, name)]
 
     def pipeline(self, source: Source) -> Pipeline:
         filters = () if self.filter is None else (Filter(Function(self.filter, "filter=")),)
         uneven = bool(filters and self.epoch_size)
-        order = self.seed, self.min_after_dequeue, bool(self.shuffle_files), self.num_epochs, self.epoch_size
-        pads = with_pads(padding(source.codec.features), self.pad)
-        read = Read(source, Rules(*order, self.remainder, uneven), pads, self.tolerant, self.with_keys, self.threads)
+        shuffled = self.min_after_dequeue > 0 if self.shuffle_files is None else self.shuffle_files
+        order = self.seed, self.min_after_dequeue, shuffled, self.num_epochs, self.epoch_size
+        read = Read(
+            source,
+            Rules(*order, self.remainder or "pad", uneven),
+            with_pads(padding(source.codec.features), self.pad),
+            self.tolerant,
+            self.with_keys,
+            self.threads,
+            shuffle_chosen=self.shuffle_files is not None,
+            remainder_chosen=self.remainder is not None,
+            late_counts=LateCounts(len(source.codec.shards)) if source.records is None else None,
+        )
         pipeline = Pipeline(read, before=filters) if uneven else Pipeline(read, after=filters)
         if self.transform is not None:
             pipeline = pipeline.then(Map(Function(self.transform, "transform=")))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
@@ -17,7 +19,9 @@ from torch_tfrecord.tensors import internals
 
 MAX_WORKERS = 512
 _UNSET = -1
-_EPOCH, _LAPS, _SKIPPED = range(3)  # rows: the epoch that was set; then a column for each worker
+# The rows. The first holds the epoch that was set. The others have a column for each worker: how many records it has
+# skipped; how many iterations it has begun, and finished; and the most that it or any chain made from it has.
+_EPOCH, _SKIPPED, _OWN, _REACHED, _ROWS = 0, 1, slice(2, 4), slice(4, 6), 6
 _ALL: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()
 
 
@@ -25,13 +29,23 @@ class SharedEpoch:
     """Persistent workers see the parent's `set_epoch` only through shared memory, and the counts of workers
     that are not persistent outlive them only there."""
 
-    def __init__(self, leader: SharedEpoch | None = None) -> None:
-        """It takes every epoch that is set on `leader`, but counts its own laps."""
-        self._leader, epoch = leader, leader.epoch if leader else None
+    def __init__(self, made_from: Sequence[SharedEpoch] = (), follows: bool = False) -> None:
+        """It counts its own laps, from the one that those it is made from have come to.
+
+        If it `follows` the first of them, it takes every epoch that is set on that.
+        """
+        self._made_from, self._leader = tuple(made_from), made_from[0] if follows else None
+        epoch = self._leader.epoch if self._leader else None
         self._epoch_at_start, self._last_user = _UNSET if epoch is None else epoch, os.getpid()
         self._set_in_worker: tuple[int, int] | None = None  # the parent's epoch at the time, and the worker's own
         self._own(0)
+        table, counts = self._table(), np.array([one._come_to() for one in made_from], np.int64).reshape(-1, 2)
+        table[_OWN] = table[_REACHED] = counts.max(axis=0, initial=0)[:, None]
         self._enrol()
+
+    def _come_to(self) -> Array:
+        epoch = self.epoch
+        return self._table()[_REACHED, _worker()] if epoch is None else np.array([epoch, epoch])
 
     def _enrol(self) -> None:
         _ALL.add(self)
@@ -41,7 +55,7 @@ class SharedEpoch:
 
     def _own(self, values: Array | int) -> None:
         # These arrays share a few file descriptors, and lie in the temporary folder if /dev/shm is too small.
-        self._owner, self._memory = os.getpid(), RawArray("q", 3 * MAX_WORKERS)
+        self._owner, self._memory = os.getpid(), RawArray("q", _ROWS * MAX_WORKERS)
         table = self._table()
         table[:], table[_EPOCH] = values, self._epoch_at_start
 
@@ -57,7 +71,7 @@ class SharedEpoch:
 
     def _table(self) -> Array:
         """A process that is not a worker, such as a rank that inherited the dataset, keeps its own epoch."""
-        table = np.frombuffer(self._memory, np.int64).reshape(3, MAX_WORKERS)
+        table = np.frombuffer(self._memory, np.int64).reshape(_ROWS, MAX_WORKERS)
         if self._owner == os.getpid() or get_worker_info():
             return table
         self._own(table.copy())
@@ -94,7 +108,7 @@ class SharedEpoch:
     def upcoming(self) -> Epoch:
         """The epoch of a new iteration. Until one is set, each reader counts its own laps over the same deal."""
         epoch = self.epoch
-        return Epoch(0, int(self._table()[_LAPS, _worker()])) if epoch is None else Epoch(epoch, epoch)
+        return Epoch(0, *self._table()[_OWN, _worker()].tolist()) if epoch is None else Epoch(epoch, epoch, epoch)
 
     def begin(self) -> Epoch:
         info = get_worker_info()
@@ -102,12 +116,38 @@ class SharedEpoch:
         if workers > MAX_WORKERS:
             raise ValueError(f"A DataLoader may have up to {MAX_WORKERS} workers, not {workers}.")
         epoch, table, self._last_user = self.upcoming(), self._table(), os.getpid()
-        table[_LAPS, _worker()] += 1
         table[_SKIPPED, _worker()] = table[_SKIPPED, workers:] = 0
+        self._count(*(table[_OWN, _worker()] + (1, 0)))
         return epoch
 
-    def go_on_from(self, lap: int) -> None:
-        self._table()[_LAPS, _worker()] = lap
+    def resume(self, epoch: Epoch) -> None:
+        """The iteration that has begun is that one."""
+        self._count(epoch.lap + 1, epoch.finished)
+
+    def finish(self) -> None:
+        """An iteration has run to its end."""
+        self._count(*(self._table()[_OWN, _worker()] + (0, 1)))
+
+    def _count(self, begun: int, finished: int) -> None:
+        counts = np.array([[begun], [finished]])
+        self._table()[_OWN, _columns()] = counts
+        self._reach(counts)
+
+    def _reach(self, counts: Array) -> None:
+        table, columns = self._table(), _columns()
+        table[_REACHED, columns] = np.maximum(table[_REACHED, columns], counts)
+        for one in self._made_from:
+            one._reach(counts)
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """An iteration that fails to start, as on Ctrl-C, must not use up its lap."""
+        counts = self._table()[_OWN].copy()
+        try:
+            yield
+        except BaseException:
+            self._table()[_OWN] = counts
+            raise
 
     def report_skipped(self, counts: dict[int, int], dataset: int, count: int) -> int:
         """Put a count among this reader's `counts`, one for each dataset. Returns the rank's total."""
@@ -123,6 +163,14 @@ class SharedEpoch:
 def _worker() -> int:
     info = get_worker_info()
     return info.id if info else 0
+
+
+def _columns() -> Array:
+    """This worker's. The first also counts for those that do not exist, so that a later loader's workers all agree."""
+    info = get_worker_info()
+    if info and info.id:
+        return np.array([info.id])
+    return np.append(0, np.arange(info.num_workers if info else 1, MAX_WORKERS))
 
 
 def _before_fork() -> None:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 from torch_tfrecord.order.deal import Epoch
 from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.stages import release_1
 from torch_tfrecord.stages.chunk import State
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH
 
-VERSION = 2
+VERSION = 3
 OWN_STATE_NEEDED = (
-    'With filter, flat_map, pack, bucket, by_rank=True, on_error="skip", remainder="keep" or in_order=False, ranks '
-    "stand at different places"
+    'With filter, flat_map, pack, bucket, a mix that draws by rank, shuffle() on records that cycle, on_error="skip", '
+    'remainder="keep" or in_order=False, ranks stand at different places'
 )
 
 
@@ -33,8 +34,9 @@ def dump_state(checkpoint: Checkpoint, pipeline: Pipeline, setting: dict[str, An
     return {"version": VERSION, f"rank {checkpoint.seat.rank}": to_text(stored)}
 
 
-def parse_state(state: Any, pipeline: Pipeline, setting: dict[str, Any], seat: Seat) -> Checkpoint:
-    if version_of(state, "iterator") == 1:
+def parse_state(state: Any, pipeline: Pipeline, seat: Seat) -> tuple[Checkpoint, Pipeline]:
+    """Also returns the pipeline that goes on from there, which differs for the state of an earlier release."""
+    if (version := version_of(state, "iterator")) == 1:
         stored = _from_version_1(state)
         for dataset, source in zip(
             stored["setting"].get("datasets", [stored["setting"]]), pipeline.sources, strict=False
@@ -44,6 +46,11 @@ def parse_state(state: Any, pipeline: Pipeline, setting: dict[str, Any], seat: S
     else:
         others = (text for key, text in state.items() if str(key).startswith("rank "))
         stored = from_text(state.get(f"rank {seat.rank}") or next(others, None), "iterator")
+    if version < VERSION:
+        deal, lap = stored["epoch"]
+        stored |= {"setting": release_1.marked(stored["setting"]), "epoch": (deal, lap, lap)}
+    pipeline = release_1.for_setting(pipeline, stored["setting"])
+    setting = pipeline.setting()
     if ("weights" in stored["setting"]) != ("weights" in setting):
         raise foreign("iterator")
     taken = Seat(*stored["seat"])
@@ -51,7 +58,7 @@ def parse_state(state: Any, pipeline: Pipeline, setting: dict[str, Any], seat: S
     if taken.rank != seat.rank and not stored["in_step"]:
         cause = f"The state is rank {taken.rank}'s, and this is rank {seat.rank}."
         raise ValueError(f"{cause} {OWN_STATE_NEEDED}, so each rank must save and load its own.")
-    return Checkpoint(taken, Epoch(*stored["epoch"]), stored["batch_size"], stored["stages"])
+    return Checkpoint(taken, Epoch(*stored["epoch"]), stored["batch_size"], stored["stages"]), pipeline
 
 
 def _layout(seat: Seat) -> dict[str, int]:

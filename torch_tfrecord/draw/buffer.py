@@ -23,9 +23,11 @@ class ShuffleBuffer:
     def __init__(self, feed: Feed, key: int, min_after_dequeue: int) -> None:
         self.step = 0  # how many records have left
         self.record_bytes = 0  # lately, on average
-        self._feed, self._picks, self._capacity = feed, Picks(key, min_after_dequeue), min_after_dequeue
+        self._feed, self._capacity = feed, min_after_dequeue
+        self._first_picks = self._picks = Picks(key, min_after_dequeue)
+        self._start = 0  # the step at which the feed's present pass began
         self._slots = core.Slots(min(min_after_dequeue, sys.maxsize if feed.size is None else feed.size))
-        self._draining: Array | None = None  # the slots that have yet to be picked, once the feed has ended
+        self._draining: Array | None = None  # the slots that have yet to be picked, once that pass has ended
         self._failure: DataError | None = None
         self._warned = False
 
@@ -33,15 +35,22 @@ class ShuffleBuffer:
         """Bring a new buffer to where it was after `step` records."""
         feed = self._feed
         if step and isinstance(feed, CountedFeed):
-            self.step = step if feed.size is None else min(step, max(feed.size - self._capacity, 0))
-            if self.step:
+            start, size = feed.enter(step - 1)
+            self._begin_pass(start)
+            self.step = step if size is None else min(step, start + max(size - self._capacity, 0))
+            if self.step > start:
                 self._restore(feed)
+            elif start:
+                feed.skip(start)
         while self.step < step and self.take(min(step - self.step, _PICKS_AT_ONCE)):
             pass
 
+    def _begin_pass(self, start: int) -> None:
+        self._start, self._picks, self._draining = start, self._first_picks.after(start), None
+
     def _restore(self, feed: CountedFeed) -> None:
         """Go through the feed from the oldest resident on. That reads no run that the first reading did not."""
-        residents = self._picks.residents(self.step)
+        residents = self._picks.residents(self.step - self._start) + self._start
         places = np.argsort(residents)
         inputs, position = residents[places], 0
         while (done := self._slots.resting) < len(inputs):
@@ -81,14 +90,18 @@ class ShuffleBuffer:
     def _pick(self, count: int) -> bool:
         """Fill empty slots, or else pick up to `count` records for the tray. False once none is left."""
         slots = self._slots
-        if self._draining is not None:
+        if self._draining is not None and len(self._draining):
             picks, self._draining = self._draining[:count], self._draining[count:]
             slots.drain(picks)
-            return len(picks) > 0
+            return True
+        if self._draining is not None:
+            if not self._feed.next_pass():
+                return False
+            self._begin_pass(self.step + slots.waiting)
         if slots.resting < self._capacity:
             picks = np.arange(slots.resting, min(slots.resting + _PICKS_AT_ONCE, self._capacity))
         else:
-            picks = self._picks.at(self.step + slots.waiting, count)
+            picks = self._picks.at(self.step + slots.waiting - self._start, count)
         if self._feed.pour(slots, picks) is None:
             self._draining = self._picks.drain(slots.resting)
         if slots.resting_bytes > WARNING_BYTES and not self._warned:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -13,21 +15,29 @@ from torch.utils import data
 from torch_tfrecord.datasets.chain import Chain
 from torch_tfrecord.datasets.iterator import BATCHED_TWICE, warn_of_earlier_epoch
 from torch_tfrecord.datasets.shared_epoch import MAX_WORKERS
-from torch_tfrecord.loader import resuming
-from torch_tfrecord.loader.receiving import Receiver, Tally
+from torch_tfrecord.loader import agreement, resuming
+from torch_tfrecord.loader.receiving import AgreeingReceiver, Receiver, Tally
 from torch_tfrecord.loader.sending import Sender, Start, unchanged
-from torch_tfrecord.loader.state import LoaderState, Standing, parse_states
-from torch_tfrecord.order.deal import Epoch
+from torch_tfrecord.loader.state import LoaderState, Report, parse_states
+from torch_tfrecord.order.deal import MOST_PEEKS, Epoch
+from torch_tfrecord.order.hashing import derive
+from torch_tfrecord.stages import release_1
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.calls import Function
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.stages.refusals import require_chosen_remainder, require_equal_steps
 from torch_tfrecord.tensors.collation import collate
+from torch_tfrecord.tensors.transport import Bundle
 
 # What torch's loader is given as it was given to ours. Older versions of torch lack the last.
 _PASSED_ON = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
     *("prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
+)
+_UNMARKED_REPEATS = (
+    "has run out of its own items, and repeats some until all ranks have. For exact metrics pass "
+    'remainder="mask", which marks them false in "_valid". If repeats do no harm, pass remainder="pad".'
 )
 
 
@@ -37,7 +47,8 @@ class DataLoader(data.DataLoader[Any]):
         loader = DataLoader(dataset, batch_size=32, num_workers=2)
         loader.load_state_dict(checkpoint["loader"])
 
-    It takes this package's datasets, mixes and chains.
+    It takes this package's datasets, mixes and chains. Where nobody knows how many batches a rank will have, as after
+    a filter, a rank that has run out goes on with repeats until all have. That needs a process group.
     """
 
     dataset: Chain
@@ -54,44 +65,63 @@ class DataLoader(data.DataLoader[Any]):
             raise ValueError(f"A DataLoader may have up to {MAX_WORKERS} workers, not {self.num_workers}.")
         if dataset._tfr_placement.split_workers is False and self.num_workers > 1:
             raise ValueError("With split_workers=False, every worker would give every record. Leave that option out.")
+        require_chosen_remainder(dataset._tfr_pipeline, dataset._tfr_world_size())
         self._loaded: LoaderState | None = None  # until an iteration has gone on from it
+        self._peeks = 0  # at the first batch after it
+        self._receiver: weakref.ref[Receiver] | None = None  # the latest
         self._tally: Tally | None = None
         self._epoch_then: int | None = None  # that was set when that iteration began
         self._sure_lap = 0  # that all ranks have come to, as long as every iteration runs to its end
         self._kept: tuple[Sender, data.DataLoader[Any]] | None = None  # with its persistent workers
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": self._pending(), "_tally": None, "_kept": None}
+        return vars(self) | {"_loaded": self._pending(), "_tally": None, "_receiver": None, "_kept": None}
 
     def set_epoch(self, epoch: int) -> None:
         """As on the dataset."""
         self.dataset.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        pipeline, finish = self._pipeline()
+        if earlier := self._receiver and self._receiver():
+            earlier.close()
         shared, loaded = self.dataset._shared_epoch, self._pending()
+        peeks = self._peeks + bool(loaded and self._tally and self._tally.asked)
+        with shared.undone_on_error():
+            receiver, tally = self._start(loaded)
+            self._epoch_then, self._receiver = shared.epoch, weakref.ref(receiver)
+            self._loaded, self._tally, self._peeks = loaded, tally, peeks
+        return receiver
+
+    def _start(self, loaded: LoaderState | None) -> tuple[Receiver, Tally]:
+        (pipeline, finish), shared = self._pipeline(), self.dataset._shared_epoch
         job, was_set = self._job(pipeline, shared.begin()), shared.epoch is not None
-        pipeline.check(job.seat.world_size)
+        world_size = job.seat.world_size
+        require_equal_steps(pipeline, world_size, agreement.is_possible(world_size))
         if self.batch_size and self.dataset._tfr_pipeline.batched and not finish:
-            warnings.warn(BATCHED_TWICE, stacklevel=2)
+            warnings.warn(BATCHED_TWICE, stacklevel=3)
         if self._tally and self._tally.ended and self._tally.start.lap == self._sure_lap:
             self._sure_lap += 1
         standing = resuming.at_start(pipeline, job)
         if loaded and (loaded.midway or not was_set):
             warn_of_earlier_epoch(loaded.next_epoch, shared.epoch)
-            past, standing = resuming.resume(loaded, pipeline, job)
-            job, was_set = (
-                replace(job, epoch=Epoch(loaded.next_epoch.deal, standing.lap), past=past),
-                loaded.common.epoch_was_set,
-            )
-            shared.go_on_from(standing.lap + 1)
+            pipeline, past, standing = resuming.resume(loaded, pipeline, job)
+            job = replace(job, epoch=Epoch(loaded.next_epoch.deal, standing.lap, standing.finished), past=past)
+            was_set = loaded.common.epoch_was_set
+            shared.resume(job.epoch)
             self._sure_lap = standing.lap
         common = resuming.describe(pipeline, job, was_set, self._in_order)
         if loaded and loaded.midway and job.past == loaded.common.past:
             common = loaded.common
-        self._loaded, self._tally, self._epoch_then = loaded, Tally(common, job.seat.rank, standing), shared.epoch
-        bundles = self._bundles(pipeline, finish, job, standing if loaded else None)
-        return Receiver(bundles, self._tally, self._in_order)
+        tally, agrees = Tally(common, job.seat.rank, standing), pipeline.ranks_may_differ(world_size)
+        start = Start(job.seat, job.batch_size, job.epoch, job.past, standing.readers if loaded else None, agrees)
+        bundles = self._bundles(pipeline, finish, start)
+        if not agrees:
+            return Receiver(bundles, tally, self._in_order, shared.finish), tally
+        name = f"{derive(*(int(one, 16) for one in common.identities), world_size, common.deal, was_set):x}"
+        join = partial(agreement.Agreement, name, job.seat.rank, world_size)
+        readers = [Report(job.seat.rank, [], stages=stages) for stages in standing.repeats]
+        repeats = partial(self._bundles, pipeline, finish, start._replace(past=None, readers=readers, repeating=True))
+        return AgreeingReceiver(bundles, tally, self._in_order, shared.finish, join, repeats), tally
 
     @property
     def _in_order(self) -> bool:
@@ -114,21 +144,32 @@ class DataLoader(data.DataLoader[Any]):
         own = self.dataset._tfr_pipeline
         return Job(seat, epoch, own.batch_size if own.batched else pipeline.batch_size)
 
-    def _bundles(self, pipeline: Pipeline, finish: Function | None, job: Job, standing: Standing | None) -> Any:
-        if self._kept and not standing and self._kept[0].start.seat == job.seat:
+    def _bundles(self, pipeline: Pipeline, finish: Function | None, start: Start) -> Iterator[Bundle]:
+        if start.repeating and not pipeline.shuffles and not all(read.remainder_chosen for read in pipeline.head.reads):
+            warnings.warn(f"Rank {start.seat.rank} {_UNMARKED_REPEATS}", stacklevel=4)
+        if self._kept and not start.readers and self._kept[0].start.seat == start.seat:
             sender, loader = self._kept
-            sender.go_again(job.epoch)
+            sender.go_again(start.epoch, start.repeating)
             return iter(loader)
-        start = Start(job.seat, job.batch_size, job.epoch, job.past, standing.readers if standing else None)
         options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
         sender = Sender(pipeline, finish, self.dataset._shared_epoch, start)
         loader = data.DataLoader(sender, batch_size=None, collate_fn=unchanged, **options)
-        self._kept = (sender, loader) if self.persistent_workers else None
+        # Workers that finish an epoch of an earlier release cannot serve the next one.
+        keeps = self.persistent_workers and not release_1.is_old(pipeline)
+        self._kept = (sender, loader) if keeps else None
         return iter(loader)
 
     def _pending(self) -> LoaderState | None:
-        """A trainer may make an iterator and never use it, so a loaded state waits for the first batch."""
-        return None if self._tally and self._tally.asked else self._loaded
+        """The loaded state, if the next iteration goes on from it.
+
+        A trainer may make an iterator and never use it, and a user may look at a batch first. So the state holds
+        until its epoch has ended or another is set. Without `set_epoch`, more than a peek counts as its end.
+        """
+        loaded, tally, epoch = self._loaded, self._tally, self.dataset._shared_epoch.epoch
+        if not (loaded and tally and tally.asked):
+            return loaded
+        is_peek = tally.batches <= 1 and self._peeks < MOST_PEEKS
+        return loaded if not tally.ended and (is_peek if epoch is None else epoch == loaded.next_epoch.lap) else None
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
         """Where this rank stands after the batches that were handed over, as plain data. Its "epoch" is the one to
@@ -150,15 +191,16 @@ class DataLoader(data.DataLoader[Any]):
             cause = "For this chain, one rank's state is not enough to resume the whole job on any layout."
             warnings.warn(f"{cause} {resuming.GET_ALL_RANKS}", stacklevel=3)
         elif self._tally and not state.common.epoch_was_set and state.next_epoch.lap != self._sure_lap:
-            cause = "This rank has left an iteration early, so its state fits the other ranks only if they did too."
+            cause = "This rank has left an iteration early or had others, so its state fits only ranks that did too."
             warnings.warn(f"{cause} Call set_epoch() before each epoch. Or: {resuming.GET_ALL_RANKS}", stacklevel=3)
 
     def _state(self) -> LoaderState:
         shared = self.dataset._shared_epoch
-        if (loaded := self._pending()) and (loaded.midway or shared.epoch is None):
+        tally, loaded = self._tally if shared.epoch == self._epoch_then else None, self._pending()
+        if loaded and (loaded.midway or shared.epoch is None) and not (tally and tally.asked):
             return loaded
-        if self._tally and shared.epoch == self._epoch_then:
-            return self._tally.state()
+        if tally:
+            return tally.state()
         pipeline, _ = self._pipeline()
         job = self._job(pipeline, shared.upcoming())
         common = resuming.describe(pipeline, job, shared.epoch is not None, self._in_order)
@@ -171,7 +213,7 @@ class DataLoader(data.DataLoader[Any]):
         """
         loaded, (pipeline, _) = parse_states(state), self._pipeline()
         resuming.resume(loaded, pipeline, self._job(pipeline, loaded.next_epoch))
-        self._loaded, self._tally = loaded, None
+        self._loaded, self._tally, self._peeks = loaded, None, 0
 
     def stats(self) -> dict[str, Any]:
         """Of this rank's latest iteration. `waiting` is the share of its `seconds` that the loop spent waiting for

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
+from torch_tfrecord.loader.agreement import Agreement
 from torch_tfrecord.loader.state import Common, LoaderState, Report, Standing
 from torch_tfrecord.tensors.transport import Bundle
+
+_Reports: TypeAlias = list[Report | Callable[[], Report]]
 
 
 @dataclass
@@ -27,59 +31,54 @@ class Tally:
     stopped: float | None = None
 
     def __post_init__(self) -> None:
-        self.reports: list[Report | Callable[[], Report]] = list(self.start.readers)
+        self.reports: _Reports = list(self.start.readers)
+        self.repeats: _Reports = [Report(self.rank, [], stages=stages) for stages in self.start.repeats]
         self.turn, self.started = self.start.turn, perf_counter()
 
     def state(self) -> LoaderState:
-        reports = [report() if callable(report) else report for report in self.reports]
-        return LoaderState(
-            self.common, {self.rank: self.start._replace(readers=reports, turn=self.turn, ended=self.ended)}
-        )
+        repeats = [report.stages for report in _made(self.repeats)]
+        standing = self.start._replace(readers=_made(self.reports), turn=self.turn, ended=self.ended, repeats=repeats)
+        return LoaderState(self.common, {self.rank: standing})
 
     @property
     def seconds(self) -> float:
         return (self.stopped or perf_counter()) - self.started
 
 
-class Receiver(Iterator[Any]):
-    """After an error it raises that error again: one that went on without a worker would hide the records it owes."""
+def _made(reports: _Reports) -> list[Report]:
+    return [report() if callable(report) else report for report in reports]
 
-    def __init__(self, bundles: Iterator[Bundle], tally: Tally, in_order: bool) -> None:
-        self._bundles, self._tally, self._in_order = bundles, tally, in_order
-        self._queues: list[deque[tuple[Any, int, Any]]] = [deque() for _ in tally.reports]
+
+class _Turns:
+    """Hands over the batches of one run of the workers, and notes in `reports` where each worker then stands."""
+
+    def __init__(self, bundles: Iterator[Bundle], tally: Tally, reports: _Reports, in_order: bool) -> None:
+        self._bundles, self._tally, self._reports, self._in_order = bundles, tally, reports, in_order
+        self._queues: list[deque[tuple[Any, int, Any]]] = [deque() for _ in reports]
         self._sending = set(range(len(self._queues)))
         self._latest: Bundle | None = None  # keeps the memory that workers share mapped for the next one
-        self._failure: BaseException | None = None
-        tally.waited = tally.seconds  # starting the workers
 
-    def __next__(self) -> Any:
-        if self._failure is not None:
-            raise self._failure
-        tally, before = self._tally, perf_counter()
-        tally.asked = True
-        try:
-            worker = self._next_worker()
-        except BaseException as error:
-            self._bundles, self._latest = iter(()), None
-            tally.ended, tally.stopped = isinstance(error, StopIteration), tally.stopped or perf_counter()
-            self._failure = None if tally.ended else error  # its traceback would keep persistent workers alive
-            raise
-        finally:
-            tally.waited += perf_counter() - before
-        batch, samples, tally.reports[worker] = self._queues[worker].popleft()
+    def take(self) -> Any:
+        tally, worker = self._tally, self.next_worker()
+        if worker is None:
+            raise StopIteration
+        batch, samples, self._reports[worker] = self._queues[worker].popleft()
         tally.turn = (worker + 1) % len(self._queues)
         tally.batches += 1
         tally.samples += samples
         return batch
 
-    def _next_worker(self) -> int:
+    def next_worker(self) -> int | None:
+        """Waits until the next batch is here. None at the end."""
         queues, turn = self._queues, self._tally.turn
         while not queues[turn]:
             others_wait = any(queues) and not (self._in_order and turn in self._sending)
             if others_wait:
                 turn = (turn + 1) % len(queues)
                 continue
-            bundle = self._latest = next(self._bundles)
+            bundle = self._latest = next(self._bundles, None)
+            if bundle is None:
+                return None
             worker, samples, reports, last = bundle.extra
             queues[worker].extend(zip(bundle.items, samples, reports, strict=True))
             if last:
@@ -87,5 +86,93 @@ class Receiver(Iterator[Any]):
             turn = self._tally.turn
         return turn
 
+
+class Receiver(Iterator[Any]):
+    """After an error it raises that error again: one that went on without a worker would hide the records it owes."""
+
+    def __init__(self, bundles: Iterator[Bundle], tally: Tally, in_order: bool, on_end: Callable[[], None]) -> None:
+        self._tally, self._in_order, self._on_end = tally, in_order, on_end
+        self._turns: _Turns | None = _Turns(bundles, tally, tally.reports, in_order)
+        self._failure: BaseException | None = None
+        tally.waited = tally.seconds  # starting the workers
+
+    def __next__(self) -> Any:
+        if self._turns is None:
+            raise self._failure or StopIteration
+        tally, before = self._tally, perf_counter()
+        tally.asked = True
+        try:
+            return self._next_batch(self._turns)
+        except BaseException as error:
+            self._turns = None
+            tally.ended, tally.stopped = isinstance(error, StopIteration), tally.stopped or perf_counter()
+            self._failure = None if tally.ended else error  # its traceback would keep persistent workers alive
+            if tally.ended:
+                self._on_end()
+            self.close()
+            raise
+        finally:
+            tally.waited += perf_counter() - before
+
+    def _next_batch(self, turns: _Turns) -> Any:
+        return turns.take()
+
+    def close(self) -> None:
+        """Tell whoever must know that no more batches will be taken."""
+
     def __del__(self) -> None:
         self._tally.stopped = self._tally.stopped or perf_counter()
+
+
+class AgreeingReceiver(Receiver):
+    """Goes on with repeats after this rank's own batches, until all ranks have run out.
+
+    It looks one batch ahead, so that a rank that has run out need not wait to hear of the next step.
+    """
+
+    def __init__(
+        self,
+        bundles: Iterator[Bundle],
+        tally: Tally,
+        in_order: bool,
+        on_end: Callable[[], None],
+        join: Callable[[], Agreement],
+        start_repeats: Callable[[], Iterator[Bundle]],
+    ) -> None:
+        super().__init__(bundles, tally, in_order, on_end)
+        self._join, self._start_repeats = join, start_repeats
+        self._agreement: Agreement | None = None
+        self._has_own, self._is_repeating = True, False
+        self._error_ahead: Exception | None = None
+
+    def _next_batch(self, turns: _Turns) -> Any:
+        tally = self._tally
+        if self._agreement is None:  # only now, since a trainer may make an iterator and never use it
+            self._agreement = self._join()
+            weakref.finalize(self, self._agreement.close)
+            self._look_ahead(turns, self._agreement)
+        if self._error_ahead:
+            raise self._error_ahead
+        if not self._agreement.takes_step(tally.batches):
+            raise StopIteration
+        if self._has_own:
+            batch = turns.take()
+            self._look_ahead(turns, self._agreement)
+            return batch
+        if not self._is_repeating:
+            bundles, self._is_repeating = self._start_repeats(), True
+            tally.repeats = tally.repeats or [Report(tally.rank, [])] * len(tally.reports)
+            turns = self._turns = _Turns(bundles, tally, tally.repeats, self._in_order)
+        return turns.take()
+
+    def _look_ahead(self, turns: _Turns, agreement: Agreement) -> None:
+        try:
+            self._has_own = turns.next_worker() is not None
+        except Exception as error:  # it comes in its turn
+            self._error_ahead = error
+        else:
+            agreement.tell(self._tally.batches + self._has_own, ended=not self._has_own)
+
+    def close(self) -> None:
+        if self._agreement:
+            self._agreement.close(failed=self._failure is not None)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch_tfrecord.datasets.state import OWN_STATE_NEEDED, differences, require_same
 from torch_tfrecord.loader.state import Common, LoaderState, Report, Standing
 from torch_tfrecord.order.owed import Drawn, layout_of, shortened
+from torch_tfrecord.stages import release_1
 from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.job import Job, Past
 from torch_tfrecord.stages.pipeline import Pipeline
@@ -24,7 +25,7 @@ def describe(pipeline: Pipeline, job: Job, epoch_was_set: bool, in_order: bool) 
         epoch_was_set=epoch_was_set,
         world_size=job.seat.world_size,
         workers=job.seat.workers,
-        layouts=list(map(layout_of, pipeline.head.deals(job))),
+        layouts=list(map(layout_of, pipeline.deals(job))),
         total=pipeline.total(job),
         counted_as_one=pipeline.counted_size,
         in_step=pipeline.in_step and (in_order or job.seat.workers == 1),
@@ -34,7 +35,9 @@ def describe(pipeline: Pipeline, job: Job, epoch_was_set: bool, in_order: bool) 
 
 def at_start(pipeline: Pipeline, job: Job) -> Standing:
     readers = [Report(job.seat.rank, [Drawn()] * len(pipeline.sources))] * job.seat.workers
-    return Standing(readers, job.epoch.lap, [deal.head_start for deal in pipeline.head.deals(job)])
+    deals = pipeline.deals(job)
+    head_starts, preceding = [deal.head_start for deal in deals], [deal.preceding for deal in deals]
+    return Standing(readers, job.epoch.lap, head_starts, preceding=preceding, finished=job.epoch.finished)
 
 
 def one_rank_serves(pipeline: Pipeline) -> bool:
@@ -42,22 +45,26 @@ def one_rank_serves(pipeline: Pipeline) -> bool:
     return pipeline.in_step and isinstance(pipeline.head, Read) and not pipeline.head.endless
 
 
-def resume(state: LoaderState, pipeline: Pipeline, job: Job) -> tuple[Past | None, Standing]:
-    """Raises `ValueError` for a state that does not fit."""
-    then, setting, seat, job = state.common, pipeline.setting(), job.seat, replace(job, epoch=state.next_epoch)
+def resume(state: LoaderState, pipeline: Pipeline, job: Job) -> tuple[Pipeline, Past | None, Standing]:
+    """Raises `ValueError` for a state that does not fit. The pipeline differs for the state of an earlier release."""
+    then, seat, job = state.common, job.seat, replace(job, epoch=state.next_epoch)
+    todays, pipeline = pipeline, release_1.for_setting(pipeline, then.setting)
+    setting = pipeline.setting()
     require_same(then.setting, setting, _MAY_CHANGE)
     if then.identities != [source.identity for source in pipeline.sources]:
         cause = "The data has changed since the state was taken: its files, their sizes or their counts differ."
         raise ValueError(f"{cause} {AFRESH}")
     if not state.midway:
-        return None, at_start(pipeline, job)
-    if (then.world_size, then.workers) != (seat.world_size, seat.workers) or any(differences(then.setting, setting)):
+        return todays, None, at_start(todays, job)
+    harmless = dict.fromkeys(pipeline.last_batching() if seat.workers == 1 else ())
+    changed = any(differences(then.setting | harmless, setting | harmless))
+    if changed or (then.world_size, then.workers) != (seat.world_size, seat.workers):
         past = _past_after(state, pipeline, job)
-        return past, at_start(pipeline, replace(job, past=past))
+        return pipeline, past, at_start(pipeline, replace(job, past=past))
     if seat.rank not in state.ranks and not then.in_step:
         cause = f"The state is rank {min(state.ranks)}'s, and this is rank {seat.rank}. {OWN_STATE_NEEDED}."
         raise ValueError(f"{cause} {GET_ALL_RANKS}")
-    return then.past, state.ranks.get(seat.rank) or next(iter(state.ranks.values()))
+    return pipeline, then.past, state.ranks.get(seat.rank) or next(iter(state.ranks.values()))
 
 
 def _past_after(state: LoaderState, pipeline: Pipeline, job: Job) -> Past:
@@ -75,9 +82,9 @@ def _past_after(state: LoaderState, pipeline: Pipeline, job: Job) -> Past:
         standings = standings[:1]
     readers = [reader for standing in standings for reader in standing.readers]
     layouts = []
-    for dataset, deal in enumerate(pipeline.head.deals(job)):
+    for dataset, deal in enumerate(pipeline.deals(job)):
         latest = then.layouts[dataset] | {"drawn": [list(reader.drawn[dataset]) for reader in readers]}
-        latest["starts"] = [[standing.lap, standing.head_starts[dataset]] for standing in standings]
+        latest["starts"] = [[one.lap, one.head_starts[dataset], one.preceding[dataset]] for one in standings]
         layouts.append(shortened(deal, [*(then.past.layouts[dataset] if then.past else []), latest]))
     left = None
     if then.total is not None:

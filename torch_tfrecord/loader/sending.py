@@ -34,6 +34,8 @@ class Start(NamedTuple):
     epoch: Epoch
     past: Past | None = None
     readers: list[Report] | None = None
+    unpadded: bool = False  # these two as in `Job`
+    repeating: bool = False
 
 
 class Note(NamedTuple):
@@ -50,17 +52,18 @@ class Sender(IterableDataset[Bundle]):
 
     def __init__(self, pipeline: Pipeline, finish: Function | None, shared: SharedEpoch, start: Start) -> None:
         self._pipeline, self._finish, self._shared, self.start = pipeline, finish, shared, start
-        self._later_epoch = RawArray("q", 2)
+        self._later = RawArray("q", len(start.epoch) + 1)
         self._used = False
 
-    def go_again(self, epoch: Epoch) -> None:
-        """Tell persistent workers their next epoch."""
-        self._later_epoch[:] = epoch
+    def go_again(self, epoch: Epoch, repeating: bool) -> None:
+        """Tell persistent workers what to read next."""
+        self._later[:] = *epoch, repeating
 
     def __iter__(self) -> Iterator[Bundle]:
         start = self.start
         if self._used:
-            start = Start(start.seat, start.batch_size, Epoch(*self._later_epoch))
+            *epoch, repeating = self._later
+            start = start._replace(epoch=Epoch(*epoch), past=None, readers=None, repeating=bool(repeating))
         self._used = True
         running = Running()
         bundles = self._bundles(start, running)
@@ -76,6 +79,8 @@ class Sender(IterableDataset[Bundle]):
             start.epoch,
             start.batch_size,
             borrowed=report.rank != start.seat.rank,
+            unpadded=start.unpadded,
+            repeating=start.repeating,
             past=start.past,
             sources=pipeline.sources,
             report_skipped=partial(self._shared.report_skipped, {}),
@@ -99,7 +104,8 @@ class Sender(IterableDataset[Bundle]):
         yield replace(bundle, extra=bundle.extra._replace(last=True))
 
     def _chunks(self, job: Job, report: Report) -> Iterator[Chunk]:
-        for chunk in self._pipeline.open(job, report.stages):
+        pipeline = self._pipeline.repeats() if job.repeating else self._pipeline
+        for chunk in pipeline.open(job, report.stages):
             if not self._finish:
                 yield chunk
                 continue

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch_tfrecord.datasets.state import VERSION, foreign, from_text, to_text, version_of
 from torch_tfrecord.order.deal import Epoch
 from torch_tfrecord.order.owed import Drawn
-from torch_tfrecord.stages import origins
+from torch_tfrecord.order.rotation import Demand
+from torch_tfrecord.stages import origins, release_1
 from torch_tfrecord.stages.chunk import Positions, State
 from torch_tfrecord.stages.job import Past
 
@@ -25,10 +27,9 @@ class Report(NamedTuple):
     @staticmethod
     def at(rank: int, datasets: int, positions: Positions, count: int) -> Report:
         stages, drawn, held, given = positions(count)
-        steps = (drawn.get(dataset, 0) for dataset in range(datasets))
-        if not held:
-            return Report(rank, list(map(Drawn, steps)), given, 0, stages)
-        records = [Drawn.of(count, origins.steps_of(held, dataset)) for dataset, count in enumerate(steps)]
+        records = [drawn.get(dataset, Drawn()) for dataset in range(datasets)]
+        if held:
+            records = [one.holding(origins.steps_of(held, dataset)) for dataset, one in enumerate(records)]
         return Report(rank, records, given, sum(map(len, held)), stages)
 
 
@@ -40,6 +41,9 @@ class Standing(NamedTuple):
     head_starts: list[int]  # for each dataset
     turn: int = 0  # the worker whose batch is next
     ended: bool = False
+    preceding: Sequence[int] = ()  # for each dataset, as in its `Deal`
+    finished: int = 0  # as in `Epoch`
+    repeats: Sequence[State] = ()  # of each reader, once the rank has run out of its own batches
 
     @property
     def progress(self) -> Any:
@@ -73,8 +77,8 @@ class LoaderState(NamedTuple):
 
     @property
     def midway(self) -> bool:
-        readers = (reader for standing in self.ranks.values() for reader in standing.readers)
-        return not self.ended and (self.common.past is not None or any(reader.stages for reader in readers))
+        begun = (one.repeats or any(reader.stages for reader in one.readers) for one in self.ranks.values())
+        return not self.ended and (self.common.past is not None or any(begun))
 
     @property
     def has_all_ranks(self) -> bool:
@@ -83,8 +87,8 @@ class LoaderState(NamedTuple):
     @property
     def next_epoch(self) -> Epoch:
         """The one to go on with."""
-        deal, lap = self.common.deal, min(standing.lap for standing in self.ranks.values())
-        return Epoch(deal + self.common.epoch_was_set, lap + 1) if self.ended else Epoch(deal, lap)
+        epoch = min(Epoch(self.common.deal, standing.lap, standing.finished) for standing in self.ranks.values())
+        return epoch.next(self.common.epoch_was_set) if self.ended else epoch
 
     def as_dict(self) -> dict[str, Any]:
         """The keys are the same on any layout, and the rest is one string, as torch.distributed.checkpoint needs."""
@@ -120,14 +124,28 @@ def _parse(state: Any) -> LoaderState:
     if isinstance(state, Mapping) and ("_num_yielded" in state or "_snapshot" in state):
         cause = "This is the state of torchdata's StatefulDataLoader."
         raise ValueError(f"{cause} Load it into one of those, and change to tfr.DataLoader when that epoch has ended.")
-    version_of(state, "loader")
-    stored = from_text(state.get("loader"), "loader")
+    version, stored = version_of(state, "loader"), from_text(state.get("loader"), "loader")
     try:
+        if version < VERSION:
+            _upgrade(stored)
         common = Common(**stored["common"])
         common = common._replace(past=common.past and Past(*common.past))
         return LoaderState(common, {rank: _standing(*standing) for rank, standing in stored["ranks"]}, stored["alike"])
     except (KeyError, TypeError, ValueError):
         raise foreign("loader") from None
+
+
+def _upgrade(stored: dict[str, Any]) -> None:
+    """Give a state of version 2 the fields that it lacks."""
+    common = stored["common"]
+    common["setting"] = release_1.marked(common["setting"])
+    past = Past(*common["past"]).layouts if common["past"] else []
+    for layout in (*common["layouts"], *itertools.chain.from_iterable(past)):
+        layout["demand"] = list(Demand())
+        for start in layout.get("starts", ()):
+            start.append(0)
+    for _, standing in stored["ranks"]:
+        standing += [[0] * len(common["layouts"]), Standing(*standing).lap, []]
 
 
 def _standing(readers: list[Any], *others: Any) -> Standing:

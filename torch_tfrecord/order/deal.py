@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -11,31 +11,49 @@ from typing import NamedTuple, Protocol
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.hashing import BUFFER, DEAL, ORDER, derive
 from torch_tfrecord.order.mixing import Mixing
-from torch_tfrecord.order.plan import Plan, Stripe, stripes
+from torch_tfrecord.order.plan import Plan
+from torch_tfrecord.order.rotation import NO_ROTATION, Demand, Rotation, golden_step
 from torch_tfrecord.order.shares import (
     Seat,
     Share,
+    Span,
     endless_before,
     endless_pass,
     endless_spans,
     finite_spans,
     share_of,
 )
+from torch_tfrecord.order.stripes import Stripe, rotated, stripes
 
 # A reader delivers its own records first. If they leave it short of its quota, spare ones make up the rest.
 OWN, SPARE = range(2)
+# An epoch that stops in a later pass than these has given every record this often, and none more than once more.
+_ROTATED_PASSES = 4
+# So many iterations that are left early may pass for peeks. More are taken for epochs, or data would never move on.
+MOST_PEEKS = 3
+_FAIR_BATCHES = 4  # with as many for each worker, none takes more than a quarter more than another
 
 
 class Epoch(NamedTuple):
-    """`deal` decides which records a reader gets, and all readers must agree on it. `lap` decides only their
-    order, so it may count a reader's own iterations."""
+    """`deal` decides which records a rank gets, and all ranks must agree on it. `lap` decides only their order and
+    where reading starts, so it may count a rank's own iterations."""
 
     deal: int = 0
     lap: int = 0
+    finished: int = 0  # how many of the earlier laps ran to their end
+
+    @property
+    def agreed_lap(self) -> int:
+        """A count of laps that is the same on all ranks, also if one of them has peeked at the data a few times."""
+        return max(self.finished, self.lap - MOST_PEEKS)
+
+    def next(self, was_set: bool) -> Epoch:
+        """After this one has run to its end."""
+        return Epoch(self.deal + was_set, self.lap + 1, self.finished + 1)
 
 
 class Rules(NamedTuple):
-    """The options that decide a dataset's order."""
+    """The options that decide a dataset's order, and then what the rest of its chain adds to them."""
 
     seed: int
     min_after_dequeue: int
@@ -44,17 +62,13 @@ class Rules(NamedTuple):
     epoch_size: int | None
     remainder: str
     uneven: bool = False  # `epoch_size` counts items that are not one for each record, so all records are dealt
-    rotates: bool = False  # nobody knows how many records an epoch takes, so each starts somewhere else in file order
+    in_mix: bool = False  # it cycles for as long as a mix draws from it
+    reordered: bool = False  # by a later stage, before that mix
 
     def total(self, records: int | None) -> int | None:
         """How many items an iteration has over all ranks, if each record is one. None if unknown or endless."""
         each = self.epoch_size or records
         return None if each is None or self.num_epochs is None else each * self.num_epochs
-
-
-def rotation(lap: int, size: int) -> int:
-    """Steps of the golden ratio spread any number of laps evenly."""
-    return lap * 0x9E3779B97F4A7C15 % 2**64 * size >> 64
 
 
 class Debt(Protocol):
@@ -87,7 +101,9 @@ class Deal:
     epoch: Epoch
     batch_size: int = 1  # workers get their records in whole multiples of it
     preceding: int = 0  # items that this rank has had from other datasets
-    head_start: int = 0  # records of an endless, counted stream that earlier epochs have had
+    head_start: int = 0  # records of an endless, counted stream that earlier epochs have had, where that is known
+    demand: Demand = Demand()  # noqa: RUF009 (a tuple)
+    attempt: int = 0  # how many places to start at were tried in vain: see stages/start.py
     debt: Debt | None = None
 
     @cached_property
@@ -97,8 +113,8 @@ class Deal:
         total = rules.total(self.records)
         if total is None:
             return None
-        total = self.debt.size if self.debt else total
-        return share_of(total, self.seat, rules.remainder, self.batch_size, self.preceding)
+        total, seat = self.debt.size if self.debt else total, self.seat_in(OWN) if rules.uneven else self.seat
+        return share_of(total, seat, rules.remainder, self.batch_size, self.preceding)
 
     def is_endless(self, phase: int) -> bool:
         return phase == SPARE or self.rules.num_epochs is None
@@ -117,8 +133,94 @@ class Deal:
     def _key(self, use: int, phase: int, lap: int) -> int:
         return derive(use, self.rules.seed, lap, self.seat.rank, self.seat.worker, phase)
 
-    def _seat_in(self, phase: int) -> Seat:
-        return self.seat.moved(1) if phase == SPARE and self.rules.uneven else self.seat
+    @property
+    def separates_passes(self) -> bool:
+        """Whether it cycles to fill a mix or a size. Buffers and windows then give all of a pass before the next."""
+        rules = self.rules
+        if rules.num_epochs is None:
+            return rules.in_mix
+        return rules.uneven or (rules.epoch_size or 0) > (self.records or 0)
+
+    def passes(self, phase: int, step: int) -> Iterator[tuple[int, int | None]]:
+        """The start and size of each stretch of the input after which the buffer drains, from that of `step` on."""
+        if not (self.separates_passes and self.slots(phase) and self.records) or (self.debt and self.size(phase)):
+            yield 0, self.size(phase)
+        elif not self.is_endless(phase):
+            sizes = (span.take for span in self._finite_spans() if span.take)
+            edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+            yield from ((start, stop - start) for start, stop in edges if stop > step)
+        else:
+            inherited = self.inherited.real if phase == OWN else 0
+            if step < inherited:
+                yield 0, inherited
+            seat, origin = self.seat_in(phase), (self.endless_start if phase == OWN else 0) - inherited
+            place = origin + max(step, inherited)
+            while True:
+                number = endless_pass(seat, self.records, place)
+                start, place = (endless_before(seat, self.records, edge) for edge in (number, number + 1))
+                yield start - origin, place - start
+
+    def rotation(self, phase: int) -> Rotation:
+        """Where this epoch starts, if nobody knows where it will stop."""
+        rules, (deal, lap, _), seat = self.rules, self.epoch, self.seat
+        is_open_ended = rules.uneven or (phase == OWN and self.cycles(OWN) and not (self.share and self.records))
+        if not lap or not is_open_ended:
+            return NO_ROTATION
+        step = derive(lap, self.attempt, seat.reader) if self.attempt else lap
+        turns = 0 if self.debt else lap - deal if rules.shuffle_files else lap  # a new deal moves everything anyway
+        if self._goes_round and rules.in_mix:
+            moved_on = self.head_start if self.demand.exact else 0
+            return Rotation(step, skip=0 if self.debt else moved_on or golden_step(step, self.records or 0))
+        if self._goes_round:
+            skip = 0 if self.debt else golden_step(step, (self.records or 0) // seat.readers)
+            return Rotation(step, skip=skip, turns=turns)
+        whole = self._whole_passes() if phase == OWN else 0
+        passes = range(0) if self.mixing.hides_places(rules.min_after_dequeue) else range(whole, _ROTATED_PASSES)
+        return Rotation(step, passes, turns=turns)
+
+    def may_start_elsewhere(self, phase: int) -> bool:
+        """Whether another `attempt` would start at another place."""
+        rotation = self.rotation(phase)
+        return bool(rotation.step) and not self.debt and (self._goes_round or 0 in rotation.passes)
+
+    @property
+    def _goes_round(self) -> bool:
+        """Whether it is an endless stream in the order of the files, which may simply start further on."""
+        rules = self.rules
+        drains = rules.in_mix and (rules.min_after_dequeue or rules.reordered)
+        return self.records is not None and rules.num_epochs is None and not (rules.shuffle_files or drains)
+
+    def _whole_passes(self) -> int:
+        """How many this reader will be through with before the epoch stops."""
+        if not self.records:
+            return 0
+        taken = self.demand.records(self.seat)
+        if self.rules.num_epochs is None:
+            return int(taken * self.seat.readers / self.records)
+        own = share_of(self.records * self.rules.num_epochs, self.seat, "keep", self.batch_size, self.preceding)
+        return _ROTATED_PASSES if taken >= own.real and not self._workers_differ else 0
+
+    @property
+    def _workers_differ(self) -> bool:
+        """Whether some workers may take much less of their records than others, or none."""
+        items, batch_size, records_each, _ = self.demand
+        if (
+            self.rules.num_epochs
+            and self.records
+            and records_each == 1
+            and items >= self.records * self.rules.num_epochs
+        ):
+            return False  # the records and the items are divided alike
+        return self.seat.workers > 1 and items < _FAIR_BATCHES * batch_size * self.seat.readers
+
+    def seat_in(self, phase: int) -> Seat:
+        """The seat whose records this reader starts with."""
+        seat, rotation = self.seat, self.rotation(phase)
+        if rotation.turns and self._workers_differ:
+            seat = seat._replace(worker=(seat.worker + rotation.turns) % seat.workers)
+        if phase == OWN or not self.rules.uneven:
+            return seat
+        return seat.moved(1 if self.rules.shuffle_files else 1 + rotation.step % max(seat.readers - 1, 1))
 
     @property
     def inherited(self) -> Share:
@@ -128,7 +230,8 @@ class Deal:
     @property
     def endless_start(self) -> int:
         """Where this reader's own endless spans begin."""
-        return self.head_start + endless_before(self.seat, self.records or 0, self.debt.next_pass if self.debt else 0)
+        paid = endless_before(self.seat, self.records or 0, self.debt.next_pass if self.debt else 0)
+        return self.rotation(OWN).skip + paid
 
     def runs(self, phase: int, skip: int) -> Iterator[Array]:
         """Tables of the runs of counted records, from record `skip` on."""
@@ -141,16 +244,21 @@ class Deal:
         elif not self.debt:
             yield from self._finite_runs(skip)
 
-    def _plan(self, phase: int, epoch: Epoch) -> Plan:
+    def _runs(self, phase: int, epoch: Epoch, spans: Iterable[Span], skip: int) -> Iterator[Array]:
         deal_key = derive(DEAL, self.rules.seed, epoch.deal, phase) if self.rules.shuffle_files else None
-        return Plan(self.starts, self.stops, self.mixing, deal_key, self._key(ORDER, phase, epoch.lap))
+        plan = Plan(self.starts, self.stops, self.mixing, deal_key, self._key(ORDER, phase, epoch.lap))
+        return plan.runs(map(self.rotation(phase).shifted, spans), skip)
 
     def _endless_runs(self, phase: int, skip: int) -> Iterator[Array]:
         assert self.records
-        seat = self._seat_in(phase)
+        seat = self.seat_in(phase)
         first = endless_pass(seat, self.records, skip)
         spans = endless_spans(seat, self.records, first)
-        return self._plan(phase, self.epoch).runs(spans, skip - endless_before(seat, self.records, first))
+        return self._runs(phase, self.epoch, spans, skip - endless_before(seat, self.records, first))
+
+    def _finite_spans(self) -> Iterator[Span]:
+        assert self.share and self.records is not None
+        return finite_spans(self.share, self.records, self.epoch.lap if self.rules.epoch_size else 0)
 
     def _finite_runs(self, skip: int) -> Iterator[Array]:
         assert self.share and self.records is not None
@@ -158,19 +266,21 @@ class Deal:
         if self.rules.epoch_size and total < self.records:
             # Short epochs move on through one order, and get another only once they have been through it.
             epoch = Epoch(epoch.deal * total // self.records, epoch.lap * total // self.records)
-        spans = finite_spans(self.share, self.records, self.epoch.lap if self.rules.epoch_size else 0)
-        if self.rules.rotates:
-            spans = (span._replace(shift=rotation(self.epoch.lap, span.take)) for span in spans)
-        return self._plan(OWN, epoch).runs(spans, skip)
+        return self._runs(OWN, epoch, self._finite_spans(), skip)
 
     def cycles(self, phase: int) -> bool:
         """Whether uncounted shards are read round and round, up to `size` if there is one."""
         return self.is_endless(phase) or self.share is not None
 
-    def stripes(self, phase: int, shards: int) -> Iterator[list[Stripe]]:
-        """This reader's part of each pass over uncounted shards."""
-        rules, seat, cycles = self.rules, self._seat_in(phase), self.cycles(phase)
+    def stripes(self, phase: int, sizes: Sequence[int], count: Callable[[int], int]) -> Iterator[list[Stripe]]:
+        """This reader's part of each pass over uncounted shards of these sizes. `count` reads one, to count it."""
+        rules, seat, cycles, rotation = self.rules, self.seat_in(phase), self.cycles(phase), self.rotation(phase)
+        # Readers with fewer shards than others go through theirs sooner, so those must not always be the same shards.
+        epoch = self.epoch.agreed_lap if rotation.step else self.epoch.deal
+        rolls = epoch if rotation.step and not rules.shuffle_files else 0, rotation.turns
         for number in itertools.count() if cycles else range(rules.num_epochs or 1):
             deal, own = (number // seat.readers, seat.moved(number)) if cycles else (number, seat)
-            deal_key = derive(DEAL, rules.seed, self.epoch.deal, phase, deal) if rules.shuffle_files else None
-            yield stripes(shards, own, deal_key, derive(self._key(ORDER, phase, self.epoch.lap), number))
+            deal_key = derive(DEAL, rules.seed, epoch, phase, deal) if rules.shuffle_files else None
+            order_key = derive(self._key(ORDER, phase, self.epoch.lap), number)
+            dealt = stripes(len(sizes), own, deal_key, order_key, rolls)
+            yield rotated(dealt, rotation.step, self.mixing, sizes, count) if number in rotation.passes else dealt

@@ -17,6 +17,10 @@ class Mixing(NamedTuple):
     run: int  # records taken from one lane at a time
     streamed: bool  # a shard can be read from its start only, so its blocks keep their order
 
+    def hides_places(self, min_after_dequeue: int) -> bool:
+        """Whether a record's place in its block hardly matters, since the buffer holds the open blocks twice over."""
+        return not self.streamed and 2 * (self.block - 1) * self.lanes <= min_after_dequeue
+
 
 IN_ORDER = Mixing(_WHOLE_SHARD, 1, _WHOLE_SHARD, True)
 

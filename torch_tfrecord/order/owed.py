@@ -21,6 +21,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.deal import OWN, Deal, Debt
 from torch_tfrecord.order.mixing import Mixing
 from torch_tfrecord.order.plan import ENDS_LANE, START, STOP
+from torch_tfrecord.order.rotation import Demand
 from torch_tfrecord.order.shares import Seat, endless_before, endless_pass
 from torch_tfrecord.order.shuffle import Picks
 
@@ -32,15 +33,15 @@ class Drawn(NamedTuple):
 
     steps: int = 0
     held: str = ""  # a bit for each step back from the last, deflated
+    attempt: int = 0  # as in its `Deal`
 
-    @staticmethod
-    def of(count: int, steps: Array) -> Drawn:
-        steps = steps[steps < count]
+    def holding(self, steps: Array) -> Drawn:
+        steps = steps[steps < self.steps]
         if not len(steps):
-            return Drawn(count)
-        bits = np.zeros(count - steps.min(), bool)
-        bits[count - 1 - steps] = True
-        return Drawn(count, base64.b64encode(zlib.compress(np.packbits(bits).tobytes(), 1)).decode())
+            return self
+        bits = np.zeros(self.steps - steps.min(), bool)
+        bits[self.steps - 1 - steps] = True
+        return self._replace(held=base64.b64encode(zlib.compress(np.packbits(bits).tobytes(), 1)).decode())
 
     def held_steps(self) -> Array:
         packed = zlib.decompress(base64.b64decode(self.held)) if self.held else b""
@@ -67,8 +68,9 @@ class Owed:
         deal = deals[0]
         _, world_size, _, workers = deal.seat
         seats = (Seat(rank, world_size, worker, workers) for rank in range(world_size) for worker in range(workers))
+        places = ((seat, drawn[seat.reader % len(drawn)]) for seat in seats)
         self._readers = [
-            (replace(deals[seat.rank % len(deals)], seat=seat), drawn[seat.reader % len(drawn)]) for seat in seats
+            (replace(deals[seat.rank % len(deals)], seat=seat, attempt=own.attempt), own) for seat, own in places
         ]
         self.earlier = deal.debt
         self.changes: int = deal.debt.changes + 1 if deal.debt else 1
@@ -88,7 +90,8 @@ class Owed:
     def _end(self, deal: Deal) -> int:
         if deal.share:
             return deal.share.real
-        return deal.inherited.real + endless_before(deal.seat, deal.records or 0, self.next_pass) - deal.endless_start
+        through = endless_before(deal.seat_in(OWN), deal.records or 0, self.next_pass)
+        return deal.inherited.real + through - deal.endless_start
 
     def _count(self, deal: Deal, drawn: Drawn) -> int:
         end = self._end(deal)
@@ -106,11 +109,11 @@ class Owed:
 def layout_of(deal: Deal) -> dict[str, Any]:
     """As plain data, what deals have in common on one layout and not on another.
 
-    When it ends, "starts" is added, with each rank's lap and head start, and "drawn".
+    When it ends, "starts" is added, with each rank's lap, head start and preceding items, and "drawn".
     """
     seat = deal.seat
     sizes = {"world_size": seat.world_size, "workers": seat.workers, "batch_size": deal.batch_size}
-    return sizes | {"mixing": list(deal.mixing)}
+    return sizes | {"mixing": list(deal.mixing), "demand": list(deal.demand)}
 
 
 def _debt_after(deal: Deal, layouts: list[dict[str, Any]]) -> Debt | None:
@@ -121,7 +124,11 @@ def _debt_after(deal: Deal, layouts: list[dict[str, Any]]) -> Debt | None:
             continue
         seat = Seat(world_size=layout["world_size"], workers=layout["workers"])
         old = replace(deal, seat=seat, mixing=Mixing(*layout["mixing"]), batch_size=layout["batch_size"], debt=debt)
-        deals = [replace(old, epoch=old.epoch._replace(lap=lap), head_start=start) for lap, start in layout["starts"]]
+        old = replace(old, demand=Demand(*layout["demand"]))
+        deals = [
+            replace(old, epoch=old.epoch._replace(lap=lap), head_start=head_start, preceding=preceding)
+            for lap, head_start, preceding in layout["starts"]
+        ]
         debt = Owed(deals, [Drawn(*drawn) for drawn in layout["drawn"]])
     return debt
 
@@ -140,13 +147,29 @@ def shortened(deal: Deal, layouts: list[dict[str, Any]]) -> list[dict[str, Any]]
 
 def _passes_begun(deal: Deal, drawn: Drawn) -> int:
     read = drawn.steps + deal.slots(OWN) if drawn.steps else 0
-    place = deal.endless_start + max(read - deal.inherited.real, 0)
+    start, size = next(deal.passes(OWN, max(drawn.steps - 1, 0)))
+    place = deal.endless_start + max((read if size is None else min(read, start + size)) - deal.inherited.real, 0)
     at_least = deal.debt.next_pass if deal.debt else 0
-    return max(endless_pass(deal.seat, deal.records, place - 1) + 1, at_least) if place and deal.records else at_least
+    if not place or not deal.records:
+        return at_least
+    return max(endless_pass(deal.seat_in(OWN), deal.records, place - 1) + 1, at_least)
+
+
+def _scattered(deal: Deal, drawn: Drawn) -> tuple[Array, int]:
+    """The inputs that rest in the buffer or in later stages, and the input from which on all are owed."""
+    picks, held = Picks(deal.buffer_key(OWN), deal.slots(OWN)), drawn.held_steps()
+    found, rest = [np.empty(0, np.int64)], 0
+    for start, size in deal.passes(OWN, int(held.min(initial=max(drawn.steps - 1, 0)))):
+        if start >= drawn.steps:
+            break
+        inputs, after = picks.after(start).owed(drawn.steps - start, size, held[held >= start] - start)
+        found.append(inputs + start)
+        rest = after + start
+    return np.concatenate(found), rest
 
 
 def _owed_by(deal: Deal, drawn: Drawn, skip: int) -> Iterator[Array]:
-    scattered, rest = Picks(deal.buffer_key(OWN), deal.slots(OWN)).owed(drawn.steps, deal.size(OWN), drawn.held_steps())
+    scattered, rest = _scattered(deal, drawn)
     if skip < len(scattered):
         yield from _chosen(deal.runs(OWN, int(scattered[skip])), scattered[skip:] - scattered[skip])
     yield from deal.runs(OWN, rest + max(skip - len(scattered), 0))

@@ -11,9 +11,9 @@ import numpy as np
 
 from torch_tfrecord.columns import ranges
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.hashing import derive, fold, hashes, permutation
+from torch_tfrecord.order.hashing import derive, fold, hashes
 from torch_tfrecord.order.mixing import Mixing
-from torch_tfrecord.order.shares import Seat, Span
+from torch_tfrecord.order.shares import Span
 
 
 class Run(NamedTuple):
@@ -34,14 +34,6 @@ NO_RUNS = np.empty((0, len(Run._fields)), np.int64)
 _TURNS_AT_ONCE = 2048
 # Short spans are planned together, up to so many records or passes.
 _RECORDS_AT_FIRST, _RECORDS_AT_ONCE = 64, 4096
-
-
-class Stripe(NamedTuple):
-    """Every `step`-th record of a shard, from `phase` on."""
-
-    shard: int
-    phase: int
-    step: int
 
 
 class _Pieces(NamedTuple):
@@ -192,19 +184,3 @@ def _turns(edges: Array, leaders: Array, run: int, first: int, last: int) -> Ite
         yield lane[low < high], side[low < high], low[low < high], high[low < high]
         if (place := int(ends[-1])) >= last:
             return
-
-
-def stripes(shards: int, seat: Seat, deal_key: int | None, order_key: int) -> list[Stripe]:
-    """A reader's part of one pass where counts are unknown: whole shards, or a stripe of one."""
-    order = np.arange(shards) if deal_key is None else permutation(deal_key, shards)
-    phase, step = 0, 1
-    for place, places in ((seat.rank, seat.world_size), (seat.worker, seat.workers)):
-        if len(order) >= places:
-            order = order[place::places]
-        else:
-            turn, shard = divmod(place, len(order))
-            phase, step = phase + step * turn, step * len(range(shard, places, len(order)))
-            order = order[shard : shard + 1]
-    if deal_key is not None:
-        order = order[np.argsort(hashes(order_key, order))]
-    return [Stripe(shard, phase, step) for shard in order.tolist()]

@@ -28,6 +28,10 @@ class Picks:
         self._key, self._slots = key, slots
         self._first, self._ready = 0, np.empty(0, np.int64)
 
+    def after(self, drain: int) -> Picks:
+        """Those of a buffer that has drained and starts anew. Each drain has a number of its own, and 0 is none."""
+        return Picks(derive(self._key, DRAIN, drain), self._slots) if drain else self
+
     def at(self, step: int, count: int) -> Array:
         if not self._first <= step <= self._first + len(self._ready) - count:
             # NumPy lets go of the GIL for each operation, so a thread does better with few, long ones.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,13 +14,14 @@ import numpy as np
 from torch_tfrecord.columns import Ragged, ranges
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, quote_some, require_int
-from torch_tfrecord.order.hashing import derive, permutation
+from torch_tfrecord.order.hashing import derive, fold, permutation
 from torch_tfrecord.padding import with_pads
-from torch_tfrecord.stages import origins, windows
+from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.batch import stacked
-from torch_tfrecord.stages.chunk import Chunk, Chunks, Recutter, State
+from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Stage, Upstream, spelled
+from torch_tfrecord.stages.windows import windows
 from torch_tfrecord.tensors.sample import Block
 
 
@@ -59,25 +61,34 @@ class Bucket(Stage):
         return {"bucket": self.key} | {name: size and int(size) for name, size in sizes.items()}
 
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
-        number, taken, inner = windows.unpack(state)
-        samples = Recutter(upstream(replace(job, pad=self.pad), inner))
-        while chunk := samples.take(self.window):
+        chunks = upstream(replace(job, pad=self.pad), state["upstream"] if state else None)
+        for window, chunk, taken in windows(job, chunks, state, lambda samples: samples.take(self.window), self.label):
             try:
                 lengths = self._lengths(chunk)
             except BadRow as bad:
                 raise job.locate(chunk.origins, bad) from None
-            by_length = np.argsort(lengths, kind="stable")
-            edges = np.array(self._edges(lengths[by_length].tolist()))
+            # Equal lengths would bring a sample's copies together, so first copies are batched apart from later ones.
+            copies = self._copy_numbers(chunk.origins)
+            by_length = np.lexsort((lengths, copies))
+            groups = np.split(lengths[by_length], np.cumsum(np.bincount(copies))[:-1])
+            edges = np.cumsum([0, *itertools.chain.from_iterable(self._sizes(group.tolist()) for group in groups)])
             # The rank plays no part, so at each step all ranks have batches of about the same length.
-            order = permutation(derive(job.key, job.seat.worker, job.phase, number), len(edges) - 1)
+            order = permutation(derive(job.key, job.seat.worker, job.phase, window.number), len(edges) - 1)
             starts, sizes = edges[order], np.diff(edges)[order]
             table = origins.grouped(chunk.origins[by_length[ranges(starts, sizes)]], sizes)
-            window = windows.Window.of(number, chunk, table)
             for at in range(taken, len(order)):
                 members = chunk.take(by_length[starts[at] : starts[at] + sizes[at]], chunk.position)
                 batches = stacked(job, members, members.size, self.pad)
-                yield Chunk(batches, window.made[at : at + 1], partial(window.after, at), chunk.sweeps)
-            number, taken = number + 1, 0
+                yield Chunk(batches, table[at : at + 1], partial(window.after, table, at), chunk.sweeps)
+
+    def _copy_numbers(self, table: Array) -> Array:
+        """For each sample, how often it has been in the window before, from another pass."""
+        numbers = np.zeros(len(table), np.int64)
+        if np.ptp(table[:, origins.PASS]):
+            names = fold(0, *table[:, [origins.DATASET, origins.SHARD, origins.NUMBER, origins.BRANCH]].T)
+            order = np.argsort(names, kind="stable")
+            numbers[order] = np.arange(len(table)) - np.searchsorted(names[order], names[order])
+        return numbers
 
     def _lengths(self, chunk: Chunk) -> Array:
         column = chunk.items.columns.get(self.key) if isinstance(chunk.items, Block) else None
@@ -99,12 +110,12 @@ class Bucket(Stage):
         except TypeError:
             raise BadRow(row, f"bucket() goes by {quote(self.key)}, which has no length. Name a list.") from None
 
-    def _edges(self, lengths: list[int]) -> list[int]:
+    def _sizes(self, lengths: list[int]) -> Iterator[int]:
         """Cut rising lengths into the largest batches that are allowed."""
-        edges = [0]
-        while (start := edges[-1]) < len(lengths):
+        start = 0
+        while start < len(lengths):
             sizes = range(1, min(self.batch_size or len(lengths), len(lengths) - start) + 1)
             if self.max_tokens:
                 sizes = sizes[: bisect.bisect_right(sizes, self.max_tokens, key=lambda n: n * lengths[start + n - 1])]
-            edges.append(start + sizes[-1])
-        return edges
+            yield sizes[-1]
+            start += sizes[-1]

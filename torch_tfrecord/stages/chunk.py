@@ -12,6 +12,7 @@ import numpy as np
 
 from torch_tfrecord.columns import Columns, Ragged, cut_all, join_all, take_all
 from torch_tfrecord.dtypes import Array
+from torch_tfrecord.order.owed import Drawn
 from torch_tfrecord.stages import origins
 from torch_tfrecord.tensors.sample import Block
 
@@ -23,7 +24,7 @@ class Position(NamedTuple):
     """`state` resumes the same reader exactly. The rest says what it still owes, should the layout change."""
 
     state: State
-    drawn: dict[int, int]  # for each dataset, how many records have left its buffer
+    drawn: dict[int, Drawn]  # for each dataset, how many records have left its buffer
     held: tuple[Array, ...] = ()  # the origins of items from those records that stages have yet to deliver
     given: int = 0  # how much of the quota has been delivered
 
@@ -31,6 +32,9 @@ class Position(NamedTuple):
         """As a stage sees it that has these items in hand."""
         counted = sum(int(table[:, origins.COUNTED].sum()) for table in held)
         return Position(state, self.drawn, (*self.held, *held), self.given - counted)
+
+    def with_state(self, **more: Any) -> Position:
+        return self._replace(state=(self.state or {}) | more)
 
 
 Positions: TypeAlias = Callable[[int], Position]
@@ -161,3 +165,29 @@ class Recutter:
             parts.append(self._chunk.cut(self._used, self._used + size))
             self._used, count = self._used + size, count - size
         return joined(parts) if parts else None
+
+
+class PassByPass(Recutter):
+    """Comes to an end before each new pass of a reader that cycles, if its passes are to be kept `apart`."""
+
+    def __init__(self, chunks: Iterator[Chunk], apart: bool) -> None:
+        super().__init__(chunks)
+        self._apart = apart
+        self.last_pass: int | None = None  # that it gives
+
+    def begin_pass(self, last_pass: int | None = None) -> bool:
+        """Give the pass of the next item, or else up to `last_pass`. False if there is no next item."""
+        if not super().available():
+            return False
+        assert self._chunk
+        if self._apart:
+            self.last_pass = int(self._chunk.origins[self._used, origins.PASS]) if last_pass is None else last_pass
+        return True
+
+    def available(self) -> int:
+        count = super().available()
+        if not count or self.last_pass is None:
+            return count
+        assert self._chunk
+        later = self._chunk.origins[self._used :, origins.PASS] > self.last_pass
+        return int(later.argmax()) if later.any() else count

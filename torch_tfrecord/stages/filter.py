@@ -12,6 +12,7 @@ from torch_tfrecord.stages.calls import FunctionStage, results
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Upstream, without_empty
+from torch_tfrecord.stages.start import Gap
 from torch_tfrecord.tensors.sample import Block
 
 
@@ -19,6 +20,7 @@ class Filter(FunctionStage):
     name = "filter"
     keeps_count = False
     keeps_columns = True
+    drops_inputs = True
 
     @property
     def one_for_each_record(self) -> bool:
@@ -35,8 +37,10 @@ class Filter(FunctionStage):
         return without_empty(self._kept(job, upstream(job, state)), self.function.name)
 
     def _kept(self, job: Job, chunks: Chunks) -> Chunks:
-        pieces = (piece for chunk in chunks for piece in chunk.slices())
+        pieces, gap = (piece for chunk in chunks for piece in chunk.slices()), Gap(job)
         for piece, verdicts in results(job, pieces, partial(self._passes, job), _to_look_at):
+            if gap.left:
+                gap.note([*verdicts, True].index(True), any(verdicts))
             yield piece.kept(np.array(verdicts))
 
     def _passes(self, job: Job, origin: Array, item: Any) -> bool:

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.stages import origins
+from torch_tfrecord.stages import origins, replay
 from torch_tfrecord.stages.calls import FunctionStage
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Upstream, without_empty
+from torch_tfrecord.stages.start import Gap
 from torch_tfrecord.tensors.sample import adopt
 
 _NUMBERS_AT_ONCE = 64
@@ -25,6 +26,8 @@ _END = object()
 class FlatMap(FunctionStage):
     name = "flat_map"
     keeps_count = False
+    drops_inputs = True
+    makes_items = True
     ends_batches = True
 
     def setting(self) -> dict[str, Any]:
@@ -33,18 +36,19 @@ class FlatMap(FunctionStage):
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
         taken, inner = (state["taken"], state["upstream"]) if state else (0, None)
         chunks = upstream(replace(job, holds_many=True), inner)
-        parents = (single for chunk in chunks for single in chunk.singles())
+        parents = replay.checking_first(state, (single for chunk in chunks for single in chunk.singles()), self.label)
         skips = itertools.chain([taken], itertools.repeat(0))
-        made = itertools.chain.from_iterable(map(partial(self._made_of, job), parents, skips))
+        made = itertools.chain.from_iterable(map(partial(self._made_of, job, Gap(job)), parents, skips))
         return without_empty(made, self.function.name)
 
-    def _made_of(self, job: Job, parent: Chunk, skip: int) -> Chunks:
+    def _made_of(self, job: Job, gap: Gap, parent: Chunk, skip: int) -> Chunks:
         """Draws one item ahead, to know which is the last: after that one the parent is no longer owed."""
         (item,), (origin,) = parent.as_list(), parent.origins
         before = item.copy() if isinstance(item, dict) else item
         items = self.function.guarded(job, origin, _iterator, self.function.call(job, origin, item))
         draw = partial(self.function.guarded, job, origin, next, itertools.islice(items, skip, None), _END)
         current, failure = draw(), None
+        gap.note(current is _END and not skip, current is not _END)
         if current is _END:
             yield parent.cut(0, 0)
         for number, table in enumerate(_branches(parent.origins, skip), skip):
@@ -55,7 +59,8 @@ class FlatMap(FunctionStage):
                 current = draw()
             except Exception as error:
                 failure = error
-            yield Chunk([made], table, partial(_after, parent.position, number, current is _END), parent.sweeps)
+            position = partial(_after, parent.position, parent.origins, number, current is _END)
+            yield Chunk([made], table, position, parent.sweeps)
             if failure is not None:
                 raise failure
 
@@ -73,6 +78,6 @@ def _branches(origin: Array, first: int) -> Iterator[Array]:
         yield from table[:, None]
 
 
-def _after(parent: Positions, number: int, is_last: bool, count: int) -> Position:
+def _after(parent: Positions, origin: Array, number: int, is_last: bool, count: int) -> Position:
     position, taken = (parent(1), 0) if count and is_last else (parent(0), number + count)
-    return position._replace(state={"taken": taken, "upstream": position.state})
+    return position._replace(state=replay.within(origin, taken, position.state))

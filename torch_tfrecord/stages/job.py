@@ -13,6 +13,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.formats.source import Source
 from torch_tfrecord.order.deal import OWN, Epoch
+from torch_tfrecord.order.rotation import Demand
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.background import Background
@@ -58,6 +59,8 @@ class Job:
     preceding: int = 0  # items that this rank has had from other datasets
     collated: bool = False  # the items will only be stacked, `batch_size` at a time
     borrowed: bool = False  # the state is that of another rank
+    unpadded: bool = False  # no reader makes up for having fewer records than another: the loader evens the ranks out
+    repeating: bool = False  # all the items are repeats, with which it does that
     past: Past | None = None
     sources: tuple[Source, ...] = ()
     # Takes a dataset's number and how many of its records were skipped. Returns how many the whole rank has skipped.
@@ -70,7 +73,11 @@ class Job:
     dataset: int = 0  # the number of the first among `sources` that feeds the stage
     own_sources: tuple[Source, ...] = ()  # all those that do
     head_start: int = 0  # items that earlier epochs of a mix have had
+    demand: Demand = field(default_factory=Demand)
     phase: int = OWN
+    separates_passes: bool = False  # so buffers and windows must be emptied between them
+    attempt: int = 0  # see start.py for these two
+    patience: int = 0
     holds_many: bool = False  # a later stage makes many items of each
     pad: Mapping[str, Any] | None = None  # of the batches to come
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -13,8 +12,9 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.deal import Deal
 from torch_tfrecord.order.hashing import MIX, derive, hashes
-from torch_tfrecord.stages.chunk import Chunks, Position, Positions, Recutter, State, joined
+from torch_tfrecord.stages.chunk import Chunks, Position, Positions, State
 from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.parts import Parts
 from torch_tfrecord.stages.read import Read
 
 if TYPE_CHECKING:
@@ -30,13 +30,16 @@ class Mix:
     epoch_size: int | None  # in samples, where the chains make batches of a set size
     endless: bool
     seed: int
-    by_rank: bool | None
+    by_rank: bool | None  # as it was given
 
     keeps_columns = False
     how_to_count = "The number of items in the mix is not known."
 
     @cached_property
     def parts(self) -> list[Pipeline]:
+        return self._cycled_parts()
+
+    def _cycled_parts(self) -> list[Pipeline]:
         seeds = (derive(MIX, self.seed, number, one.head.seed) >> 1 for number, one in enumerate(self.pipelines))
         return [one.cycled(seed) for one, seed in zip(self.pipelines, seeds, strict=True)]
 
@@ -61,96 +64,83 @@ class Mix:
         return None if self.epoch_size is None else -(-self.epoch_size // self.item_size)
 
     @property
-    def in_step(self) -> bool:
-        return not self.by_rank and all(part.in_step for part in self.parts)
+    def cycles(self) -> bool:
+        """Whether its parts have no end."""
+        return True
 
-    def warn_of_shared_draws(self, world_size: int) -> None:
-        if self.by_rank is None and world_size > 1 and not self.batched and np.count_nonzero(self.weights) > 1:
-            cause = "All ranks of this mix draw from the same dataset at each step, so a global batch is ill mixed."
-            warnings.warn(f"{cause} Pass by_rank=True, or by_rank=False if that is meant.", stacklevel=2)
+    @property
+    def draws_by_rank(self) -> bool:
+        """Batches may have different features, which all ranks must then have at the same step."""
+        return not self.batched if self.by_rank is None else self.by_rank
+
+    @property
+    def in_step(self) -> bool:
+        return not self.draws_by_rank and all(part.in_step for part in self.parts)
 
     def setting(self) -> dict[str, Any]:
         own = {"seed": self.seed, "epoch_size": self.epoch_size, "weights": list(self.weights)}
-        return own | {"by_rank": bool(self.by_rank), "datasets": [part.setting() for part in self.parts]}
+        return own | {"by_rank": self.draws_by_rank, "datasets": [part.setting() for part in self.parts]}
 
     def sized(self, size: int, uneven: bool) -> Mix:
         return replace(self, epoch_size=size * self.item_size, endless=False)
 
-    def cycled(self, seed: int) -> Mix:
+    def cycled(self, seed: int, reordered: bool) -> Mix:
         return replace(self, epoch_size=None, endless=True, seed=seed)
 
+    def shuffled(self) -> Mix:
+        return replace(self, pipelines=tuple(replace(one, head=one.head.shuffled()) for one in self.pipelines))
+
     def deals(self, job: Job) -> list[Deal]:
-        return [deal for part, own in self._jobs(job) for deal in part.head.deals(own)]
+        return [deal for part, own in self._jobs(job) for deal in part.deals(own)]
+
+    def _datasets(self, job: Job) -> list[range]:
+        """The numbers of each part's datasets."""
+        edges = itertools.accumulate((len(part.head.reads) for part in self.parts), initial=job.dataset)
+        return list(itertools.starmap(range, itertools.pairwise(edges)))
 
     def _jobs(self, job: Job) -> list[tuple[Pipeline, Job]]:
-        jobs, dataset = [], job.dataset
-        for part, weight in zip(self.parts, self.weights, strict=True):
+        jobs = []
+        for part, weight, datasets in zip(self.parts, self.weights, self._datasets(job), strict=True):
             each_epoch = int((self.epoch_size or 0) * weight / job.seat.readers)
             head_start = job.epoch.lap * each_epoch + int(job.head_start * weight)
-            own = replace(job, dataset=dataset, head_start=head_start, batch_size=part.batch_size, collated=False)
-            jobs.append((part, own))
-            dataset += len(part.head.reads)
+            own = replace(job, dataset=datasets.start, batch_size=part.batch_size, collated=False)
+            demand = job.demand.through(weight * part.least_inputs, part.keeps_count)
+            jobs.append((part, replace(own, head_start=head_start, demand=demand)))
         return jobs
 
-    def _choices(self, job: Job, step: int) -> Array:
-        seat = job.seat
-        # Ranks may have counted different laps, but they agree on the deal.
-        key = derive(MIX, self.seed, job.epoch.lap if seat.world_size == 1 else job.epoch.deal, seat.worker)
-        if self.by_rank and seat.world_size > 1:
-            key = derive(key, job.epoch.lap, seat.rank)
-        if job.past:
-            key = derive(key, job.past.changes)
+    def _epoch_of_draws(self, job: Job) -> int:
+        if job.seat.world_size == 1:
+            return job.epoch.lap
+        return job.epoch.deal if self.draws_by_rank else job.epoch.agreed_lap
+
+    def _key(self, job: Job) -> int:
+        key = derive(MIX, self.seed, self._epoch_of_draws(job), job.seat.worker)
+        if self.draws_by_rank and job.seat.world_size > 1:
+            key = derive(key, job.epoch.lap, job.seat.rank)
+        return derive(key, job.past.changes) if job.past else key
+
+    def _open_parts(self, job: Job, state: State) -> Parts:
+        states = state["parts"] if state else [None] * len(self.pipelines)
+        chunks = [part.open(own, inner) for (part, own), inner in zip(self._jobs(job), states, strict=True)]
+        return Parts(
+            chunks, states, self._datasets(job), [weight > 0 or not any(self.weights) for weight in self.weights]
+        )
+
+    def _choices(self, key: int, step: int) -> Array:
         points = (hashes(key, np.arange(step, step + _STEPS_AT_ONCE)) >> np.uint64(11)) / 2**53
         edges = np.cumsum(self.weights)
         return np.searchsorted(edges / edges[-1], points, "right")
 
     def open(self, job: Job, state: State) -> Chunks:
-        step, states = (state["step"], state["parts"]) if state else (0, [None] * len(self.pipelines))
-        parts = [Recutter(part.open(own, inner)) for (part, own), inner in zip(self._jobs(job), states, strict=True)]
-        # What a part holds is known only once it is open.
-        places: list[Positions] = [_not_begun] * len(parts)
-        for number in (number for number, inner in enumerate(states) if inner):
-            parts[number].available()
-            places[number] = parts[number].rest().position
-        sweeps = [0.0 if weight else np.inf for weight in self.weights]
-        for first in itertools.count(step, _STEPS_AT_ONCE):
-            choices = self._choices(job, first)
+        parts, key, step = self._open_parts(job, state), self._key(job), state["step"] if state else 0
+        while True:
+            choices = self._choices(key, step)
             while len(choices):
-                chosen, choices = np.split(choices, [_count_in_hand(parts, choices)])
-                taken = {}
-                for number, count in enumerate(np.bincount(chosen).tolist()):
-                    if chunk := parts[number].take(count):
-                        taken[number], places[number], sweeps[number] = chunk, chunk.position, chunk.sweeps
-                position = partial(_after, step, chosen, places.copy())
-                mixed = joined(list(taken.values()))._replace(position=position, sweeps=min(sweeps))
-                yield mixed.take(np.argsort(np.argsort(chosen, kind="stable")), position) if len(taken) > 1 else mixed
-                step += len(chosen)
-                for number, chunk in taken.items():
-                    places[number] = partial(_ended, chunk.position, chunk.size)
+                chunk = parts.take(choices)
+                assert chunk  # the parts have no end
+                yield chunk._replace(position=partial(_after, chunk.position, step))
+                step, choices = step + chunk.size, choices[chunk.size :]
 
 
-def _count_in_hand(parts: list[Recutter], choices: Array) -> int:
-    """How many of the choices can be met by drawing for the first alone, so that nothing is drawn before its time."""
-    parts[choices[0]].available()
-    left = [part.in_hand for part in parts]
-    for count, number in enumerate(choices.data):
-        if not left[number]:
-            return count
-        left[number] -= 1
-    return len(choices)
-
-
-def _not_begun(count: int) -> Position:
-    return Position(None, {})
-
-
-def _ended(position: Positions, size: int, count: int) -> Position:
-    return position(size)
-
-
-def _after(step: int, chosen: Array, places: list[Positions], count: int) -> Position:
-    counts = np.bincount(chosen[:count], minlength=len(places)).tolist()
-    parts = [place(taken) for place, taken in zip(places, counts, strict=True)]
-    drawn = {dataset: steps for part in parts for dataset, steps in part.drawn.items()}
-    held = tuple(table for part in parts for table in part.held)
-    return Position({"step": step + count, "parts": [part.state for part in parts]}, drawn, held)
+def _after(position: Positions, step: int, count: int) -> Position:
+    return position(count).with_state(step=step + count)

@@ -71,6 +71,11 @@ def grouped(table: Array, sizes: Array) -> Array:
     return made
 
 
+def records_in(table: Array) -> Array:
+    """How many records each item is made of."""
+    return np.asarray((table[:, TAGS:] != _NO_TAG).sum(axis=1))
+
+
 def steps_of(tables: Sequence[Array], dataset: int) -> Array:
     """The steps of one dataset's records among all these items'."""
     tags = np.concatenate([np.empty(0, np.int64), *(table[:, TAGS:].ravel() for table in tables)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch_tfrecord.columns import PIECE_BYTES, Pieces, Ragged, ranges
 from torch_tfrecord.dtypes import Array, DoesNotFit
 from torch_tfrecord.errors import BadRow, require_int
 from torch_tfrecord.native import core
+from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.padding import PadRule
-from torch_tfrecord.stages import origins, windows
-from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State, joined
+from torch_tfrecord.stages import origins, replay
+from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, Positions, State, joined
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Stage, Upstream, spelled, without_empty
 from torch_tfrecord.stages.tokens import as_tokens, lengths_of
+from torch_tfrecord.stages.windows import windows
 from torch_tfrecord.tensors.padded import fill_ends, unfit_pad
 from torch_tfrecord.tensors.sample import Block
 
@@ -33,10 +35,12 @@ class Pack(Stage):
     row_length: int
     keys: tuple[str, ...] | None
     split: bool
+    rolls: bool = False  # each window's rows start at another of them, from epoch 1 on
 
     name = "pack"
     keeps_count = False
     keeps_columns = True
+    makes_items = True
 
     def __post_init__(self) -> None:
         require_int("pack()'s length", self.row_length, 1)
@@ -55,6 +59,10 @@ class Pack(Stage):
     def ends_short(self) -> bool:
         return self.split
 
+    def for_short_epochs(self) -> Pack:
+        """Best fit leaves the shortest samples for a window's last rows, which such epochs might never come to."""
+        return replace(self, rolls=True)
+
     def setting(self) -> dict[str, Any]:
         return {"pack": int(self.row_length), "keys": self.keys and list(self.keys), "split": bool(self.split)}
 
@@ -62,8 +70,10 @@ class Pack(Stage):
         chunks = upstream(job, state["upstream"] if state else None)
         tokens = without_empty(as_tokens(job, chunks, self.keys), "pack(), which leaves out empty sequences")
         if self.split:
-            return self._end_to_end(job, tokens, state["taken"] if state else 0)
-        return self._by_best_fit(job, Recutter(tokens), state)
+            return self._end_to_end(
+                job, replay.checking_first(state, tokens, self.label), state["taken"] if state else 0
+            )
+        return self._by_best_fit(job, tokens, state)
 
     def _end_to_end(self, job: Job, chunks: Chunks, taken: int) -> Chunks:
         """A state is the place of the sample in which the next row starts, and how many of its tokens are `taken`."""
@@ -103,12 +113,12 @@ class Pack(Stage):
         sizes = np.minimum(bounds[members + 1], edges[row + 1]) - np.maximum(bounds[members], edges[row])
         table = origins.branched(origins.grouped(chunk.origins[members], counts), offsets[:-1])
         block = self._rows(chunk.items, int(edges[0]), sizes, counts, batches)
-        rows = Chunk(block, table, partial(_after, chunk.position, firsts, offsets), chunk.sweeps)
+        rows = Chunk(block, table, partial(_after, chunk.position, chunk.origins, firsts, offsets), chunk.sweeps)
         return rows, chunk.cut(int(firsts[-1]), chunk.size), int(offsets[-1])
 
-    def _by_best_fit(self, job: Job, samples: Recutter, state: State) -> Chunks:
-        (number, taken, _), given = windows.unpack(state), 0
-        while chunk := self._window(samples):
+    def _by_best_fit(self, job: Job, samples: Chunks, state: State) -> Chunks:
+        given = 0
+        for window, chunk, taken in windows(job, samples, state, self._window, self.label):
             lengths = _lengths(chunk)
             if lengths.max() > self.row_length:
                 cause = f"the sample has {lengths.max()} values, more than pack()'s rows of {self.row_length}."
@@ -120,21 +130,24 @@ class Pack(Stage):
             # Rows come in the order of the samples that opened them, and not longest first.
             openers = np.empty(chunk.size, np.int64)
             openers[longest_first] = longest_first[np.unique(rows, return_index=True)[1]][rows]
-            counts = np.unique(openers, return_counts=True)[1]
-            placed = chunk.take(np.argsort(openers, kind="stable"), chunk.position)
+            _, places, counts = np.unique(openers, return_inverse=True, return_counts=True)
+            if self.rolls and job.epoch.lap:
+                roll = derive(job.key, window.number) % len(counts)
+                places, counts = (places + roll) % len(counts), np.roll(counts, roll)
+            placed = chunk.take(np.argsort(places, kind="stable"), chunk.position)
             assert isinstance(placed.items, Block)
             table = origins.branched(origins.grouped(placed.origins, counts), np.zeros_like(counts))
             batches = range(taken + -given % job.batch_size, len(counts), job.batch_size)
             block = self._rows(placed.items, 0, _lengths(placed), counts, batches)
-            made = Chunk(block, table, partial(windows.Window.of(number, chunk, table).after, 0), chunk.sweeps)
+            made = Chunk(block, table, partial(window.after, table, 0), chunk.sweeps)
             yield made.cut(taken, made.size)
-            number, taken, given = number + 1, 0, given + made.size - taken
+            given += made.size - taken
 
-    def _window(self, samples: Recutter) -> Chunk | None:
+    def _window(self, samples: PassByPass) -> Chunk | None:
         parts: list[Chunk] = []
         tokens, room = _WINDOW_ROWS * self.row_length, _WINDOW_SAMPLES
-        while tokens > 0 and room and samples.available():
-            ends = np.cumsum(_lengths(samples.rest()))
+        while tokens > 0 and room and (available := samples.available()):
+            ends = np.cumsum(_lengths(samples.rest())[:available])
             count = min(int(np.searchsorted(ends, tokens)) + 1, len(ends), room)
             parts += filter(None, [samples.take(count)])
             tokens, room = tokens - int(ends[count - 1]), room - count
@@ -181,6 +194,6 @@ def _lengths(chunk: Chunk) -> Array:
     return lengths_of(chunk.items.columns)
 
 
-def _after(position: Positions, firsts: Array, offsets: Array, count: int) -> Position:
+def _after(position: Positions, table: Array, firsts: Array, offsets: Array, count: int) -> Position:
     before = position(int(firsts[count]))
-    return before._replace(state={"taken": int(offsets[count]), "upstream": before.state})
+    return before._replace(state=replay.within(table[firsts[count] :], int(offsets[count]), before.state))

@@ -9,25 +9,38 @@ from functools import partial
 from typing import Any
 
 from torch_tfrecord.formats.source import Source
+from torch_tfrecord.order.deal import Deal, Epoch
 from torch_tfrecord.order.hashing import STAGE, derive
+from torch_tfrecord.order.rotation import Demand
 from torch_tfrecord.order.shares import Seat, Share, share_of
 from torch_tfrecord.stages.background import Background
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunks, State
+from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.mix import Mix
-from torch_tfrecord.stages.quota import CYCLE, Quota
+from torch_tfrecord.stages.quota import CYCLE, Quota, Remask
 from torch_tfrecord.stages.read import Read
+from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.stages.stage import Stage
+from torch_tfrecord.stages.start import FairStart
 
-_SIZE_IT = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="
+SIZE_IT = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="
 
 
-def _size_after(label: str) -> str:
+def size_after(label: str) -> str:
     """The option counts what gets past `filter=`, but nothing that a chain's methods add after it."""
-    return _SIZE_IT if label == "filter=" else "Set the epoch's size, by with_epoch_size() after it"
+    return SIZE_IT if label == "filter=" else "Set the epoch's size, by with_epoch_size() after it"
+
+
+def _is_shuffle(stage: Stage) -> bool:
+    return isinstance(stage, Shuffle) and stage.slots > 0
+
+
+def _least_inputs(stages: tuple[Stage, ...]) -> int:
+    return math.prod(stage.group if stage.one_for_each_record else 0 for stage in stages)
 
 
 @dataclass(frozen=True)
@@ -43,28 +56,50 @@ class Pipeline:
         return tuple(stage for stage in self.before + self.after if not isinstance(stage, Quota))
 
     def then(self, stage: Stage) -> Pipeline:
-        return replace(self, after=(*self.after, stage))
+        head = self.head.shuffled() if _is_shuffle(stage) else self.head
+        return replace(self, head=head, after=(*self.after, stage))
 
     def sized(self, size: int) -> Pipeline:
         stages = self.stages
         if all(stage.keeps_count and not stage.makes_batches for stage in stages):
             return Pipeline(self.head.sized(size, False), (), stages)
-        if self._remainder == "mask" and self.batched:
-            raise ValueError('remainder="mask" marks samples, so call with_epoch_size() before making batches.')
         # Repeats must not overtake a reader's own items, so they join after the last stage that changes the order.
         place = max((at + 1 for at, stage in enumerate(stages) if stage.reorders), default=0)
         if isinstance(self.head, Read) and any(stage.ends_short for stage in stages[place:]):
             stages = (*stages[:place], CYCLE, *stages[place:])
-        return Pipeline(self._moving_on().sized(size, True), stages, ())
+        return Pipeline(self.head.sized(size, True), stages, ())
 
     def cycled(self, seed: int) -> Pipeline:
-        return Pipeline(self._moving_on().cycled(seed), (), self.stages)
+        return Pipeline(self.head.cycled(seed, self._reorders), (), self.stages)
 
-    def _moving_on(self) -> Read | Mix:
-        """The head, for epochs that may stop early."""
-        if isinstance(self.head, Mix) or all(stage.one_for_each_record for stage in self.stages):
-            return self.head
-        return self.head.rotating()
+    def repeats(self) -> Pipeline:
+        """An endless stream of the same items in another order, for a rank that has run out of its own."""
+        return self.cycled(derive(STAGE, self.head.seed) >> 1)
+
+    @property
+    def _reorders(self) -> bool:
+        return any(stage.reorders for stage in self.stages)
+
+    @property
+    def shuffles(self) -> bool:
+        if any(map(_is_shuffle, self.stages)):
+            return True
+        if isinstance(self.head, Mix):
+            return all(part.shuffles for part in self.head.parts)
+        return self.head.rules.shuffle_files or self.head.rules.min_after_dequeue > 0
+
+    @property
+    def masks(self) -> bool:
+        return any(read.rules.remainder == "mask" for read in self.head.reads)
+
+    @property
+    def keeps_count(self) -> bool:
+        return all(stage.keeps_count for stage in self.stages)
+
+    @property
+    def least_inputs(self) -> int:
+        """How many of the head's items one of its own takes at least. 0 if that is not known."""
+        return _least_inputs(self.stages)
 
     @property
     def batched(self) -> bool:
@@ -101,7 +136,12 @@ class Pipeline:
 
     @property
     def has_length(self) -> bool:
-        return self.head.total is not None and not self._uneven_stage()
+        return self.head.total is not None and not self.uneven_stage
+
+    @property
+    def items(self) -> int | None:
+        """How many an epoch has over all ranks, before any padding."""
+        return self._length_after(self.head.total or 0) if self.has_length else None
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -137,45 +177,56 @@ class Pipeline:
     @property
     def in_step(self) -> bool:
         """Whether one rank's state says where all ranks stand."""
-        return self.head.in_step and not self.before and all(stage.keeps_count for stage in self.after)
+        if self._reorders and self._separates_passes(Job(Seat(), Epoch())):  # passes end at other steps on other ranks
+            return False
+        return self.head.in_step and not self.before and self.keeps_count
 
     @property
     def _remainder(self) -> str:
         return self.head.rules.remainder if isinstance(self.head, Read) else "pad"
 
-    def _uneven_stage(self) -> str | None:
-        return next((stage.label for stage in self.after if not stage.keeps_count), None)
+    @property
+    def uneven_stage(self) -> str | None:
+        """The first that leaves the number of items unknown."""
+        parts = self.head.parts if isinstance(self.head, Mix) and not self.head.cycles else []
+        own = (stage.label for stage in self.after if not stage.keeps_count)
+        return next(filter(None, [*(part.uneven_stage for part in parts), *own]), None)
+
+    def ranks_may_differ(self, world_size: int) -> bool:
+        """Whether ranks that are meant to stay in step may have different numbers of items."""
+        keeps = all(read.rules.remainder == "keep" for read in self.head.reads)
+        return world_size > 1 and not (keeps or self.head.endless or self.has_length)
 
     def length(self, seat: Seat) -> int:
         if self.head.endless:
-            raise TypeError(f"An endless dataset (num_epochs=None) has no length. {_SIZE_IT} instead.")
-        if name := self._uneven_stage():
+            raise TypeError(f"An endless dataset (num_epochs=None) has no length. {SIZE_IT} instead.")
+        if name := self.uneven_stage:
             raise TypeError(
-                f"With {name}, the number of items is not known, so there is no length. {_size_after(name)}."
+                f"With {name}, the number of items is not known, so there is no length. {size_after(name)}."
             )
         if self.head.total is None:
-            raise TypeError(f"There is no length. {self.head.how_to_count} Or: {_SIZE_IT}.")
-        count = share_of(self.head.total, Seat(seat.rank, seat.world_size), self._remainder).quota
+            raise TypeError(f"There is no length. {self.head.how_to_count} Or: {SIZE_IT}.")
+        return self.reader_length(Job(Seat(seat.rank, seat.world_size), Epoch()))
+
+    def reader_length(self, job: Job) -> int:
+        if isinstance(self.head, EvenMix) and not self.head.cycles:
+            return self._length_after(self.head.length(job))
+        share = share_of(self.total(job) or 0, job.seat, self._remainder, job.batch_size, job.preceding)
+        return self._length_after(share.quota)
+
+    def _length_after(self, count: int) -> int:
         for stage in self.after:
             count = stage.length(count)
         return count
 
-    def check(self, world_size: int) -> None:
-        """Ranks that take different numbers of steps hang in their next collective."""
-        if isinstance(self.head, Mix):
-            self.head.warn_of_shared_draws(world_size)
-            if not self.head.endless and self.head.total is None:
-                raise ValueError(f"{self.head.how_to_count} {_SIZE_IT}, or pass num_epochs=None to its datasets.")
-        if world_size == 1 or self.head.endless or all(read.rules.remainder == "keep" for read in self.head.reads):
-            return
-        fix = 'or pass remainder="keep" if ranks need not stay in step.'
-        if name := self._uneven_stage():
-            raise ValueError(
-                f"With {name}, {world_size} ranks would take different numbers of steps. {_size_after(name)}, {fix}"
-            )
-        if self.head.total is None:
-            cause = f"{world_size} ranks would take different numbers of steps. {self.head.how_to_count}"
-            raise ValueError(f"{cause} Or: {_SIZE_IT}, {fix}")
+    def last_batching(self) -> set[str]:
+        """The names in `setting` of a final `batch`, on which the order of a sole reader's samples does not depend."""
+        after = list(self.after)
+        while after and isinstance(after[-1], Map):
+            after.pop()
+        if not after or not isinstance(after[-1], Batch):
+            return set()
+        return self.setting().keys() - replace(self, after=tuple(after[:-1])).setting().keys()
 
     def setting(self) -> dict[str, Any]:
         """What must stay the same for a state to fit."""
@@ -187,22 +238,54 @@ class Pipeline:
         before, after = ([stage.name for stage in part if stage.setting()] for part in (self.before, self.after))
         return setting | {"stages": [*before, Quota.name, *after] if self.before else after}
 
+    def deals(self, job: Job) -> list[Deal]:
+        return self.head.deals(self._with_demand(job))
+
+    def _with_demand(self, job: Job) -> Job:
+        head = self.head
+        if not (head.epoch_size and head.total):  # then only a mix around it can know
+            return job
+        demand = Demand(head.total, job.batch_size, _least_inputs(self.before), exact=not self.before)
+        return replace(job, demand=demand)
+
     def total(self, job: Job) -> int | None:
         """How many items the quotas of all readers come to, before any padding."""
+        if isinstance(self.head, Mix) and not self.head.cycles:  # its parts have the quotas
+            return None
         if not job.past or self.head.total is None:
             return self.head.total
         if isinstance(self.head, Mix) or self.before:
-            return job.past.items_left
-        (deal,) = self.head.deals(job)
+            # A part of a mix without weights starts its size again: the state has only that of the whole.
+            return self.head.total if job.past.items_left is None else job.past.items_left
+        (deal,) = self.deals(job)
         return deal.debt.size if deal.debt else None
 
     def _quota(self, job: Job) -> Quota:
-        total, remainder = self.total(job), self._remainder
-        sized = isinstance(self.head, Mix) or bool(self.head.rules.epoch_size)
+        total, remainder = self.total(job), "keep" if job.unpadded else self._remainder
+        stops_early = isinstance(self.head, Mix) or bool(self.before)
+        makes_up = not job.unpadded and (self.head.epoch_size or (job.seat.world_size > 1 and remainder != "keep"))
         share: Share | None = None
-        if total is not None and (sized or (job.seat.world_size > 1 and remainder != "keep")):
+        if total is not None and (stops_early or makes_up):
             share = share_of(total, job.seat, remainder, job.batch_size, job.preceding)
-        return Quota(share, remainder == "mask", sized, isinstance(self.head, Mix) or bool(self.before))
+        return Quota(share, self._remainder == "mask", stops_early)
+
+    def _separates_passes(self, job: Job) -> bool:
+        return isinstance(self.head, Read) and self.head.fresh_deal(job).separates_passes
+
+    def _all_stages(self, job: Job) -> tuple[Stage, ...]:
+        """The user's, and those of our own that go between them."""
+        after = self._for_short_epochs(self.after) if self.head.endless and not self.before else self.after
+        stages: list[Stage] = []
+        for stage in (*self._for_short_epochs(self.before), self._quota(job), *after):
+            stages += [stage, Remask()] if stage.makes_items and self.masks else [stage]
+        return tuple(stages)
+
+    def _for_short_epochs(self, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+        stages = tuple(stage.for_short_epochs() for stage in stages)
+        place = max((at + 1 for at, stage in enumerate(stages) if stage.drops_inputs), default=0)
+        if place and isinstance(self.head, Read):
+            return (*stages[:place], FairStart(self.head.patience), *stages[place:])
+        return stages
 
     def _records_are_only_stacked(self, job: Job) -> bool:
         return isinstance(self.stages[0], Batch) if self.stages else job.collated
@@ -211,8 +294,11 @@ class Pipeline:
         background = Background(self.head.threads)
         job.running.backgrounds.append(background)
         collated, sources = self._records_are_only_stacked(job), self.sources
-        job = replace(job, background=background, collated=collated, own_sources=sources)
-        return self._open((*self.before, self._quota(job), *self.after), job, state)
+        job = replace(self._with_demand(job), background=background, collated=collated, own_sources=sources)
+        # A row that is packed of a reader's own samples and of repeats would be neither valid nor not.
+        unpadded = job.unpadded or (self.masks and self.uneven_stage is not None)
+        job = replace(job, unpadded=unpadded, separates_passes=self._separates_passes(job))
+        return self._open(self._all_stages(job), job, state)
 
     def _open(self, stages: tuple[Stage, ...], job: Job, state: State) -> Chunks:
         if stages:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.deal import OWN, SPARE
 from torch_tfrecord.order.shares import Share
 from torch_tfrecord.stages import origins
@@ -28,7 +27,6 @@ class Quota(Stage):
 
     share: Share | None
     mask: bool = False
-    sized: bool = False  # the share is of an epoch's size, and not of the records
     stops_early: bool = False  # own items may outlast the share. Otherwise they are read to their end, and its checks.
 
     name = "with_epoch_size"
@@ -38,16 +36,17 @@ class Quota(Stage):
         if job.borrowed and state and not self.stops_early:
             state = self._as_own(state)
         delivered, first, inner = (state["delivered"], state["phase"], state["upstream"]) if state else (0, OWN, None)
+        spare = replace(job, phase=SPARE, attempt=0)
         for phase in range(first, SPARE + 1 if self.share else SPARE):
             if delivered >= quota:
                 return
-            for chunk in upstream(replace(job, phase=phase), inner if phase == first else None):
+            for chunk in upstream(spare if phase == SPARE else job, inner if phase == first else None):
                 if delivered < quota:
                     chunk = chunk.cut(0, quota - delivered)
                     if self.stops_early:  # so it may be counting batches
                         chunk = chunk._replace(origins=origins.counted_singly(chunk.origins))
                     if self.mask:
-                        chunk = _masked(chunk, self._valid(chunk.size, delivered, phase))
+                        chunk = _masked(chunk, phase == OWN and not job.repeating)
                     yield chunk._replace(position=partial(_after, chunk.position, delivered, phase))
                     delivered += chunk.size
                 if delivered == quota and (phase == SPARE or self.stops_early):
@@ -59,14 +58,21 @@ class Quota(Stage):
         phase, step = (SPARE, spare) if spare > 0 else (OWN, state["delivered"])
         return state | {"phase": phase, "upstream": Progress(step, 0, step)._asdict()}
 
-    def _valid(self, count: int, delivered: int, phase: int) -> Array:
-        if self.share and self.sized:
-            return np.arange(delivered, delivered + count) < self.share.real
-        return np.full(count, phase == OWN)
-
 
 # Goes on from own items to spare ones without a break, for a later stage whose last item would come out short.
 CYCLE = Quota(Share(_ENDLESS, 0, _ENDLESS, _ENDLESS))
+
+
+class Remask(Stage):
+    """Gives "_valid" to the dicts that a stage has made anew. A reader's own items never meet repeats there."""
+
+    name = "mask"
+
+    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+        for chunk in upstream(job, state):
+            items = chunk.items
+            lacking = isinstance(items, Block) or all(isinstance(one, dict) and "_valid" not in one for one in items)
+            yield _masked(chunk, not job.repeating) if lacking else chunk
 
 
 def _after(position: Positions, delivered: int, phase: int, count: int) -> Position:
@@ -74,7 +80,8 @@ def _after(position: Positions, delivered: int, phase: int, count: int) -> Posit
     return Position({"delivered": delivered + count, "phase": phase, "upstream": inner}, drawn, held, delivered + count)
 
 
-def _masked(chunk: Chunk, valid: Array) -> Chunk:
+def _masked(chunk: Chunk, is_valid: bool) -> Chunk:
+    valid = np.full(chunk.size, is_valid)
     if isinstance(chunk.items, Block):
         return chunk._replace(items=Block(chunk.items.columns | {"_valid": valid}, chunk.items.padding))
     if not all(isinstance(item, dict) for item in chunk.items):

@@ -22,14 +22,15 @@ from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.sifting import Decoded, decode_tray
 from torch_tfrecord.formats.source import HOW_TO_COUNT, Source
 from torch_tfrecord.native import core
-from torch_tfrecord.order.deal import OWN, SPARE, Deal, Rules, rotation
+from torch_tfrecord.order.deal import OWN, SPARE, Deal, Rules
 from torch_tfrecord.order.hashing import DECODER, derive
 from torch_tfrecord.order.mixing import IN_ORDER, unknown_mixing
-from torch_tfrecord.order.owed import with_debt
+from torch_tfrecord.order.owed import Drawn, with_debt
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.records import DAMAGE, PASS, Records
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, State
+from torch_tfrecord.stages.counts import LateCounts
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.losses import Losses
 from torch_tfrecord.stages.stage import without_empty
@@ -43,6 +44,7 @@ _MOST_BYTES = 2**24  # that a tray of several records may decode to, where they 
 _LARGE_BATCH_BYTES = 2**20  # such a batch gets a tray of its own, or it might be copied out of the columns
 _MOST_ROWS = 4096
 _MOST_SLOW_ROWS = 16
+_GAPS, _SHORTEST_GAP = 128, 32  # a start is given up after this part of a reader's records, or so many, were dropped
 _GROWTH = 16  # from one tray to the next, since the first records may not be typical
 
 
@@ -53,6 +55,7 @@ class Progress(NamedTuple):
     lost: int = 0
     checked_step: int = 0  # a record not long before `step`, whose checksum shows that the data is the same
     checksum: int | None = None
+    attempt: int = 0  # as in its `Deal`
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,10 @@ class Read:
     tolerant: bool = False
     with_keys: bool = False
     threads: int = 0
+    shuffle_chosen: bool = False  # whether the user gave shuffle_files=
+    remainder_chosen: bool = False
+    late_counts: LateCounts | None = None  # if the records are not counted
+    deal_class: type[Deal] = Deal
 
     batched = False
     keeps_columns = True
@@ -81,6 +88,10 @@ class Read:
         return self.rules.num_epochs is None
 
     @property
+    def epoch_size(self) -> int | None:
+        return self.rules.epoch_size
+
+    @property
     def total(self) -> int | None:
         return self.rules.total(self.source.records)
 
@@ -94,7 +105,7 @@ class Read:
         return not self.tolerant and self.rules.remainder != "keep"
 
     def setting(self) -> dict[str, Any]:
-        rules = {name: value for name, value in self.rules._asdict().items() if name not in ("uneven", "rotates")}
+        rules = {name: value for name, value in self.rules._asdict().items() if name not in Rules._field_defaults}
         return {"data": self.source.fingerprint} | rules
 
     def sized(self, size: int, uneven: bool) -> Read:
@@ -102,16 +113,22 @@ class Read:
         rules = self.rules._replace(num_epochs=1, epoch_size=size, remainder=remainder, uneven=uneven)
         return replace(self, rules=rules)
 
-    def cycled(self, seed: int) -> Read:
-        return replace(self, rules=self.rules._replace(seed=seed, num_epochs=None, epoch_size=None, uneven=False))
+    def cycled(self, seed: int, reordered: bool) -> Read:
+        endless = self.rules._replace(seed=seed, num_epochs=None, epoch_size=None, uneven=False)
+        return replace(self, rules=endless._replace(in_mix=True, reordered=reordered))
 
-    def rotating(self) -> Read:
-        return replace(self, rules=self.rules._replace(rotates=not self.rules.shuffle_files))
+    def shuffled(self) -> Read:
+        return self if self.shuffle_chosen else replace(self, rules=self.rules._replace(shuffle_files=True))
 
     def decoder_key(self, lap: int) -> int:
         return derive(DECODER, self.seed, lap)
 
     def deals(self, job: Job) -> list[Deal]:
+        deal = self.fresh_deal(job)
+        return [with_debt(deal, job.past.layouts[job.dataset]) if job.past else deal]
+
+    def fresh_deal(self, job: Job) -> Deal:
+        """As if the epoch had had no other layout."""
         source, rules = self.source, self.rules
         if not rules.shuffle_files:
             mixing = IN_ORDER
@@ -121,14 +138,24 @@ class Read:
             mixing = source.mixing(rules.min_after_dequeue, job.seat.world_size)
         # An unshuffled dataset goes on about where the last epoch left it, or its end would never be seen.
         head_start = 0 if rules.shuffle_files or job.past else job.head_start
-        if head_start and rules.rotates:  # it counts items, which are not records
-            head_start = rotation(job.epoch.lap, source.records or 0)
         data = source.starts, source.stops, source.records, mixing
-        deal = Deal(rules, *data, job.seat, job.epoch, job.batch_size, job.preceding, head_start)
-        return [with_debt(deal, job.past.layouts[job.dataset]) if job.past else deal]
+        reader = job.seat, job.epoch, job.batch_size, job.preceding
+        return self.deal_class(rules, *data, *reader, head_start, job.demand, job.attempt)
+
+    def estimated_records(self, job: Job) -> int:
+        if self.late_counts:
+            return self.late_counts.estimate(self.source.codec, job.background.require_running)
+        return self.source.records or 0
+
+    def patience(self, job: Job) -> int:
+        """How many records may be dropped at a reader's start before it tries another. 0 if it has no other."""
+        if job.past or not self.fresh_deal(job).may_start_elsewhere(job.phase):
+            return 0
+        return max(self.estimated_records(job) // job.seat.readers // _GAPS, _SHORTEST_GAP)
 
     def open(self, job: Job, state: State) -> Chunks:
-        return without_empty(_Reader(self, job, Progress(**state or {})).chunks(), 'on_error="skip"')
+        start = Progress(**state) if state else Progress(attempt=job.attempt)
+        return without_empty(_Reader(self, replace(job, attempt=start.attempt), start).chunks(), 'on_error="skip"')
 
 
 class _Reader:
@@ -145,14 +172,15 @@ class _Reader:
         # would otherwise return it to the system each time, and page faults can cost more than the decoding.
         np.empty(2**24, np.uint8)
         job, deal, (step, lost, *_) = self._job, self._deal, self._start
-        counts_losses = self._read.tolerant and job.phase == OWN  # spare records are counted by their owners
-        publish = partial(job.report_skipped, job.dataset) if job.phase == OWN else lambda count: count
+        is_own = job.phase == OWN and not job.repeating
+        counts_losses = self._read.tolerant and is_own  # other records are counted by their owners
+        publish = partial(job.report_skipped, job.dataset) if is_own else lambda count: count
         losses = Losses(self._codec, step, lost, publish)
         earlier = deal.size(OWN) or 0 if job.phase == SPARE else 0
         with closing(self._decoded()) as stage:
             for decoded in stage:
                 tray, rows = decoded.tray, decoded.rows
-                before = Progress(step, losses.lost, step, _checksum(tray))
+                before = Progress(step, losses.lost, step, _checksum(tray), job.attempt)
                 if counts_losses:
                     losses.add(decoded)
                 bad = [bad.row for bad in decoded.bad if counts_losses]
@@ -163,7 +191,7 @@ class _Reader:
                 yield Chunk(Block(decoded.columns, self._read.padding), made, position, step / self._sweep)
                 if decoded.bad and not self._read.tolerant:
                     raise self._codec.locate(tray, decoded.bad[0])
-        if job.phase == OWN and not job.past:  # what is left of an epoch may by chance be mostly bad
+        if is_own and not job.past:  # what is left of an epoch may by chance be mostly bad
             rank = replace(deal, seat=deal.seat._replace(worker=0, workers=1))
             losses.finish(job.seat, rank.size(OWN))
 
@@ -217,7 +245,7 @@ class _Reader:
             while tray := buffer.take(self._count, self._least):
                 if feed.size is None and feed.cycle:
                     # A record stays in the buffer for 20 times its size once in 500 million times.
-                    self._sweep = 2 * feed.cycle + 20 * deal.slots(phase)
+                    self._sweep = 2 * feed.cycle + 20 * deal.slots(phase) + _MOST_ROWS
                 if phase == SPARE and deal.rules.uneven:
                     tray.table[:, PASS] += deal.rules.num_epochs or 0  # so that repeats get random numbers of their own
                 yield tray
@@ -228,9 +256,13 @@ class _Reader:
             raise DataError(EMPTY_DATASET)
         lanes = Lanes(codec, codec.opener.for_pass(self._job.background.inflaters), self._read.tolerant)
         if deal.records is not None:
-            return CountedFeed(partial(deal.runs, phase), deal.size(phase), deal.records, lanes)
+            runs, passes = partial(deal.runs, phase), partial(deal.passes, phase)
+            return CountedFeed(runs, deal.size(phase), deal.records, lanes, passes)
+        assert self._read.late_counts
+        count = partial(self._read.late_counts.of, codec, self._job.background.require_running)
+        stripes = deal.stripes(phase, [shard.size for shard in codec.shards], count)
         period = deal.seat.readers if deal.cycles(phase) else None
-        return StripedFeed(deal.stripes(phase, len(codec.shards)), deal.mixing, lanes, period, deal.size(phase))
+        return StripedFeed(stripes, deal.mixing, lanes, period, deal.size(phase), deal.separates_passes)
 
 
 def _checksum(tray: Records) -> int:
@@ -243,5 +275,5 @@ def _after(start: Progress, rows: Array | range, bad: list[int], dataset: int, e
     """`rows` and `bad` count from the tray's first record."""
     steps = int(rows[count - 1]) + 1 if count else 0
     lost = start.lost + bisect.bisect_left(bad, steps)
-    progress = Progress(start.step + steps, lost, start.step, start.checksum if steps else None)
-    return Position(progress._asdict(), {dataset: earlier + progress.step})
+    progress = Progress(start.step + steps, lost, start.step, start.checksum if steps else None, start.attempt)
+    return Position(progress._asdict(), {dataset: Drawn(earlier + progress.step, "", start.attempt)})

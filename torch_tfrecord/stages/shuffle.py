@@ -2,6 +2,8 @@
 
 Which items rest in it follows from its draws. So a state is the step, and the state of the stage before from a
 time when none of them had arrived. Resuming replays from there, which is about m ln m items however late it is.
+
+Where a reader's passes are kept apart, the buffer drains after each, and all this starts anew.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +20,25 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shuffle import Picks
-from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Recutter, State
+from torch_tfrecord.stages import origins, replay
+from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, Recutter, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Stage, Upstream, spelled
 from torch_tfrecord.tensors.sample import opened
 
 _TURNS = 64  # in which a buffer's worth of items passes. Each turn copies the origins of all that rest.
 _FEWEST_AT_ONCE = 16
+
+
+class _Place(NamedTuple):
+    """The stage's state."""
+
+    step: int = 0
+    first: int = 0  # the input from which to replay
+    upstream: State = None  # before that input
+    drains: int = 0  # so far
+    last_pass: int | None = None  # that enters before the next drain
+    seen: list[int] | None = None  # how many inputs had arrived, and the checksum of those from `first` on
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,13 +61,22 @@ class Shuffle(Stage):
         return {"shuffle": int(self.slots)}
 
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
-        delivered, first, inner = (state["step"], state["first"], state["upstream"]) if state else (0, 0, None)
+        place = _Place(**state or {})
         # The rank plays no part, so ranks in step hold the same places of their inputs.
         picks = Picks(derive(job.key, job.seat.worker, job.phase), self.slots)
-        arriving = Recutter(_unshared(upstream(job, inner)))
-        for step, chunk in _Buffer(self.slots, picks, first, inner).chunks(arriving):
-            if step + chunk.size > delivered:
-                yield chunk.cut(max(delivered - step, 0), chunk.size)
+        arriving = PassByPass(_unshared(upstream(job, place.upstream)), job.separates_passes)
+        while arriving.begin_pass(place.last_pass):
+            place = place._replace(upstream=arriving.rest().position(0).state, last_pass=arriving.last_pass)
+            buffer, unchecked = _Buffer(self.slots, picks.after(place.drains), place), place.seen
+            for step, chunk in buffer.chunks(arriving):
+                if unchecked and (buffer.seen[0] >= unchecked[0] or step + chunk.size > place.step):
+                    replay.require_same(unchecked, buffer.seen, self.label)
+                    unchecked = None
+                if step + chunk.size > place.step:
+                    yield chunk.cut(max(place.step - step, 0), chunk.size)
+            replay.require_same(unchecked, None, self.label)
+            place = _Place(drains=place.drains + 1)
+        replay.require_same(place.seen, None, self.label)
 
 
 def _unshared(chunks: Chunks) -> Chunks:
@@ -67,13 +89,20 @@ def _unshared(chunks: Chunks) -> Chunks:
 class _Buffer:
     """Starts at input `first`. The slots of earlier inputs hold None, which leaves before the step to resume at."""
 
-    def __init__(self, slots: int, picks: Picks, first: int, state: State) -> None:
-        self._slots, self._picks, self._arrived = slots, picks, first
+    def __init__(self, slots: int, picks: Picks, start: _Place) -> None:
+        first = start.first
+        self._slots, self._picks, self._start, self._arrived = slots, picks, start, first
+        self._checksum, self._sweeps = 0, 0.0  # of all that have arrived
         self._at_once = min(max(slots // _TURNS, _FEWEST_AT_ONCE), slots + 1)
-        self._marks = deque([(first, state)])  # inputs from which a replay could start, with the states before them
+        # Inputs from which a replay could start, with the states and the checksums before them.
+        self._marks = deque([(first, start.upstream, 0)])
         self._items: list[Any] = [None] * min(first, slots)
         self._origins = origins.widened(np.zeros((len(self._items), origins.TAGS), np.int64), origins.TAGS + 1)
         self._arrivals = np.full(len(self._items), first)
+
+    @property
+    def seen(self) -> list[int]:
+        return [self._arrived, self._checksum]
 
     def chunks(self, arriving: Recutter) -> Iterator[tuple[int, Chunk]]:
         """Each chunk, with the step at which it starts."""
@@ -90,12 +119,21 @@ class _Buffer:
         self._items += chunk.as_list()
         self._origins = origins.join([self._origins, chunk.origins])
         self._arrivals = np.append(self._arrivals, np.full(chunk.size, self._arrived))
-        self._arrived += chunk.size
+        self._count(chunk)
         return chunk.position(chunk.size)
+
+    def _count(self, chunk: Chunk) -> None:
+        self._arrived, self._sweeps = self._arrived + chunk.size, chunk.sweeps
+        self._checksum = (self._checksum + replay.checksum(chunk.origins)) % replay.MODULUS
+
+    def _place(self, mark: tuple[int, State, int], step: int) -> _Place:
+        first, upstream, checksum = mark
+        seen = [self._arrived, (self._checksum - checksum) % replay.MODULUS]
+        return self._start._replace(step=step, first=first, upstream=upstream, seen=seen)
 
     def _exchange(self, chunk: Chunk, end: Position) -> Chunk:
         step, mark = self._arrived - self._slots, self._oldest_mark()
-        self._marks.append((self._arrived, chunk.position(0).state))
+        self._marks.append((self._arrived, chunk.position(0).state, self._checksum))
         # Places from `slots` on are those of the arriving items.
         table, items = origins.join([self._origins, chunk.origins]), self._items
         items += chunk.as_list()
@@ -110,8 +148,9 @@ class _Buffer:
             items[slot] = items[place]
         del items[self._slots :]
         table[list(places)], self._arrivals[list(places)] = table[list(places.values())], self._arrived
-        self._origins, self._arrived = table[: self._slots], self._arrived + chunk.size
-        position = partial(_after, mark, step, end, self._origins, left)
+        self._origins = table[: self._slots]
+        self._count(chunk)
+        position = partial(_after, self._place(mark, step), end, self._origins, left)
         return Chunk(made, left, position, chunk.sweeps)
 
     def _drain(self, end: Position) -> Iterator[tuple[int, Chunk]]:
@@ -120,15 +159,15 @@ class _Buffer:
         for start in range(0, len(order), self._at_once):
             stop = start + self._at_once
             made = [self._items[slot] for slot in order[start:stop].tolist()]
-            position = partial(_after, mark, step + start, end, table[stop:], table[start:stop])
-            yield step + start, Chunk(made, table[start:stop], position)
+            position = partial(_after, self._place(mark, step + start), end, table[stop:], table[start:stop])
+            yield step + start, Chunk(made, table[start:stop], position, self._sweeps)
 
-    def _oldest_mark(self) -> tuple[int, State]:
+    def _oldest_mark(self) -> tuple[int, State, int]:
         oldest = self._arrivals.min(initial=self._arrived)
         while len(self._marks) > 1 and self._marks[1][0] <= oldest:
             self._marks.popleft()
         return self._marks[0]
 
 
-def _after(mark: tuple[int, State], step: int, end: Position, resting: Array, leaving: Array, count: int) -> Position:
-    return end.holding({"step": step + count, "first": mark[0], "upstream": mark[1]}, resting, leaving[count:])
+def _after(place: _Place, end: Position, resting: Array, leaving: Array, count: int) -> Position:
+    return end.holding(place._replace(step=place.step + count)._asdict(), resting, leaving[count:])

@@ -19,6 +19,8 @@ class Stage(ABC):
     name: ClassVar[str]  # of the method that adds it
     keeps_count: ClassVar[bool] = True  # the number of its items follows from the number that it gets
     keeps_columns: ClassVar[bool] = False
+    drops_inputs: ClassVar[bool] = False  # it may give nothing for long stretches of them
+    makes_items: ClassVar[bool] = False  # anew, so they may lack their inputs' keys
     makes_batches: ClassVar[bool] = False
     ends_batches: ClassVar[bool] = False  # its items count as samples, whatever it is given
 
@@ -34,6 +36,10 @@ class Stage(ABC):
     def label(self) -> str:
         """As the user asked for it."""
         return f"{self.name}()"
+
+    def for_short_epochs(self) -> Stage:
+        """The same stage, where an epoch may stop before its input does."""
+        return self
 
     def length(self, count: int) -> int:
         return count
@@ -74,14 +80,19 @@ def spelled(name: str, *arguments: Any, **keywords: Any) -> str:
     return f"{name}({', '.join([*map(spell, arguments), *given])})"
 
 
+class NothingKept(DataError):
+    pass
+
+
 def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
     """For a stage that may leave items out. An endless stream in which it leaves out all would hang."""
-    since, empty = 0.0, 0
+    kept = latest = -1.0  # the sweeps of the last item, and of the last chunk
     for chunk in chunks:
-        if chunk.size or not empty:
-            since = chunk.sweeps
-        empty = 0 if chunk.size else empty + 1
+        # Chunks that were cut from one share its sweeps, so only a new value shows that all before it have been seen.
+        if not chunk.size and chunk.sweeps != latest and latest > kept + 1:
+            raise NothingKept(f"No record gets past {cause}, so the dataset cannot fill its epoch. Check it.")
+        if chunk.size or kept < 0:
+            kept = chunk.sweeps
+        latest = chunk.sweeps
         if chunk.size:
             yield chunk
-        elif chunk.sweeps > since + 1 and empty > 3:
-            raise DataError(f"No record gets past {cause}, so the dataset cannot fill its epoch. Check it.")

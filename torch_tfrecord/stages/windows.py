@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.stages.chunk import Chunk, Position, State
+from torch_tfrecord.stages import replay
+from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, State
+from torch_tfrecord.stages.job import Job
 
 
 class Window(NamedTuple):
     number: int
     start: State
     end: Position
-    made: Array  # the origins of the items that are made of it, in their order
+    checksum: int
 
-    @staticmethod
-    def of(number: int, chunk: Chunk, made: Array) -> Window:
-        return Window(number, chunk.position(0).state, chunk.position(chunk.size), made)
-
-    def after(self, taken: int, count: int) -> Position:
+    def after(self, made: Array, taken: int, count: int) -> Position:
+        """`made` has the origins of the items that are made of it, in their order."""
         taken += count
-        if taken == len(self.made):
+        if taken == len(made):
             return self.end.holding({"window": self.number + 1, "taken": 0, "upstream": self.end.state})
-        return self.end.holding({"window": self.number, "taken": taken, "upstream": self.start}, self.made[taken:])
+        state = {"window": self.number, "taken": taken, "checksum": self.checksum, "upstream": self.start}
+        return self.end.holding(state, made[taken:])
 
 
-def unpack(state: State) -> tuple[int, int, State]:
-    """The window's number, how many of its items were delivered, and the state of the stage before."""
-    return (state["window"], state["taken"], state["upstream"]) if state else (0, 0, None)
+def windows(
+    job: Job, chunks: Chunks, state: State, fill: Callable[[PassByPass], Chunk | None], stage: str
+) -> Iterator[tuple[Window, Chunk, int]]:
+    """Each window that `fill` takes, its samples, and how many of the items made of it were delivered before."""
+    number, taken, then = (state["window"], state["taken"], state.get("checksum")) if state else (0, 0, None)
+    samples = PassByPass(chunks, job.separates_passes)
+    while samples.begin_pass() and (chunk := fill(samples)):
+        window = Window(number, chunk.position(0).state, chunk.position(chunk.size), replay.checksum(chunk.origins))
+        replay.require_same(then, window.checksum, stage)
+        yield window, chunk, taken
+        number, taken, then = number + 1, 0, None
+    replay.require_same(then, None, stage)

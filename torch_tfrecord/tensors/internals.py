@@ -10,9 +10,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import default_collate
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store as Store
 
 _ACCELERATE = "accelerate.data_loader"
 
@@ -20,6 +23,13 @@ _ACCELERATE = "accelerate.data_loader"
 def is_spawning() -> bool:
     """Whether what is being pickled goes to a child process that is starting."""
     return get_spawning_popen() is not None
+
+
+def group_store(prefix: str) -> Store:
+    """A corner of the default process group's store, to which torch has no public way in all its versions."""
+    from torch.distributed.distributed_c10d import PrefixStore, _get_default_store
+
+    return PrefixStore(prefix, _get_default_store())
 
 
 def _callers() -> Iterator[FrameType]:

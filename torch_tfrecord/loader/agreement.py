@@ -1,0 +1,150 @@
+"""How ranks that have different numbers of batches end an epoch at the same step.
+
+Each rank writes to the process group's store how many batches of its own it has had, and when it has no more. That
+takes no reply, so a rank that has batches never waits. A rank that has run out reads the others' counts, and takes
+another step for as long as any of them is higher. No collective runs, so it works alike with NCCL and with gloo.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from torch_tfrecord.tensors import internals
+
+SILENCE_SECONDS = 30.0  # after which a rank that no longer gives signs of life counts as dead
+_BEATS = 15  # such signs in that time
+_ASKED_AT_ONCE = 64
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.0001, 0.05
+_READING, _ENDED, _LEFT = "reading", "ended", "left"
+_ADVICE = 'All ranks must iterate over the loader together, and leave the loop together. Or pass remainder="keep".'
+_iterations = Counter[tuple[str, int]]()  # by name and rank, that this process has joined
+
+
+def is_possible(world_size: int) -> bool:
+    """Whether there is a process group that can hold so many data-parallel ranks."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() >= world_size
+
+
+class Agreement:
+    """One rank's part in one iteration. The ranks' iterations are matched by their `name`, and then by their order."""
+
+    def __init__(self, name: str, rank: int, world_size: int) -> None:
+        self._name, self._rank, self._process = (name, rank), rank, os.getpid()
+        self._number = _iterations[self._name]
+        _iterations[self._name] += 1
+        self._store: internals.Store | None = internals.group_store(f"torch_tfrecord/{name}/{self._number}")
+        self._timeout: float = self._store.timeout.total_seconds()  # type: ignore[attr-defined]
+        self._others = [(rank + step) % world_size for step in range(1, world_size)]  # that may not have ended
+        self._known: set[int] = set()  # whose keys exist
+        self._own, self._ended, self._most = 0, False, 0
+        self._steps, self._is_over = 0, False
+        self._silent = threading.Event()
+        self._heart = threading.Thread(target=_beat, args=(self._store, rank, self._silent), daemon=True)
+        self._write(0, _READING)
+        self._heart.start()
+
+    @property
+    def _open_store(self) -> internals.Store:
+        if self._store is None:
+            raise RuntimeError(
+                "Ranks can agree on only one iteration of a loader at a time, and a later one has begun."
+            )
+        return self._store
+
+    def _write(self, count: int, status: str) -> None:
+        self._open_store.set(f"count/{self._rank}", f"{count} {status}")
+
+    def tell(self, count: int, ended: bool) -> None:
+        """This rank has `count` batches of its own so far, and perhaps no more."""
+        self._own, self._ended, self._most = count, ended, max(self._most, count)
+        self._write(count, _ENDED if ended else _READING)
+
+    def takes_step(self, step: int) -> bool:
+        """Whether any rank has a batch of its own for this step. A rank that has one itself gets the answer at once."""
+        if step >= self._most:
+            self._wait_for(step)
+        self._is_over = step >= self._most
+        self._steps = step + (not self._is_over)
+        return not self._is_over
+
+    def _wait_for(self, step: int) -> None:
+        """Until a rank has that step, or all have ended."""
+        began = checked = time.monotonic()
+        beats: dict[int, tuple[bytes, float]] = {}
+        while self._others:
+            asked, self._others = self._others[:_ASKED_AT_ONCE], self._others[_ASKED_AT_ONCE:]
+            told = {rank: text.decode().split() for rank, text in zip(asked, self._read("count", asked), strict=True)}
+            self._most = max(self._most, *(int(count) for count, _ in told.values()))
+            going = [rank for rank, (_, status) in told.items() if status != _ENDED]
+            self._others = going + self._others
+            if step < self._most:
+                return
+            if left := [rank for rank in going if told[rank][1] == _LEFT]:
+                raise self._error(step, f"rank {left[0]} has left its loop, or met an error")
+            if not going:
+                continue
+            now = time.monotonic()
+            if now - checked > SILENCE_SECONDS / _BEATS:
+                checked = now
+                self._require_alive(step, going, beats)
+            if now - began > self._timeout:
+                raise self._error(
+                    step, f"rank {going[0]} has not come as far in the process group's timeout of {self._timeout:g} s"
+                )
+            time.sleep(min(max((now - began) / 8, _SHORTEST_SLEEP), _LONGEST_SLEEP))
+
+    def _require_alive(self, step: int, ranks: list[int], beats: dict[int, tuple[bytes, float]]) -> None:
+        """`beats` has each rank's last sign of life, and since when. One that has given none may not have begun."""
+        now = time.monotonic()
+        for rank, beat in zip(ranks, self._read("beat", ranks), strict=True):
+            if beat == b"0" or beats.get(rank, (None,))[0] != beat:
+                beats[rank] = beat, now
+            elif now - beats[rank][1] > SILENCE_SECONDS:
+                raise self._error(
+                    step, f"rank {rank} has died or left its loop: it has been silent for {SILENCE_SECONDS:g} s"
+                )
+
+    def _read(self, kind: str, ranks: list[int]) -> list[bytes]:
+        store = self._open_store
+        if new := [rank for rank in ranks if rank not in self._known]:
+            defaults = {f"count/{rank}": f"0 {_READING}" for rank in new} | {f"beat/{rank}": "0" for rank in new}
+            if not store.check(list(defaults)):  # reading a key that is missing would block
+                for key, value in defaults.items():
+                    store.compare_set(key, "", value)
+            self._known.update(new)
+        return list(store.multi_get([f"{kind}/{rank}" for rank in ranks]))
+
+    def _error(self, step: int, cause: str) -> RuntimeError:
+        waits = f"Rank {self._rank} has run out of data at step {step} and waits to hear whether the epoch goes on"
+        return RuntimeError(f"{waits}, but {cause}. {_ADVICE}")
+
+    def close(self, failed: bool = False) -> None:
+        """A look at the first batch does not count as an iteration, since one rank alone may take it."""
+        if self._store is None or os.getpid() != self._process:
+            return
+        self._silent.set()
+        with suppress(RuntimeError):  # the store is gone
+            if self._steps <= 1 and not (self._is_over or failed):
+                self._write(self._steps, _READING)
+                if _iterations[self._name] == self._number + 1:
+                    _iterations[self._name] -= 1
+            elif not self._ended:
+                self._write(self._own, _LEFT)
+        self._store = None
+        if self._heart is not threading.current_thread():
+            self._heart.join(1)
+
+
+def _beat(store: internals.Store, rank: int, silent: threading.Event) -> None:
+    with suppress(RuntimeError):  # the rank's own thread will meet the same error
+        for beat in itertools.count(1):
+            store.set(f"beat/{rank}", str(beat))
+            if silent.wait(SILENCE_SECONDS / _BEATS):
+                return
