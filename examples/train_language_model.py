@@ -18,11 +18,15 @@ IGNORED = -100  # the label that cross_entropy leaves out
 
 
 def pretraining_loader(folder, steps):
-    """All rows hold as many tokens, so weights that count rows count tokens, however long the documents are."""
+    """All rows hold as many tokens, so weights that count rows count tokens, however long the documents are.
+
+    Corpora that are mixed by weight have no end of their own, so an epoch is a number of steps. Each epoch starts at
+    another place in them.
+    """
     features = {"tokens": tfr.VarLen("int64")}
     web = tfr.TFRecordDataset(f"{folder}/web-*", features, min_after_dequeue=1000).pack(LENGTH)
     code = tfr.TFRecordDataset(f"{folder}/code-*", features, min_after_dequeue=1000).pack(LENGTH)
-    mixed = tfr.mix([web, code], [0.7, 0.3], by_rank=True).with_epoch_size(steps * ROWS)
+    mixed = tfr.mix([web, code], [0.7, 0.3]).with_epoch_size(steps * ROWS)
     return tfr.DataLoader(mixed, batch_size=ROWS // job.WORLD_SIZE)
 
 
@@ -32,13 +36,16 @@ def with_labels(chat):
     return {"tokens": torch.cat([chat["prompt"], chat["answer"]]), "labels": labels}
 
 
-def fine_tuning_loader(folder, steps):
-    """A batch holds chats of about one length, so it has little padding: many short ones, or a few long ones."""
+def fine_tuning_loader(folder):
+    """A batch holds chats of about one length, so it has little padding: many short ones, or a few long ones.
+
+    An epoch has every chat. Ranks get different numbers of batches of them, and the loader ends them together.
+    """
     features = {name: tfr.VarLen("int64", max_len=LENGTH // 2) for name in ("prompt", "answer")}
     chats = tfr.TFRecordDataset(f"{folder}/chat-*", features, min_after_dequeue=1000).map(with_labels)
     max_tokens = LENGTH * ROWS // job.WORLD_SIZE
     batches = chats.bucket("tokens", max_tokens=max_tokens, pad={"tokens": 0, "labels": IGNORED})
-    return tfr.DataLoader(batches.with_epoch_size(steps * job.WORLD_SIZE), batch_size=None)
+    return tfr.DataLoader(batches, batch_size=None)
 
 
 class Transformer(nn.Module):
@@ -95,12 +102,12 @@ def main(arguments, scratch):
     folder = arguments.data or draw_corpora(scratch, arguments.vocabulary)
     model = Transformer(arguments.vocabulary)
     job.train("pretraining", model, pretraining_loss, pretraining_loader(folder, arguments.steps), arguments)
-    job.train("fine-tuning", model, fine_tuning_loss, fine_tuning_loader(folder, arguments.steps), arguments)
+    job.train("fine-tuning", model, fine_tuning_loss, fine_tuning_loader(folder), arguments)
 
 
 if __name__ == "__main__":
     flags = job.parser(__doc__, epochs=2)
     flags.add_argument("--data", help="the folder or URL of the shards; it is only read")
     flags.add_argument("--vocabulary", type=int, default=64, help="one more than the highest token id")
-    flags.add_argument("--steps", type=int, default=30, help="in an epoch")
+    flags.add_argument("--steps", type=int, default=30, help="in an epoch of pretraining")
     job.run(main, flags)

@@ -6,7 +6,7 @@ torchrun --nproc-per-node 2 examples/train_recommender.py --checkpoints runs/rec
 The folder holds either or both of these:
   day_*.gz     rows of a label, 13 counts and 26 categories, between tabs; any but the label may be empty
   histories-*  records of "clicked" (a list of ids), "item" (an id) and "label" (0 or 1)
-For several ranks, count large logs once with `torch-tfrecord index`.
+To resume on another number of ranks, count large logs once with `torch-tfrecord index`.
 """
 
 import gzip

@@ -1,5 +1,6 @@
-"""Teach a robot arm its next actions from its last camera frames, on RLDS datasets mixed by weight.
+"""Teach a robot arm its next actions from its last camera frames, on a mix of RLDS datasets.
 
+python examples/train_robot.py --data bridge_dataset my_kitchen
 python examples/train_robot.py --data bridge_dataset my_kitchen --weights 3 1 --windows 1000000
 torchrun --nproc-per-node 2 examples/train_robot.py --checkpoints runs/robot
 
@@ -35,13 +36,16 @@ def decode_and_shift(window, rng):
 
 
 def training_loader(folders, splits, weights, camera, windows):
-    """Frames stay encoded until they have left the buffer. The weights count windows, not episodes."""
+    """Frames stay encoded until they have left the buffer.
+
+    Without weights an epoch has every window once. Weights count windows, not episodes.
+    """
     features = {camera: tfr.VarLen("bytes"), ACTION: tfr.VarLen("float32", (7,))}
     sources = []
     for folder, split in zip(folders, splits, strict=True):
         episodes = tfr.TFRecordDataset(folder, features, split=split, min_after_dequeue=16, threads=2)
         sources.append(episodes.flat_map(functools.partial(windows_of, camera=camera)).shuffle(1000))
-    mixed = tfr.mix(sources, weights, by_rank=True).with_epoch_size(windows)
+    mixed = tfr.mix(sources, weights, epoch_size=windows)
     return tfr.DataLoader(mixed.map(decode_and_shift, rng=True), batch_size=32 // job.WORLD_SIZE)
 
 
@@ -82,9 +86,11 @@ def main(arguments, scratch):
     camera, folders = f"steps/observation/{arguments.camera}", arguments.data
     if folders is None:
         folders = [draw_episodes(scratch / colour, colour, n, camera) for colour, n in [("red", 60), ("yellow", 20)]]
-    splits, weights = arguments.splits or ["train"] * len(folders), arguments.weights or [1] * len(folders)
-    if not len(folders) == len(splits) == len(weights):
+    splits, weights = arguments.splits or ["train"] * len(folders), arguments.weights
+    if not len(folders) == len(splits) == len(weights or folders):
         raise SystemExit(f"error: --splits and --weights need a value for each of the {len(folders)} folders")
+    if weights and not arguments.windows:
+        raise SystemExit("error: folders that are mixed by --weights cycle without end, so they need --windows")
     loader = training_loader(folders, splits, weights, camera, arguments.windows)
     job.train("robot", policy(), loss_of, loader, arguments)
 
@@ -93,7 +99,7 @@ if __name__ == "__main__":
     flags = job.parser(__doc__, epochs=2)
     flags.add_argument("--data", nargs="+", metavar="FOLDER", help="they are only read")
     flags.add_argument("--splits", nargs="+", help="one for each folder, such as train[:90%%]; by default train")
-    flags.add_argument("--weights", nargs="+", type=float, help="one for each folder; by default equal")
+    flags.add_argument("--weights", nargs="+", type=float, help="one for each folder; by default their sizes")
     flags.add_argument("--camera", default="image_0", help="the name under steps/observation")
-    flags.add_argument("--windows", type=int, default=960, help="in an epoch, over all ranks")
+    flags.add_argument("--windows", type=int, help="in an epoch, over all ranks; by default all, once")
     job.run(main, flags)

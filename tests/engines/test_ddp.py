@@ -24,6 +24,12 @@ def test_the_recipe_is_killed_on_2_ranks_and_goes_on_with_3(tmp_path):
     assert re.findall(r"\d+ of \d+ right", output) == ["101 of 101 right"] * 3
 
 
+def test_the_docs_evaluation_of_a_filter_is_exact(tmp_path):
+    harness.set_up(tmp_path, "evaluate.py")
+    output = harness.run_ranks(tmp_path, harness.run_recipe, "evaluate.py", "log", ranks=3)
+    assert re.findall(r"(\d+) samples", output) == [str(harness.VALIDATION - 70)] * 3
+
+
 def gathered(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)

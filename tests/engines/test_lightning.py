@@ -1,5 +1,7 @@
 """Lightning on real ranks. test_resume_callback.py tries every place for a checkpoint."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -46,11 +48,17 @@ def fit(log, train, callbacks=(), start=None, stop_at=None, devices=2):
     options = harness.QUIET | {"devices": devices, "strategy": "ddp", "max_epochs": 2}
     trainer = lightning.Trainer(callbacks=list(callbacks), **options)
     with harness.spy(log):
-        trainer.fit(Bare(), train, DataLoader(tfr.TFRecordDataset("data/val-*"), 32), ckpt_path=start)
+        trainer.fit(Bare(), train, DataLoader(tfr.TFRecordDataset("data/val-*", remainder="mask"), 32), ckpt_path=start)
 
 
 def skipping(kind):
     return kind(open_numbered("damaged/part-*", min_after_dequeue=9, on_error="skip"), 5)
+
+
+def filtering():
+    """The first rank has 10 batches of its own, and the second has 2."""
+    dataset = open_numbered("numbered/part-*", min_after_dequeue=9, shuffle_files=False)
+    return tfr.DataLoader(dataset.filter(lambda sample: sample["id"] < 60), 5)
 
 
 def fit_in_every_way():
@@ -62,9 +70,12 @@ def fit_in_every_way():
     class SaveAlone(lightning.Callback):
         """Rank 1 only meets the barrier that ends Lightning's own saving."""
 
+        def __init__(self, path):
+            self.path = path
+
         def on_exception(self, trainer, *_):
             if trainer.is_global_zero:
-                trainer.save_checkpoint("alone.ckpt", weights_only=False)
+                trainer.save_checkpoint(self.path, weights_only=False)
             else:
                 trainer.strategy.barrier()
 
@@ -76,8 +87,11 @@ def fit_in_every_way():
     for name, kind in ("stateful", StatefulDataLoader), ("ours", tfr.DataLoader):
         fit(f"whole-{name}", skipping(kind), [Resume()])
         with pytest.raises(Preempted):
-            fit(f"first-{name}", skipping(kind), [Resume(), SaveAlone()], stop_at=6)
+            fit(f"first-{name}", skipping(kind), [Resume(), SaveAlone("alone.ckpt")], stop_at=6)
         fit(f"second-{name}", skipping(kind), [Resume()], "alone.ckpt")
+    for name, stop_at, start in ("whole", None, None), ("first", 7, None), ("second", None, "filter.ckpt"):
+        with pytest.raises(Preempted) if stop_at else contextlib.nullcontext():
+            fit(f"{name}-filter", filtering(), [Resume(), SaveAlone("filter.ckpt")], start, stop_at)
     harness.leave_group()
 
 
@@ -86,6 +100,7 @@ def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lightning")
     harness.set_up(folder, "lightning_train.py")
     harness.write_damaged(folder / "damaged", DAMAGED)
+    harness.write_damaged(folder / "numbered", ())
     harness.run_ranks(folder, fit_in_every_way)
     return folder
 
@@ -105,6 +120,13 @@ def test_skipped_damage_resumes_from_a_checkpoint_that_one_rank_saved(logs, name
     assert set(harness.records(whole, 0, 10)) == set(range(100)) - set(DAMAGED)
     assert harness.seen(logs / f"first-{name}") == [own[:6] for own in whole]
     assert harness.seen(logs / f"second-{name}") == [own[6:] for own in whole]
+
+
+def test_a_filter_with_no_size_ends_its_epochs_together_and_resumes_among_its_repeats(logs):
+    whole = harness.seen(logs / "whole-filter")
+    assert [len(own) for own in whole] == [20, 20]
+    assert sorted(harness.records(whole[:1], 0, 10) + harness.records(whole[1:], 0, 2)) == list(range(60))
+    assert harness.seen(logs / "second-filter") == [own[7:] for own in whole]
 
 
 def fit_alone():

@@ -83,7 +83,7 @@ def test_the_language_model_stops_on_one_rank_and_its_loss_falls_on_two(tmp_path
     output = train(tmp_path, "language_model", "--stop-after", 20, ranks=1)
     output += train(tmp_path, "language_model", ranks=2)
     assert counts(output, "pretraining") == [(20, 320), (10, 80), (30, 240)]
-    assert [batches for batches, _ in counts(output, "fine-tuning")] == [30, 30]
+    assert [1000 <= samples < 1150 for _, samples in counts(output, "fine-tuning")] == [True, True]  # of 2,000 chats
     for name in "pretraining", "fine-tuning":
         first, *_, last = losses(output, name)
         assert last < first / 4

@@ -1,0 +1,75 @@
+"""What it costs a step of 10 ms that two ranks agree on the end of the epoch, beside the same loop without."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import socket
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+
+import torch_tfrecord as tfr
+from benchmarks.comparing import add_method_options
+from benchmarks.report import markdown
+from benchmarks.workloads import DATA
+
+STEPS, STEP_SECONDS, BATCH_SIZE = 300, 0.010, 32
+RECORDS = 2 * STEPS * BATCH_SIZE
+WITHOUT = 'Without: `remainder="keep"`, on ranks that happen to be level'
+# The remainder, and the last record that the filter keeps. The second rank has the second half of them.
+WAYS = {
+    WITHOUT: ("keep", RECORDS),
+    "Both ranks have batches of their own": ("pad", RECORDS),
+    "One rank repeats for the whole epoch": ("pad", RECORDS // 2),
+}
+
+
+def epoch(files: list[str], remainder: str, last: int) -> tuple[float, float]:
+    """The mean time of a step, and the slower rank's mean time in `next`."""
+    batches = tfr.TFRecordDataset(files, remainder=remainder, batch_size=BATCH_SIZE)
+    batches = batches.filter(lambda batch: batch["id"][0] < last)
+    loader, gradient = tfr.DataLoader(batches, None), torch.zeros(1)
+    dist.barrier()
+    for _ in loader:
+        time.sleep(STEP_SECONDS)
+        dist.all_reduce(gradient)
+    stats = loader.stats()
+    if stats["batches"] != STEPS:
+        raise RuntimeError(f"Expected {STEPS} steps, found {stats['batches']}.")
+    seconds = torch.tensor([stats["seconds"], stats["seconds"] * stats["waiting"]]) / STEPS
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return tuple(seconds.tolist())
+
+
+def run_rank(rank: int, port: int, files: list[str], repeats: int) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    turns = [{way: epoch(files, *options) for way, options in WAYS.items()} for _ in range(repeats + 1)][1:]
+    rows = []
+    for way in WAYS:
+        step, waiting = (statistics.median(turn[way][at] for turn in turns) for at in range(2))
+        added = statistics.median(turn[way][1] - turn[WITHOUT][1] for turn in turns)
+        ratio = statistics.median(turn[way][0] / turn[WITHOUT][0] for turn in turns)
+        rows.append([way, f"{waiting * 1e6:.0f}", f"{added / STEP_SECONDS:.1%}", f"{step * 1e3:.2f}", f"{ratio:.3f}x"])
+    if rank == 0:
+        print(markdown(["", "In `next()`, µs", "Added, of 10 ms", "A whole step, ms", "To the first row"], rows))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.agreeing", description=__doc__)
+    add_method_options(parser)
+    repeats = parser.parse_args().repeats
+    files = tfr.write_shards(DATA / "agreeing" / "ids", ({"id": number} for number in range(RECORDS)))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run_rank, (port, files, repeats), 2)
+
+
+if __name__ == "__main__":
+    main()
