@@ -82,7 +82,7 @@ def test_a_broken_stream_costs_the_rest_of_its_shard_and_the_index_counts_that(t
     assert seen == records[: 60 - dataset.skipped] + records[60:]
 
 
-@pytest.mark.parametrize("options", [{"epoch_size": 40}, {"rank": 0, "world_size": 3}])
+@pytest.mark.parametrize("options", [{"epoch_size": 40}, {"rank": 0, "world_size": 3, "remainder": "pad"}])
 def test_the_count_outlasts_the_records_that_fill_an_epoch(tmp_path, options):
     dataset = damaged(tmp_path, "index", lambda data: flipped(data, 5 * FRAME + 14))(**options)
     assert (len(read(dataset)), dataset.skipped) == (len(dataset), 1)
@@ -148,7 +148,7 @@ def test_ranks_stay_in_step_lose_nothing_else_and_resume_exactly(
     lost = set()
     make = damaged(tmp_path, counts, spoil(stretches, lost), 100, 60)
     options = {"world_size": ranks, "min_after_dequeue": buffer, "batch_size": batch_size}
-    options |= {"remainder": "keep"} if counts == "none" else {}
+    options |= {"remainder": "keep" if counts == "none" else "pad"}
     seen, steps = Counter(), set()
     for rank in range(ranks):
         dataset, taken = make(rank=rank, **options), 0

@@ -40,6 +40,9 @@ class Tally:
         standing = self.start._replace(readers=_made(self.reports), turn=self.turn, ended=self.ended, repeats=repeats)
         return LoaderState(self.common, {self.rank: standing})
 
+    def stop(self) -> None:
+        self.stopped = self.stopped or perf_counter()
+
     @property
     def seconds(self) -> float:
         return (self.stopped or perf_counter()) - self.started
@@ -95,6 +98,7 @@ class Receiver(Iterator[Any]):
         self._turns: _Turns | None = _Turns(bundles, tally, tally.reports, in_order)
         self._failure: BaseException | None = None
         tally.waited = tally.seconds  # starting the workers
+        weakref.finalize(self, tally.stop)
 
     def __next__(self) -> Any:
         if self._turns is None:
@@ -105,7 +109,8 @@ class Receiver(Iterator[Any]):
             return self._next_batch(self._turns)
         except BaseException as error:
             self._turns = None
-            tally.ended, tally.stopped = isinstance(error, StopIteration), tally.stopped or perf_counter()
+            tally.ended = isinstance(error, StopIteration)
+            tally.stop()
             self._failure = None if tally.ended else error  # its traceback would keep persistent workers alive
             if tally.ended:
                 self._on_end()
@@ -119,9 +124,6 @@ class Receiver(Iterator[Any]):
 
     def close(self) -> None:
         """Tell whoever must know that no more batches will be taken."""
-
-    def __del__(self) -> None:
-        self._tally.stopped = self._tally.stopped or perf_counter()
 
 
 class AgreeingReceiver(Receiver):
