@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import torch_tfrecord as tfr
 from tests.stages import chains
@@ -35,6 +35,18 @@ def test_a_chain_that_is_made_in_each_epoch_goes_on_as_one_that_was_made_once(re
     anew = [chains.plain(DataLoader(make(dataset), None, num_workers=workers)) for _ in range(3)]
     assert anew == [chains.plain(DataLoader(once, None, num_workers=workers)) for _ in range(3)]
     assert anew[0] != anew[1] != anew[2]
+
+
+def test_a_chain_that_a_persistent_worker_makes_follows_set_epoch(read):
+    class Batches(IterableDataset):
+        def __iter__(self):
+            return iter(dataset.batch(10))
+
+    dataset = read(min_after_dequeue=9)
+    loader = DataLoader(Batches(), None, num_workers=1, persistent_workers=True)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        assert ids(loader) == ids(dataset)
 
 
 def test_chains_that_were_made_before_either_ran_stay_in_step(read):

@@ -100,6 +100,31 @@ def test_a_part_may_be_a_mix_with_weights_or_have_a_size(pair):
     assert Counter(number // 10_000 for number in set(order)) == {0: 300, 1: 100}
 
 
+def test_a_parts_size_sets_its_pace_when_the_mix_cycles(pair):
+    large, small = pair(remainder="keep")
+    order = ids(tfr.mix([large.with_epoch_size(100), small], epoch_size=1200))
+    assert Counter(number // 10_000 for number in order) == {0: 200, 1: 1000}
+
+
+def test_the_size_of_a_part_cannot_be_resumed_on_another_layout(pair):
+    def make(rank, ranks):
+        large, small = pair()
+        return tfr.mix([tfr.mix([large], [1], epoch_size=300), small])
+
+    _, state = run(make, 1, 1, 10, None, 5)
+    assert len(run(make, 1, 1, 10, state)[0][0]) == 75
+    with pytest.raises(ValueError, match="how much is left of the size that a part"):
+        run(make, 1, 2, 10, state)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped", "ignore:This reader skipped")
+def test_one_parts_skipped_records_are_not_held_against_another(tmp_path):
+    for name, rows in ("large", 5000), ("small", 50):
+        (tmp_path / name).write_text("id\n" + "".join("x\n" if n % 50 == 7 else f"{n}\n" for n in range(rows)))
+    mixed = tfr.mix([tfr.CSVDataset(tmp_path / name, {"id": "int64"}, on_error="skip") for name in ("large", "small")])
+    assert (len(ids(mixed)), mixed.skipped) == (4949, 101)
+
+
 def test_what_has_no_whole_epoch_is_refused(pair):
     with pytest.raises(ValueError, match="one part has no end"):
         tfr.mix(pair(num_epochs=None))

@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import socket
 import time
 from itertools import islice
 
@@ -166,6 +167,27 @@ def launch_and_let_one_go(fate):
 def test_a_rank_that_goes_gives_the_other_an_error(tmp_path, fate):
     write_numbered(tmp_path, [200])
     harness.run(tmp_path, harness.calling(launch_and_let_one_go, fate))
+
+
+def predict(rank, port):
+    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    count = 0
+    for _ in tfr.DataLoader(open_numbered("part-*", remainder="mask").filter(is_early_or_rare), 4):
+        count += 1
+        time.sleep(0.1 * rank)
+    assert count == 16
+    os._exit(0)  # with no barrier
+
+
+def launch_predictions():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torch.multiprocessing.spawn(predict, (port,), 2)
+
+
+def test_the_rank_that_holds_the_store_does_not_leave_under_a_slower_one(tmp_path):
+    write_numbered(tmp_path, [200])
+    harness.run(tmp_path, harness.calling(launch_predictions))
 
 
 def train_on_uneven_shards(rank, files, dataset):

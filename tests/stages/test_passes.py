@@ -134,6 +134,36 @@ def test_only_num_epochs_blends_passes(read):
     assert len(set(ids(read(epoch_size=400))[:200])) == len(set(ids(tfr.mix([read()], [1])))) == 200
 
 
+@pytest.mark.parametrize(("weights", "least"), [(None, 200), ([1, 1], 180)])
+def test_a_buffer_after_a_mix_is_emptied_when_the_mix_has_been_through_its_parts(read, weights, least):
+    mixed = tfr.mix([read().subset(0, 0.5), read().subset(0.5, 1)], weights).shuffle(5000)
+    for chain in mixed.batch(10).with_epoch_size(20), tfr.mix([mixed], [1]):
+        assert len(set(ids(chain))) >= least
+
+
+@settings(max_examples=30)
+@given(st.sampled_from([None, [1, 1], [5, 1]]), whole_passes, st.integers(0, 2), st.integers(0, 150))
+def test_the_stages_after_a_cycling_mix_resume(tmp_path_factory, weights, chain, epoch, stop):
+    dataset = tfr.TFRecordDataset(chains.write_tokens(tmp_path_factory.mktemp("mix"), [90]), chains.SPECS)
+    mixed = tfr.mix([dataset.subset(0, 0.9), dataset.subset(0.9, 1)], weights).filter(lambda one: one["id"] > 70)
+    sized = chains.build(mixed, chain).with_epoch_size(150)
+    sized.set_epoch(epoch)
+    iterator = iter(sized)
+    list(itertools.islice(iterator, stop))
+    resumed = worker_iterator(sized, 0, 1, json.loads(json.dumps(iterator.state_dict())))
+    assert chains.plain(resumed) == chains.plain(iterator)
+
+
+def test_a_resize_gives_back_all_the_samples_of_rows_that_were_held(read):
+    def make(rank, ranks):
+        return tfr.mix([read(rank=rank, world_size=ranks)], [1]).pack(20, ["tokens"], split=False)
+
+    first, state = run(make, 1, 1, None, None, 10)
+    second, _ = run(make, 1, 2, None, state)
+    tokens = chains.all_tokens(chains.plain(first[0] + second[0]))
+    assert sorted(tokens) == sorted(itertools.chain.from_iterable(chains.model(range(200), [])))
+
+
 @pytest.mark.parametrize(
     "chain",
     [

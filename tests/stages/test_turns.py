@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.stages import chains
 from tests.support import ids, open_numbered, worker_iterator, write_numbered
+from torch_tfrecord.storage.streams import Opener
 
 EPOCHS = 40
 
@@ -87,8 +88,7 @@ def test_short_epochs_give_every_record_and_about_equally_often(tmp_path, seed):
                 chains.all_tokens(chains.plain(itertools.islice(worker_iterator(own, worker, job.workers), steps)))
             )
     counts = [times[token] for token in itertools.chain.from_iterable(chains.model(range(240), job.steps))]
-    # Readers take equally many items, but get uncounted shards whole, so they go through small ones sooner.
-    assert_even(counts, 0.45 if job.counted or job.ranks * job.workers == 1 else 0.6)
+    assert_even(counts)
 
 
 def assert_even(counts, tolerance=0.45):
@@ -139,8 +139,10 @@ def test_a_filter_of_sorted_records_with_its_true_count(read, ranks, workers):
         lambda chain: chain.flat_map(lambda sample: [sample] * int(700 <= sample["id"] < 1000)),
     ],
 )
-def test_the_records_after_a_long_dropped_stretch_are_not_favoured(read, keep):
-    assert_even(over_epochs([keep(read()).with_epoch_size(100)], range(700, 1000)))
+def test_the_records_after_a_long_dropped_stretch_are_not_favoured(read, keep, request):
+    """With no search they would come three times as often as the mean. Shards with no offsets allow fewer tries."""
+    tolerance = 0.45 if request.node.callspec.params["read"] == "plain" else 0.8
+    assert_even(over_epochs([keep(read()).with_epoch_size(100)], range(700, 1000)), tolerance)
 
 
 @pytest.mark.parametrize("slots", [0, 50])
@@ -149,9 +151,58 @@ def test_workers_with_no_batch_in_an_epoch_do_not_keep_their_records(read, slots
     assert_even(over_epochs([sized], range(2000), workers=4, sets_epoch=False))
 
 
-def test_small_uncounted_shards_are_not_favoured_over_a_large_one(tmp_path):
-    files = write_numbered(tmp_path, [1000] + [100] * 10)
-    assert_even(over_epochs([open_numbered(files, scan=False, min_after_dequeue=50, epoch_size=500)], range(2000)))
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("slots", [0, 50])
+def test_small_uncounted_shards_are_not_favoured_over_a_large_one(tmp_path, ranks, slots):
+    files, options = write_numbered(tmp_path, [1400, 200, 0, 200, 200]), {"scan": False, "min_after_dequeue": slots}
+    sized = [open_numbered(files, rank=rank, world_size=ranks, epoch_size=500, **options) for rank in range(ranks)]
+    assert_even(over_epochs(sized, range(2000), sets_epoch=False))
+
+
+@pytest.mark.parametrize("readers", [2, 3, 7, 30])
+def test_uncounted_shards_that_are_dealt_by_size_give_each_record_once_in_a_pass(tmp_path, readers):
+    """A record's noise tells its pass."""
+    files, passes = write_numbered(tmp_path, [90, 0, 3, 20, 1], compression="gzip"), []
+    for ranks in 1, readers:
+        place = {"world_size": ranks, "num_epochs": None, "scan": False, "shuffle_files": True}
+        streams = [open_numbered(files, rank=rank, **place).map(chains.with_noise, rng=True) for rank in range(ranks)]
+        for stream in streams:
+            stream.set_epoch(3)
+        passes.append([int(one["noise"]) for stream in streams for one in itertools.islice(stream, 114)])
+    first_pass, everything = passes
+    assert len(set(everything)) == len(everything)
+    assert set(first_pass) <= set(everything)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda dataset: [next(iter(dataset)), dataset][1],
+        lambda dataset: dataset.batch(64, drop_last=True),
+    ],
+    ids=["a peek", "drop_last"],
+)
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_epochs_that_divide_the_records_fall_into_no_rhythm(tmp_path, spoil, compression):
+    dataset = open_numbered(write_numbered(tmp_path, [2000], compression=compression), epoch_size=500)
+    assert len({number for _ in range(EPOCHS) for number in ids(spoil(dataset))}) == 2000
+
+
+def test_a_filter_after_a_mix_looks_for_its_start_too(tmp_path):
+    whole = open_numbered(write_numbered(tmp_path, [2000]))
+    kept = tfr.mix([whole, whole], [1, 1], epoch_size=1).filter(lambda sample: 700 <= sample["id"] < 1000)
+    assert_even(over_epochs([kept.with_epoch_size(200)], range(700, 1000)))
+
+
+@pytest.mark.parametrize("sizes", [[2000], [250] * 8])
+def test_the_search_for_a_start_opens_each_compressed_shard_about_once(tmp_path, monkeypatch, sizes):
+    files, opened, open_shard = write_numbered(tmp_path, sizes, compression="gzip"), [], Opener.open
+    kept = open_numbered(files).filter(lambda sample: sample["id"] < 20).with_epoch_size(5)
+    monkeypatch.setattr(Opener, "open", lambda *arguments: opened.append(1) or open_shard(*arguments))
+    for _ in range(10):
+        opened.clear()
+        assert len(list(kept)) == 5
+        assert 0 < len(opened) <= 3 * len(sizes)
 
 
 def test_a_short_unshuffled_epoch_stays_in_the_order_of_the_files(read):

@@ -81,7 +81,8 @@ def _require_whole_epochs(pipelines: Sequence[Pipeline]) -> None:
         if head.endless or (isinstance(head, Mix) and head.cycles and head.total is None):
             cause = "A mix without weights gives every item of every part once, but one part has no end."
             raise ValueError(f"{cause} Pass weights, or give that part an end.")
-    if len({read.rules.remainder for pipeline in pipelines for read in pipeline.head.reads}) > 1:
+    unsized = {read.rules.remainder for one in pipelines if not one.head.epoch_size for read in one.head.reads}
+    if len(unsized) > 1 or len({pipeline.masks for pipeline in pipelines}) > 1:
         raise ValueError("The datasets of a mix without weights must have the same remainder=.")
 
 

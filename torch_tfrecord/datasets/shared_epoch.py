@@ -115,7 +115,9 @@ class SharedEpoch:
         workers = info.num_workers if info else 1
         if workers > MAX_WORKERS:
             raise ValueError(f"A DataLoader may have up to {MAX_WORKERS} workers, not {workers}.")
-        epoch, table, self._last_user = self.upcoming(), self._table(), os.getpid()
+        epoch, table = self.upcoming(), self._table()
+        for one in self._lineage():
+            one._last_user = os.getpid()
         table[_SKIPPED, _worker()] = table[_SKIPPED, workers:] = 0
         self._count(*(table[_OWN, _worker()] + (1, 0)))
         return epoch
@@ -129,24 +131,26 @@ class SharedEpoch:
         self._count(*(self._table()[_OWN, _worker()] + (0, 1)))
 
     def _count(self, begun: int, finished: int) -> None:
-        counts = np.array([[begun], [finished]])
-        self._table()[_OWN, _columns()] = counts
-        self._reach(counts)
+        counts, columns = np.array([[begun], [finished]]), _columns()
+        self._table()[_OWN, columns] = counts
+        for table in (one._table() for one in self._lineage()):
+            table[_REACHED, columns] = np.maximum(table[_REACHED, columns], counts)
 
-    def _reach(self, counts: Array) -> None:
-        table, columns = self._table(), _columns()
-        table[_REACHED, columns] = np.maximum(table[_REACHED, columns], counts)
-        for one in self._made_from:
-            one._reach(counts)
+    def _lineage(self) -> list[SharedEpoch]:
+        """This, and all that it was made from."""
+        return [self, *(earlier for one in self._made_from for earlier in one._lineage())]
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         """An iteration that fails to start, as on Ctrl-C, must not use up its lap."""
-        counts = self._table()[_OWN].copy()
+        tables = [
+            (table, table[_OWN].copy(), table[_REACHED].copy()) for table in map(SharedEpoch._table, self._lineage())
+        ]
         try:
             yield
         except BaseException:
-            self._table()[_OWN] = counts
+            for table, own, reached in tables:
+                table[_OWN], table[_REACHED] = own, reached
             raise
 
     def report_skipped(self, counts: dict[int, int], dataset: int, count: int) -> int:

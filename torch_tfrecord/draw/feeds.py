@@ -166,13 +166,16 @@ class StripedFeed(Feed):
         return True
 
     def _begin_pass(self) -> bool:
-        if self._begun == self._period:
-            self.cycle = self._given
-            if not self.cycle:
-                raise DataError(EMPTY_DATASET)
-        self._begun += 1
-        self._waiting.extend(next(self._passes, ()))
-        return bool(self._waiting)
+        while not self._waiting:  # a reader may be dealt nothing of a pass
+            if self._begun == self._period:
+                self.cycle = self._given
+                if not self.cycle:
+                    raise DataError(EMPTY_DATASET)
+            self._begun += 1
+            if (stripes := next(self._passes, None)) is None:
+                return False
+            self._waiting.extend(stripes)
+        return True
 
     def _open_shards(self) -> None:
         free = set(range(self._mixing.lanes)) - self._stripes.keys()
@@ -181,12 +184,12 @@ class StripedFeed(Feed):
         while free and self._waiting:
             lane, stripe = free.pop(), self._waiting.popleft()
             self._stripes[lane] = stripe
-            self._open.append(_Place(lane, stripe.start))
+            self._open.append(_Place(lane, stripe.start + stripe.shift))
             self._lanes.open(lane, stripe.shard)
 
     def _plan_rounds(self) -> None:
         lanes, starts = np.array(self._open).T
-        shards, _, _, _, ends, turns = np.array([self._stripes[place.lane] for place in self._open]).T
+        shards, _, _, _, ends, _, turns = np.array([self._stripes[place.lane] for place in self._open]).T
         turns, rounds = np.where(turns, turns, self._mixing.run), _ROUNDS
         if len(lanes) == 1:  # a sole shard takes turns with none
             turns, rounds = np.array([_RECORDS_AT_ONCE]), 1
@@ -203,5 +206,5 @@ class StripedFeed(Feed):
         runs = map(Run._make, self._runs[: len(self._open)].tolist())
         ended, *others = [_Place(run.lane, run.start) for run in runs] + self._open
         self._open, self._runs = others[: len(self._open) - 1], NO_RUNS
-        if (stripe := self._stripes.pop(ended.lane)).start:
-            self._waiting.append(stripe._replace(start=0, stop=stripe.start))
+        if (stripe := self._stripes.pop(ended.lane)).shift:
+            self._waiting.append(stripe._replace(stop=stripe.start + stripe.shift, shift=0))

@@ -22,7 +22,8 @@ SILENCE_SECONDS = 30.0  # after which a rank that no longer gives signs of life 
 _BEATS = 15  # such signs in that time
 _ASKED_AT_ONCE = 64
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.0001, 0.05
-_READING, _ENDED, _LEFT = "reading", "ended", "left"
+# A rank has batches of its own; has run out of them; needs the store no more; or has gone before it ran out.
+_READING, _RAN_OUT, _DONE, _LEFT = "reading", "out", "done", "left"
 _ADVICE = 'All ranks must iterate over the loader together, and leave the loop together. Or pass remainder="keep".'
 _iterations = Counter[tuple[str, int]]()  # by name and rank, that this process has joined
 
@@ -42,6 +43,7 @@ class Agreement:
         self._store: internals.Store | None = internals.group_store(f"torch_tfrecord/{name}/{self._number}")
         self._timeout: float = self._store.timeout.total_seconds()  # type: ignore[attr-defined]
         self._others = [(rank + step) % world_size for step in range(1, world_size)]  # that may not have ended
+        self._world_size = world_size
         self._known: set[int] = set()  # whose keys exist
         self._own, self._ended, self._most = 0, False, 0
         self._steps, self._is_over = 0, False
@@ -64,28 +66,30 @@ class Agreement:
     def tell(self, count: int, ended: bool) -> None:
         """This rank has `count` batches of its own so far, and perhaps no more."""
         self._own, self._ended, self._most = count, ended, max(self._most, count)
-        self._write(count, _ENDED if ended else _READING)
+        self._write(count, _RAN_OUT if ended else _READING)
 
     def takes_step(self, step: int) -> bool:
         """Whether any rank has a batch of its own for this step. A rank that has one itself gets the answer at once."""
         if step >= self._most:
-            self._wait_for(step)
+            self._others = self._wait(step, self._others, (_RAN_OUT, _DONE))
         self._is_over = step >= self._most
         self._steps = step + (not self._is_over)
+        if self._is_over and self._rank == 0:  # its process may hold the store, and must not exit under the others
+            self._wait(step, list(range(1, self._world_size)), (_DONE,))
         return not self._is_over
 
-    def _wait_for(self, step: int) -> None:
-        """Until a rank has that step, or all have ended."""
+    def _wait(self, step: int, ranks: list[int], statuses: tuple[str, ...]) -> list[int]:
+        """Until a rank has that step, or all these ranks have one of these statuses. Returns those that may not."""
         began = checked = time.monotonic()
         beats: dict[int, tuple[bytes, float]] = {}
-        while self._others:
-            asked, self._others = self._others[:_ASKED_AT_ONCE], self._others[_ASKED_AT_ONCE:]
+        while ranks:
+            asked = ranks[:_ASKED_AT_ONCE]
             told = {rank: text.decode().split() for rank, text in zip(asked, self._read("count", asked), strict=True)}
             self._most = max(self._most, *(int(count) for count, _ in told.values()))
-            going = [rank for rank, (_, status) in told.items() if status != _ENDED]
-            self._others = going + self._others
+            going = [rank for rank, (_, status) in told.items() if status not in statuses]
+            ranks = going + ranks[_ASKED_AT_ONCE:]
             if step < self._most:
-                return
+                break
             if left := [rank for rank in going if told[rank][1] == _LEFT]:
                 raise self._error(step, f"rank {left[0]} has left its loop, or met an error")
             if not going:
@@ -95,10 +99,10 @@ class Agreement:
                 checked = now
                 self._require_alive(step, going, beats)
             if now - began > self._timeout:
-                raise self._error(
-                    step, f"rank {going[0]} has not come as far in the process group's timeout of {self._timeout:g} s"
-                )
+                cause = f"rank {going[0]} has not come as far in the process group's timeout of {self._timeout:g} s"
+                raise self._error(step, f"{cause}. One of the two may have had an iteration that the other has not")
             time.sleep(min(max((now - began) / 8, _SHORTEST_SLEEP), _LONGEST_SLEEP))
+        return ranks
 
     def _require_alive(self, step: int, ranks: list[int], beats: dict[int, tuple[bytes, float]]) -> None:
         """`beats` has each rank's last sign of life, and since when. One that has given none may not have begun."""
@@ -135,8 +139,8 @@ class Agreement:
                 self._write(self._steps, _READING)
                 if _iterations[self._name] == self._number + 1:
                     _iterations[self._name] -= 1
-            elif not self._ended:
-                self._write(self._own, _LEFT)
+            else:
+                self._write(self._own, _DONE if self._ended else _LEFT)
         self._store = None
         if self._heart is not threading.current_thread():
             self._heart.join(1)

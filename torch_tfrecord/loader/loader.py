@@ -117,8 +117,8 @@ class DataLoader(data.DataLoader[Any]):
         bundles = self._bundles(pipeline, finish, start)
         if not agrees:
             return Receiver(bundles, tally, self._in_order, shared.finish), tally
-        name = f"{derive(*(int(one, 16) for one in common.identities), world_size, common.deal, was_set):x}"
-        join = partial(agreement.Agreement, name, job.seat.rank, world_size)
+        name = derive(*(int(one, 16) for one in common.identities), world_size, common.deal, was_set, bool(loaded))
+        join = partial(agreement.Agreement, f"{name:x}", job.seat.rank, world_size)
         readers = [Report(job.seat.rank, [], stages=stages) for stages in standing.repeats]
         repeats = partial(self._bundles, pipeline, finish, start._replace(past=None, readers=readers, repeating=True))
         return AgreeingReceiver(bundles, tally, self._in_order, shared.finish, join, repeats), tally

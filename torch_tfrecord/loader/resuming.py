@@ -74,6 +74,9 @@ def _past_after(state: LoaderState, pipeline: Pipeline, job: Job) -> Past:
         cause = f"{change}, and the records are not counted, so what it still owes cannot be worked out."
         fix = "Finish this epoch on that layout, and run `torch-tfrecord index` on the shards before the next job."
         raise ValueError(f"{cause} {fix}")
+    if pipeline.has_sized_part:
+        cause = f"{change}, and it does not say how much is left of the size that a part of this mix has."
+        raise ValueError(f"{cause} Finish this epoch on that layout, or give the mix weights.")
     standings = list(state.ranks.values())
     if not state.has_all_ranks:
         if not (then.in_step and one_rank_serves(pipeline)):

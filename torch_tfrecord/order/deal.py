@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -23,7 +23,7 @@ from torch_tfrecord.order.shares import (
     finite_spans,
     share_of,
 )
-from torch_tfrecord.order.stripes import Stripe, rotated, stripes
+from torch_tfrecord.order.stripes import Shards, Stripe, by_number, by_size, rotated, shuffled
 
 # A reader delivers its own records first. If they leave it short of its quota, spare ones make up the rest.
 OWN, SPARE = range(2)
@@ -31,6 +31,7 @@ OWN, SPARE = range(2)
 _ROTATED_PASSES = 4
 # So many iterations that are left early may pass for peeks. More are taken for epochs, or data would never move on.
 MOST_PEEKS = 3
+_MOST_STARTS = 24
 _FAIR_BATCHES = 4  # with as many for each worker, none takes more than a quarter more than another
 
 
@@ -161,7 +162,12 @@ class Deal:
                 yield start - origin, place - start
 
     def rotation(self, phase: int) -> Rotation:
-        """Where this epoch starts, if nobody knows where it will stop."""
+        """Where this epoch starts, if nobody knows where it will stop. There are three ways:
+
+        - An unshuffled part of a mix goes on where the last epoch should have left it, or else starts anywhere.
+        - Any other unshuffled, endless stream starts within its own first span, so that ranks never overlap.
+        - All others rotate each pass that they may stop in, unless shuffling has already made all places alike.
+        """
         rules, (deal, lap, _), seat = self.rules, self.epoch, self.seat
         is_open_ended = rules.uneven or (phase == OWN and self.cycles(OWN) and not (self.share and self.records))
         if not lap or not is_open_ended:
@@ -175,13 +181,18 @@ class Deal:
             skip = 0 if self.debt else golden_step(step, (self.records or 0) // seat.readers)
             return Rotation(step, skip=skip, turns=turns)
         whole = self._whole_passes() if phase == OWN else 0
-        passes = range(0) if self.mixing.hides_places(rules.min_after_dequeue) else range(whole, _ROTATED_PASSES)
-        return Rotation(step, passes, turns=turns)
+        return Rotation(step, range(whole, _ROTATED_PASSES if self._place_matters else 0), turns=turns)
 
-    def may_start_elsewhere(self, phase: int) -> bool:
-        """Whether another `attempt` would start at another place."""
+    def starts_to_try(self, phase: int, shards: int, streamed: bool) -> int:
+        """How many places an `attempt` may choose from. Each reads `streamed` shards from their heads, so there
+        are only as many as make one more pass over the shards at most."""
         rotation = self.rotation(phase)
-        return bool(rotation.step) and not self.debt and (self._goes_round or 0 in rotation.passes)
+        if not rotation.step or self.debt or not (self._goes_round or 0 in rotation.passes):
+            return 1
+        if not streamed:
+            return _MOST_STARTS
+        anywhere = not self.rules.shuffle_files and (phase == SPARE or (self._goes_round and self.rules.in_mix))
+        return max(min(shards // self.mixing.lanes // (1 if anywhere else self.seat.readers), _MOST_STARTS), 1)
 
     @property
     def _goes_round(self) -> bool:
@@ -204,12 +215,8 @@ class Deal:
     def _workers_differ(self) -> bool:
         """Whether some workers may take much less of their records than others, or none."""
         items, batch_size, records_each, _ = self.demand
-        if (
-            self.rules.num_epochs
-            and self.records
-            and records_each == 1
-            and items >= self.records * self.rules.num_epochs
-        ):
+        own = (self.records or 0) * (self.rules.num_epochs or 0)
+        if records_each == 1 and 0 < own <= items:
             return False  # the records and the items are divided alike
         return self.seat.workers > 1 and items < _FAIR_BATCHES * batch_size * self.seat.readers
 
@@ -266,21 +273,40 @@ class Deal:
         if self.rules.epoch_size and total < self.records:
             # Short epochs move on through one order, and get another only once they have been through it.
             epoch = Epoch(epoch.deal * total // self.records, epoch.lap * total // self.records)
-        return self._runs(OWN, epoch, self._finite_spans(), skip)
+        return self._runs(OWN, epoch, map(self._out_of_rhythm, self._finite_spans()), skip)
+
+    def _out_of_rhythm(self, span: Span) -> Span:
+        """Epochs that divide the records would begin at the same few places for ever, and whatever leaves out the end
+        of each, or every second one, would always hit the same records. So each time through starts elsewhere."""
+        assert self.share and self.records
+        total, records = self.share.total, self.records
+        epochs = round(records / total)
+        if (
+            epochs < 2
+            or 8 * abs(records - epochs * total) > total
+            or not self.rules.epoch_size
+            or not self._place_matters
+        ):
+            return span
+        size = span.stop - span.start
+        return span._replace(shift=(span.shift + golden_step(self.epoch.lap * total // records, size)) % size)
+
+    @property
+    def _place_matters(self) -> bool:
+        return not self.mixing.hides_places(self.rules.min_after_dequeue)
 
     def cycles(self, phase: int) -> bool:
         """Whether uncounted shards are read round and round, up to `size` if there is one."""
         return self.is_endless(phase) or self.share is not None
 
-    def stripes(self, phase: int, sizes: Sequence[int], count: Callable[[int], int]) -> Iterator[list[Stripe]]:
-        """This reader's part of each pass over uncounted shards of these sizes. `count` reads one, to count it."""
+    def stripes(self, phase: int, shards: Shards) -> Iterator[list[Stripe]]:
+        """This reader's part of each pass over uncounted shards."""
         rules, seat, cycles, rotation = self.rules, self.seat_in(phase), self.cycles(phase), self.rotation(phase)
-        # Readers with fewer shards than others go through theirs sooner, so those must not always be the same shards.
-        epoch = self.epoch.agreed_lap if rotation.step else self.epoch.deal
-        rolls = epoch if rotation.step and not rules.shuffle_files else 0, rotation.turns
+        divide = by_size if rotation.step and self.epoch.agreed_lap else by_number
         for number in itertools.count() if cycles else range(rules.num_epochs or 1):
             deal, own = (number // seat.readers, seat.moved(number)) if cycles else (number, seat)
-            deal_key = derive(DEAL, rules.seed, epoch, phase, deal) if rules.shuffle_files else None
-            order_key = derive(self._key(ORDER, phase, self.epoch.lap), number)
-            dealt = stripes(len(sizes), own, deal_key, order_key, rolls)
-            yield rotated(dealt, rotation.step, self.mixing, sizes, count) if number in rotation.passes else dealt
+            deal_key = derive(DEAL, rules.seed, self.epoch.deal, phase, deal) if rules.shuffle_files else None
+            dealt = divide(shards, own, deal_key)
+            if rules.shuffle_files:
+                dealt = shuffled(dealt, derive(self._key(ORDER, phase, self.epoch.lap), number))
+            yield rotated(dealt, rotation.step, self.mixing, shards) if number in rotation.passes else dealt

@@ -9,61 +9,101 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.order.hashing import derive, hashes, permutation
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.order.hashing import hashes, permutation
 from torch_tfrecord.order.mixing import Mixing
 from torch_tfrecord.order.rotation import golden_step
 from torch_tfrecord.order.shares import Seat
 
 NO_STOP = 2**62
+_SLACK = 8  # a reader's share may be off by this part of it at each end, if that saves cutting a shard
 
 
 class Stripe(NamedTuple):
-    """The records of a shard whose numbers leave `phase` when divided by `step`, from `start` to `stop`.
-
-    With a `start`, the records before it follow after the pass's other stripes.
-    """
+    """The records of a shard whose numbers leave `phase` when divided by `step`, from `start` to `stop`."""
 
     shard: int
     phase: int
     step: int
     start: int = 0
     stop: int = NO_STOP
+    shift: int = 0  # so many at its start are left until the pass's other stripes have begun
     run: int = 0  # records that it gives in one turn, if not the usual number
 
 
-def stripes(shards: int, seat: Seat, deal_key: int | None, order_key: int, rolls: tuple[int, int]) -> list[Stripe]:
-    """A reader's part of one pass: whole shards, or a stripe of one.
+class Shards(NamedTuple):
+    sizes: Sequence[int]  # in bytes
+    count: Callable[[int], int]  # reads a shard to count it
 
-    `rolls` moves the shards on before they are dealt to the ranks, and a rank's before they are dealt to its workers.
-    """
-    order = np.arange(shards) if deal_key is None else permutation(deal_key, shards)
-    phase, step = 0, 1
-    for place, places, roll in (seat.rank, seat.world_size, rolls[0]), (seat.worker, seat.workers, rolls[1]):
-        if roll and len(order) % places:
-            order = np.roll(order, derive(roll, places) % len(order))
+    def order(self, deal_key: int | None) -> Array:
+        return np.arange(len(self.sizes)) if deal_key is None else permutation(deal_key, len(self.sizes))
+
+    def records(self, stripe: Stripe) -> int:
+        return max(min(stripe.stop, self.count(stripe.shard)) - stripe.start, 0)
+
+    def size(self, stripe: Stripe) -> int:
+        """About how many bytes its records take."""
+        if (stripe.start, stripe.stop) == (0, NO_STOP):
+            return self.sizes[stripe.shard]
+        return self.sizes[stripe.shard] * self.records(stripe) // max(self.count(stripe.shard), 1)
+
+
+def by_number(shards: Shards, seat: Seat, deal_key: int | None) -> list[Stripe]:
+    """A reader's part of one pass: about equally many shards for each, or a stripe of one. Nothing is counted."""
+    order, phase, step = shards.order(deal_key), 0, 1
+    for place, places in ((seat.rank, seat.world_size), (seat.worker, seat.workers)):
         if len(order) >= places:
             order = order[place::places]
         else:
             turn, shard = divmod(place, len(order))
             phase, step = phase + step * turn, step * len(range(shard, places, len(order)))
             order = order[shard : shard + 1]
-    order = np.sort(order) if deal_key is None else order[np.argsort(hashes(order_key, order))]
     return [Stripe(shard, phase, step) for shard in order.tolist()]
 
 
-def rotated(
-    dealt: list[Stripe], step: int, mixing: Mixing, sizes: Sequence[int], count: Callable[[int], int]
-) -> list[Stripe]:
+def by_size(shards: Shards, seat: Seat, deal_key: int | None) -> list[Stripe]:
+    """The same, with about equally many bytes for each. A shard that two readers share is counted, to cut it.
+
+    Where all readers stop after equally many items, this keeps the records of small shards from coming more often.
+    """
+    order = shards.order(deal_key).tolist()
+    edges = [0, *itertools.accumulate(shards.sizes[shard] for shard in order)]
+
+    def cut(reader: int) -> tuple[int, int]:
+        """Where a reader's part starts: a place in `order`, and a record of that shard."""
+        if reader in (0, seat.readers) or not edges[-1]:
+            return len(order) * reader // seat.readers, 0
+        byte = edges[-1] * reader // seat.readers
+        at = bisect.bisect_right(edges, byte) - 1
+        nearest = min(at, at + 1, key=lambda place: abs(edges[place] - byte))
+        if abs(edges[nearest] - byte) * _SLACK * seat.readers <= edges[-1]:
+            return nearest, 0
+        return at, (byte - edges[at]) * shards.count(order[at]) // shards.sizes[order[at]]
+
+    (first, start), (last, stop) = cut(seat.reader), cut(seat.reader + 1)
+    return [
+        Stripe(order[at], 0, 1, start if at == first else 0, stop if at == last else NO_STOP)
+        for at in range(first, last + bool(stop))
+    ]
+
+
+def shuffled(dealt: list[Stripe], key: int) -> list[Stripe]:
+    return [dealt[at] for at in np.argsort(hashes(key, np.array([stripe.shard for stripe in dealt]))).tolist()]
+
+
+def rotated(dealt: list[Stripe], step: int, mixing: Mixing, shards: Shards) -> list[Stripe]:
     """The same records, from the place of a golden `step` on. Only the shards that are open first are counted."""
-    edges = [0, *itertools.accumulate(sizes[stripe.shard] for stripe in dealt)]
+    sizes = list(map(shards.size, dealt))
+    edges = [0, *itertools.accumulate(sizes)]
     if not edges[-1]:
         return dealt
     if mixing.lanes == 1:
         byte = golden_step(step, edges[-1])
         at = bisect.bisect_right(edges, byte) - 1
-        start = (byte - edges[at]) * count(dealt[at].shard) // sizes[dealt[at].shard]
-        return [dealt[at]._replace(start=start), *dealt[at + 1 :], *dealt[:at]]
+        shift = (byte - edges[at]) * shards.records(dealt[at]) // sizes[at]
+        return [dealt[at]._replace(shift=shift), *dealt[at + 1 :], *dealt[:at]]
     # With turns in proportion to their sizes, large and small shards are open for equally long.
-    dealt = [one._replace(run=max(round(mixing.run * sizes[one.shard] * len(dealt) / edges[-1]), 1)) for one in dealt]
-    first = [stripe._replace(start=golden_step(step, count(stripe.shard))) for stripe in dealt[: mixing.lanes]]
+    runs = (max(round(mixing.run * size * len(dealt) / edges[-1]), 1) for size in sizes)
+    dealt = [stripe._replace(run=run) for stripe, run in zip(dealt, runs, strict=True)]
+    first = [stripe._replace(shift=golden_step(step, shards.records(stripe))) for stripe in dealt[: mixing.lanes]]
     return first + dealt[mixing.lanes :]

@@ -62,7 +62,7 @@ class Bucket(Stage):
 
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
         chunks = upstream(replace(job, pad=self.pad), state["upstream"] if state else None)
-        for window, chunk, taken in windows(job, chunks, state, lambda samples: samples.take(self.window), self.label):
+        for window, chunk, taken in windows(chunks, state, lambda samples: samples.take(self.window), self.label):
             try:
                 lengths = self._lengths(chunk)
             except BadRow as bad:

@@ -168,26 +168,21 @@ class Recutter:
 
 
 class PassByPass(Recutter):
-    """Comes to an end before each new pass of a reader that cycles, if its passes are to be kept `apart`."""
+    """Comes to an end before each new pass of a reader that keeps its passes apart."""
 
-    def __init__(self, chunks: Iterator[Chunk], apart: bool) -> None:
-        super().__init__(chunks)
-        self._apart = apart
-        self.last_pass: int | None = None  # that it gives
+    last_pass = 0  # that it gives
 
     def begin_pass(self, last_pass: int | None = None) -> bool:
         """Give the pass of the next item, or else up to `last_pass`. False if there is no next item."""
         if not super().available():
             return False
         assert self._chunk
-        if self._apart:
-            self.last_pass = int(self._chunk.origins[self._used, origins.PASS]) if last_pass is None else last_pass
+        self.last_pass = int(self._chunk.origins[self._used, origins.CYCLE]) if last_pass is None else last_pass
         return True
 
     def available(self) -> int:
-        count = super().available()
-        if not count or self.last_pass is None:
-            return count
+        if not (count := super().available()):
+            return 0
         assert self._chunk
-        later = self._chunk.origins[self._used :, origins.PASS] > self.last_pass
+        later = self._chunk.origins[self._used :, origins.CYCLE] > self.last_pass
         return int(later.argmax()) if later.any() else count

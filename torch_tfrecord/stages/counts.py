@@ -12,10 +12,7 @@ from torch_tfrecord.tensors import internals
 
 
 class LateCounts:
-    """Each shard is counted once. The counts are in shared memory, so they outlive an epoch's workers.
-
-    They only ever choose a place to start at: which records come does not rest on them.
-    """
+    """Each shard is counted once. The counts are in shared memory, so they outlive an epoch's workers."""
 
     def __init__(self, shards: int) -> None:
         self._counts = RawArray("q", shards)  # each plus 1, so that 0 is unknown

@@ -11,7 +11,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _SHORTEST_ROUND, _LONGEST_ROUND = 8, 1024
 _GROWTH = 4  # a round adds this part to the items so far, on which the estimates rest
+_Size: TypeAlias = tuple[float | None, float]  # the items in a reader's pass, or None and else its records
 
 
 class _Progress(NamedTuple):
@@ -56,6 +57,8 @@ class _Round(NamedTuple):
     taken: int
     progress: list[_Progress]
     ended: list[int]
+    cycle: int  # the pass of the whole mix, if it cycles
+    attempt: int  # as in `Job`
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,13 @@ class EvenMix(Mix):
         return jobs
 
     def open(self, job: Job, state: State) -> Chunks:
+        now = (
+            _Round(*state["round"]) if state else _Round(0, [], 0, [_Progress()] * len(self.parts), [], 0, job.attempt)
+        )
+        now = now._replace(progress=list(itertools.starmap(_Progress, now.progress)))
+        job = replace(job, attempt=now.attempt)
         parts, datasets, key = self._open_parts(job, state), self._datasets(job), self._key(job)
-        sizes = [self._size(part, own) for part, own in self._jobs(job)]
-        now = _Round(0, [], 0, [_Progress()] * len(sizes), [])
-        if state:
-            now = _Round(*state["round"])
-            now = now._replace(progress=list(itertools.starmap(_Progress, now.progress)))
+        sizes = [self._size(given, *one) for given, one in zip(self.pipelines, self._jobs(job), strict=True)]
         while True:
             choices = np.repeat(np.arange(len(now.counts)), np.array(now.counts, np.int64))
             choices = choices[permutation(derive(key, now.number), len(choices))][now.taken :]
@@ -112,7 +116,9 @@ class EvenMix(Mix):
                 while len(choices) and (chunk := parts.take(choices)):
                     chosen, choices = np.split(choices, [chunk.size])
                     records = origins.records_in(chunk.origins)
-                    yield chunk._replace(position=partial(_after, chunk.position, now, datasets, chosen, records))
+                    position = partial(_after, chunk.position, now, datasets, chosen, records)
+                    table = origins.in_cycles(chunk.origins, now.cycle if self._separates_passes(job) else 0)
+                    yield chunk._replace(origins=table, position=position)
                     now = _moved_on(now, datasets, chosen, records, chunk.position(chunk.size))
             except NothingKept:  # a part with no items at all has ended too, even if it cycles
                 if len(now.ended) + 1 == len(sizes):
@@ -120,13 +126,14 @@ class EvenMix(Mix):
             ended = [*now.ended, *choices[:1].tolist()]  # a part that has ended cuts its round short
             if len(ended) == len(sizes):
                 return
-            counts = _counts(self._left(sizes, now.progress, ended), now.progress, derive(key, now.number, 1))
-            now = _Round(now.number + 1, counts, 0, now.progress, ended)
+            left, cycle = self._left(sizes, now.progress, ended)
+            counts = _counts(left, now.progress, derive(key, now.number, 1))
+            now = _Round(now.number + 1, counts, 0, now.progress, ended, max(cycle, now.cycle), now.attempt)
 
-    def _size(self, part: Pipeline, job: Job) -> tuple[int | None, float]:
-        """How many items a reader's pass has, or None and else how many records."""
-        if part.has_length:
-            return part.reader_length(job), 0
+    def _size(self, given: Pipeline, part: Pipeline, job: Job) -> _Size:
+        """`part` is what the mix has made of the pipeline that it was `given`."""
+        if given.items is not None:
+            return given.items / job.seat.readers if self.cycles else part.reader_length(job), 0
         records = 0.0
         for read, deal in zip(part.head.reads, part.deals(job), strict=True):
             size = deal.size(OWN)
@@ -135,21 +142,21 @@ class EvenMix(Mix):
             )
         return None, records
 
-    def _left(self, sizes: list[tuple[int | None, float]], progress: list[_Progress], ended: list[int]) -> Array:
-        """How many items each part has yet to give, in this pass if they cycle."""
+    def _left(self, sizes: list[_Size], progress: list[_Progress], ended: list[int]) -> tuple[Array, int]:
+        """How many items each part has yet to give, in this pass if they cycle, and which pass that is."""
         pairs = zip(sizes, progress, strict=True)
         totals = np.array([one.items_of(records, self.item_size) if n is None else n for (n, records), one in pairs])
         given = np.array([one.items for one in progress])
         is_open = ~np.isin(np.arange(len(sizes)), ended)
         if not self.cycles:
-            return np.asarray(np.maximum(totals - given, 1) * is_open)
+            return np.maximum(totals - given, 1) * is_open, 0
         totals = totals * is_open
         if not totals.any():
-            return is_open * 1.0  # so that reading says what is wrong
+            return is_open * 1.0, 0  # so that reading says what is wrong
         passes = math.floor((given[totals > 0] / totals[totals > 0]).min()) + 1
         while (left := np.maximum(passes * totals - given, 0)).sum() < 1:
             passes += 1
-        return np.asarray(left)
+        return left, passes - 1
 
 
 def _counts(left: Array, progress: list[_Progress], key: int) -> list[int]:
@@ -177,4 +184,4 @@ def _after(
 ) -> Position:
     position = positions(count)
     now = _moved_on(now, datasets, chosen[:count], records[:count], position)
-    return position.with_state(round=[*now[:3], list(map(list, now.progress)), now.ended])
+    return position.with_state(round=[*now[:3], list(map(list, now.progress)), *now[4:]])

@@ -35,6 +35,15 @@ class Running:
     def __init__(self) -> None:
         self.backgrounds: list[Background] = []
         self.stages: list[Chunks] = []
+        self._branches: list[Running] = []
+
+    def branch(self) -> Running:
+        """A part that is closed with the whole, or sooner by itself."""
+        self._branches.append(Running())
+        return self._branches[-1]
+
+    def _with_branches(self) -> list[Running]:
+        return [self, *(one for branch in self._branches for one in branch._with_branches())]
 
     def close_with(self, owner: object) -> None:
         """Close when `owner` is dropped. Until then the garbage collector cannot close the stages one by one."""
@@ -44,9 +53,10 @@ class Running:
         if not may_wait():  # the garbage collector may have caught this thread with a lock that closing needs
             threading.Thread(target=self.close, daemon=True).start()
             return
-        for background in reversed(self.backgrounds):  # a mix waits for its parts
+        parts = self._with_branches()
+        for background in reversed([one for part in parts for one in part.backgrounds]):  # a mix waits for its parts
             background.stop()
-        for stage in self.stages:
+        for stage in [one for part in reversed(parts) for one in part.stages]:
             with suppress(ValueError):  # another thread is inside it, and has just been told to stop
                 stage.close()
 
@@ -75,7 +85,6 @@ class Job:
     head_start: int = 0  # items that earlier epochs of a mix have had
     demand: Demand = field(default_factory=Demand)
     phase: int = OWN
-    separates_passes: bool = False  # so buffers and windows must be emptied between them
     attempt: int = 0  # see start.py for these two
     patience: int = 0
     holds_many: bool = False  # a later stage makes many items of each

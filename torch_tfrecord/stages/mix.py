@@ -5,22 +5,31 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.deal import Deal
 from torch_tfrecord.order.hashing import MIX, derive, hashes
+from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import Chunks, Position, Positions, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.parts import Parts
 from torch_tfrecord.stages.read import Read
+from torch_tfrecord.stages.start import Search
 
 if TYPE_CHECKING:
     from torch_tfrecord.stages.pipeline import Pipeline
 
 _STEPS_AT_ONCE = 1024
+
+
+class _Cycle(NamedTuple):
+    """A pass of the whole mix, for the buffers that follow it. It lasts until every part has begun another pass."""
+
+    number: int
+    behind: tuple[int, ...]  # the parts that have not
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,15 @@ class Mix:
     def deals(self, job: Job) -> list[Deal]:
         return [deal for part, own in self._jobs(job) for deal in part.deals(own)]
 
+    def search(self, job: Job) -> Search:
+        """As far as the part allows that has the fewest places to start at, among those that have any."""
+        searches = [part.head.search(own) for part, own in self._jobs(job) if self.cycles]
+        return min((search for search in searches if search.attempts > 1), default=Search())
+
+    def _separates_passes(self, job: Job) -> bool:
+        """Ranks that draw alike would no longer be alike after a buffer that drains at other steps on each."""
+        return self.cycles and (self.draws_by_rank or job.seat.world_size == 1)
+
     def _datasets(self, job: Job) -> list[range]:
         """The numbers of each part's datasets."""
         edges = itertools.accumulate((len(part.head.reads) for part in self.parts), initial=job.dataset)
@@ -132,15 +150,35 @@ class Mix:
         return np.searchsorted(edges / edges[-1], points, "right")
 
     def open(self, job: Job, state: State) -> Chunks:
-        parts, key, step = self._open_parts(job, state), self._key(job), state["step"] if state else 0
+        stored = state or {}
+        job, step = replace(job, attempt=stored.get("attempt", job.attempt)), stored.get("step", 0)
+        parts, key = self._open_parts(job, state), self._key(job)
+        drawn_from = tuple(np.flatnonzero(self.weights).tolist()) if self._separates_passes(job) else ()
+        cycle = _Cycle(*stored.get("cycle", (0, drawn_from)))
         while True:
             choices = self._choices(key, step)
             while len(choices):
                 chunk = parts.take(choices)
                 assert chunk  # the parts have no end
-                yield chunk._replace(position=partial(_after, chunk.position, step))
-                step, choices = step + chunk.size, choices[chunk.size :]
+                cycles = _cycles(cycle, drawn_from, choices[: chunk.size], chunk.origins[:, origins.CYCLE])
+                numbers = [one.number for one in cycles[1:]] if cycles[-1] is not cycle else cycle.number
+                position = partial(_after, chunk.position, step, job.attempt, cycles)
+                yield chunk._replace(origins=origins.in_cycles(chunk.origins, np.array(numbers)), position=position)
+                step, choices, cycle = step + chunk.size, choices[chunk.size :], cycles[-1]
 
 
-def _after(position: Positions, step: int, count: int) -> Position:
-    return position(count).with_state(step=step + count)
+def _cycles(cycle: _Cycle, parts: tuple[int, ...], chosen: Array, passes: Array) -> list[_Cycle]:
+    """The cycle before some items of the `chosen` parts, and after each."""
+    if not np.isin(chosen[passes > cycle.number], cycle.behind).any():
+        return [cycle] * (len(chosen) + 1)
+    cycles = [cycle]
+    for part, own in zip(chosen.tolist(), passes.tolist(), strict=True):
+        if own > cycle.number and part in cycle.behind:
+            behind = tuple(other for other in cycle.behind if other != part)
+            cycle = _Cycle(cycle.number, behind) if behind else _Cycle(own, parts)
+        cycles.append(cycle)
+    return cycles
+
+
+def _after(position: Positions, step: int, attempt: int, cycles: list[_Cycle], count: int) -> Position:
+    return position(count).with_state(step=step + count, attempt=attempt, cycle=list(cycles[count]))

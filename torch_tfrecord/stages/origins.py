@@ -14,19 +14,21 @@ from torch_tfrecord.order.hashing import derive, fold
 # An item's identity, which keys its random numbers. One that is made of many records has that of the first.
 DATASET, PASS, SHARD, NUMBER = range(4)
 BRANCH = 4  # tells apart the items that are made of one record
-SAMPLES = 5  # 1, or the size of a batch
-COUNTED = 6  # how many of the items that the quota counts it is made of
+CYCLE = 5  # buffers and windows are emptied when this rises: the pass, if the reader keeps its passes apart
+SAMPLES = 6  # 1, or the size of a batch
+COUNTED = 7  # how many of the items that the quota counts it is made of
 # From here on, a tag for each of its records: the dataset, and the step at which the record left that one's buffer.
-TAGS = 7
+TAGS = 8
 _NO_TAG = -1
 _STEP_BITS = 48
 
 
-def of_records(table: Array, dataset: int, steps: Array) -> Array:
+def of_records(table: Array, dataset: int, steps: Array, passes_apart: bool) -> Array:
     made = np.empty((len(table), TAGS + 1), np.int64, order="F")
     made[:, DATASET], made[:, BRANCH], made[:, SAMPLES:TAGS] = dataset, 0, 1
     made[:, PASS], made[:, SHARD] = table[:, records.PASS], table[:, records.SHARD]
     made[:, NUMBER] = table[:, records.NUMBER]
+    made[:, CYCLE] = made[:, PASS] if passes_apart else 0
     made[:, TAGS] = steps + (dataset << _STEP_BITS)
     return made
 
@@ -39,6 +41,19 @@ def branched(table: Array, numbers: Array) -> Array:
     """For items that are each the `numbers`-th to be made of the item in that row."""
     table = table.copy()
     table[:, BRANCH], table[:, SAMPLES:TAGS] = fold(0, table[:, BRANCH], numbers).view(np.int64), 1
+    return table
+
+
+def packed(table: Array, counts: Array, numbers: Array) -> Array:
+    """For rows that are each made of the next `counts[i]` samples, and begin at token `numbers[i]` of the first."""
+    rows = grouped(table, counts)
+    rows[:, BRANCH], rows[:, SAMPLES] = fold(0, rows[:, BRANCH], numbers).view(np.int64), 1
+    return rows
+
+
+def in_cycles(table: Array, cycles: Array | int) -> Array:
+    table = table.copy()
+    table[:, CYCLE] = cycles
     return table
 
 

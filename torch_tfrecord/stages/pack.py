@@ -111,14 +111,14 @@ class Pack(Stage):
         counts = np.searchsorted(bounds, edges[1:]) - firsts[:-1]
         members, row = ranges(firsts[:-1], counts), np.repeat(np.arange(count), counts)
         sizes = np.minimum(bounds[members + 1], edges[row + 1]) - np.maximum(bounds[members], edges[row])
-        table = origins.branched(origins.grouped(chunk.origins[members], counts), offsets[:-1])
+        table = origins.packed(chunk.origins[members], counts, offsets[:-1])
         block = self._rows(chunk.items, int(edges[0]), sizes, counts, batches)
         rows = Chunk(block, table, partial(_after, chunk.position, chunk.origins, firsts, offsets), chunk.sweeps)
         return rows, chunk.cut(int(firsts[-1]), chunk.size), int(offsets[-1])
 
     def _by_best_fit(self, job: Job, samples: Chunks, state: State) -> Chunks:
         given = 0
-        for window, chunk, taken in windows(job, samples, state, self._window, self.label):
+        for window, chunk, taken in windows(samples, state, self._window, self.label):
             lengths = _lengths(chunk)
             if lengths.max() > self.row_length:
                 cause = f"the sample has {lengths.max()} values, more than pack()'s rows of {self.row_length}."
@@ -136,7 +136,7 @@ class Pack(Stage):
                 places, counts = (places + roll) % len(counts), np.roll(counts, roll)
             placed = chunk.take(np.argsort(places, kind="stable"), chunk.position)
             assert isinstance(placed.items, Block)
-            table = origins.branched(origins.grouped(placed.origins, counts), np.zeros_like(counts))
+            table = origins.packed(placed.origins, counts, np.zeros_like(counts))
             batches = range(taken + -given % job.batch_size, len(counts), job.batch_size)
             block = self._rows(placed.items, 0, _lengths(placed), counts, batches)
             made = Chunk(block, table, partial(window.after, table, 0), chunk.sweeps)

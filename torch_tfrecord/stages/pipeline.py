@@ -27,6 +27,7 @@ from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.stages.stage import Stage
 from torch_tfrecord.stages.start import FairStart
 
+_ANY_JOB = Job(Seat(), Epoch())
 SIZE_IT = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="
 
 
@@ -177,8 +178,8 @@ class Pipeline:
     @property
     def in_step(self) -> bool:
         """Whether one rank's state says where all ranks stand."""
-        if self._reorders and self._separates_passes(Job(Seat(), Epoch())):  # passes end at other steps on other ranks
-            return False
+        if self._reorders and isinstance(self.head, Read) and self.head.fresh_deal(_ANY_JOB).separates_passes:
+            return False  # passes end at other steps on other ranks
         return self.head.in_step and not self.before and self.keeps_count
 
     @property
@@ -238,6 +239,12 @@ class Pipeline:
         before, after = ([stage.name for stage in part if stage.setting()] for part in (self.before, self.after))
         return setting | {"stages": [*before, Quota.name, *after] if self.before else after}
 
+    @property
+    def has_sized_part(self) -> bool:
+        """Whether a part of its mix without weights counts items of its own, up to a size."""
+        parts = self.head.parts if isinstance(self.head, Mix) and not self.head.cycles else []
+        return any(one.before or (isinstance(one.head, Mix) and one.head.cycles) or one.has_sized_part for one in parts)
+
     def deals(self, job: Job) -> list[Deal]:
         return self.head.deals(self._with_demand(job))
 
@@ -255,8 +262,7 @@ class Pipeline:
         if not job.past or self.head.total is None:
             return self.head.total
         if isinstance(self.head, Mix) or self.before:
-            # A part of a mix without weights starts its size again: the state has only that of the whole.
-            return self.head.total if job.past.items_left is None else job.past.items_left
+            return job.past.items_left
         (deal,) = self.deals(job)
         return deal.debt.size if deal.debt else None
 
@@ -269,9 +275,6 @@ class Pipeline:
             share = share_of(total, job.seat, remainder, job.batch_size, job.preceding)
         return Quota(share, self._remainder == "mask", stops_early)
 
-    def _separates_passes(self, job: Job) -> bool:
-        return isinstance(self.head, Read) and self.head.fresh_deal(job).separates_passes
-
     def _all_stages(self, job: Job) -> tuple[Stage, ...]:
         """The user's, and those of our own that go between them."""
         after = self._for_short_epochs(self.after) if self.head.endless and not self.before else self.after
@@ -283,9 +286,7 @@ class Pipeline:
     def _for_short_epochs(self, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
         stages = tuple(stage.for_short_epochs() for stage in stages)
         place = max((at + 1 for at, stage in enumerate(stages) if stage.drops_inputs), default=0)
-        if place and isinstance(self.head, Read):
-            return (*stages[:place], FairStart(self.head.patience), *stages[place:])
-        return stages
+        return (*stages[:place], FairStart(self.head.search), *stages[place:]) if place else stages
 
     def _records_are_only_stacked(self, job: Job) -> bool:
         return isinstance(self.stages[0], Batch) if self.stages else job.collated
@@ -296,8 +297,7 @@ class Pipeline:
         collated, sources = self._records_are_only_stacked(job), self.sources
         job = replace(self._with_demand(job), background=background, collated=collated, own_sources=sources)
         # A row that is packed of a reader's own samples and of repeats would be neither valid nor not.
-        unpadded = job.unpadded or (self.masks and self.uneven_stage is not None)
-        job = replace(job, unpadded=unpadded, separates_passes=self._separates_passes(job))
+        job = replace(job, unpadded=job.unpadded or (self.masks and self.uneven_stage is not None))
         return self._open(self._all_stages(job), job, state)
 
     def _open(self, stages: tuple[Stage, ...], job: Job, state: State) -> Chunks:

@@ -26,6 +26,7 @@ from torch_tfrecord.order.deal import OWN, SPARE, Deal, Rules
 from torch_tfrecord.order.hashing import DECODER, derive
 from torch_tfrecord.order.mixing import IN_ORDER, unknown_mixing
 from torch_tfrecord.order.owed import Drawn, with_debt
+from torch_tfrecord.order.stripes import Shards
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.records import DAMAGE, PASS, Records
 from torch_tfrecord.stages import origins
@@ -34,6 +35,7 @@ from torch_tfrecord.stages.counts import LateCounts
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.losses import Losses
 from torch_tfrecord.stages.stage import without_empty
+from torch_tfrecord.stages.start import Search
 from torch_tfrecord.tensors.sample import Block
 
 AFRESH = "Resume with what it was taken with, or leave the loader's state out to start the epoch afresh."
@@ -147,11 +149,14 @@ class Read:
             return self.late_counts.estimate(self.source.codec, job.background.require_running)
         return self.source.records or 0
 
-    def patience(self, job: Job) -> int:
-        """How many records may be dropped at a reader's start before it tries another. 0 if it has no other."""
-        if job.past or not self.fresh_deal(job).may_start_elsewhere(job.phase):
-            return 0
-        return max(self.estimated_records(job) // job.seat.readers // _GAPS, _SHORTEST_GAP)
+    def search(self, job: Job) -> Search:
+        streamed = self.source.streamed or self.source.records is None
+        attempts = (
+            1 if job.past else self.fresh_deal(job).starts_to_try(job.phase, len(self.source.codec.shards), streamed)
+        )
+        if attempts == 1:
+            return Search()
+        return Search(attempts, max(self.estimated_records(job) // job.seat.readers // _GAPS, _SHORTEST_GAP))
 
     def open(self, job: Job, state: State) -> Chunks:
         start = Progress(**state) if state else Progress(attempt=job.attempt)
@@ -185,7 +190,9 @@ class _Reader:
                     losses.add(decoded)
                 bad = [bad.row for bad in decoded.bad if counts_losses]
                 table, steps = (tray.table[rows], rows) if decoded.bad else (tray.table, np.arange(tray.size))
-                made = origins.of_records(table, job.dataset, np.asarray(steps) + (earlier + step))
+                made = origins.of_records(
+                    table, job.dataset, np.asarray(steps) + (earlier + step), deal.separates_passes
+                )
                 step += tray.size
                 position = partial(_after, before, rows, bad, job.dataset, earlier)
                 yield Chunk(Block(decoded.columns, self._read.padding), made, position, step / self._sweep)
@@ -193,7 +200,8 @@ class _Reader:
                     raise self._codec.locate(tray, decoded.bad[0])
         if is_own and not job.past:  # what is left of an epoch may by chance be mostly bad
             rank = replace(deal, seat=deal.seat._replace(worker=0, workers=1))
-            losses.finish(job.seat, rank.size(OWN))
+            # The rank's count of skipped records is that of all datasets in a mix.
+            losses.finish(job.seat, rank.size(OWN) if len(job.sources) == 1 else None)
 
     def _decoded(self) -> Generator[Decoded, None, None]:
         background = self._job.background
@@ -260,7 +268,7 @@ class _Reader:
             return CountedFeed(runs, deal.size(phase), deal.records, lanes, passes)
         assert self._read.late_counts
         count = partial(self._read.late_counts.of, codec, self._job.background.require_running)
-        stripes = deal.stripes(phase, [shard.size for shard in codec.shards], count)
+        stripes = deal.stripes(phase, Shards([shard.size for shard in codec.shards], count))
         period = deal.seat.readers if deal.cycles(phase) else None
         return StripedFeed(stripes, deal.mixing, lanes, period, deal.size(phase), deal.separates_passes)
 

@@ -14,7 +14,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.deal import OWN, Deal
 from torch_tfrecord.order.rotation import NO_ROTATION, Rotation, golden_step
-from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.shares import Seat, Span
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.job import Job
@@ -38,8 +38,11 @@ class _Deal(Deal):
     def rotation(self, phase: int) -> Rotation:
         return Rotation(skip=self.head_start)
 
-    def may_start_elsewhere(self, phase: int) -> bool:
-        return False
+    def starts_to_try(self, phase: int, shards: int, streamed: bool) -> int:
+        return 1
+
+    def _out_of_rhythm(self, span: Span) -> Span:
+        return span
 
     def seat_in(self, phase: int) -> Seat:
         return self.seat.moved(1) if phase != OWN and self.rules.uneven else self.seat

@@ -64,7 +64,7 @@ class Shuffle(Stage):
         place = _Place(**state or {})
         # The rank plays no part, so ranks in step hold the same places of their inputs.
         picks = Picks(derive(job.key, job.seat.worker, job.phase), self.slots)
-        arriving = PassByPass(_unshared(upstream(job, place.upstream)), job.separates_passes)
+        arriving = PassByPass(_unshared(upstream(job, place.upstream)))
         while arriving.begin_pass(place.last_pass):
             place = place._replace(upstream=arriving.rest().position(0).state, last_pass=arriving.last_pass)
             buffer, unchecked = _Buffer(self.slots, picks.after(place.drains), place), place.seen

@@ -7,14 +7,12 @@ that finds nothing at its start tries another. The place that it settles on is p
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch_tfrecord.stages.chunk import Chunks, State
-from torch_tfrecord.stages.job import Job, Running
+from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Stage, Upstream
-
-_ATTEMPTS = 24
 
 
 class _NothingHere(Exception):
@@ -33,21 +31,30 @@ class Gap:
         self.left = 0 if then_kept else max(self.left - dropped, 0)
 
 
+class Search(NamedTuple):
+    attempts: int = 1
+    patience: int = 0  # inputs that may be dropped before a start is given up. The last attempt never gives up.
+
+
 @dataclass(frozen=True)
 class FairStart(Stage):
-    """Stands after the last stage that may drop its inputs. `patience` gives 0 for a reader whose start is fixed."""
+    """Stands after the last stage that may drop its inputs."""
 
-    patience: Callable[[Job], int]
+    search: Callable[[Job], Search]
 
     name = "start"
 
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
-        patience = 0 if state else self.patience(job)
-        for attempt in range(_ATTEMPTS if patience else 0):
-            with closing(Running()) as running:
-                try:
-                    yield from upstream(replace(job, attempt=attempt, patience=patience, running=running), None)
-                    return
-                except _NothingHere:  # only ever before the first item
-                    continue
-        yield from upstream(job, state)
+        if state:
+            yield from upstream(job, state)
+            return
+        attempts, patience = self.search(job)
+        first = job.attempt * attempts  # a mix around this may be searching too
+        for attempt in range(first, first + attempts - 1):
+            running = job.running.branch()
+            try:
+                yield from upstream(replace(job, attempt=attempt, patience=patience, running=running), None)
+                return
+            except _NothingHere:  # which only ever comes before the first item
+                running.close()
+        yield from upstream(replace(job, attempt=first + attempts - 1, patience=0), None)

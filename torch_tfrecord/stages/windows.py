@@ -8,7 +8,6 @@ from typing import NamedTuple
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import replay
 from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, State
-from torch_tfrecord.stages.job import Job
 
 
 class Window(NamedTuple):
@@ -27,11 +26,11 @@ class Window(NamedTuple):
 
 
 def windows(
-    job: Job, chunks: Chunks, state: State, fill: Callable[[PassByPass], Chunk | None], stage: str
+    chunks: Chunks, state: State, fill: Callable[[PassByPass], Chunk | None], stage: str
 ) -> Iterator[tuple[Window, Chunk, int]]:
     """Each window that `fill` takes, its samples, and how many of the items made of it were delivered before."""
     number, taken, then = (state["window"], state["taken"], state.get("checksum")) if state else (0, 0, None)
-    samples = PassByPass(chunks, job.separates_passes)
+    samples = PassByPass(chunks)
     while samples.begin_pass() and (chunk := fill(samples)):
         window = Window(number, chunk.position(0).state, chunk.position(chunk.size), replay.checksum(chunk.origins))
         replay.require_same(then, window.checksum, stage)
