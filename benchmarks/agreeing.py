@@ -7,6 +7,8 @@ import os
 import socket
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,7 @@ import torch_tfrecord as tfr
 from benchmarks.comparing import add_method_options
 from benchmarks.report import markdown
 from benchmarks.workloads import DATA
+from torch_tfrecord.loader.agreement import Agreement
 
 STEPS, STEP_SECONDS, BATCH_SIZE = 300, 0.010, 32
 RECORDS = 2 * STEPS * BATCH_SIZE
@@ -27,10 +30,26 @@ WAYS = {
 }
 
 
-def epoch(files: list[str], remainder: str, last: int) -> tuple[float, float]:
-    """The mean time of a step, and the slower rank's mean time in `next`."""
+_agreeing: list[float] = []  # the seconds of each call in which this rank spoke to the others
+
+
+def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return method(*arguments, **keywords)
+        finally:
+            _agreeing.append(time.perf_counter() - start)
+
+    return call
+
+
+def epoch(files: list[str], remainder: str, last: int) -> tuple[float, ...]:
+    """For the slower rank: the mean time of a step, of `next` in it, and of agreeing in that."""
+    _agreeing.clear()
     batches = tfr.TFRecordDataset(files, remainder=remainder, batch_size=BATCH_SIZE)
     batches = batches.filter(lambda batch: batch["id"][0] < last)
+    batches = batches.map(dict)  # which gives one batch at a time, so the ranks have news at every step
     loader, gradient = tfr.DataLoader(batches, None), torch.zeros(1)
     dist.barrier()
     for _ in loader:
@@ -39,23 +58,25 @@ def epoch(files: list[str], remainder: str, last: int) -> tuple[float, float]:
     stats = loader.stats()
     if stats["batches"] != STEPS:
         raise RuntimeError(f"Expected {STEPS} steps, found {stats['batches']}.")
-    seconds = torch.tensor([stats["seconds"], stats["seconds"] * stats["waiting"]]) / STEPS
+    seconds = torch.tensor([stats["seconds"], stats["seconds"] * stats["waiting"], sum(_agreeing)]) / STEPS
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return tuple(seconds.tolist())
 
 
 def run_rank(rank: int, port: int, files: list[str], repeats: int) -> None:
     torch.set_num_threads(1)
+    for name in "__init__", "tell", "takes_step", "close":
+        setattr(Agreement, name, _timed(getattr(Agreement, name)))
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     turns = [{way: epoch(files, *options) for way, options in WAYS.items()} for _ in range(repeats + 1)][1:]
     rows = []
     for way in WAYS:
-        step, waiting = (statistics.median(turn[way][at] for turn in turns) for at in range(2))
-        added = statistics.median(turn[way][1] - turn[WITHOUT][1] for turn in turns)
+        step, waiting, agreeing = (statistics.median(turn[way][at] for turn in turns) for at in range(3))
         ratio = statistics.median(turn[way][0] / turn[WITHOUT][0] for turn in turns)
-        rows.append([way, f"{waiting * 1e6:.0f}", f"{added / STEP_SECONDS:.1%}", f"{step * 1e3:.2f}", f"{ratio:.3f}x"])
+        share = f"{agreeing * 1e6:.0f} ({agreeing / STEP_SECONDS:.1%})"
+        rows.append([way, share, f"{waiting * 1e6:.0f}", f"{step * 1e3:.2f}", f"{ratio:.3f}x"])
     if rank == 0:
-        print(markdown(["", "In `next()`, µs", "Added, of 10 ms", "A whole step, ms", "To the first row"], rows))
+        print(markdown(["", "Agreeing, µs (of 10 ms)", "All of `next()`, µs", "A step, ms", "To the first row"], rows))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -65,8 +65,9 @@ class Agreement:
 
     def tell(self, count: int, ended: bool) -> None:
         """This rank has `count` batches of its own so far, and perhaps no more."""
-        self._own, self._ended, self._most = count, ended, max(self._most, count)
-        self._write(count, _RAN_OUT if ended else _READING)
+        if (count, ended) != (self._own, self._ended):
+            self._own, self._ended, self._most = count, ended, max(self._most, count)
+            self._write(count, _RAN_OUT if ended else _READING)
 
     def takes_step(self, step: int) -> bool:
         """Whether any rank has a batch of its own for this step. A rank that has one itself gets the answer at once."""

@@ -71,6 +71,10 @@ class _Turns:
         tally.samples += samples
         return batch
 
+    @property
+    def in_hand(self) -> int:
+        return sum(map(len, self._queues))
+
     def next_worker(self) -> int | None:
         """Waits until the next batch is here. None at the end."""
         queues, turn = self._queues, self._tally.turn
@@ -129,7 +133,7 @@ class Receiver(Iterator[Any]):
 class AgreeingReceiver(Receiver):
     """Goes on with repeats after this rank's own batches, until all ranks have run out.
 
-    It looks one batch ahead, so that a rank that has run out need not wait to hear of the next step.
+    It looks at least one batch ahead, so that a rank that has run out need not wait to hear of the next step.
     """
 
     def __init__(
@@ -173,7 +177,8 @@ class AgreeingReceiver(Receiver):
         except Exception as error:  # it comes in its turn
             self._error_ahead = error
         else:
-            agreement.tell(self._tally.batches + self._has_own, ended=not self._has_own)
+            taken = self._tally.batches  # a peek tells no more than it must, since the next iteration may have less
+            agreement.tell(taken + (turns.in_hand if taken > 1 else self._has_own), ended=not self._has_own)
 
     def close(self) -> None:
         if self._agreement:

@@ -31,6 +31,7 @@ OWN, SPARE = range(2)
 _ROTATED_PASSES = 4
 # So many iterations that are left early may pass for peeks. More are taken for epochs, or data would never move on.
 MOST_PEEKS = 3
+_NEGLIGIBLE = 1 / 256  # of a pass
 _MOST_STARTS = 24
 _FAIR_BATCHES = 4  # with as many for each worker, none takes more than a quarter more than another
 
@@ -180,8 +181,7 @@ class Deal:
         if self._goes_round:
             skip = 0 if self.debt else golden_step(step, (self.records or 0) // seat.readers)
             return Rotation(step, skip=skip, turns=turns)
-        whole = self._whole_passes() if phase == OWN else 0
-        return Rotation(step, range(whole, _ROTATED_PASSES if self._place_matters else 0), turns=turns)
+        return Rotation(step, self._passes_to_stop_in(phase) if self._place_matters else range(0), turns=turns)
 
     def starts_to_try(self, phase: int, shards: int, streamed: bool) -> int:
         """How many places an `attempt` may choose from. Each reads `streamed` shards from their heads, so there
@@ -201,15 +201,17 @@ class Deal:
         drains = rules.in_mix and (rules.min_after_dequeue or rules.reordered)
         return self.records is not None and rules.num_epochs is None and not (rules.shuffle_files or drains)
 
-    def _whole_passes(self) -> int:
-        """How many this reader will be through with before the epoch stops."""
-        if not self.records:
-            return 0
+    def _passes_to_stop_in(self, phase: int) -> range:
+        """All but those that this reader will be through with, which then cost no more than in a whole epoch."""
+        if phase == SPARE or not self.records:
+            return range(_ROTATED_PASSES)
         taken = self.demand.records(self.seat)
         if self.rules.num_epochs is None:
-            return int(taken * self.seat.readers / self.records)
+            whole, rest = divmod(taken * self.seat.readers / self.records, 1)
+            ends_with_one = self.demand.exact and whole and rest < _NEGLIGIBLE
+            return range(0) if ends_with_one else range(int(whole), _ROTATED_PASSES)
         own = share_of(self.records * self.rules.num_epochs, self.seat, "keep", self.batch_size, self.preceding)
-        return _ROTATED_PASSES if taken >= own.real and not self._workers_differ else 0
+        return range(0 if taken >= own.real and not self._workers_differ else _ROTATED_PASSES)
 
     @property
     def _workers_differ(self) -> bool:
