@@ -32,6 +32,7 @@ _ROTATED_PASSES = 4
 # So many iterations that are left early may pass for peeks. More are taken for epochs, or data would never move on.
 MOST_PEEKS = 3
 _NEGLIGIBLE = 1 / 256  # of a pass
+_HANDFUL = 8
 _MOST_STARTS = 24
 _FAIR_BATCHES = 4  # with as many for each worker, none takes more than a quarter more than another
 
@@ -126,7 +127,11 @@ class Deal:
 
     def slots(self, phase: int) -> int:
         """Padding is a record or two. Spare records that stand in for filtered ones are worth shuffling."""
-        return self.rules.min_after_dequeue if phase == OWN or self.rules.uneven else 0
+        rules = self.rules
+        is_tiny = 0 < (self.records or 0) < min(_HANDFUL, rules.min_after_dequeue) * self.seat.readers
+        if is_tiny and rules.in_mix and rules.shuffle_files and self.separates_passes:
+            return 0  # to fill and drain a buffer for each handful of records would cost far more than it mixes
+        return rules.min_after_dequeue if phase == OWN or rules.uneven else 0
 
     def buffer_key(self, phase: int) -> int:
         key = self._key(BUFFER, phase, self.epoch.lap)

@@ -146,11 +146,14 @@ class Recutter:
     def available(self) -> int:
         """As `in_hand`, after drawing a chunk if none is left. 0 only at the end."""
         while not self.in_hand:
-            chunk = next(self._chunks, None)
+            chunk = self._draw()
             if chunk is None:
                 break
             self._chunk, self._used = chunk, 0
         return self.in_hand
+
+    def _draw(self) -> Chunk | None:
+        return next(self._chunks, None)
 
     def rest(self) -> Chunk:
         """What is in hand, without taking it."""
@@ -171,6 +174,7 @@ class PassByPass(Recutter):
     """Comes to an end before each new pass of a reader that keeps its passes apart."""
 
     last_pass = 0  # that it gives
+    _highest = 0  # pass in the chunk in hand
 
     def begin_pass(self, last_pass: int | None = None) -> bool:
         """Give the pass of the next item, or else up to `last_pass`. False if there is no next item."""
@@ -180,9 +184,15 @@ class PassByPass(Recutter):
         self.last_pass = int(self._chunk.origins[self._used, origins.CYCLE]) if last_pass is None else last_pass
         return True
 
+    def _draw(self) -> Chunk | None:
+        if chunk := super()._draw():
+            self._highest = max(chunk.origins[:, origins.CYCLE].tolist(), default=0)
+        return chunk
+
     def available(self) -> int:
-        if not (count := super().available()):
-            return 0
+        count = super().available()
+        if not count or self._highest <= self.last_pass:
+            return count
         assert self._chunk
         later = self._chunk.origins[self._used :, origins.CYCLE] > self.last_pass
         return int(later.argmax()) if later.any() else count

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -108,16 +109,17 @@ class EvenMix(Mix):
         now = now._replace(progress=list(itertools.starmap(_Progress, now.progress)))
         job = replace(job, attempt=now.attempt)
         parts, datasets, key = self._open_parts(job, state), self._datasets(job), self._key(job)
+        separates = self._separates_passes(job)
         sizes = [self._size(given, *one) for given, one in zip(self.pipelines, self._jobs(job), strict=True)]
         while True:
             choices = np.repeat(np.arange(len(now.counts)), np.array(now.counts, np.int64))
             choices = choices[permutation(derive(key, now.number), len(choices))][now.taken :]
             try:
                 while len(choices) and (chunk := parts.take(choices)):
-                    chosen, choices = np.split(choices, [chunk.size])
-                    records = origins.records_in(chunk.origins)
+                    chosen, choices = choices[: chunk.size].tolist(), choices[chunk.size :]
+                    records = origins.records_in(chunk.origins).tolist()
                     position = partial(_after, chunk.position, now, datasets, chosen, records)
-                    table = origins.in_cycles(chunk.origins, now.cycle if self._separates_passes(job) else 0)
+                    table = origins.in_cycles(chunk.origins, [now.cycle * separates] * chunk.size)
                     yield chunk._replace(origins=table, position=position)
                     now = _moved_on(now, datasets, chosen, records, chunk.position(chunk.size))
             except NothingKept:  # a part with no items at all has ended too, even if it cycles
@@ -167,20 +169,22 @@ def _counts(left: Array, progress: list[_Progress], key: int) -> list[int]:
     return list(np.diff(edges, prepend=0).tolist())
 
 
-def _moved_on(now: _Round, datasets: list[range], chosen: Array, records: Array, position: Position) -> _Round:
+def _moved_on(now: _Round, datasets: list[range], chosen: list[int], records: list[int], position: Position) -> _Round:
     """After items of the `chosen` parts, which hold so many `records`."""
-    progress = now.progress.copy()
-    for part in set(chosen.tolist()):
-        own, before = chosen == part, progress[part]
+    progress, given = now.progress.copy(), defaultdict(list)
+    for part, count in zip(chosen, records, strict=True):
+        given[part].append(count)
+    for part, counts in given.items():
         held = sum(len(origins.steps_of(position.held, dataset)) for dataset in datasets[part] if position.held)
         drawn = sum(position.drawn[dataset].steps for dataset in datasets[part] if dataset in position.drawn)
-        given = before.records_given + int(records[own].sum())
-        progress[part] = _Progress(before.items + int(own.sum()), given, held, drawn)
+        progress[part] = _Progress(
+            progress[part].items + len(counts), progress[part].records_given + sum(counts), held, drawn
+        )
     return now._replace(taken=now.taken + len(chosen), progress=progress)
 
 
 def _after(
-    positions: Positions, now: _Round, datasets: list[range], chosen: Array, records: Array, count: int
+    positions: Positions, now: _Round, datasets: list[range], chosen: list[int], records: list[int], count: int
 ) -> Position:
     position = positions(count)
     now = _moved_on(now, datasets, chosen[:count], records[:count], position)

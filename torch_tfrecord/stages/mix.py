@@ -160,19 +160,18 @@ class Mix:
             while len(choices):
                 chunk = parts.take(choices)
                 assert chunk  # the parts have no end
-                cycles = _cycles(cycle, drawn_from, choices[: chunk.size], chunk.origins[:, origins.CYCLE])
-                numbers = [one.number for one in cycles[1:]] if cycles[-1] is not cycle else cycle.number
-                position = partial(_after, chunk.position, step, job.attempt, cycles)
-                yield chunk._replace(origins=origins.in_cycles(chunk.origins, np.array(numbers)), position=position)
+                cycles = _cycles(cycle, drawn_from, choices[: chunk.size], chunk.origins[:, origins.CYCLE].tolist())
+                table = origins.in_cycles(chunk.origins, [one.number for one in cycles[1:]])
+                yield chunk._replace(origins=table, position=partial(_after, chunk.position, step, job.attempt, cycles))
                 step, choices, cycle = step + chunk.size, choices[chunk.size :], cycles[-1]
 
 
-def _cycles(cycle: _Cycle, parts: tuple[int, ...], chosen: Array, passes: Array) -> list[_Cycle]:
+def _cycles(cycle: _Cycle, parts: tuple[int, ...], chosen: Array, passes: list[int]) -> list[_Cycle]:
     """The cycle before some items of the `chosen` parts, and after each."""
-    if not np.isin(chosen[passes > cycle.number], cycle.behind).any():
+    if max(passes) <= cycle.number:
         return [cycle] * (len(chosen) + 1)
     cycles = [cycle]
-    for part, own in zip(chosen.tolist(), passes.tolist(), strict=True):
+    for part, own in zip(chosen.tolist(), passes, strict=True):
         if own > cycle.number and part in cycle.behind:
             behind = tuple(other for other in cycle.behind if other != part)
             cycle = _Cycle(cycle.number, behind) if behind else _Cycle(own, parts)

@@ -51,7 +51,9 @@ def packed(table: Array, counts: Array, numbers: Array) -> Array:
     return rows
 
 
-def in_cycles(table: Array, cycles: Array | int) -> Array:
+def in_cycles(table: Array, cycles: list[int]) -> Array:
+    if table[:, CYCLE].tolist() == cycles:
+        return table
     table = table.copy()
     table[:, CYCLE] = cycles
     return table

@@ -6,10 +6,10 @@ a way that cannot be repeated, other items come, and records would be lost or re
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.hashing import hashes
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 
@@ -17,8 +17,8 @@ MODULUS = 2**32
 
 
 def checksum(table: Array) -> int:
-    """Of which items these are the origins. The checksums of several tables add up, modulo `MODULUS`."""
-    return int(hashes(0, table[:, origins.TAGS] + table[:, origins.BRANCH]).sum()) % MODULUS
+    """Of which items these are the origins. Those of several tables may be added up, modulo `MODULUS`."""
+    return zlib.crc32((table[:, origins.TAGS] + table[:, origins.BRANCH]).tobytes())
 
 
 def within(origin: Array, taken: int, upstream: State) -> State:

@@ -108,8 +108,8 @@ class _Buffer:
         """Each chunk, with the step at which it starts."""
         end = self._fill(arriving.take(self._slots - len(self._items)))
         while chunk := arriving.take(self._at_once):
-            end = chunk.position(chunk.size)
-            yield self._arrived - self._slots, self._exchange(chunk, end)
+            before, end = end.state if end else self._start.upstream, chunk.position(chunk.size)
+            yield self._arrived - self._slots, self._exchange(chunk, before, end)
         if end:
             yield from self._drain(end)
 
@@ -129,11 +129,11 @@ class _Buffer:
     def _place(self, mark: tuple[int, State, int], step: int) -> _Place:
         first, upstream, checksum = mark
         seen = [self._arrived, (self._checksum - checksum) % replay.MODULUS]
-        return self._start._replace(step=step, first=first, upstream=upstream, seen=seen)
+        return _Place(step, first, upstream, self._start.drains, self._start.last_pass, seen)
 
-    def _exchange(self, chunk: Chunk, end: Position) -> Chunk:
+    def _exchange(self, chunk: Chunk, before: State, end: Position) -> Chunk:
         step, mark = self._arrived - self._slots, self._oldest_mark()
-        self._marks.append((self._arrived, chunk.position(0).state, self._checksum))
+        self._marks.append((self._arrived, before, self._checksum))
         # Places from `slots` on are those of the arriving items.
         table, items = origins.join([self._origins, chunk.origins]), self._items
         items += chunk.as_list()
