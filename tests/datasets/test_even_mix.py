@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.loader.cluster import run
 from tests.stages import chains
-from tests.support import ids, steps
+from tests.support import ids, open_numbered, steps, write_numbered
 
 NUMBERS = [*range(1500), *range(10_000, 10_500)]
 
@@ -104,6 +104,12 @@ def test_a_parts_size_sets_its_pace_when_the_mix_cycles(pair):
     large, small = pair(remainder="keep")
     order = ids(tfr.mix([large.with_epoch_size(100), small], epoch_size=1200))
     assert Counter(number // 10_000 for number in order) == {0: 200, 1: 1000}
+
+
+def test_an_uncounted_part_whose_shards_are_mostly_empty_keeps_its_pace(pair, tmp_path):
+    sparse = open_numbered(write_numbered(tmp_path, [0, 0, 500, 0, 0], compression="gzip"), scan=False)
+    order = ids(tfr.mix([sparse, pair()[1]], epoch_size=1000))
+    assert sum(number < 500 for number in order) == pytest.approx(500, rel=0.05)
 
 
 def test_the_size_of_a_part_cannot_be_resumed_on_another_layout(pair):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Callable
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
@@ -33,9 +35,8 @@ class LateCounts:
         return int(self._counts[number]) - 1
 
     def estimate(self, codec: Codec, require_running: Callable[[], None]) -> int:
-        """Of all shards' records, from the one shard of middling size."""
-        shards = sorted((shard for shard in codec.shards if shard.size), key=lambda shard: shard.size)
-        if not shards:
-            return 0
-        middling = shards[len(shards) // 2]
-        return self.of(codec, require_running, middling.number) * sum(shard.size for shard in shards) // middling.size
+        """Of all shards' records, from the one that holds the middle byte when they are ordered by size."""
+        shards = sorted(codec.shards, key=lambda shard: shard.size)
+        ends = list(itertools.accumulate(shard.size for shard in shards))
+        middling = shards[bisect.bisect_left(ends, ends[-1] / 2)]
+        return self.of(codec, require_running, middling.number) * ends[-1] // max(middling.size, 1)
