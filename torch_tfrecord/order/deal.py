@@ -73,6 +73,10 @@ class Rules(NamedTuple):
         each = self.epoch_size or records
         return None if each is None or self.num_epochs is None else each * self.num_epochs
 
+    def may_repeat(self, records: int | None) -> bool:
+        """Whether meeting the epoch's size may take more than one pass."""
+        return self.uneven or (self.epoch_size or 0) > (records or 0)
+
 
 class Debt(Protocol):
     """The records that an epoch still owed when its layout changed: see owed.py."""
@@ -144,9 +148,7 @@ class Deal:
     def separates_passes(self) -> bool:
         """Whether it cycles to fill a mix or a size. Buffers and windows then give all of a pass before the next."""
         rules = self.rules
-        if rules.num_epochs is None:
-            return rules.in_mix
-        return rules.uneven or (rules.epoch_size or 0) > (self.records or 0)
+        return rules.in_mix if rules.num_epochs is None else rules.may_repeat(self.records)
 
     def passes(self, phase: int, step: int) -> Iterator[tuple[int, int | None]]:
         """The start and size of each stretch of the input after which the buffer drains, from that of `step` on."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch_tfrecord.formats.source import Source
@@ -175,7 +175,7 @@ class Pipeline:
         own = any(isinstance(stage, Map) and stage.function.seed_globals for stage in self.stages)
         return own or (isinstance(self.head, Mix) and any(part.seeds_globals for part in self.head.parts))
 
-    @property
+    @cached_property  # torchdata asks for a state, which holds it, after every batch
     def in_step(self) -> bool:
         """Whether one rank's state says where all ranks stand."""
         if self._reorders and isinstance(self.head, Read) and self.head.fresh_deal(_ANY_JOB).separates_passes:
@@ -187,9 +187,14 @@ class Pipeline:
         return self.head.rules.remainder if isinstance(self.head, Read) else "pad"
 
     @property
+    def whole_parts(self) -> list[Pipeline]:
+        """The parts of a mix that gives each of them once, and does not cycle. Any other head has none."""
+        return self.head.parts if isinstance(self.head, Mix) and not self.head.cycles else []
+
+    @property
     def uneven_stage(self) -> str | None:
         """The first that leaves the number of items unknown."""
-        parts = self.head.parts if isinstance(self.head, Mix) and not self.head.cycles else []
+        parts = self.whole_parts
         own = (stage.label for stage in self.after if not stage.keeps_count)
         return next(filter(None, [*(part.uneven_stage for part in parts), *own]), None)
 
@@ -242,7 +247,7 @@ class Pipeline:
     @property
     def has_sized_part(self) -> bool:
         """Whether a part of its mix without weights counts items of its own, up to a size."""
-        parts = self.head.parts if isinstance(self.head, Mix) and not self.head.cycles else []
+        parts = self.whole_parts
         return any(one.before or (isinstance(one.head, Mix) and one.head.cycles) or one.has_sized_part for one in parts)
 
     def deals(self, job: Job) -> list[Deal]:
@@ -257,7 +262,7 @@ class Pipeline:
 
     def total(self, job: Job) -> int | None:
         """How many items the quotas of all readers come to, before any padding."""
-        if isinstance(self.head, Mix) and not self.head.cycles:  # its parts have the quotas
+        if self.whole_parts:  # they have the quotas
             return None
         if not job.past or self.head.total is None:
             return self.head.total

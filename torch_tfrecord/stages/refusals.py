@@ -12,7 +12,7 @@ def require_true_mask(pipeline: Pipeline) -> None:
     """`"_valid"` must be true once for each item."""
     head = pipeline.head
     if isinstance(head, Read):
-        cycles = head.rules.uneven or (head.rules.epoch_size or 0) > (head.source.records or 0)
+        cycles = head.rules.may_repeat(head.source.records)
         what, fix = "this epoch size", "Leave out the size"
     else:
         cycles, what, fix = head.cycles, "a mix with weights or a size", "Leave out the weights and the size"
@@ -49,7 +49,7 @@ def require_chosen_remainder(pipeline: Pipeline, world_size: int) -> None:
     if pipeline.shuffles or not pipeline.has_length:
         return
     if not isinstance(head, Read):
-        for part in () if head.cycles else head.parts:
+        for part in pipeline.whole_parts:
             require_chosen_remainder(part, world_size)
         return
     extra = (head.total or 0) % world_size
