@@ -31,27 +31,48 @@ def test_batches_that_a_flat_map_takes_apart_count_as_samples(pair):
         assert ids(tfr.DataLoader(apart, 7)) == list(range(100))
 
 
-def test_parts_that_pad_differently_warn_unless_they_have_padded_already(tmp_path):
+def test_parts_that_pad_differently_are_refused_unless_they_have_padded_already(tmp_path):
     files = tfr.write_shards(tmp_path / "a", [{"t": [1]}, {"t": [1, 2]}])
     plain, own = tfr.TFRecordDataset(files), tfr.TFRecordDataset(files, pad={"t": -100})
     for other in own, tfr.mix([own], [1]), tfr.TFRecordDataset(files, {"t": tfr.Ragged("int64")}):
-        with pytest.warns(UserWarning, match='pad "t" differently'):
+        with pytest.raises(ValueError, match='pad "t" differently'):
             tfr.mix([plain, other], [1, 1])
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        tfr.mix([plain.batch(2), own.batch(2)], [1, 1])
-        tfr.mix([plain.pack(2), own.pack(2)], [1, 1])
+    assert {batch["t"][0, 1].item() for batch in tfr.mix([plain.batch(2), own.batch(2)])} == {0, -100}
+    assert {row["t"][3].item() for row in tfr.mix([plain.pack(4), own.pack(4)])} == {0, -100}
+    with pytest.raises(ValueError, match='pad "t" differently'):
+        next(iter(tfr.mix([plain, own.map(dict)], [10**6, 1])))
 
 
-def test_parts_of_different_dtypes_warn_unless_they_never_share_a_batch_or_may_have_been_converted(tmp_path):
+def test_parts_of_different_dtypes_are_refused_unless_they_never_share_a_batch_or_may_have_been_converted(tmp_path):
     whole = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", [{"x": 2**24 + 1}]))
     real = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "b", [{"x": 0.5}]))
     for other in real, real.shuffle(2), tfr.mix([real], [1]):
-        with pytest.warns(UserWarning, match='give "x" as int64 and as float32'):
+        with pytest.raises(ValueError, match='give "x" as int64 and as float32'):
             tfr.mix([whole, other], [1, 1])
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        tfr.mix([whole, whole], [1, 1])
-        tfr.mix([whole.batch(2), real.batch(2)], [1, 1])
-        tfr.mix([whole, real.map(lambda sample: {"x": sample["x"].long()})], [1, 1])
+    assert {batch["x"].item() for batch in tfr.mix([whole.batch(2), real.batch(2)])} == {2**24 + 1, 0.5}
+    (batch,) = tfr.mix([whole, real.map(lambda sample: {"x": sample["x"].long()})]).batch(2)
+    assert sorted(batch["x"].tolist()) == [0, 2**24 + 1]
+
+
+@pytest.mark.parametrize(
+    "shape", [dict, lambda one: (one["x"],), lambda one: {"x": one["x"].item()}, lambda one: {"x": [one["x"].item()]}]
+)
+def test_dtypes_that_differ_after_a_map_are_refused_before_the_first_item(tmp_path, shape):
+    whole = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", [{"x": 2**24 + 1}]))
+    real = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "b", [{"x": 0.5}]))
+    with pytest.raises(ValueError, match=r"as int\d* and as float"):
+        next(iter(tfr.mix([whole.map(shape), real.map(shape)], [10**6, 1])))
+
+
+def test_a_key_that_only_a_rare_part_has_is_refused_before_the_first_batch(tmp_path):
+    web = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", [{"t": [1]}, {"t": [1, 2]}]))
+    chat = web.map(lambda sample: sample | {"learn": sample["t"] > 1})
+    for parts in [web, chat], [chat, web]:
+        mixed = tfr.mix(parts, [10**6, 1], epoch_size=100)
+        for chain in mixed.batch(2, pad={"t": 0, "learn": 0}), mixed.pack(4).batch(1, pad={"t": 0, "learn": 0}):
+            with pytest.raises(ValueError, match='"learn"'):
+                next(iter(chain))
+        assert list(next(iter(mixed.pack(4, ["t"])))) == ["t", "segment_ids", "positions"]
 
 
 def test_samples_come_by_weight_and_each_dataset_cycles_evenly(pair):

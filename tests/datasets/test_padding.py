@@ -1,10 +1,8 @@
 """`pad=`, offsets, and what is said where a batch cannot be padded rightly."""
 
-import contextlib
 import random
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -40,47 +38,24 @@ def read(tmp_path):
     return read
 
 
-@contextlib.contextmanager
-def no_warning():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        yield
+def test_ids_that_are_cut_or_cast_keep_their_pad(read):
+    assert read(lambda sample: {"ids": sample["ids"][:2].int()})[0]["ids"].tolist() == [[1, 2], [4, 0]]
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda sample: sample | {"labels": sample["ids"].clone()},
-        lambda sample: {"labels": sample["ids"] - 1},
-        lambda sample: {"ids": sample["ids"].sub_(1)},
-    ],
-)
-def test_labels_that_would_be_padded_with_a_class_get_one_warning(read, transform):
-    with pytest.warns(UserWarning, match=r'pad=\{"(labels|ids)": -100\}') as caught:
-        batches = read(transform)
-    assert len(caught) == 1
-    name = list(batches[0])[-2]
-    with no_warning():
-        first, second, *_ = read(lambda sample: {name: transform(sample)[name]}, {name: -100})
-    assert first[name][1, 1:].tolist() == [-100, -100]
-    assert second[f"{name}_length"].tolist() == [2, 2]
-
-
-def test_ids_that_are_cut_or_cast_get_no_warning(read):
-    with no_warning():
-        assert read(lambda sample: {"ids": sample["ids"][:2].int()})[0]["ids"].tolist() == [[1, 2], [4, 0]]
-
-
-def test_a_new_first_axis_is_an_error_or_is_named(read):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_new_first_axis_is_an_error_or_is_named(read, size):
     def add_channel(sample):
         return {"ids": sample["ids"][None]}
 
     with pytest.raises(ValueError, match=r'"ids" cannot be padded.*tfr.Pad\(0, axis=-1\)'):
-        read(add_channel)
-    with pytest.warns(UserWarning, match="gained an axis.*axis=-1"):
-        read(add_channel, size=1)
+        read(add_channel, size=size)
     batch = read(add_channel, {"ids": Pad(9, axis=-1)})[0]
     assert plain(batch) == {"ids": [[[1, 2, 3]], [[4, 9, 9]]], "ids_length": [3, 1]}
+
+
+def test_a_new_last_axis_is_padded_even_where_a_batch_has_one_item(read):
+    batches = read(lambda sample: {"ids": sample["ids"].repeat(4).view(-1, 4)}, size=1)
+    assert [int(batch["ids_length"]) for batch in batches] == [3, 1, 2, 2] * 2
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -141,9 +116,10 @@ def test_a_pad_that_cannot_be_used_is_an_error(pad, error, words):
         tfr.collate([{"x": torch.arange(1), "y": "a"}, {"x": torch.arange(3), "y": "b"}], pad=pad)
 
 
-def test_a_misspelt_key_gets_a_warning(read):
-    with pytest.warns(UserWarning, match='pad= names "idz", but the samples have: "ids"'):
+def test_a_misspelt_key_is_an_error_where_another_would_get_its_default(read):
+    with pytest.raises(ValueError, match='pad= names "idz", but the samples have: "ids"'):
         read(None, {"idz": -1})
+    assert read(None, {"ids": -1, "labels": -100})[0]["ids"][1].tolist() == [4, -1, -1]
 
 
 def test_a_name_in_pad_wins_over_the_feature_whose_tensor_it_holds():

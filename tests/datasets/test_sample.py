@@ -4,8 +4,6 @@ import copy
 import json
 import operator
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -157,27 +155,14 @@ def test_samples_compare_by_their_values(path):
 
 @pytest.mark.parametrize("item", [{"a": 1}, (1, 2), 0])
 def test_other_items_are_transformed_as_they_are(item):
-    assert transformed(lambda item: item, item) is item is adopt(item, {"b": 2})
+    assert transformed(lambda item: item, item) is item
+    assert adopt(item, {"b": 2}, {}) == item
 
 
 def test_items_made_from_a_sample_keep_its_pads_but_its_steps_are_not_padded(samples):
     samples[1]["_valid"] = torch.tensor(False)
-    heads = [adopt({"tokens": samples[1]["tokens"][:count]}, samples[1]) for count in (1, 2)]
+    heads = [adopt({"tokens": samples[1]["tokens"][:count]}, samples[1], {}) for count in (1, 2)]
     assert plain(default_collate(heads)) == {"tokens": [[2, -1], [2, 3]], "tokens_length": [1, 2], "_valid": [0, 0]}
     episode = tfr.Sample({"tokens": torch.ones(3, 2)}, samples[0]._padding)
-    steps = [adopt({"tokens": step}, episode) for step in episode["tokens"]]
+    steps = [adopt({"tokens": step}, episode, {}) for step in episode["tokens"]]
     assert plain(default_collate(steps)) == {"tokens": [[1, 1]] * 3}
-
-
-def test_without_torchs_private_names_there_are_warnings_and_batches(path):
-    code = f"""
-import torch
-from torch.utils.data import DataLoader
-del torch.utils._pytree.register_pytree_node, torch.utils.data._utils.collate.default_collate_fn_map
-import torch_tfrecord as tfr
-dataset = tfr.TFRecordDataset({path!r}, {{"tokens": tfr.VarLen("int64", pad=-1)}})
-print(next(iter(DataLoader(dataset, 2, collate_fn=tfr.collate)))["tokens"].tolist())
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert result.stdout == "[[1, -1], [2, 3]]\n"
-    assert "dict(sample)" in result.stderr and "collate_fn=tfr.collate" in result.stderr

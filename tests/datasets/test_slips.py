@@ -16,13 +16,21 @@ def files(tmp_path):
     return write_numbered(tmp_path, [250] * 4)
 
 
-def test_batching_twice_warns(files):
+@pytest.mark.parametrize("loader", [DataLoader, tfr.DataLoader])
+def test_batching_twice_is_refused(files, loader):
     dataset = open_numbered(files, batch_size=8)
-    with pytest.warns(UserWarning, match=r"DataLoader\(dataset, batch_size=None\)"):
-        next(iter(DataLoader(dataset)))
-    with warnings.catch_warnings(action="error"):
-        assert next(iter(DataLoader(dataset, batch_size=None)))["id"].shape == (8,)
-        assert next(iter(DataLoader(dataset, collate_fn=lambda batches: batches[0])))["id"].shape == (8,)
+    with pytest.raises(ValueError, match=r"DataLoader\(dataset, batch_size=None\)"):
+        next(iter(loader(dataset)))
+    assert next(iter(loader(dataset, batch_size=None)))["id"].shape == (8,)
+    assert next(iter(loader(dataset, collate_fn=lambda batches: batches[0])))["id"].shape == (8,)
+
+
+@pytest.mark.parametrize(("name", "option"), [("_key", {"with_keys": True}), ("_valid", {"remainder": "mask"})])
+def test_a_stored_feature_is_not_overwritten_by_an_option(tmp_path, name, option):
+    files = tfr.write_shards(tmp_path / "a", [{name: 7, "id": 0}])
+    with pytest.raises(ValueError, match=f'adds "{name}", and would overwrite'):
+        tfr.TFRecordDataset(files, **option)
+    assert [list(sample) for sample in tfr.TFRecordDataset(files, {"id": "int64"}, **option)] == [["id", name]]
 
 
 def test_an_option_cannot_be_assigned_but_a_subclass_keeps_its_names(files):
@@ -39,20 +47,25 @@ def test_a_copy_has_an_epoch_of_its_own(files):
     assert ids(dataset) != ids(dataset)
 
 
-def test_a_state_from_an_earlier_epoch_than_was_set_warns(files):
-    loaders = pytest.importorskip("torchdata.stateful_dataloader")
-    first, second, third = (loaders.StatefulDataLoader(open_numbered(files), batch_size=100) for _ in range(3))
-    first.dataset.set_epoch(0)
-    inside = [first.state_dict() for _ in first][5]
-    second.load_state_dict(inside)
-    third.load_state_dict(first.state_dict())
-    second.dataset.set_epoch(1)
-    third.dataset.set_epoch(1)
-    with pytest.warns(UserWarning, match="taken in epoch 0.*not epoch 1"):
-        assert ids(second) == list(range(600, 1000))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The state was taken")
-        assert ids(third) == list(range(1000))
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", ["ours", "torchdata"])
+def test_a_later_epoch_follows_only_a_state_that_owes_nothing(files, kind, workers):
+    loader = (
+        tfr.DataLoader if kind == "ours" else pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    )
+
+    def in_epoch(epoch, state=None):
+        made = loader(open_numbered(files, min_after_dequeue=20), batch_size=100, num_workers=workers)
+        if state:
+            made.load_state_dict(state)
+        made.dataset.set_epoch(epoch)
+        return made
+
+    first = in_epoch(0)
+    states = [first.state_dict() for _ in first]
+    with pytest.raises(ValueError, match=r"before the end of epoch 0, but set_epoch\(1\)"):
+        list(in_epoch(1, states[5]))
+    assert ids(in_epoch(1, states[-1])) == ids(in_epoch(1, first.state_dict())) == ids(in_epoch(1))
 
 
 def test_persistent_workers_agree_on_the_epoch_of_a_dataset_that_only_some_had_reached(files):

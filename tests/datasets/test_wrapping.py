@@ -60,25 +60,19 @@ def test_a_flat_map_reads_all_of_a_dataset_that_it_makes(files, threads):
 
 
 def in_each_worker(files, **options):
-    """Each worker's own two files. Warnings come as items, since a worker's do not reach its parent."""
+    """Each worker's own two files."""
 
     def read():
-        own = [f"{files[:-1]}{shard:03}" for shard in range(4)][get_worker_info().id :: 2]
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            yield from ids(open_numbered(own, **options))
-        yield from (str(warning.message) for warning in caught)
+        yield from open_numbered([f"{files[:-1]}{shard:03}" for shard in range(get_worker_info().id, 4, 2)], **options)
 
-    items = list(DataLoader(Yielding(read), None, num_workers=2))
-    return sorted(item for item in items if isinstance(item, int)), [item for item in items if isinstance(item, str)]
+    return sorted(ids(DataLoader(Yielding(read), None, num_workers=2)))
 
 
-def test_a_wrapper_that_deals_the_files_itself_turns_the_split_off_or_is_warned(files):
-    assert in_each_worker(files, split_workers=False) == (list(range(200)), [])
-    numbers, messages = in_each_worker(files)
-    assert len(numbers) == 100
-    assert len(messages) == 2
-    assert "split_workers=False" in messages[0]
-    assert in_each_worker(files, split_workers=True) == (numbers, [])
+def test_a_dataset_that_is_made_in_a_worker_must_say_whether_to_split(files):
+    assert in_each_worker(files, split_workers=False) == list(range(200))
+    assert len(in_each_worker(files, split_workers=True)) == 100
+    with pytest.raises(ValueError, match="split_workers=False"):
+        in_each_worker(files)
 
 
 def test_workers_that_set_epochs_themselves_do_not_move_each_other(files):
@@ -94,7 +88,7 @@ def test_workers_that_set_epochs_themselves_do_not_move_each_other(files):
     assert Counter(ids(DataLoader(Yielding(repeat), 2, num_workers=3))) == dict.fromkeys(range(60), 40)
 
 
-def test_a_wrapper_that_torchdata_would_replay_in_the_wrong_order_is_warned(files):
+def test_a_wrapper_that_torchdata_would_replay_in_the_wrong_order_is_refused(files):
     loaders = pytest.importorskip("torchdata.stateful_dataloader")
 
     class Subclass(tfr.TFRecordDataset):
@@ -103,26 +97,23 @@ def test_a_wrapper_that_torchdata_would_replay_in_the_wrong_order_is_warned(file
 
     dataset = open_numbered(files, min_after_dequeue=20)
     for wrapped in Yielding(lambda: (sample for sample in dataset)), Subclass(files, min_after_dequeue=20):
-        with pytest.warns(UserWarning, match=r"Call set_epoch\(\) before each epoch"):
+        with pytest.raises(ValueError, match=r"Call set_epoch\(\) before each epoch"):
             list(loaders.StatefulDataLoader(wrapped, 10))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "StatefulDataLoader cannot reach")
-        list(loaders.StatefulDataLoader(dataset, 10))
-        wrapped.set_epoch(1)
-        first, second = (loaders.StatefulDataLoader(wrapped, 10) for _ in range(2))
+    assert len(ids(loaders.StatefulDataLoader(dataset, 10))) == 200
+    wrapped.set_epoch(1)
+    for exact in lambda: wrapped, lambda: Subclass(files, min_after_dequeue=20, num_epochs=None):
+        first, second = (loaders.StatefulDataLoader(exact(), 10) for _ in range(2))
         batches = iter(first)
         next(batches)
         second.load_state_dict(first.state_dict())
-        assert ids(second) == ids(batches)
+        assert ids(itertools.islice(second, 30)) == ids(itertools.islice(batches, 30))
 
 
 def test_a_subclass_is_not_passed_over_in_silence(files):
     subclass = type("Mine", (tfr.TFRecordDataset,), {"__iter__": lambda self: iter(())})(files)
-    for use in lambda: subclass.map(dict), lambda: tfr.DataLoader(subclass):
+    for use in lambda: subclass.map(dict), lambda: tfr.DataLoader(subclass), lambda: tfr.mix([subclass], [1]):
         with pytest.raises(TypeError, match="Mine's own __iter__"):
             use()
-    with pytest.warns(UserWarning, match="Mine's own __iter__"):
-        tfr.mix([subclass], [1])
 
 
 @pytest.mark.parametrize(("workers", "size", "ranks"), [(2, 16, 1), (3, 7, 1), (2, 9, 3)])
@@ -152,15 +143,15 @@ def test_xlas_runtime_gives_the_rank(files, monkeypatch, spmd, expected):
     assert ids(open_numbered(files)) == list(expected)
 
 
-@pytest.mark.parametrize("variable", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
-def test_several_tasks_with_no_rank_are_warned(files, monkeypatch, variable):
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_several_tasks_with_no_rank_are_refused(files, monkeypatch, variable):
     monkeypatch.setenv(variable, "4")
-    with pytest.warns(UserWarning, match=f"{variable} is 4.*rank= and world_size="):
+    with pytest.raises(ValueError, match=f"{variable} is 4.*rank= and world_size="):
         iter(open_numbered(files))
-    with warnings.catch_warnings(action="error"):
-        iter(open_numbered(files, rank=0, world_size=1))
-        monkeypatch.setenv(variable, "1")
-        iter(open_numbered(files))
+    assert len(ids(open_numbered(files, rank=0, world_size=1))) == 200
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.setenv("SLURM_NTASKS", "4")  # as in a batch script that has not called srun
+    assert len(ids(open_numbered(files))) == 200
 
 
 def test_a_little_damage_does_not_end_a_short_filtered_epoch(tmp_path):

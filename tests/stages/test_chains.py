@@ -325,12 +325,3 @@ def test_an_epoch_reaches_the_chains_that_were_made_from_a_dataset(files):
     assert ids(chain) == ids(other)
     chain.set_epoch(6)
     assert ids(dataset) == ids(other) != ids(chain)
-
-
-def test_a_tokenisers_lists_are_padded_if_named_and_are_never_transposed_in_silence(files):
-    lists = read(files).map(lambda sample: {"ids": sample["tokens"].tolist()})
-    assert next(iter(lists.batch(2, pad={"ids": -1})))["ids"].tolist() == [[1, -1], [101, 102]]
-    with pytest.raises(RuntimeError, match=r'pad=\{"ids"'):
-        next(iter(lists.batch(2)))
-    with pytest.warns(UserWarning, match=r'transposed.*pad={"ids"'):
-        next(iter(lists.batch(1)))

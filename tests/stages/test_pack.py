@@ -68,8 +68,9 @@ def test_text_that_a_map_has_tokenised_is_packed(tmp_path):
 
 @pytest.mark.parametrize("made", [torch.clone, torch.Tensor.bfloat16, list, lambda ids: list(ids.numpy())])
 def test_a_key_that_a_map_has_made_variable_is_packed(tmp_path, made):
-    (row,) = documents(tmp_path, [[1, 2, 3], [4]]).map(lambda one: {"a": one["a"], "x": made(one["a"])}).pack(5)
-    assert row["x"].tolist() == [1, 2, 3, 4, 0]
+    samples = documents(tmp_path, [[1, 2, 3], [4]]).map(lambda one: {"a": one["a"], "x": made(one["a"])})
+    (row,) = samples.pack(5, pad={"x": -1})
+    assert row["x"].tolist() == [1, 2, 3, 4, -1]
 
 
 def test_the_features_of_a_mixs_other_parts_do_not_choose_the_keys(tmp_path):
@@ -102,7 +103,7 @@ def test_columns_make_no_samples(tmp_path, monkeypatch, lengthen):
     monkeypatch.setattr(Block, "samples", lambda block, count: made.append(count) or samples(block, count))
     dataset = tfr.TFRecordDataset(chains.write_tokens(tmp_path, [500]), chains.SPECS)
     assert len(chains.all_tokens(chains.plain(lengthen(tfr.mix([dataset, dataset], [1, 1]))))) > 3000
-    assert sum(made) <= 1  # the first, whose keys show what to pack
+    assert sum(made) < 10  # the first of each part, which show their keys
 
 
 @pytest.mark.parametrize(
@@ -114,6 +115,12 @@ def test_columns_make_no_samples(tmp_path, monkeypatch, lengthen):
         (lambda chain: chain.map(lambda sample: {"x": sample["x"]}).pack(6), "no list of numbers"),
         (lambda chain: chain.map(lambda one: {"a": one["a"], "x": one["a"][:2]}).pack(6), '"x" is declared.*keys='),
         (lambda chain: chain.map(lambda one: {"b": one["b"].requires_grad_()}).pack(6), '"b", which.*has a gradient'),
+        (lambda chain: chain.map(lambda one: one | {"segment_ids": one["a"] * 0}).pack(6), 'adds "segment_ids"'),
+        (lambda chain: chain.map(lambda one: one | {"positions": 1}).pack(6, ["a"]), 'adds "positions".*Rename'),
+        (
+            lambda chain: chain.map(lambda one: one | ({"learn": one["a"] > 0} if len(one["a"]) > 3 else {})).pack(6),
+            'record 2: "learn" is a list in only some',
+        ),
         (lambda chain: chain.map(lambda sample: (sample["a"],)).pack(6), "the item is a tuple"),
     ],
 )

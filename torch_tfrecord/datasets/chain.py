@@ -66,13 +66,21 @@ class Chain(IterableDataset[Any]):
         """
         return self._then(Shuffle(min_after_dequeue))
 
-    def pack(self, length: int, keys: Sequence[str] | None = None, *, split: bool = True) -> Chain:
+    def pack(
+        self,
+        length: int,
+        keys: Sequence[str] | None = None,
+        *,
+        split: bool = True,
+        pad: Mapping[str, Any] | None = None,
+    ) -> Chain:
         """Rows of exactly `length`, joined from the samples' `keys`, with "segment_ids" and "positions".
 
         With `split`, a sample runs on into the next row. Without, none is cut, and rows are filled by best fit.
+        `pad` says what fills the rest of a row, such as `{"input_ids": 0, "labels": -100}`.
         """
         names = (keys,) if isinstance(keys, str) else keys
-        return self._then(Pack(length, None if names is None else tuple(names), split))
+        return self._then(Pack(length, None if names is None else tuple(names), split, pad))
 
     def batch(
         self,
@@ -95,9 +103,9 @@ class Chain(IterableDataset[Any]):
         window: int = 1024,
         pad: Mapping[str, Any] | None = None,
     ) -> Chain:
-        """Batches of similar `len(sample[key])` from each `window` samples, in random order.
+        """Batches in which `key` has similar lengths, from each `window` samples, in random order.
 
-        `max_tokens` bounds a batch's rows times its longest row.
+        `max_tokens` bounds a batch's rows times their padded length.
         """
         return self._then(Bucket(key, batch_size, max_tokens, window, pad))
 

@@ -21,21 +21,20 @@ from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH
 from torch_tfrecord.stages.refusals import require_equal_steps
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.collation import HOOKED, Unseen
+from torch_tfrecord.tensors.collation import Unseen
+from torch_tfrecord.tensors.padded import numbers_as_tensors
 from torch_tfrecord.tensors.sample import Block
 from torch_tfrecord.tensors.transport import for_parent
 
 BATCHED_TWICE = (
-    "Both the dataset and its DataLoader make batches, which gives every tensor an extra axis. "
+    "Both the dataset and its DataLoader make batches, which would give every tensor an extra axis. "
     "Use DataLoader(dataset, batch_size=None)."
 )
 
 
-def warn_of_earlier_epoch(state: Epoch, asked_for: int | None) -> None:
-    if asked_for is not None and asked_for > state.lap:
-        cause = f"The state was taken in epoch {state.lap}, so this iteration gives what was left of that"
-        fix = "Go on from the state's epoch or, to start a later one, do not load the state."
-        warnings.warn(f"{cause}, not epoch {asked_for}. {fix}", stacklevel=3)
+def unfinished_epoch(taken_in: int, asked_for: int) -> ValueError:
+    cause = f"The state was taken before the end of epoch {taken_in}, but set_epoch({asked_for}) was called."
+    return ValueError(f"{cause} Go on from the state's epoch or, to skip the rest of it, do not load the state.")
 
 
 class ChainIterator(Iterator[Any]):
@@ -63,7 +62,8 @@ class ChainIterator(Iterator[Any]):
         self._checkpoint, self._running = checkpoint, Running()
         self._setting: dict[str, Any] | None = None  # torchdata asks for a state after every batch
         self._items: Recutter | None = None
-        self._unseen = 0  # the size of the loader's batches, as long as they need no samples
+        self._collated = 0  # the size of the loader's batches, if torch's own function collates them
+        self._unseen = 0  # the same, as long as they need no samples
         self._position: Positions | None = None  # of the current items
         self._count, self._ended = 0, False
         self._unread: Iterator[Any] = iter(())
@@ -90,8 +90,10 @@ class ChainIterator(Iterator[Any]):
                 self._shared.finish()
             self._ended = True
             raise StopIteration
-        if isinstance(chunk.items, list):
-            items = list(map(for_parent, chunk.items)) if self._pipeline.batched else chunk.items
+        if isinstance(chunk.items, list) and self._pipeline.batched:
+            items = list(map(for_parent, chunk.items))
+        elif isinstance(chunk.items, list):
+            items = list(map(numbers_as_tensors, chunk.items)) if self._collated else chunk.items
         else:
             items = _stand_ins(chunk.items, chunk.size) if unseen else chunk.as_list()
         self._position, self._count, self._unread = chunk.position, chunk.size, iter(items)
@@ -102,9 +104,10 @@ class ChainIterator(Iterator[Any]):
         batch_size = pipeline.batch_size if pipeline.batched else self._loaders_batch_size()
         if taken_with not in (None, batch_size) and seat.workers > 1:
             raise ValueError(f"The state was taken with batches of {taken_with}, not {batch_size}. {AFRESH}")
-        self._warn_of_slips()
+        self._refuse_slips()
         self._checkpoint = self._checkpoint._replace(batch_size=batch_size)
-        self._unseen = internals.collating(self) if HOOKED and pipeline.keeps_columns else 0
+        self._collated = internals.collating(self)
+        self._unseen = self._collated if pipeline.keeps_columns else 0
         job = Job(
             seat,
             epoch,
@@ -118,7 +121,15 @@ class ChainIterator(Iterator[Any]):
         )
         self._running.close_with(self)
         self._items = Recutter(pipeline.open(job, stages))
-        return self._items
+        if self._asked_for is None or self._asked_for <= epoch.lap:
+            return self._items
+        # A state that was taken after an epoch's last batch leads on to a later epoch.
+        if self._items.available():
+            raise unfinished_epoch(epoch.lap, self._asked_for)
+        self._running.close()
+        self._pipeline = self._chains_pipeline
+        self._rewind(Checkpoint(seat, Epoch(self._asked_for, self._asked_for, self._asked_for)))
+        return self._start()
 
     def _loaders_batch_size(self) -> int:
         size = internals.loader_batch_size()
@@ -127,14 +138,16 @@ class ChainIterator(Iterator[Any]):
             warnings.warn(f"{cause}, past len(loader). Use tfr.DataLoader, or batch() on the dataset.", stacklevel=2)
         return size or 1
 
-    def _warn_of_slips(self) -> None:
-        if self._pipeline.batched and internals.collating(self):
-            warnings.warn(BATCHED_TWICE, stacklevel=2)
-        warn_of_earlier_epoch(self._checkpoint.epoch, self._asked_for)
-        if self._asked_for is None and self._pipeline.varies_by_epoch and internals.resumed_by_replay():
+    def _refuse_slips(self) -> None:
+        pipeline = self._pipeline
+        if pipeline.batched and internals.collating(self):
+            raise ValueError(BATCHED_TWICE)
+        # Each resumed job counts its epochs from 0 again. An endless stream need never leave that one.
+        has_later_epochs = not pipeline.head.endless or self._checkpoint.epoch.lap > 0
+        if self._asked_for is None and pipeline.varies_by_epoch and has_later_epochs and internals.resumed_by_replay():
             cause = "StatefulDataLoader cannot reach this dataset's state through its wrapper, so it would resume any"
             fix = "Call set_epoch() before each epoch, or give the wrapper state_dict() and load_state_dict()."
-            warnings.warn(f"{cause} later epoch in the order of the first. {fix}", stacklevel=2)
+            raise ValueError(f"{cause} later epoch in the order of the first. {fix}")
 
     def close(self) -> None:
         """Stop the threads and close the files now, without waiting for the iterator to be dropped."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 
-from torch_tfrecord.datasets.chain import Chain, is_plain
+from torch_tfrecord.datasets.chain import Chain
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
-from torch_tfrecord.errors import quote, require_int
+from torch_tfrecord.errors import require_int
 from torch_tfrecord.formats.source import HOW_TO_COUNT
-from torch_tfrecord.padding import PadRule
+from torch_tfrecord.stages.alike import require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.map import Map
@@ -18,7 +17,6 @@ from torch_tfrecord.stages.mix import Mix
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import Read
-from torch_tfrecord.stages.stage import Stage
 
 
 def mix(
@@ -49,11 +47,10 @@ def mix(
         if len(weights) != len(datasets) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
             raise ValueError(f"weights must hold {len(datasets)} numbers from 0 up, not all 0, but is {weights}.")
     for dataset in datasets:
-        if not is_plain(dataset):
-            warnings.warn(
-                f"mix passes over {type(dataset).__name__}'s own __iter__. Do its work in map().", stacklevel=2
-            )
-    pipelines, placement = tuple(dataset._tfr_pipeline for dataset in datasets), datasets[0]._tfr_placement
+        dataset._require_own_items("A mix")
+    pipelines = tuple(dataset._tfr_pipeline for dataset in datasets)
+    in_worker = any(dataset._tfr_placement.made_in_worker for dataset in datasets)
+    placement = datasets[0]._tfr_placement._replace(made_in_worker=in_worker)
     if len({(one._tfr_pipeline.batched, one._tfr_pipeline.item_size, *one._tfr_placement[:3]) for one in datasets}) > 1:
         raise ValueError("Mixed datasets must have the same batch_size=, rank=, world_size= and split_workers=.")
     require_int("seed", seed, -(2**63))
@@ -70,8 +67,7 @@ def mix(
         endless = epoch_size is None and any(pipeline.head.endless for pipeline in pipelines)
         size = epoch_size or (None if endless else _own_size(pipelines))
         head = Mix(pipelines, tuple(weight / sum(weights) for weight in weights), size, endless, int(seed), by_rank)
-    _warn_of_different_pads(pipelines)
-    _warn_of_different_dtypes(pipelines)
+    _require_alike_features(pipelines)
     text = f"mix({datasets!r})" if weights is None else f"mix({datasets!r}, {weights!r})"
     return Chain(Pipeline(head), placement, text, SharedEpoch([dataset._shared_epoch for dataset in datasets]))
 
@@ -86,32 +82,18 @@ def _require_whole_epochs(pipelines: Sequence[Pipeline]) -> None:
         raise ValueError("The datasets of a mix without weights must have the same remainder=.")
 
 
-def _warn_of_different_pads(pipelines: Sequence[Pipeline]) -> None:
-    paddings = [read.padding for pipeline in pipelines for read in _unbatched(pipeline, (Pack,))]
-    for name in dict.fromkeys(name for padding in paddings for name in padding):
-        rules = (padding.get(name) or PadRule(0, 1, "int64", None) for padding in paddings)
-        if len({(repr(float(rule.value)), rule.offsets, rule.axis, rule.length) for rule in rules}) > 1:
-            cause = f"The mixed datasets pad {quote(name)} differently, so it depends on which comes first in a batch."
-            warnings.warn(f"{cause} Give them all the same spec and pad= for it.", stacklevel=3)
+def _require_alike_features(pipelines: Sequence[Pipeline]) -> None:
+    parts = [(read.source.codec.features, read.padding) for pipeline in pipelines for read in _as_stored(pipeline)]
+    require_same_dtypes({name: spec.storage.item.item_dtype for name, spec in specs.items()} for specs, _ in parts)
+    require_same_pads({name: padding.get(name) for name in specs} for specs, padding in parts)
 
 
-def _warn_of_different_dtypes(pipelines: Sequence[Pipeline]) -> None:
-    reads = [read for pipeline in pipelines for read in _unbatched(pipeline, (Pack, Map, FlatMap))]
-    features = [read.source.codec.features for read in reads]
-    for name in dict.fromkeys(name for specs in features for name in specs):
-        first, *others = dict.fromkeys(specs[name].storage.item.item_dtype for specs in features if name in specs)
-        if others:
-            cause = f"The mixed datasets give {quote(name)} as {first} and as {others[0]}"
-            effect = "so its dtype depends on what a batch holds, and values may be rounded"
-            warnings.warn(f"{cause}, {effect}. Declare one dtype, or convert it in map() before mixing.", stacklevel=3)
-
-
-def _unbatched(pipeline: Pipeline, without: tuple[type[Stage], ...]) -> list[Read]:
-    """The datasets whose samples leave the chain one by one, having passed no stage of those kinds."""
-    if any(stage.makes_batches or isinstance(stage, without) for stage in pipeline.stages):
+def _as_stored(pipeline: Pipeline) -> list[Read]:
+    """The datasets whose samples leave the chain one by one, as their specs describe them."""
+    if any(stage.makes_batches or isinstance(stage, Pack | Map | FlatMap) for stage in pipeline.stages):
         return []
     head = pipeline.head
-    return [head] if isinstance(head, Read) else [read for part in head.pipelines for read in _unbatched(part, without)]
+    return [head] if isinstance(head, Read) else [read for part in head.pipelines for read in _as_stored(part)]
 
 
 def _own_size(pipelines: Sequence[Pipeline]) -> int | None:

@@ -130,6 +130,11 @@ class Options:
         return [f"{name}={spell(value)}" for name, value in shown.items() if value != getattr(usual, name)]
 
     def pipeline(self, source: Source) -> Pipeline:
+        added = {"_key": self.with_keys and "with_keys=True", "_valid": self.remainder == "mask" and 'remainder="mask"'}
+        for name, option in added.items():
+            if option and name in source.codec.features:
+                cause = f'{option} adds "{name}", and would overwrite the feature of that name.'
+                raise ValueError(f"{cause} Pass features= without it, or leave the option out.")
         filters = () if self.filter is None else (Filter(Function(self.filter, "filter=")),)
         uneven = bool(filters and self.epoch_size)
         shuffled = self.min_after_dequeue > 0 if self.shuffle_files is None else self.shuffle_files

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -13,8 +12,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.tensors import internals
 
-# Launchers that start several tasks and tell them nothing that torch.distributed would read.
-_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+# Launchers that start several tasks and tell them nothing that torch.distributed would read. SLURM_NTASKS is not
+# among them: a batch script has it too, though it runs only once unless it calls srun.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 class Ranks(NamedTuple):
@@ -62,14 +62,12 @@ def _xla_ranks() -> tuple[int, int]:
     return runtime.global_ordinal(), runtime.world_size()
 
 
-def _warn_of_other_tasks() -> None:
+def _require_sole_task() -> None:
     for name in _TASK_COUNTS:
-        if (count := os.environ.get(name, "")).isdecimal():
-            if int(count) > 1:
-                cause = f"{name} is {count}, but this process has no rank, so every task will read all the records."
-                fix = "Call init_process_group() first, or pass rank= and world_size= (0 and 1 if that is meant)."
-                warnings.warn(f"{cause} {fix}", stacklevel=2)
-            return
+        if (count := os.environ.get(name, "")).isdecimal() and int(count) > 1:
+            cause = f"{name} is {count}, but this process has no rank, so every task would read all the records."
+            fix = "Call init_process_group() first, or pass rank= and world_size= (0 and 1 if that is meant)."
+            raise ValueError(f"{cause} {fix}")
 
 
 def _is_map_style(dataset: Any) -> bool:
@@ -109,7 +107,7 @@ class Placement(NamedTuple):
     def reading_rank(self) -> Seat:
         """`rank_seat` for an iteration, by when a job that has ranks must have told us."""
         if not (self.world_size or _find_ranks() or _parents_ranks.get(os.getpid())):
-            _warn_of_other_tasks()
+            _require_sole_task()
         return self.rank_seat()
 
     def seat(self) -> Seat:
@@ -121,7 +119,7 @@ class Placement(NamedTuple):
             if _is_map_style(getattr(worker, "dataset", None)) or internals.making_one_item():
                 return seat
             if self.made_in_worker:
-                cause = f"This dataset was made inside a worker, and gives it 1 in {worker.num_workers} of its records."
+                cause = f"This dataset was made inside a worker, and would give it 1 in {worker.num_workers} records."
                 fix = "Pass split_workers=False if each worker has files of its own, or True if all have the same."
-                warnings.warn(f"{cause} {fix}", stacklevel=2)
+                raise ValueError(f"{cause} {fix}")
         return seat._replace(worker=worker.id, workers=worker.num_workers)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.errors import BadRow, require_int
-from torch_tfrecord.padding import with_pads
+from torch_tfrecord.padding import Padding, with_pads
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.calls import Function
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Stage, Upstream, spelled
-from torch_tfrecord.tensors.collation import stack_samples
+from torch_tfrecord.tensors.collation import require_keys_alike, stack_samples
 from torch_tfrecord.tensors.conversion import to_batches
 from torch_tfrecord.tensors.sample import Block
 from torch_tfrecord.tensors.transport import deferred_batches
@@ -59,8 +59,12 @@ class Batch(Stage):
     def ends_short(self) -> bool:
         return True
 
+    def padding_after(self, padding: Padding) -> Padding:
+        return with_pads(padding, self.pad)
+
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
-        samples = Recutter(upstream(replace(job, pad=self.pad), state))
+        trial = None if self.collate or self.size == 1 else require_same_keys
+        samples = Recutter(upstream(replace(job, pad=self.pad, try_joining=trial), state))
         while available := samples.available():
             # Columns become many batches in one go. Samples wait for theirs, so that an error comes in its turn.
             several = not self.collate and available >= 2 * self.size and isinstance(samples.rest().items, Block)
@@ -85,6 +89,12 @@ def stacked(job: Job, chunk: Chunk, size: int, pad: Mapping[str, Any] | None, de
         return make(chunk.items.columns, with_pads(chunk.items.padding, pad), size)
     except BadRow as bad:
         raise job.locate(chunk.origins, bad) from None
+
+
+def require_same_keys(chunks: list[Chunk]) -> None:
+    items = [chunk.items.columns if isinstance(chunk.items, Block) else chunk.items[0] for chunk in chunks]
+    if all(isinstance(item, Mapping) for item in items):
+        require_keys_alike(items)
 
 
 def _after(position: Positions, size: int, count: int) -> Position:

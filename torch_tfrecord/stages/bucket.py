@@ -15,14 +15,14 @@ from torch_tfrecord.columns import Ragged, ranges
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, quote_some, require_int
 from torch_tfrecord.order.hashing import derive, fold, permutation
-from torch_tfrecord.padding import with_pads
+from torch_tfrecord.padding import ZEROS, Padding, PadRule, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.batch import stacked
+from torch_tfrecord.stages.batch import require_same_keys, stacked
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Stage, Upstream, spelled
 from torch_tfrecord.stages.windows import windows
-from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.sample import Block, padding_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,17 +60,23 @@ class Bucket(Stage):
         sizes = {name: getattr(self, name) for name in ("batch_size", "max_tokens", "window")}
         return {"bucket": self.key} | {name: size and int(size) for name, size in sizes.items()}
 
+    def padding_after(self, padding: Padding) -> Padding:
+        return with_pads(padding, self.pad)
+
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
-        chunks = upstream(replace(job, pad=self.pad), state["upstream"] if state else None)
+        chunks = upstream(
+            replace(job, pad=self.pad, try_joining=require_same_keys), state["upstream"] if state else None
+        )
         for window, chunk, taken in windows(chunks, state, lambda samples: samples.take(self.window), self.label):
+            rule = self._rule(chunk)
             try:
-                lengths = self._lengths(chunk)
+                lengths = self._lengths(chunk, rule)
             except BadRow as bad:
                 raise job.locate(chunk.origins, bad) from None
             # Equal lengths would bring a sample's copies together, so first copies are batched apart from later ones.
             copies = self._copy_numbers(chunk.origins)
             by_length = np.lexsort((lengths, copies))
-            groups = np.split(lengths[by_length], np.cumsum(np.bincount(copies))[:-1])
+            groups = np.split(np.maximum(lengths[by_length], rule.length or 0), np.cumsum(np.bincount(copies))[:-1])
             edges = np.cumsum([0, *itertools.chain.from_iterable(self._sizes(group.tolist()) for group in groups)])
             # The rank plays no part, so at each step all ranks have batches of about the same length.
             order = permutation(derive(job.key, job.seat.worker, job.phase, window.number), len(edges) - 1)
@@ -90,25 +96,39 @@ class Bucket(Stage):
             numbers[order] = np.arange(len(table)) - np.searchsorted(names[order], names[order])
         return numbers
 
-    def _lengths(self, chunk: Chunk) -> Array:
+    def _rule(self, chunk: Chunk) -> PadRule:
+        """How the key will be padded, which says what its length is."""
+        if isinstance(chunk.items, Block):
+            padding = chunk.items.padding
+        else:
+            padding = padding_of(chunk.items) if isinstance(chunk.items[0], Mapping) else {}
+        rule = with_pads(padding, self.pad).get(self.key) or ZEROS
+        if self.max_tokens and rule.length and rule.length > self.max_tokens:
+            cause = f"pad= gives {quote(self.key)} a length of {rule.length}"
+            raise ValueError(f"{cause}, over bucket()'s max_tokens={self.max_tokens}. Raise that, or lower length=.")
+        return rule
+
+    def _lengths(self, chunk: Chunk, rule: PadRule) -> Array:
         column = chunk.items.columns.get(self.key) if isinstance(chunk.items, Block) else None
-        if isinstance(column, Ragged):
+        if isinstance(column, Ragged) and not rule.axis:
             lengths = column.lengths
         else:
-            lengths = np.array([self._length(row, sample) for row, sample in enumerate(chunk.as_list())])
+            lengths = np.array([self._length(row, sample, rule.axis) for row, sample in enumerate(chunk.as_list())])
         if self.max_tokens and lengths.max() > self.max_tokens:
             cause = f"{quote(self.key)} has length {lengths.max()}, over bucket()'s max_tokens={self.max_tokens}."
             raise BadRow(int(lengths.argmax()), f"{cause} Raise that, or cut it with max_len= or a map().")
         return lengths
 
-    def _length(self, row: int, sample: Any) -> int:
+    def _length(self, row: int, sample: Any, axis: int) -> int:
         if not isinstance(sample, Mapping) or self.key not in sample:
             found = f"has: {quote_some(map(str, sample))}" if isinstance(sample, Mapping) else "is not a dict"
             raise BadRow(row, f"bucket() goes by {quote(self.key)}, but the sample {found}.")
+        value = sample[self.key]
         try:
-            return len(sample[self.key])
-        except TypeError:
-            raise BadRow(row, f"bucket() goes by {quote(self.key)}, which has no length. Name a list.") from None
+            return int(np.shape(value)[axis]) if axis else len(value)
+        except (TypeError, ValueError, IndexError):
+            found = f"no axis {axis}. Correct pad=" if axis else "no length. Name a list"
+            raise BadRow(row, f"bucket() goes by {quote(self.key)}, which has {found}.") from None
 
     def _sizes(self, lengths: list[int]) -> Iterator[int]:
         """Cut rising lengths into the largest batches that are allowed."""

@@ -54,7 +54,7 @@ class FlatMap(FunctionStage):
         for number, table in enumerate(_branches(parent.origins, skip), skip):
             if current is _END:
                 return
-            made = adopt(current, before)
+            made = adopt(current, before, job.padding or {})
             try:
                 current = draw()
             except Exception as error:

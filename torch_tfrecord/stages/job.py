@@ -15,9 +15,10 @@ from torch_tfrecord.formats.source import Source
 from torch_tfrecord.order.deal import OWN, Epoch
 from torch_tfrecord.order.rotation import Demand
 from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.background import Background
-from torch_tfrecord.stages.chunk import Chunks
+from torch_tfrecord.stages.chunk import Chunk, Chunks
 from torch_tfrecord.storage.readahead import may_wait
 
 
@@ -88,7 +89,10 @@ class Job:
     attempt: int = 0  # see start.py for these two
     patience: int = 0
     holds_many: bool = False  # a later stage makes many items of each
-    pad: Mapping[str, Any] | None = None  # of the batches to come
+    pad: Mapping[str, Any] | None = None  # of the batches or packed rows to come
+    # Raises if these items could not be joined by the stage to come. A mix tries it on the first item of each part.
+    try_joining: Callable[[list[Chunk]], object] | None = None
+    padding: Padding | None = None  # of the chain up to a function, unless that makes batches of batches
 
     def describe(self, origin: Array) -> str:
         return f"{printable(self._path(origin))}, record {origin[origins.NUMBER]}"

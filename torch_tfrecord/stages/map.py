@@ -24,7 +24,7 @@ class Map(FunctionStage):
             yield Chunk(made, piece.origins, piece.position, piece.sweeps)
 
     def _call(self, job: Job, origin: Array, item: Any) -> Any:
-        return transformed(partial(self.function.call, job, origin), item, self.function.name)
+        return transformed(partial(self.function.call, job, origin), item, self.function.name, job.padding)
 
 
 def _pieces(job: Job, chunks: Chunks) -> Chunks:

@@ -12,7 +12,9 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.deal import Deal
 from torch_tfrecord.order.hashing import MIX, derive, hashes
+from torch_tfrecord.padding import Padding, common_rule
 from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.alike import require_alike_items
 from torch_tfrecord.stages.chunk import Chunks, Position, Positions, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.parts import Parts
@@ -67,6 +69,12 @@ class Mix:
     @property
     def item_size(self) -> int:
         return self.pipelines[0].item_size
+
+    @property
+    def padding(self) -> Padding:
+        paddings = [pipeline.padding for pipeline in self.pipelines]
+        names = dict.fromkeys(name for padding in paddings for name in padding)
+        return {name: common_rule([padding[name] for padding in paddings if name in padding]) for name in names}
 
     @property
     def total(self) -> int | None:
@@ -140,9 +148,11 @@ class Mix:
     def _open_parts(self, job: Job, state: State) -> Parts:
         states = state["parts"] if state else [None] * len(self.pipelines)
         chunks = [part.open(own, inner) for (part, own), inner in zip(self._jobs(job), states, strict=True)]
-        return Parts(
-            chunks, states, self._datasets(job), [weight > 0 or not any(self.weights) for weight in self.weights]
-        )
+        drawn_from = [weight > 0 or not any(self.weights) for weight in self.weights]
+        parts = Parts(chunks, states, self._datasets(job), drawn_from)
+        if not self.batched and sum(drawn_from) > 1:  # now, since a rare part's turn may be hours away
+            require_alike_items(job, parts.firsts(np.flatnonzero(drawn_from).tolist()))
+        return parts
 
     def _choices(self, key: int, step: int) -> Array:
         points = (hashes(key, np.arange(step, step + _STEPS_AT_ONCE)) >> np.uint64(11)) / 2**53

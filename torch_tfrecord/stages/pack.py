@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,12 +15,12 @@ from torch_tfrecord.dtypes import Array, DoesNotFit
 from torch_tfrecord.errors import BadRow, require_int
 from torch_tfrecord.native import core
 from torch_tfrecord.order.hashing import derive
-from torch_tfrecord.padding import PadRule
+from torch_tfrecord.padding import Padding, PadRule, with_pads
 from torch_tfrecord.stages import origins, replay
 from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, Positions, State, joined
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Stage, Upstream, spelled, without_empty
-from torch_tfrecord.stages.tokens import as_tokens, lengths_of
+from torch_tfrecord.stages.tokens import ADDED, as_tokens, lengths_of
 from torch_tfrecord.stages.windows import windows
 from torch_tfrecord.tensors.padded import fill_ends, unfit_pad
 from torch_tfrecord.tensors.sample import Block
@@ -27,7 +28,6 @@ from torch_tfrecord.tensors.sample import Block
 # Best fit looks at so many rows' worth of samples at a time. Changing these changes users' orders.
 _WINDOW_ROWS = 128
 _WINDOW_SAMPLES = 2**16
-_ADDED = ("segment_ids", "positions")
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +35,7 @@ class Pack(Stage):
     row_length: int
     keys: tuple[str, ...] | None
     split: bool
+    pad: Mapping[str, Any] | None = None
     rolls: bool = False  # each window's rows start at another of them, from epoch 1 on
 
     name = "pack"
@@ -46,9 +47,10 @@ class Pack(Stage):
         require_int("pack()'s length", self.row_length, 1)
         if self.keys is not None and not (self.keys and all(isinstance(key, str) for key in self.keys)):
             raise TypeError(f"keys must be a list of names, not {self.keys!r}.")
+        with_pads({}, self.pad)
 
     def __repr__(self) -> str:
-        call = spelled(self.name, self.row_length, keys=self.keys)
+        call = spelled(self.name, self.row_length, keys=self.keys, pad=self.pad)
         return call if self.split else f"{call[:-1]}, split=False)"
 
     @property
@@ -66,9 +68,15 @@ class Pack(Stage):
     def setting(self) -> dict[str, Any]:
         return {"pack": int(self.row_length), "keys": self.keys and list(self.keys), "split": bool(self.split)}
 
+    def padding_after(self, padding: Padding) -> Padding:
+        return {}
+
     def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
-        chunks = upstream(job, state["upstream"] if state else None)
-        tokens = without_empty(as_tokens(job, chunks, self.keys), "pack(), which leaves out empty sequences")
+        job = replace(job, pad={**(job.pad or {}), **(self.pad or {})})
+        convert = partial(as_tokens, job, self.keys, tuple(self.pad or ()))
+        trying = replace(job, try_joining=lambda firsts: list(convert(firsts)))
+        chunks = upstream(trying, state["upstream"] if state else None)
+        tokens = without_empty(convert(chunks), "pack(), which leaves out empty sequences")
         if self.split:
             return self._end_to_end(
                 job, replay.checking_first(state, tokens, self.label), state["taken"] if state else 0
@@ -168,7 +176,7 @@ class Pack(Stage):
             for name, column in tokens.columns.items():
                 assert isinstance(column, Ragged) and isinstance(column.items, np.ndarray)
                 rows[name] = _in_rows(name, column.items[used], filled[start:stop], shape, tokens.padding[name])
-            added = {name: np.empty(shape, np.int64) for name in _ADDED}
+            added = {name: np.empty(shape, np.int64) for name in ADDED}
             segments = sizes[first_segments[start] : first_segments[stop]]
             core.number_segments(segments, counts[start:stop], *added.values())
             pieces.append(rows | added)

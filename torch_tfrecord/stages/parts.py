@@ -31,6 +31,10 @@ class Parts:
                     partial(_fixed, Position(state, dict.fromkeys(numbers, _ALL_DRAWN) if state else {}))
                 )
 
+    def firsts(self, numbers: Sequence[int]) -> list[Chunk]:
+        """The next item of each of these parts that has one, without taking it."""
+        return [self._parts[number].rest().cut(0, 1) for number in numbers if self._parts[number].available()]
+
     def take(self, choices: Array) -> Chunk | None:
         """An item of each of the first few chosen parts, or None if the very first has ended.
 

@@ -13,9 +13,11 @@ from torch_tfrecord.order.deal import Deal, Epoch
 from torch_tfrecord.order.hashing import STAGE, derive
 from torch_tfrecord.order.rotation import Demand
 from torch_tfrecord.order.shares import Seat, Share, share_of
+from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages.background import Background
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
+from torch_tfrecord.stages.calls import FunctionStage
 from torch_tfrecord.stages.chunk import Chunks, State
 from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.job import Job
@@ -153,6 +155,14 @@ class Pipeline:
         if isinstance(self.head, Mix) or any(stage.random for stage in self.stages):
             return True
         return bool(self.head.rules.shuffle_files or self.head.rules.min_after_dequeue or self.head.rules.epoch_size)
+
+    @property
+    def padding(self) -> Padding:
+        """What the specs and each `pad=` say, whatever functions have done to the keys."""
+        padding = self.head.padding
+        for stage in self.stages:
+            padding = stage.padding_after(padding)
+        return padding
 
     @property
     def keeps_columns(self) -> bool:
@@ -309,6 +319,9 @@ class Pipeline:
         if stages:
             *earlier, stage = stages
             key = derive(STAGE, self.head.seed, job.epoch.lap, sum(other.random for other in earlier))
+            if isinstance(stage, FunctionStage):
+                so_far = Pipeline(self.head, after=stages)
+                job = replace(job, padding=None if so_far.batched else so_far.padding, try_joining=None)
             chunks = stage.open(replace(job, key=key), partial(self._open, tuple(earlier)), state)
         else:
             chunks = self.head.open(job, state)

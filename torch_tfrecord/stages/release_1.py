@@ -15,7 +15,9 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.deal import OWN, Deal
 from torch_tfrecord.order.rotation import NO_ROTATION, Rotation, golden_step
 from torch_tfrecord.order.shares import Seat, Span
+from torch_tfrecord.padding import ZEROS, PadRule
 from torch_tfrecord.stages.bucket import Bucket
+from torch_tfrecord.stages.chunk import Chunk
 from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.mix import Mix
@@ -67,6 +69,9 @@ class _Mix(Mix):
 class _Bucket(Bucket):
     def _copy_numbers(self, table: Array) -> Array:
         return np.zeros(len(table), np.int64)
+
+    def _rule(self, chunk: Chunk) -> PadRule:
+        return ZEROS
 
 
 class _Pack(Pack):

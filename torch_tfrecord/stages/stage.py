@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeAlias
 
 from torch_tfrecord.errors import DataError
+from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.job import Job
 
@@ -36,6 +37,9 @@ class Stage(ABC):
     def label(self) -> str:
         """As the user asked for it."""
         return f"{self.name}()"
+
+    def padding_after(self, padding: Padding) -> Padding:
+        return padding
 
     def for_short_epochs(self) -> Stage:
         """The same stage, where an epoch may stop before its input does."""

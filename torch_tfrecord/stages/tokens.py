@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,32 +11,48 @@ import torch
 from torch_tfrecord.columns import Columns, Ragged
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, quote_some
-from torch_tfrecord.padding import Padding, PadRule, with_pads
+from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, with_pads
 from torch_tfrecord.stages.chunk import Chunk, Chunks
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.tensors.arrays import to_array
 from torch_tfrecord.tensors.sample import Block, padding_of
 
+ADDED = ("segment_ids", "positions")
 _NO_PAD = PadRule(0, 1, "int64", ())
 
 
-def as_tokens(job: Job, chunks: Iterable[Chunk], keys: tuple[str, ...] | None) -> Chunks:
-    """Chunks of just the `keys`, without the samples in which they are empty."""
+def as_tokens(job: Job, keys: tuple[str, ...] | None, padded: tuple[str, ...], chunks: Iterable[Chunk]) -> Chunks:
+    """Chunks of just the `keys`, without the samples in which they are empty. `pack(pad=)` names the `padded`."""
     padding: Padding = {}
     fixed = set() if keys else _declared_lengths(job)
+    checked: list[tuple[list[str], Padding]] = []  # the keys and rules of earlier chunks, of which there are few
     for chunk in chunks:
         try:
-            if not padding:
-                rules = chunk.items.padding if isinstance(chunk.items, Block) else padding_of(_dicts(chunk))
-                rules = with_pads(rules, job.pad)
-                names = keys or _variable_keys(chunk, fixed)
-                padding = {name: rules.get(name) or _NO_PAD for name in names}
-            _require_fixed(chunk, {name for name, _ in fixed} - padding.keys(), fixed)
-            columns: Columns = {name: _column(chunk, name) for name in padding}
+            block = chunk.items if isinstance(chunk.items, Block) else None
+            kind = (list(block.columns), block.padding) if block else ([], padding_of(_dicts(chunk)))
+            if is_new := kind not in checked:
+                checked.append(kind)
+            names = tuple(padding) or keys or _variable_keys(chunk, fixed)
+            if is_new or not block:
+                _require_no_others(_dicts(chunk.cut(0, 1) if block else chunk), None if keys else names, fixed)
+            columns: Columns = {name: _column(chunk, name) for name in names}
             _require_equal(columns)
         except BadRow as bad:
             raise job.locate(chunk.origins, bad) from None
+        if is_new:
+            rules = _rules(with_pads(kind[1], job.pad), names, padded)
+            padding = padding or rules
         yield chunk._replace(items=Block(columns, padding)).kept(lengths_of(columns) > 0)
+
+
+def _rules(rules: Padding, names: Sequence[str], padded: Sequence[str]) -> Padding:
+    """A sole key may be padded with 0, since "segment_ids" shows where. Among several, one is likely the labels."""
+    if unknown := [name for name in padded if name not in names]:
+        raise ValueError(f"pad= names {quote(unknown[0])}, but pack() joins: {quote_some(names)}. Correct the name.")
+    doubts = {name: doubt for name in names if (doubt := doubt_about(name, rules))}
+    if doubts and len(names) > 1:
+        raise ask_for_pads(doubts, "pack()")
+    return {name: rules.get(name) or _NO_PAD for name in names}
 
 
 def lengths_of(columns: Columns) -> Array:
@@ -75,13 +91,19 @@ def _varies(name: str, value: Any, fixed: set[tuple[str, int]]) -> bool:
     return _is_sequence(value) and (name, len(value)) not in fixed
 
 
-def _require_fixed(chunk: Chunk, names: set[str], fixed: set[tuple[str, int]]) -> None:
-    """A function may have changed a key that was left out, so that only the first sample had the declared length."""
-    for row, sample in enumerate(_dicts(chunk) if names and isinstance(chunk.items, list) else ()):
-        for name in names:
-            if _varies(name, sample.get(name), fixed):
-                cause = f"{quote(name)} is declared with a fixed length, but varies."
-                raise BadRow(row, f"{cause} Tell pack() whether to join it, with keys=.")
+def _require_no_others(samples: list[Any], joined: Sequence[str] | None, fixed: set[tuple[str, int]]) -> None:
+    """No key may be overwritten. Where the first sample chose the `joined` keys, no later one may have more to join."""
+    for row, sample in enumerate(samples):
+        for name in sample:
+            if name in ADDED:
+                cause = f"pack() adds {quote(name)}, which the sample has already."
+                raise BadRow(row, f"{cause} Rename it or leave it out, in a map() before pack().")
+            if joined is None or name in joined or not _varies(name, value := sample[name], fixed):
+                continue
+            if not isinstance(value, list | tuple) or value:  # an empty list may be one of words
+                declared = any(name == one for one, _ in fixed)
+                cause = "is declared with a fixed length, but varies" if declared else "is a list in only some samples"
+                raise BadRow(row, f"{quote(name)} {cause}. Tell pack() whether to join it, with keys=.")
 
 
 def _is_sequence(value: Any) -> bool:

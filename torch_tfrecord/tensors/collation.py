@@ -12,14 +12,15 @@ from torch.utils.data import default_collate
 
 from torch_tfrecord import columns
 from torch_tfrecord.errors import BadRow, quote, quote_some
-from torch_tfrecord.padding import Padding, PadRule, with_pads
+from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.conversion import to_batch
-from torch_tfrecord.tensors.padded import as_tensor, from_rows, in_batch, warn_of_unused_pads, warn_once
-from torch_tfrecord.tensors.sample import Block, Sample, opened, padding_of
+from torch_tfrecord.tensors.padded import as_tensor, from_rows, in_batch, numbers_as_tensors, other_axis, require_exact
+from torch_tfrecord.tensors.sample import Block, Sample, is_dict, opened, padding_of
 from torch_tfrecord.tensors.transport import for_parent
 
-_WITH_ZEROS = PadRule(0, 1, "int64", None)  # for what no spec describes
+# For each key that has gained an axis, its rule and the shape of the last batch's samples whose first axis was 1.
+_single_rows: dict[str, tuple[PadRule, torch.Size]] = {}
 
 
 def collate(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) -> Any:
@@ -34,7 +35,7 @@ def collate(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) -> Any
 def stack_samples(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) -> Any:
     if not samples:
         raise ValueError("There are no samples to collate.")
-    if not isinstance(samples[0], Sample) and type(samples[0]) is not dict and not pad:
+    if not is_dict(samples[0]) and not pad:
         return _by_torch(list(samples))
     if not isinstance(samples[0], Mapping):
         raise TypeError(f"pad= names the keys of a dict, but a sample is a {type(samples[0]).__name__}.")
@@ -58,7 +59,7 @@ def _naming_the_sample() -> Iterator[None]:
 
 def _by_torch(values: list[Any]) -> Any:
     try:
-        return default_collate(values)
+        return default_collate(list(map(numbers_as_tensors, values)))
     except RuntimeError as error:
         if "equal size" not in str(error) and "not resizable" not in str(error):
             raise
@@ -83,63 +84,103 @@ def _untouched_runs(samples: Sequence[Any]) -> list[tuple[Block, int, int]] | No
     return runs if alike and len(runs) <= 1 + len(samples) // 4 else None
 
 
+def require_keys_alike(rows: Sequence[Mapping[str, Any]]) -> None:
+    for row in rows:
+        if row.keys() != rows[0].keys():
+            names = quote_some(sorted(map(str, row.keys() ^ rows[0].keys())))
+            raise ValueError(f"Samples in one batch must have the same keys, but only some have: {names}.")
+
+
 def _by_key(rows: list[dict[str, Any]], padding: Padding) -> dict[str, Any]:
     first, batch = rows[0], dict[str, Any]()
-    for row in rows:
-        if row.keys() != first.keys():
-            names = quote_some(sorted(map(str, row.keys() ^ first.keys())))
-            raise ValueError(f"Samples in one batch must have the same keys, but only some have: {names}.")
+    require_keys_alike(rows)
+    require_known_names(padding, first)
+    doubts = {}
     for name in first:
-        values = list(map(dict.__getitem__, rows, repeat(name)))
-        if not isinstance(values[0], torch.Tensor) or len(set(map(type, values))) > 1:
-            values = list(map(as_tensor, values))
+        values = _as_tensors(list(map(dict.__getitem__, rows, repeat(name))), padding.get(name))
         shapes = {value.shape if isinstance(value, torch.Tensor) else None for value in values}
-        if rule := _rule_for(name, values, shapes, padding):
+        if doubt := _doubt(name, values, shapes, padding):
+            doubts[name] = doubt
+        elif rule := _rule_for(name, values, shapes, padding):
             batch |= in_batch(name, from_rows(name, values, rule), rule, first)
-        elif None not in shapes:
-            batch[name] = torch.stack(values) if len(shapes) == 1 else values
-        elif isinstance(values[0], torch.Tensor) or all(map(_holds_text, values)):
-            batch[name] = values
+        elif None not in shapes and len(shapes) == 1:
+            require_exact(name, values)
+            batch[name] = torch.stack(values)
         else:
-            _mind_lists(name, values, padding)
-            batch[name] = stack_samples(values) if type(values[0]) is dict else _by_torch(values)
-    warn_of_unused_pads(padding, first)
-    for name in {name for row in rows for name in getattr(row, "_shifted", ())}:
-        if (rule := padding.get(name)) and not rule.named:
-            cause = f"A transform put a 0 into {quote(name)}, which is also what a batch pads it with."
-            warn_once(f"{cause} Choose its pad: pad={{{quote(name)}: -100}}.", padding)
+            batch[name] = _others(name, values)
+    if doubts:
+        raise ask_for_pads(doubts, "the dataset, batch(), bucket() or tfr.collate()")
     return batch
 
 
-def _mind_lists(name: str, values: list[Any], padding: Padding) -> None:
-    """Tokenisers give lists of numbers, which torch's collation takes for so many separate features."""
-    if all(type(value) is list and all(isinstance(item, int | float) for item in value[:1]) for value in values):
-        fix = f"Make them tensors, or name the key: pad={{{quote(str(name))}: 0}}."
-        if len(set(map(len, values))) > 1:
-            raise RuntimeError(f"{quote(str(name))} holds lists of different lengths. {fix}")
-        warn_once(f"{quote(str(name))} holds lists, which come transposed, as torch collates them. {fix}", padding)
+def _as_tensors(values: list[Any], rule: PadRule | None) -> list[Any]:
+    """Arrays and lists of numbers become tensors. Padding converts lists itself, since it may pad two axes."""
+    kinds = set(map(type, values))
+    if kinds == {torch.Tensor}:
+        return values
+    values = list(map(as_tensor, values))
+    if rule or list not in kinds:
+        return values
+    tensors = [numbers_as_tensors(value) if type(value) is list else value for value in values]
+    filled = [tensor for tensor in tensors if type(tensor) is not list or tensor]
+    if not filled or not all(isinstance(tensor, torch.Tensor) for tensor in filled):
+        return values
+    return [filled[0][:0] if type(tensor) is list else tensor for tensor in tensors]
+
+
+def _doubt(name: str, values: list[Any], shapes: set[torch.Size | None], padding: Padding) -> str:
+    """Empty unless these values need a pad that nobody has chosen."""
+    if name not in padding:
+        in_first_axis = len(shapes) > 1 and all(shapes) and len({shape and shape[1:] for shape in shapes}) == 1
+        return doubt_about(name, padding) if in_first_axis else ""
+    rule = padding[name]
+    if not rule or not (doubt := doubt_about(name, padding)):
+        return ""
+    if not all(map(_has_length, values)) or all(map(_holds_text, values)):
+        return ""
+    return doubt if rule.named or rule.offsets or len(set(map(len, values))) > 1 else ""
 
 
 def _rule_for(name: str, values: list[Any], shapes: set[torch.Size | None], padding: Padding) -> PadRule | None:
-    """Warns where the samples leave us to guess."""
-    if name not in padding:
-        if len(shapes) == 1 or not all(shapes) or len({shape and shape[1:] for shape in shapes}) > 1:
-            return None
-        cause = f'{quote(str(name))} varies in length, so it is padded with 0, and has a "_length" only where it does.'
-        warn_once(f"{cause} Choose its pad, for every batch: pad={{{quote(str(name))}: -100}}.", padding)
-        return _WITH_ZEROS
-    rule = padding[name]
+    rule = padding.get(name)
     if not rule or rule.named:
         return rule
-    if not all(isinstance(value, list) or getattr(value, "ndim", 0) for value in values):
+    if not all(map(_has_length, values)):
         return None  # a transform has reduced it
-    # `audio[None]` looks just like `boxes.view(-1, 4)` with one box, unless the samples' lengths differ.
-    shape = next(iter(shapes))
-    gained = shape and rule.shape is not None and len(shape) > rule.axes + len(rule.shape)
-    if gained and len(shapes) == 1 and len(values[0]) == 1:
-        cause = f"{quote(name)} has gained an axis, and its lengths count the first, which is 1."
-        warn_once(f"{cause} Say which holds the length: pad={{{quote(name)}: tfr.Pad(0, axis=-1)}}.", padding)
+    if len(shapes) == 1 and (shape := next(iter(shapes))):
+        _require_length_first(name, shape, rule)
     return rule
+
+
+def _has_length(value: Any) -> bool:
+    return isinstance(value, list) or bool(getattr(value, "ndim", 0))
+
+
+def _require_length_first(name: str, shape: torch.Size, rule: PadRule) -> None:
+    """In a batch of one shape, `audio[None]` looks like `boxes.view(-1, 4)` with one box. The next batch tells."""
+    if shape[0] != 1 or rule.shape is None or rule.shape_varies or len(shape) <= rule.axes + len(rule.shape):
+        return
+    (earlier_rule, earlier), _single_rows[name] = _single_rows.get(name, (rule, shape)), (rule, shape)
+    if earlier_rule is rule and earlier != shape:
+        del _single_rows[name]
+        raise other_axis(name, rule, earlier[1:], shape[1:])
+
+
+def _others(name: str, values: list[Any]) -> Any:
+    """What is neither padded nor stacked as tensors."""
+    if isinstance(values[0], torch.Tensor) or all(map(_holds_text, values)) or any(map(_holds_numbers, values)):
+        return values
+    if {type(value) for value in values} == {int, float}:  # torch would make float32 of them if an int came first
+        return torch.tensor(values, dtype=torch.float64)
+    try:
+        return stack_samples(values)
+    except ValueError as error:
+        error.add_note(f"That is inside {quote(str(name))}, and pad= reaches only a sample's own keys: move it up.")
+        raise
+
+
+def _holds_numbers(value: Any) -> bool:
+    return type(value) is list and any(isinstance(item, int | float) or _holds_numbers(item) for item in value[:1])
 
 
 def _holds_text(value: Any) -> bool:
@@ -168,5 +209,4 @@ def _collate_unseen(samples: Sequence[Unseen]) -> Any:
         return for_parent(to_batch(columns.join_all(parts), samples[0].padding))
 
 
-# Without the hook, no Unseen may be handed out.
-HOOKED = internals.register_collation({Sample: collate, Unseen: _collate_unseen})
+internals.register_collation({Sample: collate, Unseen: _collate_unseen})

@@ -13,14 +13,14 @@ from torch_tfrecord.columns import Column, Columns, Pieces, Ragged, cut, stack_i
 from torch_tfrecord.dtypes import BFLOAT16, Array
 from torch_tfrecord.errors import BadRow
 from torch_tfrecord.memory import SMALL_BYTES
-from torch_tfrecord.padding import Padding, PadRule
+from torch_tfrecord.padding import Padding, PadRule, require_known_names
 from torch_tfrecord.tensors.arrays import to_tensor, to_tensors
-from torch_tfrecord.tensors.padded import from_rows, in_batch, items_of, warn_of_unused_pads
+from torch_tfrecord.tensors.padded import from_rows, in_batch, items_of
 
 
 def to_batch(columns: Columns, padding: Padding) -> dict[str, Any]:
     """Raises `BadRow` for a row that is too long to pad."""
-    warn_of_unused_pads(padding, columns)
+    require_known_names(padding, columns)
     batch: dict[str, Any] = {}
     for name, column in columns.items():
         if name in padding or not isinstance(column, np.ndarray):
@@ -48,7 +48,7 @@ def to_batches(columns: Columns, padding: Padding, size: int) -> list[dict[str, 
 
 def prepare(columns: Columns, padding: Padding, size: int) -> tuple[dict[str, Any], range]:
     """For each key of the batches, a list of its values or else an array to cut; and the batches' first rows."""
-    warn_of_unused_pads(padding, columns)
+    require_known_names(padding, columns)
     starts = range(0, len(next(iter(columns.values()), ())), size)
     parts: dict[str, Any] = {}
     for name, column in columns.items():

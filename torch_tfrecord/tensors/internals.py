@@ -1,18 +1,19 @@
 """Every private name of torch and Accelerate that we use, and every look at the call stack.
 
-Each may vanish in a later release. Then a shortcut is lost or, where it would be a guarantee, there is a warning.
+Each may vanish in a later release. Then a shortcut is lost or, where it would be a guarantee, there is an error.
 """
 
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from torch.utils._pytree import MappingKey, register_pytree_node
 from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store as Store
@@ -45,10 +46,8 @@ def _called_by(package: str) -> bool:
 
 def called_by_accelerate() -> bool:
     """Nothing but the call stack tells a dataset that Accelerate has wrapped its loader."""
-    if "accelerate.accelerator" in sys.modules and _ACCELERATE not in sys.modules:
-        cause = "With this Accelerate, torch_tfrecord cannot tell whether a loader was prepared, which loses records."
-        warnings.warn(f"{cause} Keep it out of prepare(), or pass rank=0, world_size=1.", stacklevel=2)
-    return _called_by(_ACCELERATE)
+    # Should that module move, any call through Accelerate counts: a needless refusal is better than lost records.
+    return _called_by(_ACCELERATE if _ACCELERATE in sys.modules else "accelerate.")
 
 
 def in_worker_loop() -> bool:
@@ -133,26 +132,13 @@ def register_mapping(kind: type, context: Callable[[Any], Any], rebuild: Callabl
     def unflatten(values: Any, spec: Any) -> Any:
         return rebuild(zip(spec[0], values, strict=True), spec[1])
 
-    try:
-        from torch.utils._pytree import MappingKey, register_pytree_node
-
-        register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
-    except (ImportError, TypeError):
-        cause = "With this torch, torchvision's transforms and tree_map do nothing to torch_tfrecord's dicts."
-        warnings.warn(f"{cause} Give them dict(sample) or dict(batch).", stacklevel=2)
+    register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
 
 
-def register_collation(functions: dict[type, Callable[[Any], Any]]) -> bool:
-    """Have `default_collate` leave these types to these functions, if it can be done."""
-    try:
-        from torch.utils.data._utils.collate import default_collate_fn_map
-    except ImportError:
-        cause = "With this torch, a DataLoader does not pad torch_tfrecord's samples."
-        warnings.warn(f"{cause} Pass collate_fn=tfr.collate.", stacklevel=2)
-        return False
+def register_collation(functions: dict[type, Callable[[Any], Any]]) -> None:
+    """Have `default_collate` leave these types to these functions."""
     for kind, function in functions.items():
         default_collate_fn_map[kind] = lambda samples, collate_fn_map=None, function=function: function(samples)
-    return True
 
 
 def pinned(items: list[Any]) -> list[Any]:

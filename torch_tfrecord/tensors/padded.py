@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-import operator
-import warnings
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ import torch
 from torch_tfrecord import memory
 from torch_tfrecord.columns import Ragged, stack_if_alike
 from torch_tfrecord.dtypes import BFLOAT16, Array, DoesNotFit, cast, numpy_dtype
-from torch_tfrecord.errors import BadRow, quote, quote_some
+from torch_tfrecord.errors import BadRow, quote
 from torch_tfrecord.native import core
-from torch_tfrecord.padding import Padding, PadRule
+from torch_tfrecord.padding import PadRule
 from torch_tfrecord.tensors.arrays import to_array, to_tensor, to_tensors
 
 # A system that overcommits would grant a larger batch, and kill the process as the padding is written.
@@ -75,13 +75,30 @@ def from_rows(name: str, rows: list[Any], rule: PadRule) -> Ragged:
     if filled and all(isinstance(row, torch.Tensor) for row in filled):
         shapes = list({row.shape[1:] for row in filled})
         if len(shapes) == 1:
+            require_exact(name, filled)
             items: Any = torch.cat(filled)
             return Ragged(items, lengths)
         if rule.named or not rule.shape_varies:
-            cause = f"its samples differ in more than axis {rule.axis}: the other axes are {list(shapes[0])}"
-            fix = f"Say which one axis holds the length: pad={{{quote(name)}: tfr.Pad({rule.value}, axis=-1)}}."
-            raise ValueError(f"feature {quote(name)} cannot be padded, as {cause} and {list(shapes[1])}. {fix}")
+            raise other_axis(name, rule, shapes[0], shapes[1])
     return Ragged([item for row in rows for item in row], lengths)
+
+
+def other_axis(name: str, rule: PadRule, one: torch.Size, another: torch.Size) -> ValueError:
+    cause = f"its samples differ in more than axis {rule.axis}: the other axes are {list(one)} and {list(another)}."
+    fix = f"Say which one axis holds the length: pad={{{quote(name)}: tfr.Pad({rule.value}, axis=-1)}}."
+    return ValueError(f"feature {quote(name)} cannot be padded, as {cause} {fix}")
+
+
+def require_exact(name: str, tensors: list[torch.Tensor]) -> None:
+    """Torch joins whole numbers and floats as floats, which hold fewer digits."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) == 1:
+        return
+    common = functools.reduce(torch.promote_types, dtypes)
+    for tensor in tensors if common.is_floating_point else ():
+        if not tensor.is_floating_point() and not tensor.to(common).to(tensor).equal(tensor):
+            cause = f"{quote(str(name))} is {tensor.dtype} in one sample and {common} in another, which would round it."
+            raise ValueError(f"{cause} Give it one dtype in all samples.")
 
 
 def _row(name: str, row: Any, rule: PadRule) -> Any:
@@ -106,6 +123,21 @@ def as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.from_numpy(value.copy())
     return value
+
+
+def numbers_as_tensors(value: Any) -> Any:
+    """Torch's collation takes a list of numbers for so many separate features, and so transposes a tokenizer's ids."""
+    if type(value) is tuple:
+        return tuple(map(numbers_as_tensors, value))
+    if type(value) is not list or not value:
+        return value
+    first = value[0]
+    while type(first) in (list, tuple) and first:
+        first = first[0]
+    if isinstance(first, int | float | np.number | np.bool_):
+        with suppress(TypeError, ValueError, RuntimeError):  # they are uneven, or not all numbers
+            return torch.tensor(value)
+    return list(map(numbers_as_tensors, value))
 
 
 def _padded(column: Ragged, rule: PadRule) -> tuple[Any, list[Array]]:
@@ -151,20 +183,3 @@ def _pad(items: Array, lengths: Array, rule: PadRule) -> Array:
 def _too_long(lengths: Array, size: int) -> BadRow:
     cause = f"its length is {lengths.max():,}, and padding {len(lengths):,} rows would take {size / 2**20:,.0f} MiB."
     return BadRow(int(lengths.argmax()), f"{cause} Cut it with max_len=, or declare it as Ragged, which is not padded.")
-
-
-_warned: dict[str, list[PadRule | None]] = {}
-
-
-def warn_once(message: str, padding: Padding) -> None:
-    """Once for a dataset, which is known by its very rules. Python forgets a warning whenever its filters change."""
-    rules = list(padding.values())
-    if message not in _warned or not all(map(operator.is_, rules, _warned[message])):
-        _warned[message] = rules
-        warnings.warn(message, stacklevel=2)
-
-
-def warn_of_unused_pads(padding: Padding, keys: Collection[str]) -> None:
-    for name, rule in padding.items():
-        if rule and rule.named and name not in keys and not any(padding.get(key) is rule for key in keys):
-            warn_once(f"pad= names {quote(name)}, but the samples have: {quote_some(map(str, keys))}.", padding)
