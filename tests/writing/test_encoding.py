@@ -1,5 +1,6 @@
 """The core's short cuts change nothing: not the stored values, not the specs, and with threads not the bytes."""
 
+import cProfile
 import gzip
 import os
 import zlib
@@ -28,6 +29,7 @@ _VALUES = st.sampled_from(
             for dtype in ("i8", "u1", "f4", "f8", "?")
         ),
         *([], [[]], [[1, 2]], [1, 0.5], (1, 2), np.float64(0.1), torch.ones(2), bytearray(b"ab"), np.ones(4)[::2]),
+        *(0.1, 1.7e9 + 0.25, 1e12, 1.7e18 + 512, 1e30, [0.5, 1.7e9 + 0.25]),
     ]
 )
 _SPECS = [None] * 6 + ["int8", "float32", "float64", "bool", "str", tfr.VarLen("float32"), tfr.VarLen("int64", (2,))]
@@ -57,9 +59,6 @@ def test_a_rule_stores_a_value_as_protobuf_would_have(values, spec):
 @given(_VALUES, _VALUES.filter(lambda value: not isinstance(value, list) or value))
 def test_in_one_file_a_record_does_not_depend_on_the_one_before(before, value):
     alone, after = outcome([value], None, False), outcome([before, value], None, False)
-    if "would round this whole number" in alone and not isinstance(after, str):  # fractions show that it is no id
-        assert np.any(np.asarray(before) % 1)
-        alone = outcome([np.float32(value)], None, False)
     if not isinstance(outcome([before], None, False), str):
         assert after == alone if isinstance(alone, str) else after[0][1:] == alone[0]
 
@@ -71,6 +70,18 @@ def test_usual_values_reach_python_only_once(monkeypatch):
     encoder = encoding.Encoder()
     assert len({encoder.encode(sample) for _ in range(5)}) == 1
     assert seen == ["i", "f", "s", "l", "a", "t", "n/x"]
+
+
+def test_the_work_for_sparse_names_grows_with_their_number_and_no_faster(tmp_path):
+    def calls(names):
+        with cProfile.Profile() as profile:
+            tfr.write_shards(tmp_path / "a", ({"id": n, f"k{n}": 1} for n in range(names)))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)  # imports
+    assert calls(1000) < 4.2 * calls(250)
+    sparse = {f"k{n}": tfr.VarLen("int64") for n in range(250)}
+    assert tfr.TFRecordDataset(tmp_path).features == {"id": tfr.Fixed("int64")} | sparse
 
 
 @pytest.mark.parametrize("compression", [None, "gzip", "zlib"])

@@ -1,13 +1,13 @@
 """Each spec is written so that it reads back, or is refused. A dataset's own specs are kept."""
 
-import warnings
-
 import numpy as np
 import PIL.Image
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
+from tests.support import ids
 from torch_tfrecord.features import Deflated
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 4, 4), np.uint8)
@@ -106,23 +106,49 @@ def test_a_csvs_float64_is_not_rounded_on_the_way(tmp_path):
     assert [float(sample["x"]) for sample in copy] == [0, 0.1]
 
 
-def test_a_datasets_batches_are_written_as_records_with_a_warning(tmp_path):
-    batches = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", ({"id": n} for n in range(10))), batch_size=5)
-    with pytest.warns(UserWarning, match="each batch is written as one record"):
-        assert len(tfr.TFRecordDataset(tfr.write_shards(tmp_path / "b", batches))) == 2
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        rows = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "c", batches, batched=True))
-    assert [int(row["id"]) for row in rows] == list(range(10))
+def test_python_floats_from_a_map_do_not_take_the_datasets_float32(tmp_path):
+    dataset = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", [{"t": 0.0}, {"t": 0.25}]))
+    with pytest.raises(tfr.FeatureError, match=r'sample 1, feature "t": the value 1700000000\.25'):
+        copy_of(dataset.map(lambda sample: {"t": 1.7e9 + float(sample["t"])}), tmp_path)
 
 
-def test_a_dataset_that_ranks_split_is_written_with_a_warning(tmp_path, monkeypatch):
-    paths = tfr.write_shards(tmp_path / "a", ({"id": number} for number in range(10)))
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    for dataset in tfr.TFRecordDataset(paths), tfr.TFRecordDataset(paths).map(dict):
-        with pytest.warns(UserWarning, match="split over 2 ranks.* reshard"):
-            assert len(list(tfr.read_records(tfr.write_shards(tmp_path / "b", dataset)))) == 5
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        whole = tfr.write_shards(tmp_path / "b", tfr.TFRecordDataset(paths, rank=0, world_size=1))
-        for copy in whole, tfr.reshard(paths, tmp_path / "c"):
-            assert list(tfr.read_records(copy)) == list(tfr.read_records(paths))
+@pytest.fixture
+def ten(tmp_path):
+    return tfr.write_shards(tmp_path / "a", ({"id": number} for number in range(10)))
+
+
+def written_ids(folder, samples, **options):
+    return ids(tfr.TFRecordDataset(tfr.write_shards(folder / "b", samples, **options), world_size=1))
+
+
+def test_batches_become_records_only_if_that_is_asked_for(tmp_path, ten):
+    dataset = tfr.TFRecordDataset(ten)
+    loaders = DataLoader(dataset), tfr.DataLoader(dataset, batch_size=5), DataLoader(dataset.batch(5), batch_size=None)
+    for batches in tfr.TFRecordDataset(ten, batch_size=5), *loaders:
+        with pytest.raises(ValueError, match=r"each batch would become one record.*batched=True"):
+            tfr.write_shards(tmp_path / "b", batches)
+        assert written_ids(tmp_path, batches, batched=True) == list(range(10))
+    assert len(tfr.TFRecordDataset(tfr.write_shards(tmp_path / "b", iter(dataset.batch(5))))) == 2
+    for samples in DataLoader(dataset, batch_size=None), DataLoader(dataset, collate_fn=lambda one: one[0]):
+        assert written_ids(tmp_path, samples) == list(range(10))
+
+
+@pytest.mark.parametrize("told_by", ["environment", "process group"])
+def test_a_ranks_share_is_written_only_if_the_dataset_was_given_its_rank(tmp_path, ten, monkeypatch, told_by):
+    if told_by == "environment":
+        monkeypatch.setenv("RANK", "1")
+        monkeypatch.setenv("WORLD_SIZE", "2")
+    else:
+        for name, answer in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+            monkeypatch.setattr(torch.distributed, name, lambda *_, answer=answer: answer)
+    split, whole = tfr.TFRecordDataset(ten), tfr.TFRecordDataset(ten, rank=0, world_size=1)
+    loaders = [loader(split, batch_size=None) for loader in (DataLoader, tfr.DataLoader)]
+    joined = [tfr.mix([split, split]), whole + split, DataLoader(whole + split, batch_size=None)]
+    for samples in split, split.map(dict), split.batch(2), *loaders, *joined:
+        with pytest.raises(ValueError, match=r"split over 2 ranks.* rank=0, world_size=1"):
+            tfr.write_shards(tmp_path / "b", samples, batched=True)
+    assert not list(tmp_path.glob("*b*"))
+    assert written_ids(tmp_path, whole) == written_ids(tmp_path, split.indexed()) == list(range(10))
+    assert list(tfr.read_records(tfr.reshard(ten, tmp_path / "c"))) == list(tfr.read_records(ten))
+    shares = [written_ids(tmp_path, tfr.TFRecordDataset(ten, rank=rank, world_size=2)) for rank in (0, 1)]
+    assert sorted(shares[0] + shares[1]) == list(range(10))

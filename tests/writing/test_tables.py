@@ -102,16 +102,6 @@ def test_no_value_is_changed_or_dropped_on_the_way(tmp_path, samples, cause):
         tfr.write_shards(tmp_path / "data", samples)
 
 
-@pytest.mark.parametrize("rows", [[1.7e9 + 0.5, 1.7e9 + 1], [[0.5, -999999999.0]], [[0.5], [123456789.0]]])
-def test_numbers_with_fractions_are_no_ids_and_may_round(tmp_path, rows):
-    with tfr.TFRecordWriter(tmp_path / "one") as writer:
-        for row in rows:
-            writer.write({"t": row})
-    rounded = np.float32(rows).ravel().tolist()
-    for files in tmp_path / "one", tfr.write_shards(tmp_path / "all", [{"t": row} for row in rows]):
-        assert torch.cat([sample["t"].ravel() for sample in tfr.TFRecordDataset(files)]).tolist() == rounded
-
-
 def test_an_index_that_a_column_repeats_is_written_once(tmp_path):
     assert columns_of(tmp_path, pd.DataFrame({"id": [7, 8]}).set_index("id", drop=False)) == {"id": [7, 8]}
 

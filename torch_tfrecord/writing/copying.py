@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,17 +10,41 @@ from torch_tfrecord.writing.declared import Draft, is_writable
 from torch_tfrecord.writing.values import as_value
 
 
-def warn_of_ranks(samples: Any) -> None:
-    if hasattr(samples, "_tfr_world_size") and (ranks := samples._tfr_world_size()) > 1:
-        cause = f"The dataset is split over {ranks} ranks, so only this rank's share of it is written."
-        fix = "Give it rank=0, world_size=1 to write it all, or copy its files with reshard."
-        warnings.warn(f"{cause} {fix}", stacklevel=3)
+def refuse_rank_share(samples: Any) -> None:
+    """A dataset that was given `rank=` is meant to be a share. Loaders and concatenations are looked into."""
+    held = _attributes(samples)
+    if "_tfr_placement" in held and held["_tfr_placement"].rank is None and (ranks := samples._tfr_world_size()) > 1:
+        raise ValueError(
+            f"The dataset is split over {ranks} ranks, so only this rank's share of it would be written. To write it "
+            "all, give it rank=0, world_size=1 and write on one rank, or copy its files with reshard. To write each "
+            "rank's share, give it rank= and world_size=, and give each rank a prefix of its own."
+        )
+    several = held.get("datasets")
+    for inner in filter(_attributes, [held.get("dataset"), *(several if isinstance(several, list | tuple) else ())]):
+        refuse_rank_share(inner)
 
 
-def warn_of_batches(samples: Any) -> None:
-    if hasattr(samples, "_makes_batches") and samples._makes_batches():
-        cause = "The dataset makes batches, so each batch is written as one record."
-        warnings.warn(f"{cause} For a record for each sample, leave out its batching.", stacklevel=3)
+def refuse_batches(samples: Any) -> None:
+    if _makes_batches(samples):
+        raise ValueError(
+            "The samples are batches, so each batch would become one record. Leave out the batching (for a DataLoader, "
+            "pass batch_size=None), or pass batched=True. If a record for each batch is meant, pass iter(samples)."
+        )
+
+
+def _makes_batches(samples: Any) -> bool:
+    held = _attributes(samples)
+    if "_tfr_placement" in held:
+        return bool(samples._makes_batches())
+    # What a loader with a collate_fn of the user's own makes is not known.
+    if not getattr(held.get("collate_fn"), "__module__", "").startswith(("torch.", "torch_tfrecord.")):
+        return False
+    return held.get("batch_sampler") is not None or _makes_batches(held.get("dataset"))
+
+
+def _attributes(samples: Any) -> Mapping[str, Any]:
+    """`getattr` would find a table's columns too."""
+    return getattr(samples, "__dict__", {})
 
 
 def kept_specs(samples: Any, first: Any, declared: Features) -> Features:
@@ -48,6 +71,8 @@ def _describes(spec: Any, name: str, sample: Mapping[str, Any]) -> bool:
             value, axes = value[0], axes - 1
         found = as_value(value)
     except (ValueError, TypeError):
+        return False
+    if found.untyped and found.dtype == "float32":  # the spec would round Python's floats, however large
         return False
     if found.dtype is None or storage.with_shape:
         return found.dtype in (None, dtype)

@@ -14,9 +14,10 @@ from torch_tfrecord.errors import quote
 from torch_tfrecord.features import Feature
 from torch_tfrecord.features.base import Storage
 from torch_tfrecord.native import core
-from torch_tfrecord.writing.values import array_bytes, as_value, put_list, put_shape, refuse_rounded_ids, rule_for
+from torch_tfrecord.writing.values import array_bytes, as_value, changed_by, put_list, put_shape, rule_for
 from torch_tfrecord.writing.workers import Promised, Workers
 
+FLOAT64_FIX = 'Declare it as Raw("float64"), with any nulls filled, or as VarLen(Raw("float64")) or "float32"'
 _BYTES = bytes | bytearray | memoryview
 
 
@@ -109,8 +110,8 @@ def _put_plain(feature: Any, given: Any, storage: Storage) -> None:
     if transposed or (array.size % size if storage.many else array.size != size):
         expected = f"any number of items of shape {shape}" if storage.many else f"shape {shape}"
         raise ValueError(f"expected {expected}, found shape {array.shape}")
-    if dtype == "float64":
-        refuse_rounded_ids(array)
+    if dtype == "float64" and (changed := changed_by("float32", array)).size:
+        raise ValueError(f"a float list has 32 bits, which would round {changed[0]}. {FLOAT64_FIX}")
     put_list(feature, array, dtype)
 
 

@@ -16,7 +16,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Features, VarLen
 from torch_tfrecord.native import core
-from torch_tfrecord.writing.declared import Draft, declared_rule, require_writable
+from torch_tfrecord.writing.declared import FLOAT64_FIX, Draft, declared_rule, require_writable
 from torch_tfrecord.writing.history import History
 from torch_tfrecord.writing.tables import Table
 from torch_tfrecord.writing.values import as_value, flatten, is_numpy_tensor
@@ -38,7 +38,7 @@ class Encoder:
         # Every name so far is a key.
         self._rules = {name: declared_rule(name, storage) for name, storage in self._storages.items()}
         self._histories: dict[str, History] = {}
-        self._missing: set[str] = set()  # from some sample
+        self._in_all = set(self._declared)  # the names that every sample so far has had
         self._samples, self._ready_made, self._nested = 0, False, False
         self._unusual = False  # whether the current sample had a value that no rule took
         self._draft: Draft | None = None  # its steps and images
@@ -80,8 +80,7 @@ class Encoder:
             self._note_name(name)
             item = self._storages[name].item if name in self._storages else None
             if item and item.encoding == "list" and item.item_dtype == "float64":
-                fix = 'Declare it as Raw("float64"), with any nulls filled, or as VarLen(Raw("float64")) or "float32"'
-                raise self._refusal(name, f"a float list has 32 bits. {fix}")
+                raise self._refusal(name, f"a float list has 32 bits. {FLOAT64_FIX}")
         dense = {name: column for name, column in table.items() if isinstance(column, np.ndarray) and rows}
         core.encode_example({name: column[0] for name, column in dense.items()}, self._rules, self._other, b"")
         step = _LOT_BYTES // (16 + sum(16 + column[:1].nbytes for column in dense.values())) + 1
@@ -134,31 +133,29 @@ class Encoder:
     def _put(self, name: str, given: Any) -> bytes:
         example, value = proto.Example(), as_value(given)
         self._note_name(name)
-        earlier = self._histories.get(name)
-        history = earlier if self._indexed else None
+        history = self._histories.get(name) if self._indexed else None
         if history is None and value.dtype is not None:
             history = self._histories[name] = History(name, value.dtype, value.array.shape, self._indexed)
-            history.had_fractions = bool(earlier and earlier.had_fractions)
             history.lengths_differ |= not self._indexed
         if history:
             history.put(example.features.feature, value)
             self._rules[name] = history.rule()
         else:  # an empty list, of no kind yet
             example.features.feature[name].SetInParent()
-            self._missing.add(name)
+            self._in_all.discard(name)
         return bytes(example.SerializeToString(deterministic=True))
 
     def _note_name(self, name: str) -> None:
         if name not in self._rules:
             self._rules[name] = None
-            if self._samples:
-                self._missing.add(name)
+            if not self._samples:
+                self._in_all.add(name)
 
     def _note_missing(self, present: Iterable[str]) -> None:
-        for name in sorted(self._rules.keys() - present):
+        for name in sorted(self._in_all.difference(present)):
             if name in self._storages and not self._storages[name].optional:
                 raise self._refusal(name, "it is missing, and its spec has no default")
-            self._missing.add(name)
+            self._in_all.remove(name)
 
     def _refusal(self, name: Any, cause: str) -> FeatureError:
         place = f"sample {self._samples}, " if self._indexed else ""
@@ -174,6 +171,6 @@ class Encoder:
             if history and history.shapes_differ and f"{name}/shape" in self._rules:
                 cause = f"its shape varies and is kept in {quote(f'{name}/shape')}. Rename your feature of that name."
                 raise FeatureError(f"feature {quote(name)}: {cause}")
-            found = history.spec(name in self._missing) if history else VarLen("int64")
+            found = history.spec(name not in self._in_all) if history else VarLen("int64")
             features[name] = self._declared.get(name, found)
         return features or None

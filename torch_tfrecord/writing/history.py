@@ -8,15 +8,11 @@ from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature, Fixed, Raw, Shaped, VarLen
 from torch_tfrecord.native import core
-from torch_tfrecord.writing.values import (
-    Value,
-    array_bytes,
-    has_fractions,
-    put_list,
-    put_shape,
-    refuse_rounded_ids,
-    rule_for,
-)
+from torch_tfrecord.writing.values import Value, array_bytes, put_list, put_shape, refuse_large_rounded, rule_for
+
+_AS_INT = "Give ids and times as int, with None for a gap"
+_FIX_IN_SERIES = f'{_AS_INT}, or declare it in features= as Raw("float64"). To round it, declare it as "float32"'
+_FIX_IN_FILE = f'{_AS_INT}, or as np.float64(x).tobytes(), which Raw("float64") reads. To round it, give np.float32(x)'
 
 
 class History:
@@ -29,7 +25,7 @@ class History:
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...], indexed: bool) -> None:
         self.name, self.dtype, self.shape = name, dtype, shape
         self.lengths_differ, self.shapes_differ = 0 in shape, False
-        self.had_fractions = False  # in the first value, or in one that the core handed back
+        self._fix = _FIX_IN_SERIES if indexed else _FIX_IN_FILE
         if dtype in (*TEXT, "bool", "int32", "int64", "float32"):
             self.as_bytes = False
         elif dtype in INTEGERS:
@@ -44,9 +40,8 @@ class History:
                 f"it is {value.dtype}, after {self.dtype} in earlier samples. Convert it, or pass features="
             )
         array, shape = value.as_dtype(self.dtype), value.array.shape
-        self.had_fractions |= has_fractions(value.array)
-        if self.dtype in FLOATS and not self.as_bytes and not self.had_fractions:
-            refuse_rounded_ids(value.array)
+        if self.dtype in FLOATS:
+            refuse_large_rounded(self.dtype if self.as_bytes else "float32", value.array, self._fix)
         if self.dtype in FLOATS and value.dtype in INTEGERS and widen(array).tolist() != value.array.tolist():
             raise ValueError(
                 f"{self.dtype}, as in earlier samples, would round this whole number. Use one dtype for all"

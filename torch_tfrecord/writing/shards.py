@@ -10,7 +10,7 @@ from typing import Any
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.features import as_features
 from torch_tfrecord.storage.patterns import Path
-from torch_tfrecord.writing.copying import kept_specs, warn_of_batches, warn_of_ranks
+from torch_tfrecord.writing.copying import kept_specs, refuse_batches, refuse_rank_share
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.tables import NullsAndEmpties, is_table, parts
@@ -45,9 +45,9 @@ def write_shards(
     require_int("threads", threads, 0)
     if isinstance(samples, Mapping) and not batched:
         raise TypeError("samples is one dict. Pass an iterable of dicts, or batched=True if it holds columns.")
-    warn_of_ranks(samples)
+    refuse_rank_share(samples)
     if not batched:
-        warn_of_batches(samples)
+        refuse_batches(samples)
     with series, closing(Workers(threads)) as workers:
         items = iter([samples] if is_table(samples) or isinstance(samples, Mapping) else samples)
         first = list(itertools.islice(items, 1))

@@ -7,18 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.dtypes import (
-    BFLOAT16,
-    COMPLEX,
-    FLOATS,
-    INTEGERS,
-    TEXT,
-    Array,
-    DoesNotFit,
-    cast,
-    keep_whole_numbers,
-    widen,
-)
+from torch_tfrecord.dtypes import BFLOAT16, COMPLEX, FLOATS, INTEGERS, TEXT, Array, cast, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.native import codes, core
 
@@ -102,19 +91,22 @@ def rule_for(name: str, dtype: str, shape: tuple[int, ...], raw: bool, casts: bo
     return core.Rule(name.encode(), codes.BYTES if raw else kind, stored.kind, stored.itemsize, shape, casts)
 
 
-def has_fractions(array: Array) -> bool:
-    return array.dtype.kind == "f" and bool((np.floor(array) < array).any())
+def changed_by(dtype: str, array: Array) -> Array:
+    """The numbers that a float of this dtype would round."""
+    array = widen(array)
+    return np.asarray(array[(widen(cast(array, dtype)) != array) & ~np.isnan(array)])
 
 
-def refuse_rounded_ids(array: Array) -> None:
-    """Numbers among which some have fractions are no ids, and may round."""
-    if has_fractions(array):
-        return
-    try:
-        keep_whole_numbers(array)
-    except DoesNotFit as error:
-        fix = 'Give ids as int, and None for a gap. For a float, give np.float32(x), or declare Raw("float64")'
-        raise ValueError(f"{error}, which would round this whole number. {fix}") from None
+def refuse_large_rounded(dtype: str, array: Array, fix: str) -> None:
+    """Past 2**24, float32 changes a number's whole part, so ids and times that differ would become equal.
+
+    No id or time is past 2**64, or as round as 1e12.
+    """
+    changed = changed_by(dtype, array).astype(np.float64)
+    for value in changed[(abs(changed) > 2.0**24) & (abs(changed) <= 2.0**64)].tolist():
+        if float(f"{value:.4g}") != value:
+            rounded = float(widen(cast(np.array(value), dtype)))
+            raise ValueError(f"the value {value} does not fit in {dtype}, which would round it to {rounded}. {fix}")
 
 
 def put_list(feature: Any, array: Array, dtype: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord import proto
-from torch_tfrecord.dtypes import cast, keep_whole_numbers
+from torch_tfrecord.dtypes import cast
 from torch_tfrecord.native import codes
 from torch_tfrecord.native.reference.framing import crc32c
 
@@ -43,8 +43,14 @@ def _items(rule: Rule, value: Any, shape: tuple[int, ...]) -> list[bytes]:
     if array.dtype.kind not in "biufc" or not (found == dtype or (rule.casts and _converts(array, dtype))):
         raise ValueError
     if (dtype == "f4" and not rule.casts) or (dtype == "f8" and rule.kind == codes.FLOAT):
-        keep_whole_numbers(array)
+        _check_rounding(array.astype(np.float64), rule.casts)
     return [cast(array, np.dtype(dtype).name).tobytes()]
+
+
+def _check_rounding(array: Any, exact: bool) -> None:
+    sizes = abs(array[(cast(array, "float32") != array) & ~np.isnan(array)])
+    if (exact | (sizes > 2.0**24) & (sizes <= 2.0**64)).any():
+        raise ValueError
 
 
 def _converts(array: Any, dtype: str) -> bool:

@@ -134,13 +134,14 @@ static inline bool whole_fits(Dtype dtype, int64_t value) {
     return value >= least && value < least + range;
 }
 
-/* Floats may round, but not overflow. A whole one may be an id, so it changes only where float32 was asked for. */
+/* Floats may round, but not overflow. A large one may be an id or a time, so it changes only where float32 was asked
+   for. Where float64 was asked for, none changes. */
 static inline bool narrow(const Rule *rule, double value, float *narrowed) {
     double size = fabs(value);
     if (size >= 0x1.ffffffp127 && !isinf(value)) return false;
     *narrowed = (float)value;
-    if (!(size > 0x1p24 && size <= 0x1p53) || (rule->casts && rule->dtype.size == 4)) return true;
-    return (double)*narrowed == value || (double)(int64_t)value != value;
+    bool may_round = rule->casts ? rule->dtype.size == 4 : size <= 0x1p24 || size > 0x1p64;
+    return may_round || (double)*narrowed == value || isnan(value);
 }
 
 static bool put_wholes(Output *out, const Rule *rule, Dtype dtype, const uint8_t *numbers, size_t count) {
