@@ -1,6 +1,8 @@
 import datetime
 import decimal
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -141,6 +143,108 @@ def test_a_named_index_is_a_column(tmp_path):
     assert columns_of(tmp_path, frame[1:]) == {"user": ["b"], "x": [2]}
 
 
+@pytest.mark.parametrize("index", [["ann", "bo"], pd.date_range("2020", periods=2), [[0, 1], ["ann", "bo"]]], ids=str)
+def test_an_index_with_no_name_is_left_out_only_if_it_numbers_the_rows(tmp_path, index):
+    assert columns_of(tmp_path, pd.DataFrame({"x": [1, 2]}, [7, 3])) == {"x": [1, 2]}
+    with pytest.raises(tfr.FeatureError, match=r"no name .*reset_index"):
+        tfr.write_shards(tmp_path / "a", pd.DataFrame({"x": [1, 2]}, index))
+
+
+def test_a_period_is_not_taken_for_the_number_that_arrow_holds(tmp_path):
+    frame = pd.DataFrame({"x": pd.period_range("2020-01", periods=2, freq="M")})
+    table = pa.Table.from_pandas(frame)
+    periods = table["x"].chunk(0)
+    nested = pa.ListArray.from_arrays([0, 2], periods), pa.StructArray.from_arrays([periods], ["month"])
+    forms = [*in_each_form(table), pa.Table.from_pandas(frame.astype("category")), {"x": periods}]
+    for form in *forms, *(pa.table({"x": column}) for column in nested):
+        with pytest.raises(tfr.FeatureError, match=r'"x(/month)?": its type, Period, .*Convert it to text'):
+            tfr.write_shards(tmp_path / "a", form, batched=True)
+    frame.to_parquet(tmp_path / "in")  # a process that has made no Period in Arrow reads it as int64
+    code = "import pyarrow.parquet as q, torch_tfrecord as t; t.write_shards('a', q.ParquetFile('in').iter_batches())"
+    assert (
+        "its type, Period"
+        in subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "item", "spec"),
+    [
+        (pa.int32(), 7, tfr.VarLen("int32")),
+        (pa.float32(), 0.5, tfr.VarLen("float32")),
+        (pa.float64(), 1700000000.1, tfr.VarLen(tfr.Raw("float64"))),
+        (pa.string(), "é", tfr.VarLen("str")),
+        (pa.list_(pa.int64()), [1, 2], tfr.VarLen("int64", (2,))),
+    ],
+    ids=str,
+)
+def test_uneven_nested_lists_become_feature_lists(tmp_path, monkeypatch, kind, item, spec):
+    monkeypatch.setattr(tables, "_PART_ROWS", 2)  # so the first part is even
+    rows = [[], [[item] * 2] * 2, [[item], [], [item] * 3], [[]], [[item]]]
+    table = pa.table({"id": range(5), "x": pa.array(rows, pa.list_(pa.list_(kind))), "last": [True] * 5})
+    for form in *in_each_form(table), table.to_pandas():
+        found = columns_of(tmp_path, form)
+        assert (found, list(found)) == (table.to_pydict(), table.column_names)
+        assert tfr.TFRecordDataset(tmp_path).features["x"] == tfr.Sequence(spec)
+    assert (
+        columns_of(tmp_path, pd.DataFrame({"x": rows}))
+        == columns_of(tmp_path, {"x": rows}, batched=True)
+        == {"x": rows}
+    )
+    assert columns_of(tmp_path, iter([table[:1], table[2:]]))["x"] == [rows[0], *rows[2:]]
+    with pytest.raises(tfr.FeatureError, match=r'"x": .*after row 1') as caught:
+        tfr.write_shards(tmp_path / "stream", iter([table]))
+    assert f"features= as {tfr.Sequence(spec)!r}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "rows", [[[["a"]], [["b", "c"]]], [[[1], [2, 3]], [[0.1]]], [None, [[1], [2, 3]], None]], ids=str
+)
+def test_nested_lists_of_text_of_python_numbers_and_with_nulls(tmp_path, rows):
+    for form in pa.table({"x": rows}), pd.DataFrame({"x": rows}):
+        assert columns_of(tmp_path, form) == {"x": [row or [] for row in rows]}
+
+
+def test_tensorflow_reads_uneven_lists_and_lists_of_structs(tf, tmp_path):
+    table = pa.table({"visits": [[[1, 2], [3]]], "events": [[{"item": 1}, {"item": 3}]]})
+    (payload,) = tfr.read_records(tfr.write_shards(tmp_path / "a", table))
+    ragged = tf.io.RaggedFeature(tf.int64)
+    context, lists = tf.io.parse_single_sequence_example(payload, {"events/item": ragged}, {"visits": ragged})
+    assert (context["events/item"].numpy().tolist(), lists["visits"].to_list()) == ([1, 3], [[1, 2], [3]])
+
+
+@pytest.mark.parametrize("gap", [[], None])
+def test_a_list_of_structs_gives_a_list_for_each_field(tmp_path, monkeypatch, gap):
+    monkeypatch.setattr(tables, "_PART_ROWS", 1)
+    events = [{"item": n, "price": n + 0.1, "shop": {"town": f"t{n}"}, "tags": [n] * n} for n in (1, 2, 3)]
+    rows = [events[:2], gap, events[2:]]
+    expected = {
+        "events/item": [[1, 2], [], [3]],
+        "events/price": [[1.1, 2.1], [], [3.1]],
+        "events/shop/town": [["t1", "t2"], [], ["t3"]],
+        "events/tags": [[[1], [2, 2]], [], [[3, 3, 3]]],
+    }
+    table = pa.table({"events": rows})
+    for form in *in_each_form(table), table.to_pandas(), pd.DataFrame({"events": rows}):
+        assert columns_of(tmp_path, form) == expected
+    assert list(columns_of(tmp_path, pd.DataFrame({"events": rows[1:]}))) == list(expected)
+
+
+def test_structs_in_other_lists_and_with_a_gap(tmp_path):
+    pairs = pa.array([[{"a": 1}, {"a": 2}], None, [{"a": 3}, {"a": 4}]], pa.list_(pa.struct({"a": pa.int64()}), 2))
+    table = pa.table({"pairs": pairs, "deep": [[], [[{"a": 1}], [{"a": 2}, {"a": 3}]], [[{"a": 4}]]]})
+    assert columns_of(tmp_path, table[1:]) == {"pairs/a": [[], [3, 4]], "deep/a": [[[1], [2, 3]], [[4]]]}
+    for make in pa.table, pd.DataFrame:
+        with pytest.raises(tfr.FeatureError, match='"x/b": a list holds a null'):
+            tfr.write_shards(tmp_path / "a", make({"x": [[{"a": 1, "b": 2}, {"a": 3}]]}))
+
+
+@pytest.mark.parametrize(("value", "fix"), [([[1], [2, 3]], r"Sequence\(VarLen"), ([{"a": 1}], "list for each field")])
+def test_in_a_sample_such_lists_are_refused_with_their_fix(tmp_path, value, fix):
+    with pytest.raises(tfr.FeatureError, match=fix):
+        tfr.write_shards(tmp_path / "a", [{"x": value}])
+
+
 def test_arrows_tensors_keep_their_shape(tmp_path):
     images = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
     table = pa.table({"image": pa.FixedShapeTensorArray.from_numpy_ndarray(images)})
@@ -169,12 +273,14 @@ def test_parquet_streams_and_tensorflow_reads_the_rows(tf, tmp_path, monkeypatch
     [
         (lambda: pd.DataFrame({"x": pd.to_datetime(["2020-01-01"])}), "datetime64"),
         (lambda: pd.DataFrame({"x": pd.to_datetime(["2020-01-01"], utc=True)}), "Timestamp"),
-        (lambda: pa.table({"x": [datetime.date(2020, 1, 1)]}), "datetime64"),
+        (lambda: pa.table({"x": [datetime.date(2020, 1, 1)]}), "its type, date32"),
         (lambda: pa.table({"x": [decimal.Decimal("0.1")]}), "Decimal"),
         (lambda: pa.table({"x": [[1, None]]}), "a list holds a null"),
         (lambda: pa.table({"x": [[[1], [None]]]}), "a list holds a null"),
-        (lambda: pa.table({"x": [[[1], [2, 3]]]}), "shape"),
-        (lambda: pa.table({"x": [[{"a": 1}]]}), "cannot be stored"),
+        (lambda: pa.table({"x": [[[[1], [2, 3]]]]}), "Deeper ones must be padded or flattened"),
+        (lambda: pa.table({"x": [[[[1]], [[2, 3], [4, 5]]]]}), "one dtype and shape"),
+        (lambda: pa.table({"x": [[{"a": 1}, None]]}), "a list holds a null"),
+        (lambda: [pa.table({"x": [[[n], [n, n]]]}) for n in (np.float32(1), 0.1)], "one dtype and shape"),
         (lambda: [pa.table({"x": [[1], []]}), pa.table({"x": [None]})], "both nulls and empty lists"),
         (lambda: pd.DataFrame({"x": [1, "a"]}), "str, after int64"),
         (lambda: pd.DataFrame({"x": [2**70]}), "cannot be stored"),

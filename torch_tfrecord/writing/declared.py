@@ -76,6 +76,10 @@ class Draft:
             _put_plain(feature, value, storage)
             return
         stored = feature.bytes_list.value
+        if storage.many and item.encoding == "raw" and item.shape == () and getattr(value, "ndim", 0) == 1:
+            data = array_bytes(as_value(value).as_dtype(item.dtype), item.byteorder)
+            stored.extend(data[start : start + item.nbytes] for start in range(0, len(data), item.nbytes))
+            return
         for one in value if storage.many else [value]:
             if item.encoding == "raw":
                 stored.append(_raw(one, item))

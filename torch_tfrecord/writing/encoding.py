@@ -14,12 +14,13 @@ import numpy as np
 from torch_tfrecord import proto
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import FeatureError, quote
-from torch_tfrecord.features import Features, VarLen
+from torch_tfrecord.features import Feature, Features, VarLen
 from torch_tfrecord.native import core
 from torch_tfrecord.writing.declared import FLOAT64_FIX, Draft, declared_rule, require_writable
 from torch_tfrecord.writing.history import History
 from torch_tfrecord.writing.tables import Table
-from torch_tfrecord.writing.values import as_value, flatten, is_numpy_tensor
+from torch_tfrecord.writing.uneven import UnevenTooLate
+from torch_tfrecord.writing.values import as_value, flatten, is_numpy_tensor, parents_of
 from torch_tfrecord.writing.workers import Promised, Workers
 
 _LOT_BYTES = 2**20  # of a table's rows, which are encoded at once
@@ -33,7 +34,7 @@ class Encoder:
     """Keeps track of the specs that will read the samples back, if they are `indexed`. Otherwise each stands alone."""
 
     def __init__(self, declared: Features | None = None, workers: Workers | None = None, indexed: bool = True) -> None:
-        self._declared, self._workers, self._indexed = declared or {}, workers or Workers(), indexed
+        self._declared, self._workers, self._indexed = dict(declared or {}), workers or Workers(), indexed
         self._storages = {name: require_writable(name, spec) for name, spec in self._declared.items()}
         # Every name so far is a key.
         self._rules = {name: declared_rule(name, storage) for name, storage in self._storages.items()}
@@ -73,11 +74,16 @@ class Encoder:
         self._samples, self._ready_made = self._samples + 1, True
         return bytes(record)
 
-    def encode_table(self, table: Table) -> Iterator[Iterable[Promised]]:
-        """The rows' payloads, some at a time. Each lot must be used up before the next is asked for."""
+    def encode_table(self, table: Table, uneven: Features) -> Iterator[Iterable[Promised]]:
+        """The rows' payloads, some at a time. Each lot must be used up before the next is asked for.
+
+        `uneven` has the specs of the columns that need feature lists.
+        """
         rows = max(map(len, table.values()), default=0)
         for name in table if rows else ():
             self._note_name(name)
+            if name in uneven and name not in self._storages:
+                self._declare(name, uneven[name])
             item = self._storages[name].item if name in self._storages else None
             if item and item.encoding == "list" and item.item_dtype == "float64":
                 raise self._refusal(name, f"a float list has 32 bits. {FLOAT64_FIX}")
@@ -86,6 +92,12 @@ class Encoder:
         step = _LOT_BYTES // (16 + sum(16 + column[:1].nbytes for column in dense.values())) + 1
         for start in range(0, rows, step):
             yield self._encode_rows(table, dense, slice(start, min(start + step, rows)))
+
+    def _declare(self, name: str, spec: Feature) -> None:
+        if name in self._histories:
+            cause = f"its lists differ in length after row {self._samples - 1}, and were stored as arrays until then."
+            raise UnevenTooLate(f"column {quote(name)}: {cause} Declare it in features= as {spec!r}.")
+        self._declared[name], self._storages[name] = spec, spec.storage
 
     def _encode_rows(self, table: Table, dense: dict[str, Array], rows: slice) -> Iterable[Promised]:
         """The first row has left rules. A column that its rule does not take leaves `dense`, to go value by value."""
@@ -166,8 +178,11 @@ class Encoder:
         if self._ready_made:
             return self._declared or None
         features: Features = {}
+        parents = {parent for name in self._rules for parent in parents_of(name)}
         for name in self._rules:
             history = self._histories.get(name)
+            if name in parents and not history and name not in self._declared:  # structs, in a part that had none
+                continue
             if history and history.shapes_differ and f"{name}/shape" in self._rules:
                 cause = f"its shape varies and is kept in {quote(f'{name}/shape')}. Rename your feature of that name."
                 raise FeatureError(f"feature {quote(name)}: {cause}")

@@ -8,12 +8,13 @@ from contextlib import closing
 from typing import Any
 
 from torch_tfrecord.errors import require_int
-from torch_tfrecord.features import as_features
+from torch_tfrecord.features import Features, as_features
 from torch_tfrecord.storage.patterns import Path
 from torch_tfrecord.writing.copying import kept_specs, refuse_batches, refuse_rank_share
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.tables import NullsAndEmpties, is_table, parts
+from torch_tfrecord.writing.uneven import UnevenLists, UnevenTooLate
 from torch_tfrecord.writing.workers import Promised, Workers
 
 
@@ -48,6 +49,20 @@ def write_shards(
     refuse_rank_share(samples)
     if not batched:
         refuse_batches(samples)
+    uneven = UnevenLists(declared)
+    while True:
+        known = len(uneven.specs)
+        try:
+            return _write(series, samples, declared, uneven, threads, batched)
+        except UnevenTooLate:  # tables that are all at hand are written again, with what `uneven` has learned
+            tables = samples if isinstance(samples, list | tuple) else [samples]
+            if len(uneven.specs) == known or not all(map(is_table, tables)):
+                raise
+
+
+def _write(
+    series: Series, samples: Any, declared: Features, uneven: UnevenLists, threads: int, batched: bool
+) -> list[str]:
     with series, closing(Workers(threads)) as workers:
         items = iter([samples] if is_table(samples) or isinstance(samples, Mapping) else samples)
         first = list(itertools.islice(items, 1))
@@ -55,7 +70,7 @@ def write_shards(
         payloads: Iterator[Any]
         if in_tables:
             encoder = Encoder(declared, workers)
-            payloads = itertools.chain.from_iterable(_lots(encoder, items, NullsAndEmpties(declared)))
+            payloads = itertools.chain.from_iterable(_lots(encoder, items, NullsAndEmpties(declared), uneven))
         else:
             encoder = Encoder(kept_specs(samples, first[0], declared) if first else declared, workers)
             payloads = map(encoder.encode, items)
@@ -72,7 +87,9 @@ def _length(samples: Any) -> int | None:
         return None
 
 
-def _lots(encoder: Encoder, tables: Iterator[Any], nulls: NullsAndEmpties) -> Iterator[Iterable[Promised]]:
+def _lots(
+    encoder: Encoder, tables: Iterator[Any], nulls: NullsAndEmpties, uneven: UnevenLists
+) -> Iterator[Iterable[Promised]]:
     for table in tables:
-        for part in parts(table):
-            yield from encoder.encode_table(nulls.settled(part))
+        for part in map(nulls.settled, parts(table)):
+            yield from encoder.encode_table(part, uneven.specs_for(part))

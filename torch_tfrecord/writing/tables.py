@@ -14,12 +14,13 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import FeatureError, printable, quote
-from torch_tfrecord.writing.values import as_value, flatten, is_numpy_tensor
+from torch_tfrecord.writing.values import as_value, flatten, is_numpy_tensor, parents_of
 
 # An array of numbers with its rows along the first axis, or a list of values in which None is a null.
 Table: TypeAlias = dict[str, Array | list[Any]]
 _Named: TypeAlias = Iterator[tuple[str, Array | list[Any]]]
 _PART_ROWS = 2**16  # converted at once
+_NULL_IN_LIST = "a list holds a null, which an Example cannot. Fill it or drop it."
 _VIEWS = {"string_view": "large_string", "binary_view": "large_binary"}
 
 
@@ -45,15 +46,20 @@ def parts(table: Any) -> Iterator[Table]:
         else:
             part = table.slice(start, _PART_ROWS)
             for batch in part.to_batches() if hasattr(part, "to_batches") else [part]:
+                for field in batch.schema:
+                    _refuse_times(field.name, field)
                 yield _table(zip(batch.schema.names, batch.columns, strict=True))
 
 
 def _index_columns(frame: Any) -> Iterator[tuple[Any, Any]]:
-    """The named levels of a pandas index, but for those that a column repeats."""
-    for name in frame.index.names:
-        level = None if name is None else frame.index.get_level_values(name).to_series(index=frame.index)
-        if level is not None and not (name in frame and level.equals(frame[name])):
+    """The named levels of a pandas index, but for those that a column repeats. Row numbers are left out."""
+    for number, name in enumerate(frame.index.names):
+        level = frame.index.get_level_values(number).to_series(index=frame.index)
+        if name is not None and not (name in frame and level.equals(frame[name])):
             yield name, level
+        elif name is None and level.dtype.kind not in "iu":
+            fix = "Make it a column with table.reset_index(), or leave it out with table.reset_index(drop=True)."
+            raise FeatureError(f"The table's index holds {level.dtype} values, and has no name to store them by. {fix}")
 
 
 def _refusal(name: Any, cause: str) -> FeatureError:
@@ -98,7 +104,23 @@ def _from_pandas(name: str, series: Any) -> _Named:
     return _from_numpy(name, series[~nulls].to_numpy(getattr(series.dtype, "numpy_dtype", None)), nulls)
 
 
+def _refuse_times(name: str, field: Any) -> None:
+    """A pandas Period is an int64 in Arrow. Until pandas has made one there, only the field's metadata tells."""
+    arrow, kind = sys.modules["pyarrow"], field.type
+    extension = getattr(kind, "extension_name", None) or (field.metadata or {}).get(b"ARROW:extension:name")
+    is_period = extension in ("pandas.period", b"pandas.period")
+    if is_period or arrow.types.is_temporal(kind):
+        fix = "Convert it to text, or to a whole number of a unit that you choose, or drop it."
+        raise _refusal(name, f"its type, {'Period' if is_period else printable(str(kind))}, cannot be stored. {fix}")
+    kind = getattr(kind, "storage_type", kind)
+    if arrow.types.is_dictionary(kind):
+        _refuse_times(name, field.with_type(kind.value_type))
+    for inner in map(kind.field, range(kind.num_fields)):
+        _refuse_times(f"{name}/{inner.name}" if arrow.types.is_struct(kind) else name, inner)
+
+
 def _from_arrow(name: str, column: Any) -> _Named:
+    _refuse_times(name, sys.modules["pyarrow"].field(name, column.type))
     try:
         yield from _from_arrow_array(name, _plain_arrow(column))
     except sys.modules["pyarrow"].ArrowException as error:
@@ -125,40 +147,76 @@ def _from_arrow_array(name: str, column: Any) -> _Named:
     while hasattr(items, "value_lengths") or _is_a(items, "pyarrow", "FixedSizeListArray"):
         items = items.flatten()
         if items.null_count:
-            raise _refusal(name, "a list holds a null, which an Example cannot. Fill it or drop it.")
+            raise _refusal(name, _NULL_IN_LIST)
+    if _is_a(items, "pyarrow", "StructArray"):
+        for field, child in zip(items.type, items.flatten(), strict=True):
+            yield from _from_arrow(f"{name}/{field.name}", _in_lists_of(column, _plain_arrow(child)))
+        return
     is_tensor = _is_a(present, "pyarrow", "FixedShapeTensorArray")
     values = present.to_numpy_ndarray() if is_tensor else present.to_numpy(zero_copy_only=False)
     yield from _from_numpy(name, values, column.is_null().to_numpy(zero_copy_only=False))
 
 
+def _in_lists_of(column: Any, items: Any) -> Any:
+    """The column's lists, with `items` in place of their structs."""
+    if _is_a(column, "pyarrow", "StructArray"):
+        return items
+    lengths = importlib.import_module("pyarrow.compute").list_value_length(column).fill_null(0)
+    offsets = np.concatenate([[0], np.cumsum(lengths.to_numpy(), dtype=np.int64)])
+    inner = _in_lists_of(column.flatten(), items)
+    return sys.modules["pyarrow"].LargeListArray.from_arrays(offsets, inner, mask=column.is_null())
+
+
 def _from_numpy(name: str, values: Array, nulls: Array | None = None) -> _Named:
     """`values` are those of the rows that are not `nulls`."""
     if values.dtype.kind in "biufc" and (nulls is None or not nulls.any()):
-        return iter([(name, values)])
-    if values.dtype.kind in "OSUT":
-        cells = [cell if type(cell) is str else _exact(cell) for cell in values.tolist()]
-    else:
-        cells = list(values)
+        yield name, values
+        return
+    of_objects = values.dtype.kind in "OSUT"
+    cells = values.tolist() if of_objects else list(values)
     if nulls is not None and nulls.any():
         present = iter(cells)
         cells = [None if null else next(present) for null in nulls.tolist()]
-    return _from_list(name, cells)
+    for field, column in _from_list(name, cells):
+        yield field, [cell if type(cell) is str else _exact(cell) for cell in column] if of_objects else column
 
 
 def _from_list(name: str, cells: list[Any]) -> _Named:
-    if not isinstance(next((cell for cell in cells if cell is not None), None), Mapping):
+    """Dicts, and lists of them, give a column for each key."""
+    if not isinstance(next(_items(cells), None), Mapping):
         yield name, cells
         return
-    if not all(cell is None or isinstance(cell, Mapping) for cell in cells):
+    structs = list(_items(cells))
+    if not all(isinstance(struct, Mapping) for struct in structs):
         raise _refusal(name, "it mixes dicts with other values.")
-    for key in dict.fromkeys(key for cell in cells for key in cell or ()):
-        yield from _from_list(f"{name}/{key}", [cell.get(key) if cell else None for cell in cells])
+    for key in dict.fromkeys(key for struct in structs for key in struct):
+        yield from _from_list(f"{name}/{key}", [_field(name, cell, key) for cell in cells])
+
+
+def is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim > 0)
+
+
+def _items(cells: Iterable[Any]) -> Iterator[Any]:
+    """What the cells hold, through any lists, without the nulls."""
+    for cell in cells:
+        if is_list(cell):
+            yield from _items(cell)
+        elif cell is not None:
+            yield cell
+
+
+def _field(name: str, cell: Any, key: Any) -> Any:
+    if not is_list(cell):
+        return None if cell is None else cell.get(key)
+    values = [_field(name, item, key) for item in cell]
+    if any(value is None for value in values):
+        raise _refusal(f"{name}/{key}", _NULL_IN_LIST)
+    return values
 
 
 def _exact(cell: Any) -> Any:
     """In a table, a Python float keeps its 64 bits."""
-    if isinstance(cell, Mapping):
-        return {key: _exact(value) for key, value in cell.items()}
     if isinstance(cell, np.ndarray) and cell.dtype == object:
         cell = [_exact(item) for item in cell]
     if isinstance(cell, float | list | tuple):
@@ -177,11 +235,25 @@ class NullsAndEmpties:
         self._nulls: set[str] = set()
         self._empties: set[str] = set()
         self._blanks: dict[str, Array] = {}
+        self._fields: dict[str, dict[str, None]] = {}  # the columns so far whose names start with "<key>/"
 
     def settled(self, table: Table) -> Table:
         """With an empty array for each null or empty list among arrays. Raw bytes cannot just be left out."""
+        table = self._with_fields(table)
         lists = {name: cells for name, cells in table.items() if isinstance(cells, list) and name not in self._declared}
         return table | {name: self._settled(name, cells) for name, cells in lists.items()}
+
+    def _with_fields(self, table: Table) -> Table:
+        """A column of Python's dicts does not show its fields in a part where it holds none."""
+        filled: Table = {}
+        for name, cells in table.items():
+            is_blank = name in self._fields and next(_items(cells), None) is None
+            filled |= (
+                {field: cells for field in self._fields[name] if field not in table} if is_blank else {name: cells}
+            )
+            for parent in parents_of(name):
+                self._fields.setdefault(parent, {})[name] = None
+        return filled
 
     def _settled(self, name: str, cells: list[Any]) -> list[Any]:
         types = set(map(type, cells))
@@ -190,7 +262,7 @@ class NullsAndEmpties:
         if types & {list, tuple, np.ndarray} and any(map(_is_empty, cells)):
             self._empties.add(name)
         if name in self._nulls and name in self._empties:
-            fix = "Fill the nulls, or declare it in features= as a VarLen to read them as empty."
+            fix = "Fill the nulls, or declare it in features= as a VarLen or a Sequence to read them as empty."
             raise _refusal(name, f"it has both nulls and empty lists, which would read back alike. {fix}")
         if np.ndarray in types and name not in self._blanks:
             for cell in itertools.islice(filter(_is_numbers, cells), 1):

@@ -13,6 +13,10 @@ from torch_tfrecord.native import codes, core
 
 _BYTES = bytes | bytearray | memoryview
 _MOST_AXES = 8  # of a rule
+_UNEVEN = (
+    "it mixes types, or its lists differ in length. write_shards stores a list of such lists if features= declares it "
+    "as Sequence(VarLen(dtype)). Deeper ones must be padded or flattened"
+)
 
 
 class Value(NamedTuple):
@@ -40,6 +44,11 @@ def flatten(sample: Mapping[Any, Any], above: str = "") -> dict[Any, Any]:
     return flat
 
 
+def parents_of(name: str) -> list[str]:
+    """The dicts that `flatten` may have taken this name from."""
+    return [name[:at] for at, letter in enumerate(name) if letter == "/"]
+
+
 def is_numpy_tensor(value: Any) -> bool:
     """Whether it is a torch tensor of a dtype that NumPy has too."""
     return hasattr(value, "detach") and str(value.dtype) != "torch.bfloat16"
@@ -60,9 +69,14 @@ def as_value(value: Any) -> Value:
         raise ValueError(f"an image of mode {first.mode} would lose its colours as an array. {fix}")
     if isinstance(first, _BYTES | str) or (isinstance(first, np.ndarray) and first.dtype.kind in "OSUT"):
         return _text(value)
-    if isinstance(first, list | tuple) and not np.size(value):
-        return Value(np.array(value), None, True)
-    array, untyped = np.asarray(value), not hasattr(first, "dtype")
+    if isinstance(first, Mapping):
+        raise ValueError("a list of dicts cannot be stored in a sample. Give a dict with a list for each field")
+    try:
+        array, untyped = np.asarray(value), not hasattr(first, "dtype")
+    except ValueError:
+        raise ValueError(_UNEVEN) from None
+    if isinstance(first, list | tuple) and not array.size:
+        return Value(array, None, True)
     if array.dtype.name not in INTEGERS + FLOATS + COMPLEX:
         raise ValueError(f"a {type(value).__name__} such as this cannot be stored: give numbers, bytes, str or arrays")
     if untyped and array.dtype.kind == "f" and not any(isinstance(x, float) for x in np.array(value, object).flat):
@@ -74,7 +88,7 @@ def _text(value: Any) -> Value:
     array = np.array(bytes(value) if isinstance(value, _BYTES) else value, object)
     kinds = {"str" if isinstance(item, str) else "bytes" if isinstance(item, bytes) else "" for item in array.flat}
     if len(kinds) > 1 or "" in kinds:
-        raise ValueError("it mixes types, or has rows of different lengths")
+        raise ValueError(_UNEVEN)
     return Value(array, kinds.pop() if kinds else None, False)
 
 
