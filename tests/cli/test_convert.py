@@ -20,12 +20,12 @@ def test_cifar10(run, tmp_path):
     assert run("verify", out).status == 0
 
 
-def test_mnist_says_which_split_it_lacks(run, tmp_path):
+def test_mnist_with_one_split(run, tmp_path):
     (tmp_path / "t10k-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 2, 3, 3) + bytes(18))
     (tmp_path / "t10k-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, 2) + bytes(2))
     result = run("convert", "mnist", tmp_path, tmp_path / "out")
     assert result.out.startswith(f"{tmp_path / 'out' / 'test'}-*: 2 records in 1 shard")
-    assert result.err.startswith("torch-tfrecord: warning: ") and "no train-*" in result.err
+    assert (len(result.out.splitlines()), result.err) == (1, "")
 
 
 def test_images(run, tmp_path):
@@ -34,6 +34,15 @@ def test_images(run, tmp_path):
     assert run("convert", "images", tmp_path / "in", tmp_path / "out", "--raw", "--name", "val").status == 0
     (sample,) = tfr.TFRecordDataset(tmp_path / "out" / "val-*")
     np.testing.assert_array_equal(sample["image"], np.full((4, 5, 3), (1, 2, 3)))
+
+
+def test_given_classes_are_stored_and_outlast_a_new_index(run, tmp_path):
+    (tmp_path / "in" / "cat").mkdir(parents=True)
+    Image.new("L", (1, 1)).save(tmp_path / "in" / "cat" / "1.png")
+    assert run("convert", "images", tmp_path / "in", tmp_path / "out", "--classes", 'dog,"ox, wild",cat').status == 0
+    assert run("index", tmp_path / "out").status == 0
+    dataset = tfr.TFRecordDataset(tmp_path / "out")
+    assert ([int(one["label"]) for one in dataset], dataset.class_names) == ([2], {"label": ["dog", "ox, wild", "cat"]})
 
 
 def test_csv_takes_several_files_and_their_dialect(run, tmp_path):

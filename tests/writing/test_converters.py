@@ -62,6 +62,12 @@ def test_a_bad_cifar10_file_is_refused_and_spoils_nothing(tmp_path, tail, told):
     assert len(whole(tmp_path / "out")["label"]) == 3
 
 
+def test_a_gap_among_cifar10s_files_is_refused(tmp_path):
+    write_cifar(tmp_path, data_batch_1=1, data_batch_3=1, test_batch=1)
+    with pytest.raises(tfr.DataError, match=r"no data_batch_2\.bin"):
+        convert_cifar10(tmp_path, tmp_path / "out")
+
+
 def test_cifar10s_python_version_is_refused(tmp_path):
     (tmp_path / "data_batch_1").touch()
     with pytest.raises(tfr.DataError, match="binary version"):
@@ -102,8 +108,7 @@ def test_idx_files_that_disagree_are_refused(tmp_path, spoil, told):
 
 
 def test_real_mnist(real_data, tmp_path):
-    with pytest.warns(UserWarning, match="no train-"):
-        batch = whole(convert_mnist(real_data / "mnist", tmp_path)["test"])
+    batch = whole(convert_mnist(real_data / "mnist", tmp_path)["test"])
     pixels = gzip.decompress((real_data / "mnist" / "t10k-images-idx3-ubyte.gz").read_bytes())[16:]
     assert batch["image_raw"].shape == (10_000, 28, 28, 1)
     assert batch["image_raw"].numpy().tobytes() == pixels
@@ -139,15 +144,29 @@ def test_classes_are_mixed_in_an_order_that_repeats(tmp_path):
     assert set(first["label"][:15].tolist()) == {0, 1, 2}
 
 
-def test_what_is_left_out_is_warned_of(tmp_path):
-    save(tmp_path / "in" / "b" / "1.png", Image.new("L", (1, 1)))
-    (tmp_path / "in" / "a").mkdir()
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_images_are_found_by_their_bytes_and_other_files_are_passed_over(tmp_path):
+    formats = {"b/1.jfif": "JPEG", "b/2": "PNG", "b/3.dib": "BMP", "b/4.x": "GIF", "b/5.x": "TIFF", "b/6.x": "WEBP"}
+    for name in "a", "b":
+        (tmp_path / "in" / name).mkdir(parents=True)
+    for name, format in formats.items():
+        Image.new("RGB", (1, 1)).save(tmp_path / "in" / name, format)
     (tmp_path / "in" / "b" / "loop").symlink_to(".")
-    for name in "b/notes.txt", "b/.DS_Store":
-        (tmp_path / "in" / name).touch()
-    with pytest.warns(UserWarning) as caught:
-        assert whole(convert_images(tmp_path / "in", tmp_path / "out")["data"])["label"].tolist() == [1]
-    assert [str(warning.message).rpartition(": ")[2] for warning in caught] == ['"b/notes.txt".', '"a".']
+    for name in "b/notes.txt", "b/.DS_Store", "README":
+        (tmp_path / "in" / name).write_text("BMW, and other cars")
+    batch = whole(convert_images(tmp_path / "in", tmp_path / "out")["data"])
+    assert (sorted(batch["filename"]), batch["label"].tolist()) == (list(formats), [1] * 6)
+
+
+def test_no_image_is_left_out_unasked(tmp_path):
+    for name in "a/1.png", "2.png":
+        save(tmp_path / "in" / name, Image.new("L", (1, 1)))
+    with pytest.raises(tfr.DataError, match=r'no class\'s folder: "2\.png"'):
+        convert_images(tmp_path / "in", tmp_path / "out")
+    assert whole(convert_images(tmp_path / "in", tmp_path / "out", classes=["a"])["data"])["filename"] == ["a/1.png"]
+    (tmp_path / "in" / "a" / "3.HEIC").touch()
+    with pytest.raises(tfr.DataError, match=r'cannot be converted: "a/3\.HEIC"'):
+        convert_images(tmp_path / "in", tmp_path / "out", classes=["a"])
 
 
 @pytest.mark.parametrize(("name", "keep"), [("1.jpg", 900), ("1.png", 900), ("1.bmp", 900), ("1.jpg", 0)])

@@ -1,9 +1,11 @@
 import collections
 import gzip
 import itertools
+import json
 import os
 import random
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -56,8 +58,20 @@ def test_tfds_specs_go_along(real_data, tmp_path):
         files = sorted(info.parent.glob("*.tfrecord-*"))
         paths = tfr.reshard(files, tmp_path / "out", num_shards=2)
         assert tfr.TFRecordDataset(paths).features == tfr.TFRecordDataset(files).features
+        assert tfr.TFRecordDataset(paths).class_names == tfr.TFRecordDataset(files).class_names
         assert list(tfr.read_records(paths)) == list(tfr.read_records(files))
     assert paths
+
+
+def test_a_tensor_that_tfds_deflated_still_reads_as_a_tensor(tmp_path):
+    with tfr.TFRecordWriter(tmp_path / "in" / "a-train.tfrecord-00000-of-00001") as writer:
+        writer.write({"x": zlib.compress(b"\1\2")})
+    info = {"name": "a", "splits": [{"name": "train", "shardLengths": ["1"]}]}
+    tensor = {"tensor": {"shape": {"dimensions": ["2"]}, "dtype": "uint8", "encoding": "zlib"}}
+    (tmp_path / "in" / "dataset_info.json").write_text(json.dumps(info))
+    (tmp_path / "in" / "features.json").write_text(json.dumps({"featuresDict": {"features": {"x": tensor}}}))
+    (sample,) = tfr.TFRecordDataset(tfr.reshard(tmp_path / "in" / "a-train*", tmp_path / "out"))
+    assert sample["x"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("memory", [2**26, 3000], ids=["in memory", "in piles"])

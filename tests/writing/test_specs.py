@@ -128,7 +128,7 @@ def test_batches_become_records_only_if_that_is_asked_for(tmp_path, ten):
         with pytest.raises(ValueError, match=r"each batch would become one record.*batched=True"):
             tfr.write_shards(tmp_path / "b", batches)
         assert written_ids(tmp_path, batches, batched=True) == list(range(10))
-    assert len(tfr.TFRecordDataset(tfr.write_shards(tmp_path / "b", iter(dataset.batch(5))))) == 2
+    assert len(tfr.TFRecordDataset(tfr.write_shards(tmp_path / "b", dataset.batch(5).map(dict)))) == 2
     for samples in DataLoader(dataset, batch_size=None), DataLoader(dataset, collate_fn=lambda one: one[0]):
         assert written_ids(tmp_path, samples) == list(range(10))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import csv
 import os
 from typing import Any
 
@@ -20,7 +21,7 @@ _SOURCES: dict[str, tuple[Any, str]] = {
     "images": (convert_images, "a folder that holds a folder of images for each class"),
     "csv": (convert_csv, "CSV files: paths, globs, folders or fsspec URLs"),
 }
-_OPTIONS = ("records_per_shard", "compression", "name", "raw", "storage_options")
+_OPTIONS = ("records_per_shard", "compression", "name", "classes", "raw", "storage_options")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if format in ("images", "csv"):
             one.add_argument("--name", help="of the shards, as in NAME-00000-of-00004; data by default")
         if format == "images":
+            one.add_argument(
+                "--classes",
+                type=lambda text: next(csv.reader([text])),
+                metavar="A,B,...",
+                help="in the order of their labels; by default those of the other splits, or the sorted folders",
+            )
             one.add_argument("--raw", action="store_true", help="store RGB pixels, not the encoded files")
         if format == "csv":
             add_dialect(one)

@@ -28,7 +28,7 @@ def refuse_batches(samples: Any) -> None:
     if _makes_batches(samples):
         raise ValueError(
             "The samples are batches, so each batch would become one record. Leave out the batching (for a DataLoader, "
-            "pass batch_size=None), or pass batched=True. If a record for each batch is meant, pass iter(samples)."
+            "pass batch_size=None), or pass batched=True. If that is meant, write dataset.batch(n).map(dict)."
         )
 
 

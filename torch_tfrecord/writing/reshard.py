@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from torch_tfrecord.catalog.labels import class_names
 from torch_tfrecord.catalog.scan import progress
 from torch_tfrecord.catalog.shards import tfrecord_shards
-from torch_tfrecord.catalog.sidecars import Sidecars, read_sidecars
-from torch_tfrecord.errors import printable, quote, require_int
-from torch_tfrecord.features import Features, Fixed, Sequence, VarLen
+from torch_tfrecord.catalog.sidecars import read_sidecars
+from torch_tfrecord.errors import printable, require_int
 from torch_tfrecord.formats.discovery import stored_features
 from torch_tfrecord.formats.tfrecord import PayloadCodec
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.storage.patterns import Files, Path
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.writing.converters.sources import decoded_with_progress
-from torch_tfrecord.writing.declared import is_writable
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.spool import shuffled
 from torch_tfrecord.writing.workers import Workers
@@ -42,8 +40,8 @@ def reshard(
 
         reshard("sorted.tfrecord.gz", "data/train", num_shards=16, shuffle=True)
 
-    Their stored specs go with them. `shuffle` makes every order equally likely, through temporary files as large
-    as the data. `compression` is that of the output, and `storage_options` serve both sides.
+    Their stored specs and class names go with them. `shuffle` makes every order equally likely, through temporary
+    files as large as the data. `compression` is that of the output, and `storage_options` serve both sides.
     """
     series = Series(prefix, num_shards, records_per_shard, compression, storage_options)
     require_int("seed", seed, 0)
@@ -53,7 +51,7 @@ def reshard(
     _spare(shards, series)
     codec = PayloadCodec(shards, _ANY_LENGTH)
     codec.count(scan=False)
-    features = _stored_specs(codec, sidecars)
+    features = stored_features(codec, sidecars)  # inferred ones are only a guess, and stay out of an index
     counts = [shard.count for shard in shards]
     total = None if None in counts else sum(filter(None, counts))
 
@@ -76,7 +74,7 @@ def reshard(
     payloads: Iterator[bytes] = itertools.chain.from_iterable(read())
     with series:
         payloads = in_random_order(payloads) if shuffle else payloads
-        return series.write(payloads, lambda: total, lambda: features, Workers())
+        return series.write(payloads, lambda: total, lambda: features, Workers(), class_names(sidecars))
 
 
 def _spare(shards: list[Shard], series: Series) -> None:
@@ -92,15 +90,3 @@ def _spare(shards: list[Shard], series: Series) -> None:
     for path in filter(None, [*(shard.path for shard in shards), *(shard.counted_by for shard in shards)]):
         if place(path) in replaced:
             raise ValueError(f"{printable(path)} is among the input, and would be replaced. Choose another prefix.")
-
-
-def _stored_specs(codec: PayloadCodec, sidecars: Sidecars) -> Features:
-    """Those of our indexes or of TFDS. Inferred ones are only a guess, and stay out of an index."""
-    features = dict(stored_features(codec, sidecars) or {})
-    for name, spec in features.items():
-        if not is_writable(spec):
-            cause = f"feature {quote(name)}: an index cannot hold TFDS's encoding of it, so it will read as its bytes."
-            warnings.warn(cause, stacklevel=3)
-            plain = VarLen("bytes") if spec.storage.many else Fixed("bytes")
-            features[name] = Sequence(plain) if spec.storage.steps else plain
-    return features

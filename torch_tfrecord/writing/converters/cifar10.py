@@ -41,6 +41,9 @@ def convert_cifar10(
     for split, (_, example) in _SPLITS.items():
         if not files[split]:
             raise lacking(folder, example, "Unpack CIFAR-10's binary version, cifar-10-binary.tar.gz, there.")
+    numbers = {int(path.rpartition("_")[2].removesuffix(".bin")) for path in files["train"]}
+    if absent := next((number for number in range(1, max(numbers)) if number not in numbers), None):
+        raise lacking(folder, f"data_batch_{absent}.bin", "Unpack cifar-10-binary.tar.gz there again.")
     return {
         split: write_shards(
             os.path.join(out, split),

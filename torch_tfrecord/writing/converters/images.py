@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import os
 import pathlib
-import warnings
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,18 +16,23 @@ import numpy as np
 from torch_tfrecord.catalog.scan import progress
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printable, quote_some
-from torch_tfrecord.features import Image, Raw
+from torch_tfrecord.features import Image, Raw, as_features
 from torch_tfrecord.features.images.decode import MAX_PIXELS, decode_one
 from torch_tfrecord.features.images.pictures import JPEG, PNG
 from torch_tfrecord.order.shuffle import shuffle
 from torch_tfrecord.storage.diagnosis import foreign_file
 from torch_tfrecord.storage.patterns import Path
-from torch_tfrecord.writing.converters.sources import lacking, source_folder
-from torch_tfrecord.writing.shards import write_shards
+from torch_tfrecord.writing.converters.classes import choose_classes, class_name
+from torch_tfrecord.writing.converters.sources import lacking, source_folder, visible
+from torch_tfrecord.writing.encoding import Encoder
+from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.targets import open_target
+from torch_tfrecord.writing.workers import Workers, result
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pbm", ".pgm", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
+_UNSUPPORTED = (".avif", ".dcm", ".exr", ".heic", ".heif", ".j2k", ".jp2", ".jxl", ".pcx", ".psd", ".qoi", ".tga")
 _OTHER_FORMATS = ("BMP", "GIF", "PPM", "TIFF", "WEBP")
+_OTHER_STARTS = re.compile(rb"BM.{4}\0{4}|GIF8[79]a|II\*\0|MM\0\*|RIFF.{4}WEBP", re.DOTALL)
 _SIZES = ("height", "width", "channels")
 _GROUP = 32  # images in memory at once
 _FIX = "Replace the file or remove it."
@@ -38,6 +43,7 @@ def convert_images(
     out: Path,
     *,
     name: str = "data",
+    classes: Sequence[str] | None = None,
     raw: bool = False,
     records_per_shard: int | None = None,
     compression: str | None = None,
@@ -45,9 +51,11 @@ def convert_images(
 ) -> dict[str, list[str]]:
     """Write `out/<name>-*` from `source/<class>/**/*.jpg` and the like, in a shuffled order that is always the same.
 
-    Samples have `image`, `label` (the class's place among the sorted names), `class_name`, `filename`, `height`,
-    `width` and `channels`. `image` is the JPEG or PNG as it was, or with `raw` its RGB pixels, in the shape
-    (height, width, channels). Returns `{name: shards}`.
+    Samples have `image`, `label`, `class_name`, `filename`, `height`, `width` and `channels`. `image` is the JPEG or
+    PNG as it was, or with `raw` its RGB pixels, in the shape (height, width, channels). Returns `{name: shards}`.
+
+    A label is a place in `classes`, which come back as the dataset's `class_names`. By default they are those of the
+    other splits in `out`, or else the sorted names of the folders in `source` and in the splits beside it.
     """
     folder = source_folder(source)
     target, place = open_target(out, storage_options)
@@ -60,42 +68,43 @@ def convert_images(
         "filename": "str",
         **dict.fromkeys(_SIZES, "int64"),
     }
-    files = _labelled_files(folder)
-    samples = _samples(folder, list(shuffle(files, len(files))), raw)
-    shards = write_shards(
-        os.path.join(out, name),
-        samples,
-        records_per_shard=records_per_shard,
-        features=features,
-        compression=compression,
-        storage_options=storage_options,
-    )
-    return {name: shards}
+    series = Series(os.path.join(out, name), None, records_per_shard, compression, storage_options)
+    images = _images(folder, classes is not None)
+    owners = [class_name(path.partition("/")[0]) for path in images]
+    classes = choose_classes(folder, set(owners), classes, series)
+    labels = {one: label for label, one in enumerate(classes)}
+    files = [(path, labels[owner]) for path, owner in zip(images, owners, strict=True)]
+    encoder = Encoder(as_features(features))
+    payloads = map(result, map(encoder.encode, _samples(folder, list(shuffle(files, len(files))), raw)))
+    with series:
+        return {name: series.write(payloads, lambda: None, encoder.features, Workers(), {"label": classes})}
 
 
-def _labelled_files(folder: str) -> list[tuple[str, int]]:
-    """Each image's path within the folder, and its label."""
-    entries = _visible(folder)
-    classes = [entry for entry in entries if os.path.isdir(os.path.join(folder, entry))]
-    files, others = [], sorted(set(entries) - set(classes))
-    for label, class_name in enumerate(classes):
-        for path in _files_under(folder, class_name):
-            if path.lower().endswith(_SUFFIXES):
-                files.append((path, label))
-            else:
-                others.append(path)
-    if not files:
+def _images(folder: str, classes_given: bool) -> list[str]:
+    """The path within the folder of each image that has a class."""
+    found = [path for base in visible(folder) for path in _files_under(folder, base) if _is_image(folder, path)]
+    images, strays = [path for path in found if "/" in path], [path for path in found if "/" not in path]
+    if not images:
         raise lacking(folder, "folders of images", "Give each class a folder, as in cat/1.jpg and dog/1.jpg.")
-    if others:
-        warnings.warn(f"Left out, as they are not images in a class's folder: {quote_some(others, 5)}.", stacklevel=3)
-    used = {label for _, label in files}
-    if empty := [class_name for label, class_name in enumerate(classes) if label not in used]:
-        warnings.warn(f"These classes take a label but have no images: {quote_some(empty, 5)}.", stacklevel=3)
-    return files
+    if strays and not classes_given:
+        fix = "Move them into one or, to leave them out, name the classes with --classes (classes=)."
+        raise DataError(f"some images are in no class's folder: {quote_some(strays, 5)}. {fix}", path=folder)
+    if others := [path for path in images if path.lower().endswith(_UNSUPPORTED)]:
+        cause = f"some images have a format that cannot be converted: {quote_some(others, 5)}."
+        raise DataError(f"{cause} Save them as PNG or JPEG, or remove them.", path=folder)
+    return images
 
 
-def _visible(folder: str) -> list[str]:
-    return sorted(base for base in os.listdir(folder) if not base.startswith(".") and base != "__MACOSX")
+def _is_image(folder: str, relative: str) -> bool:
+    """By its name, or else by its first bytes."""
+    path = os.path.join(folder, relative)
+    if relative.lower().endswith(_SUFFIXES + _UNSUPPORTED):
+        return True
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        head = file.read(32)
+    return head.startswith((JPEG, PNG)) or bool(_OTHER_STARTS.match(head))
 
 
 def _files_under(folder: str, path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -103,7 +112,7 @@ def _files_under(folder: str, path: str, above: tuple[str, ...] = ()) -> Iterato
     if not os.path.isdir(real):
         yield path
     elif real not in above:  # a link may lead back up
-        for base in _visible(real):
+        for base in visible(real):
             yield from _files_under(folder, f"{path}/{base}", (*above, real))
 
 

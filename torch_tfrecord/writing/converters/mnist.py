@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import struct
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,14 +45,12 @@ def convert_mnist(
     """Write `out/train-*` and `out/test-*` from a folder of idx files, plain or gzipped.
 
     Samples have a uint8 `image_raw` of shape (height, width, depth), and `label`, `height`, `width` and `depth`.
-    A split whose files are both absent is left out, with a warning. Returns each split's shards.
+    A split whose files are both absent is left out. Returns each split's shards.
     """
     folder = source_folder(source)
     pairs = {split: pair for split, stem in _SPLITS.items() if (pair := _pair(folder, stem))}
     if not pairs:
         raise lacking(folder, "train-images-idx3-ubyte or t10k-images-idx3-ubyte", "Put MNIST's idx files there.")
-    for split in _SPLITS.keys() - pairs.keys():
-        warnings.warn(f"{printable(folder)} has no {_SPLITS[split]}-* files, so there is no {split}-*.", stacklevel=2)
     return {
         split: write_shards(
             os.path.join(out, split),

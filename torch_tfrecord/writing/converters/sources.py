@@ -22,6 +22,10 @@ def source_folder(source: Path) -> str:
     return folder
 
 
+def visible(folder: str) -> list[str]:
+    return sorted(base for base in os.listdir(folder) if not base.startswith(".") and base != "__MACOSX")
+
+
 def files_named(folder: str, pattern: str) -> list[str]:
     paths = (os.path.join(folder, base) for base in sorted(os.listdir(folder)) if re.fullmatch(pattern, base))
     return [path for path in paths if not os.path.isdir(path)]
