@@ -137,11 +137,11 @@ class TestRaw:
         "name", ["bool", "int8", "uint8", "int16", "uint16", "int32", "int64", "float16", "float32", "float64"]
     )
     def test_agrees_with_decode_raw(self, tf, read, name, byteorder):
-        data = bytes(range(48))
+        data = bytes(number % 3 == 0 if name == "bool" else number for number in range(48))
         expected = tf.io.decode_raw([data], name, little_endian=byteorder == "little").numpy().reshape(1, 2, -1)
         found = read([{"a": [data]}], Raw(name, (2, -1), byteorder=byteorder))["a"].numpy()
         assert found.dtype == expected.dtype
-        assert found.tolist() == (expected.view(np.uint8) != 0 if name == "bool" else expected).tolist()
+        assert found.tolist() == expected.tolist()
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint32, torch.uint64, torch.complex64, torch.complex128])
     def test_takes_the_other_dtypes_of_torch(self, read, dtype):

@@ -112,7 +112,11 @@ class Raw(Item):
         if self.byteorder == "big":
             values.byteswap(inplace=True)
         if self.dtype == "bool":
-            values = values != 0
+            if values.max(initial=0) > 1:
+                position = int((values > 1).argmax())
+                cause = f"expected bytes of 0 or 1 for bool, found {values.flat[position]}."
+                raise BadRow(first_row + position // math.prod(shape), f'{cause} Declare its dtype as "uint8".')
+            values = values.view(bool)
         try:
             return cast(values, self.to) if self.to else values
         except DoesNotFit as error:

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from torch_tfrecord import proto
 from torch_tfrecord.columns import Column, Ragged, stack_if_alike
-from torch_tfrecord.dtypes import TEXT, Array, dtype_name, numpy_dtype
+from torch_tfrecord.dtypes import TEXT, Array, DoesNotFit, cast, dtype_name, numpy_dtype
 from torch_tfrecord.errors import BadRow
 from torch_tfrecord.features.arguments import checked_shape
 from torch_tfrecord.features.base import Item
@@ -105,10 +105,17 @@ class Serialized(Item):
             return None
         if (data[spans[:, :1] + np.arange(header)] != np.frombuffer(item, np.uint8, header)).any():
             return None
-        return Raw(self.dtype, first.shape).arrays(data, spans + np.array([header, -header]), {})
+        try:
+            return Raw(self.dtype, first.shape).arrays(data, spans + np.array([header, -header]), {})
+        except BadRow:  # its advice is for a Raw
+            return None
 
     def _array(self, item: bytes, row: int) -> Array:
-        array, dtype = parse_tensor(item) or (None, None)
+        try:
+            array, dtype = _tensor(item) or (None, None)
+        except DoesNotFit as error:
+            cause = f"{error}, so tf.io.serialize_tensor did not write this tensor."
+            raise BadRow(row, f'{cause} Declare it as "bytes" to get it as it is stored.') from None
         if array is None:
             found = f"{len(item)} bytes that start {item[:8]!r}"
             fix = 'Declare an array\'s bare bytes as Raw, and others as "bytes".'
@@ -133,6 +140,13 @@ def _suits(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 def parse_tensor(item: bytes) -> tuple[Array, str] | None:
     """The array and the name of its dtype, or None if the bytes are anything else."""
     try:
+        return _tensor(item)
+    except DoesNotFit:
+        return None
+
+
+def _tensor(item: bytes) -> tuple[Array, str] | None:
+    try:
         message = proto._Tensor.FromString(item)
         dtype, shape = _NAMES[message.dtype], [dim.size for dim in message.shape.dim]
         _, field, listed = _TYPES[dtype]
@@ -142,8 +156,16 @@ def parse_tensor(item: bytes) -> tuple[Array, str] | None:
         if dtype == "bytes":
             fits = math.prod(filter(None, shape)) <= max(len(item), 2**16)
             return (np.array(list(message.strings), object).reshape(shape), dtype) if fits else None
-        content = message.content or np.array(list(getattr(message, field)), listed).tobytes()
+        content = message.content or _listed_bytes(list(getattr(message, field)), listed)
         values = np.frombuffer(bytearray(content), np.uint8 if dtype == "bool" else numpy_dtype(dtype))
-        return (values != 0 if dtype == "bool" else values).reshape(shape), dtype
+        return cast(values, dtype).reshape(shape), dtype
+    except DoesNotFit:
+        raise
     except (DecodeError, KeyError, ValueError, OverflowError):
         return None
+
+
+def _listed_bytes(values: list[Any], dtype: str) -> bytes:
+    """The types of under 32 bits are listed as int32."""
+    narrow = np.dtype(dtype).itemsize < 4
+    return (cast(np.array(values, np.int32), np.dtype(dtype).name) if narrow else np.array(values, dtype)).tobytes()
