@@ -142,17 +142,43 @@ def test_a_cut_jpeg_is_corrupt_wherever_the_crop_falls(read):
         read([FILES["4:2:0"], FILES["4:2:0"][:-300]], tfr.CenterCrop(4))
 
 
-def test_each_feature_and_each_item_has_a_crop_of_its_own_whatever_shares_its_batch(tmp_path):
-    jpeg, spec = FILES["4:2:0"], tfr.RandomResizedCrop(8)
+def test_each_feature_of_each_record_has_one_crop_for_all_its_frames_whatever_shares_its_batch(tmp_path):
+    jpeg, spec = FILES["4:2:0"], tfr.RandomResizedCrop(8, flip=True)
     record = {"a": [jpeg], "b": [jpeg], "list": [jpeg] * 2}, {"steps": [[jpeg]] * 2, "lists": [[jpeg] * 2] * 2}
     path = write(tmp_path / "data", [record] * 3)
     features = {"a": spec, "b": spec, "list": tfr.VarLen(spec), "steps": tfr.Sequence(spec)}
     features["lists"] = tfr.Sequence(tfr.VarLen(spec))
     batch = one_batch(path, features)
-    crops = torch.cat([batch[name].reshape(-1, 3 * 8 * 8) for name in features])
-    assert len(crops.unique(dim=0)) == len(crops) == 30
+    clips = [batch[name][row].reshape(-1, 3 * 8 * 8) for name in features for row in range(3)]
+    assert [len(clip.unique(dim=0)) for clip in clips] == [1] * 15
+    assert len(torch.cat(clips)) == 30 and len(torch.cat(clips).unique(dim=0)) == 15
     *_, alone = tfr.TFRecordDataset(path, features, batch_size=2)
     assert all(torch.equal(alone[name][0], batch[name][2]) for name in features)
+
+
+def test_a_video_is_cropped_as_torchvision_crops_it(torchvision, tmp_path, drawn):
+    frames = [encoded(noise(30, 40, 3, seed=seed), format) for seed, format in enumerate(["JPEG", "PNG", "JPEG"])]
+    path = write(tmp_path / "data", [{"a": frames}] * 8)
+    clips = one_batch(path, {"a": tfr.VarLen(tfr.RandomResizedCrop(12, flip=True))})["a"]
+    video = torch.tensor(np.stack([planes(opened(frame)) for frame in frames]))
+    for clip, window in zip(clips, drawn[-24::3], strict=True):
+        box = *window[:, START].tolist(), *window[:, LENGTH].tolist()
+        theirs = torchvision.transforms.v2.functional.resized_crop(video, *box, (12, 12), antialias=True)
+        assert distance(clip, theirs.flip(3) if window[1, FLIP] else theirs) <= 1
+
+
+def test_a_single_image_has_the_crops_of_release_1_1(read, drawn):
+    read([FILES["png"]] * 2, tfr.RandomResizedCrop(8))
+    assert [window[:, [START, LENGTH]].tolist() for window in drawn[-2:]] == [[[1, 73], [34, 70]], [[9, 49], [61, 58]]]
+
+
+def test_a_mask_that_would_not_lie_over_a_random_crop_is_refused(tmp_path):
+    path = write(tmp_path / "data", [{"a": [FILES["png"]], "b": [FILES["png"]], "mask": [FILES["grey"]]}])
+    features = {"a": tfr.RandomResizedCrop(8), "mask": tfr.Mask(size=8)}
+    with pytest.raises(ValueError, match=r'"mask" is resized whole.*crop of "a".*transform'):
+        tfr.TFRecordDataset(path, features)
+    assert one_batch(path, features | {"b": tfr.Image(size=8)})["mask"].shape == (1, 8, 8)
+    assert one_batch(path, features | {"mask": tfr.Mask()})["mask"].shape == (1, 90, 120)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +192,7 @@ def test_each_feature_and_each_item_has_a_crop_of_its_own_whatever_shares_its_ba
         (lambda: tfr.RandomResizedCrop(8, ratio=(1, float("nan"))), "ratio"),
         (lambda: tfr.CenterCrop(8, resize=0), "resize"),
         (lambda: tfr.Mask("float32"), "dtype"),
+        (lambda: tfr.Image(stored_size=8), "stored_size"),
     ],
 )
 def test_a_bad_argument_is_named(make, message):

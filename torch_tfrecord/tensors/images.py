@@ -9,7 +9,7 @@ from torch_tfrecord.features.images import Image
 from torch_tfrecord.features.images.decode import decode_one
 
 
-def decode_image(data: bytes, mode: str = "RGB", size: int | tuple[int, int] | None = None) -> torch.Tensor:
+def decode_image(data: bytes, mode: str | None = "RGB", size: int | tuple[int, int] | None = None) -> torch.Tensor:
     """What `Image(mode, size)` makes of one encoded image: uint8 `[C, H, W]`.
 
     steps.shuffle(20_000).map(lambda step: {**step, "image": decode_image(step["image"])})

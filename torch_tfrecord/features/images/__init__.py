@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import INTEGERS, dtype_name
-from torch_tfrecord.errors import require_int
+from torch_tfrecord.errors import quote, require_int
 from torch_tfrecord.features.arguments import checked_shape
-from torch_tfrecord.features.base import Item
+from torch_tfrecord.features.base import Feature, Item
 from torch_tfrecord.features.images import windows
 from torch_tfrecord.features.images.decode import Images, Size
 from torch_tfrecord.features.values import Values
@@ -37,19 +38,29 @@ class _Encoded(Item):
 
 @dataclass(frozen=True, repr=False)
 class Image(_Encoded):
-    """An encoded image, decoded to uint8 `[C, H, W]`. `size` is `(height, width)`, or one number for both."""
+    """An encoded image, decoded to uint8 `[C, H, W]`. `size` is `(height, width)`, or one number for both.
 
-    mode: str = "RGB"
+    `mode=None` keeps the channels that each image stores. `stored_size` changes no image: it is the height and width
+    of an empty list of them, with -1 for a side that varies.
+    """
+
+    mode: str | None = "RGB"
     size: Any = None
+    stored_size: Any = field(default=None, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
-        self._set(mode=str(self.mode).upper(), size=None if self.size is None else _checked_size(self.size))
-        if self.mode not in ("L", "LA", "RGB", "RGBA"):
-            raise ValueError(f'mode must be "L", "LA", "RGB" or "RGBA", not {self.mode!r}.')
+        self._set(mode=None if self.mode is None else str(self.mode).upper())
+        self._set(size=None if self.size is None else _checked_size(self.size))
+        if self.mode not in ("L", "LA", "RGB", "RGBA", None):
+            raise ValueError(f'mode must be "L", "LA", "RGB", "RGBA" or None, not {self.mode!r}.')
+        if self.stored_size is not None:
+            if np.shape(self.stored_size) != (2,):
+                raise ValueError(f"stored_size must be (height, width), not {self.stored_size!r}.")
+            self._set(stored_size=tuple(-1 if side == -1 else checked_shape([side])[0] for side in self.stored_size))
 
     @property
     def item_shape(self) -> tuple[int, ...]:
-        return (len(self.mode), *(self.size or (-1, -1)))
+        return (len(self.mode) if self.mode else -1, *(self.size or self.stored_size or (-1, -1)))
 
     def decode_items(self, values: Values) -> Column:
         return self._images(values).colours(self.mode, self.size)
@@ -59,7 +70,7 @@ class Image(_Encoded):
 class Depth(Image):
     """A TFDS image of one channel of uint16, or of float32 that is stored as the four bytes of an RGBA pixel."""
 
-    mode: str = "L"
+    mode: str | None = "L"
     dtype: str = "uint16"
     private = "has an encoding of TFDS's, which only features=None decodes"
     writable = False
@@ -105,7 +116,7 @@ class RandomResizedCrop(_Crop):
     """A random box of an encoded image, by torchvision's law, resized to uint8 `[3, H, W]` with antialiasing.
 
     `scale` bounds the box's share of the area, and `ratio` its width over its height. `flip` mirrors half of the
-    crops. A crop differs between epochs and repeats after a resume.
+    crops. A crop differs between epochs and repeats after a resume. A record's frames in one feature share a crop.
     """
 
     scale: tuple[float, float] = (0.08, 1.0)
@@ -119,9 +130,8 @@ class RandomResizedCrop(_Crop):
             raise ValueError(f"ratio must be above 0, not {self.ratio!r}.")
 
     def decode_items(self, values: Values) -> Column:
-        owners = values.owners()
-        within_record = np.arange(len(owners)) - np.searchsorted(owners, owners)
-        keys = fold(zlib.crc32(values.name.encode()), values.keys(), within_record)
+        # The 0 is part of every seed's crops, which checkpoints rest on.
+        keys = fold(zlib.crc32(values.name.encode()), values.keys(), np.zeros(1))
         images = self._images(values)
         drawn = windows.at_random(images.sizes, keys, self.size, self.scale, self.ratio, self.flip)
         return images.crops(self.size, drawn)
@@ -142,6 +152,19 @@ class CenterCrop(_Crop):
     def decode_items(self, values: Values) -> Column:
         images = self._images(values)
         return images.crops(self.size, windows.central(images.sizes, self.size, self.resize))
+
+
+def refuse_shifted_masks(features: Mapping[str, Feature]) -> None:
+    """A mask of a random crop's size looks as if it lay over the crop, and does not."""
+    items = {name: spec.storage.item for name, spec in features.items()}
+    whole = {item.size for item in items.values() if isinstance(item, Image)}
+    crops = {item.size: name for name, item in items.items() if isinstance(item, RandomResizedCrop)}
+    for name, item in items.items():
+        if isinstance(item, Mask) and item.size in crops and item.size not in whole:
+            cause = (
+                f"feature {quote(name)} is resized whole, so it would not match the crop of {quote(crops[item.size])}."
+            )
+            raise ValueError(f"{cause} Declare them as Mask() and Image(), and crop both together in a transform.")
 
 
 def _checked_size(size: Any) -> Size:

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
-import PIL._imaging
 import PIL.Image
 
 from torch_tfrecord import memory
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError
-from torch_tfrecord.features.images import jpeg_xl, pictures
+from torch_tfrecord.features.images import jpeg_xl, libjpeg, pictures
 from torch_tfrecord.features.images.windows import whole
-from torch_tfrecord.native import backend, core
+from torch_tfrecord.native import core
 
 MAX_PIXELS = 2**26
-IN_C = backend() == "native" and core.link_libjpeg(os.fsencode(getattr(PIL._imaging, "__file__", "")))
+IN_C = libjpeg.link()
 
 Size: TypeAlias = tuple[int, int]
 
@@ -31,7 +29,8 @@ class Images:
     def __init__(self, data: Array, spans: Array, spend: Callable[[int], None]) -> None:
         self._data, self._spans, self._spend = data, spans, spend
         self.sizes = np.zeros((len(spans), 2), np.int64)
-        if IN_C:
+        self._in_c = IN_C and libjpeg.agrees_with_pillow()
+        if self._in_c:
             core.jpeg_sizes(data, spans, self.sizes)
         self._each(np.flatnonzero(self.sizes[:, 0] == 0), self._measure)
         for row in np.flatnonzero(self.sizes.prod(axis=1) > MAX_PIXELS).tolist():
@@ -39,7 +38,26 @@ class Images:
             cause = f"the image is {height} by {width}, over the limit of {MAX_PIXELS} pixels."
             raise BadRow(row, f'{cause} Declare it as "bytes" and decode it in a transform.')
 
-    def colours(self, mode: str, size: Size | None) -> Column:
+    def colours(self, mode: str | None, size: Size | None) -> Column:
+        """With no `mode`, each image has the channels that it stores."""
+        if mode:
+            return self._in_mode(mode, size)
+        modes: list[str] = []
+        self._each(range(len(self.sizes)), lambda row, image: modes.append(pictures.own_mode(image)))
+        if len(set(modes)) == 1:
+            return self._in_mode(modes[0], size)
+        images: list[Array] = []
+        for row, own in enumerate(modes):
+            try:
+                images.extend(
+                    np.asarray(Images(self._data, self._spans[row : row + 1], self._spend).colours(own, size))
+                )
+            except BadRow as bad:
+                bad.row = row
+                raise
+        return images
+
+    def _in_mode(self, mode: str, size: Size | None) -> Column:
         def decode(row: int, image: memoryview) -> None:
             picture = pictures.in_mode(image, mode)
             pixels = np.ascontiguousarray(picture.resize(size[::-1], pictures.BILINEAR) if size else picture)
@@ -121,15 +139,15 @@ class Images:
     def _left_by_c(self, windows: Array, channels: int, out: Array | list[Array]) -> Array:
         """Decode what the C core takes, and return the other rows."""
         done = np.zeros(len(out), bool)
-        if IN_C and isinstance(out, list):
+        if self._in_c and isinstance(out, list):
             for row, planes in enumerate(out):
                 core.decode_jpegs(self._data, self._spans[row], windows[row], channels, planes, done[row : row + 1])
-        elif IN_C and isinstance(out, np.ndarray):
+        elif self._in_c and isinstance(out, np.ndarray):
             core.decode_jpegs(self._data, self._spans, windows, channels, out, done)
         return np.flatnonzero(~done)
 
 
-def decode_one(image: bytes, mode: str = "RGB", size: Size | None = None) -> Array:
+def decode_one(image: bytes, mode: str | None = "RGB", size: Size | None = None) -> Array:
     data = np.frombuffer(image, np.uint8)
     column = Images(data, np.array([[0, len(data)]], np.int64), lambda size: None).colours(mode, size)
     return np.asarray(column).squeeze(0)

@@ -30,7 +30,7 @@ _PLUGINS: dict[str, Any] = {
 }
 _BMP_HEADER_SIZES = (12, 40, 52, 56, 64, 108, 124)
 _JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # comments, and each APP but JFIF and Adobe, which decide colours
-_PNG_PALETTE = 3
+_PNG_PALETTE, _PNG_GREY_ALPHA = 3, 4
 _PNG_CLEAR_SIZES = {0: [2], 2: [6], _PNG_PALETTE: range(1, 257)}  # of a tRNS chunk, by colour type
 
 
@@ -97,6 +97,20 @@ def _bare_png(image: memoryview) -> bytes:
             kept.append(chunk)
         at += len(chunk)
     return b"".join([*kept, image[at : at + 12]])
+
+
+def own_mode(image: memoryview) -> str:
+    """The channels that TensorFlow gives when it is asked for no number of them."""
+    picture = open_picture(image)
+    if picture.format == "GIF":
+        return "RGB"
+    if picture.format == "BMP" and picture.tile[0][3][0] == "BGRX":
+        return "RGBA"
+    if picture.format == "PNG" and image[25] == _PNG_GREY_ALPHA:  # Pillow opens 16 bits of these as RGBA
+        return "LA"
+    colours = "L" if picture.mode in ("1", "L", "LA") or picture.mode.startswith("I") else "RGB"
+    clear_palette = picture.mode == "P" and "transparency" in picture.info
+    return colours + "A" if picture.mode.endswith("A") or clear_palette else colours
 
 
 def in_mode(image: memoryview, mode: str) -> Any:
