@@ -1,6 +1,7 @@
 """Folders laid out as TFDS 4.9 writes them, with records as it encodes them."""
 
 import json
+import re
 import zlib
 
 import numpy as np
@@ -14,6 +15,7 @@ PIXELS, DEPTH = noise(2, 3, 3), noise(2, 3, dtype=np.uint16)
 METRES = np.float32([[0.5, 1e9, -3], [0, 1, 2]])
 PLANES = torch.tensor(PIXELS).permute(2, 0, 1)
 TEXT, LABEL = {"text": {}}, {"classLabel": {"numClasses": "3"}}
+CUSTOM = {"jsonFeature": {"json": "{}"}}
 
 
 def node(kind, dtype, *shape, **more):
@@ -50,6 +52,7 @@ SIMPLE = {
     "text": (TEXT | {"description": "Words."}, ["é".encode()], "é"),
     "scalar": (node("tensor", "float64", encoding="none"), [0.5], tensor(0.5, "float64")),
     "bool": (node("tensor", "bool"), [1], tensor(True, "bool")),
+    "uint64": (node("tensor", "uint64", 2), [-1, 1], tensor([2**64 - 1, 1], "uint64")),
     "strings": (node("tensor", "string", 2), [b"\xff", b""], [b"\xff", b""]),
     "matrix": (node("tensor", "int32", 2, 1), [1, 2], tensor([[1], [2]], "int32")),
     "rows": (node("tensor", "uint8", -1, 2), [1, 2], tensor([[1, 2]], "uint8")),
@@ -81,6 +84,7 @@ SIMPLE = {
     ),
     "old label": (old("ClassLabel", num_classes=3), [2], tensor(2, "int64")),
     "old text": (old("Text"), [b"a"], "a"),
+    "old tokens": (old("Text", use_encoder=True), [7], tensor([7], "int64")),
     "old image": (old("Image", shape=[None, None, 3], dtype="uint8"), [encoded(PIXELS)], PLANES),
     "old video": (old("Video", shape=[None, 2, 3, 3]), [encoded(PIXELS)], PLANES[None]),
     "old audio": (old("Audio", shape=[None], dtype="int64", file_format=None), [4], tensor([4], "int64")),
@@ -122,14 +126,54 @@ def test_a_feature_comes_as_tfds_declares_it(tmp_path, case):
     assert typed(tfr.collate([sample.copy() for sample in samples])) == typed(one_batch(tmp_path))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "entry",
-    [{"jsonFeature": {"json": "{}"}}, node("tensor", "uint64"), old("Text", use_encoder=True), node("image", "uint8")],
+    "entry", [CUSTOM, node("image", "uint16", -1, -1, 3), node("image", "uint8", -1, -1, -1, 3)], ids=str
 )
-def test_other_types_come_as_stored_with_a_warning(tmp_path, entry):
-    with pytest.warns(UserWarning, match='come as they are stored: "a"'):
-        batch = one_batch(folder(tmp_path, members(a=entry, b=TEXT), {"a": [-1], "b": [b"x"]}))
-    assert typed(batch) == {"a": (torch.int64, (1,), [-1]), "b": ["x"]}
+def test_what_has_no_spec_comes_as_its_bytes(tmp_path, entry):
+    gif = encoded(PIXELS, "GIF")
+    assert one_batch(folder(tmp_path, members(a=entry, b=TEXT), {"a": [gif], "b": [b"x"]})) == {"a": [gif], "b": ["x"]}
+
+
+def test_the_numbers_of_a_custom_feature_come_only_when_they_are_asked_for(tmp_path):
+    folder(tmp_path, members(a=CUSTOM, b=TEXT), {"a": [-1], "b": [b"x"]})
+    with pytest.raises(tfr.FeatureError, match=r'"a" has a TFDS type.*features=\["b", "a"\]'):
+        tfr.TFRecordDataset(tmp_path)
+    assert typed(one_batch(tmp_path, ["b", "a"])) == {"a": (torch.int64, (1,), [-1]), "b": ["x"]}
+    assert one_batch(tmp_path, ["b"]) == {"b": ["x"]}
+
+
+@pytest.mark.parametrize("entry", [TEXT, sequence(TEXT), sequence(sequence(TEXT))], ids=["one", "list", "ragged"])
+def test_text_that_is_not_utf8_names_the_features_that_read_it(tmp_path, entry):
+    name = "a/ragged_flat_values" if entry == sequence(sequence(TEXT)) else "a"
+    dataset = tfr.TFRecordDataset(folder(tmp_path, members(a=entry, b=TEXT), {name: [b"caf\xe9"], "b": [b"x"]}))
+    with pytest.raises(tfr.FeatureError, match=r'record 0 .*expected UTF-8.*"bytes"') as caught:
+        list(dataset)
+    fix = eval(re.search(r"features=(\{.*\})", str(caught.value))[1])
+    (sample,) = tfr.TFRecordDataset(tmp_path, fix)
+    assert sample[name] == (b"caf\xe9" if entry == TEXT else [b"caf\xe9"]) and sample["b"] == "x"
+
+
+def test_folders_whose_metadata_differ_in_words_keep_their_specs(tmp_path):
+    image = node("image", "uint8", -1, -1, 3)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        folder(tmp_path / name, members(a=image | {"description": name}), {"a": [encoded(PIXELS)]})
+    assert torch.equal(one_batch(str(tmp_path / "*" / "toy-*"))["a"], torch.stack([PLANES] * 2))
+
+
+def test_declared_features_need_no_features_json(tmp_path):
+    assert one_batch(folder(tmp_path, "{", {"a": [b"x"]}), {"a": tfr.VarLen("str")})["a"] == [["x"]]
+
+
+def test_a_misspelt_nested_name_is_refused(tmp_path):
+    entry = members(objects=sequence(members(label=LABEL)), words=sequence(sequence(TEXT)))
+    folder(tmp_path, entry, {"id": [1]})  # no record has either
+    for name in "objects/lable", "objects.label", "object/label":
+        with pytest.raises(tfr.FeatureError, match='but the data has "objects/label"'):
+            tfr.TFRecordDataset(tmp_path, {name: tfr.VarLen("int64")})
+    with pytest.raises(tfr.FeatureError, match='but the data has "words/ragged_flat_values"'):
+        tfr.TFRecordDataset(tmp_path, {"words": tfr.VarLen("str")})
 
 
 def test_given_features_win(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from torch_tfrecord.columns import Columns
 from torch_tfrecord.decoders.parsing import NotExample, as_parsed, describe, make_parser, not_example, parse
 from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote, quote_some
-from torch_tfrecord.features import Feature, Features, Fixed, Raw, VarLen
-from torch_tfrecord.features.values import STORED, Absent, Key, Parsed
+from torch_tfrecord.features import Feature, Features, Fixed, Raw, Sequence, Shaped, VarLen, optional_keys
+from torch_tfrecord.features.values import STORED, Absent, Key, NotText, Parsed
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import Records
 
@@ -24,15 +25,13 @@ class ExampleDecoder:
     def __init__(self, features: Features, strict: bool) -> None:
         self._features, self._strict = features, strict
         self._places: dict[Key, tuple[int, int]] = {}
-        self._unchecked: list[Key] = []
+        self._unchecked = [] if strict else optional_keys(features)
         for name, spec in features.items():
             for key, kind in spec.wanted(name):
                 known = self._places.setdefault(key, (len(self._places), kind))[1]
                 if known != kind:
                     kinds = f"{codes.KIND_NAMES[known]} and as {codes.KIND_NAMES[kind]}"
                     raise ValueError(f"feature {quote(key[0])} is declared both as {kinds}.")
-            if (spec.storage.many or spec.storage.steps) and not strict:
-                self._unchecked.append(spec.wanted(name)[0][0])
         self._plan = [(name, spec, *self._as_stored(name, spec)) for name, spec in features.items()]
         self._parser = make_parser({key: kind for key, (_, kind) in self._places.items()}, strict)
 
@@ -58,7 +57,13 @@ class ExampleDecoder:
         for name, spec, place, count, shape, dtype in self._plan:
             # Wide tables meet the first case hundreds of times a batch.
             buffer, counts, _ = outputs[place]
-            columns[name] = np.ndarray((rows, *shape), dtype, buffer) if counts == count else spec.read(name, parsed)
+            try:
+                columns[name] = (
+                    np.ndarray((rows, *shape), dtype, buffer) if counts == count else spec.read(name, parsed)
+                )
+            except NotText as bad:
+                bad.cause += f" Pass features={{**dataset.features, {quote(name)}: {_as_bytes(spec).short_code()}}}."
+                raise
         return columns
 
     def explain(self, payload: bytes, bad: BadRow) -> str:
@@ -87,7 +92,7 @@ class ExampleDecoder:
         return BadRow(row, not_example(payload), CorruptRecordError)
 
     def _check_sections(self, records: Records, parsed: Parsed) -> None:
-        """A feature list declared as VarLen, or the reverse, would read as empty for ever.
+        """A feature list declared as VarLen or with a default, or the reverse, would read as empty for ever.
 
         Until a feature has had a value, its name is sought in the other section. Any value there is of the
         wrong kind for `UNSET`, so the parser stops at it.
@@ -106,6 +111,16 @@ class ExampleDecoder:
                 if status == codes.WRONG_KIND and (name, in_lists) not in describe(records.payload(row)):
                     fix = "not a feature list. Leave out the" if in_lists else "a feature list. Wrap it in"
                     raise BadRow(row, f"feature {quote(name)}: it is {fix} Sequence.") from None
+
+
+def _as_bytes(spec: Any) -> Feature:
+    """A spec of str, with bytes in its place."""
+    if isinstance(spec, Sequence):
+        return replace(spec, feature=_as_bytes(spec.feature))
+    if isinstance(spec, Shaped):
+        return replace(spec, flat=replace(spec.flat, dtype="bytes"))
+    changed: Feature = replace(spec, dtype="bytes")
+    return changed
 
 
 def _other_kind(spec: Feature | None, found: str) -> str:

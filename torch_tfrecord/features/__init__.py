@@ -12,12 +12,14 @@ from torch_tfrecord.features.documents import from_json, to_json
 from torch_tfrecord.features.fixed import Fixed, as_feature
 from torch_tfrecord.features.images import CenterCrop, Depth, Image, Mask, RandomResizedCrop
 from torch_tfrecord.features.lists import Ragged, VarLen
+from torch_tfrecord.features.plain import Unsigned
 from torch_tfrecord.features.raw import Deflated, Raw
 from torch_tfrecord.features.sequence import Sequence
 from torch_tfrecord.features.serialized import Serialized
 from torch_tfrecord.features.shaped import Shaped
 from torch_tfrecord.features.stack import Stack
 from torch_tfrecord.features.tensorflow import from_tensorflow, is_tensorflows
+from torch_tfrecord.features.values import Key
 from torch_tfrecord.padding import PadRule
 
 __all__ = [
@@ -38,12 +40,15 @@ __all__ = [
     "Serialized",
     "Shaped",
     "Stack",
+    "Unsigned",
     "VarLen",
     "as_features",
     "from_json",
+    "optional_keys",
     "padding",
     "pick",
     "picked_names",
+    "stored_names",
     "to_json",
 ]
 
@@ -78,6 +83,21 @@ def pick(found: Features, names: list[str]) -> Features:
     if missing := [name for name in names if name not in found]:
         raise FeatureError(f"features names {quote_some(missing)}, but the data has only: {quote_some(found)}.")
     return {name: found[name] for name in names}
+
+
+def stored_names(features: Features) -> list[str]:
+    """The names that the specs read in a record."""
+    return [key[0] for name, spec in features.items() for key, _ in spec.wanted(name)]
+
+
+def optional_keys(features: Features) -> list[Key]:
+    """The stored features that a record may lack with no error."""
+    keys = []
+    for name, spec in features.items():
+        storage = spec.storage
+        if storage.optional or storage.many:
+            keys += [key for key, _ in spec.wanted(name)[: len(storage.names) or 1]]
+    return list(dict.fromkeys(keys))
 
 
 def padding(features: Features) -> dict[str, PadRule | None]:

@@ -62,6 +62,17 @@ class Plain(Item):
         return (values if values.size == math.prod(shape) else np.broadcast_to(values, shape)).reshape(-1)
 
 
+@dataclass(frozen=True, repr=False)
+class Unsigned(Plain):
+    """A uint64 that is stored as the bits of an int64, as TFDS stores it."""
+
+    dtype: str = "uint64"
+    private = "has an encoding of TFDS's, which only features=None decodes"
+
+    def decode_items(self, values: Values) -> Column:
+        return values.flat.view(np.uint64)
+
+
 _PLAIN = {dtype: Plain(dtype) for dtype in INTEGERS + FLOATS + TEXT}
 
 
@@ -70,5 +81,5 @@ def as_item(dtype: str | Item) -> Item:
 
 
 def checked_dtype(dtype: Any, allowed: tuple[str, ...] = INTEGERS + FLOATS + TEXT) -> str | Item:
-    """A dtype's name, or a spec that makes a number of each word."""
-    return dtype if isinstance(dtype, Item) and dtype.encoding == "text" else dtype_name(dtype, allowed)
+    """A dtype's name, or a spec that makes a number of each stored value."""
+    return dtype if isinstance(dtype, Item) and dtype.storage.tabular else dtype_name(dtype, allowed)

@@ -24,6 +24,10 @@ class Absent(BadRow):
     """A required feature has no values."""
 
 
+class NotText(BadRow):
+    """A value that is declared as str is not UTF-8."""
+
+
 class Parsed(NamedTuple):
     """Some records after the parser."""
 
@@ -98,7 +102,8 @@ class Values(NamedTuple):
         wrong = (found != expected) & ((found != 0) | (not optional))
         if wrong.any():
             row = int(wrong.argmax())
-            noun, spelled = (dtype, quote(dtype)) if isinstance(dtype, str) else ("bytes", repr(dtype))
+            noun = dtype if isinstance(dtype, str) else codes.KIND_NAMES[dtype.kind]
+            spelled = quote(dtype) if isinstance(dtype, str) else repr(dtype)
             cause = f"expected {expected} {noun}, found {found[row] or 'none'}. Declare it as VarLen({spelled})"
             if not isinstance(dtype, str) and not dtype.storage.tabular:
                 raise (BadRow if found[row] else Absent)(row, f"{cause}.")
@@ -129,7 +134,7 @@ def decode_text(items: list[bytes], fix: str) -> list[str]:
         return [item.decode() for item in items]
     except UnicodeDecodeError as error:
         found = error.object[max(error.start - 10, 0) : error.start + 10]
-        raise BadRow(items.index(error.object), f"expected UTF-8 text, found {found!r}. {fix}") from None
+        raise NotText(items.index(error.object), f"expected UTF-8 text, found {found!r}. {fix}") from None
 
 
 def shaped(items: Any, shape: tuple[int, ...]) -> Column:

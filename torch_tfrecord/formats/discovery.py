@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from torch_tfrecord.catalog import tfds
+from torch_tfrecord.catalog.merging import merge_features
 from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.decoders.survey import Conflict, Survey
-from torch_tfrecord.errors import BadRow, DataError, quote_some
-from torch_tfrecord.features import Features
+from torch_tfrecord.errors import BadRow, DataError, FeatureError, printable, quote, quote_some
+from torch_tfrecord.features import Feature, Features, stored_names
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.tfds_features import tfds_features
+from torch_tfrecord.native import codes
 from torch_tfrecord.records import Records
+from torch_tfrecord.storage.shard import Shard
 
 _NO_VALUES = "no record holds a value: the payloads are empty, or are not Examples. Pass parse=False for their bytes."
 
@@ -49,37 +51,83 @@ class Inference(Survey):
         return self.features()
 
 
+class StoredSpecs:
+    """The specs that our indexes and TFDS's metadata give for some shards, merged over all of them."""
+
+    def __init__(self, payloads: Codec, sidecars: Sidecars) -> None:
+        self._payloads = payloads
+        self._parts: list[tuple[Shard, Features]] = []  # each different set of specs, and the first shard that has it
+        self._without: list[Shard] = []  # shards with no stored specs
+        self._undecoded: list[str] = []  # TFDS's features of types that have no spec here
+        filled = [shard for shard in payloads.shards if shard.size and shard.count != 0]
+        known: set[int | str] = set()
+        for shard in filled or payloads.shards:
+            indexed, file = sidecars.features.get(shard.number), sidecars.tfds_features.get(shard.number)
+            if indexed and id(indexed) not in known:
+                known.add(id(indexed))
+                self._parts.append((shard, indexed))
+            elif file and not indexed and file[1].name not in known:
+                known.add(file[1].name)
+                features, others = tfds_features(tfds.load_json(*file))
+                self._parts.append((shard, features))
+                self._undecoded += others
+            elif filled and not (indexed or file):
+                self._without.append(shard)
+        self._merged, self._clashing = merge_features([features for _, features in self._parts])
+
+    def names(self) -> set[str]:
+        """Those that any shard's specs read."""
+        return {name for _, features in self._parts for name in stored_names(features)}
+
+    def features(self) -> Features | None:
+        """None where the records must tell. A feature that has no one spec comes as it is stored."""
+        if self._without or not self._parts:
+            return None
+        features = dict(self._merged)
+        if self._undecoded:
+            inferred = Inference().read(self._payloads, tolerant=True).checked_features()
+            features |= {name: spec for name, spec in inferred.items() if name not in features}
+        elif self._clashing:
+            features |= Inference(self._clashing).read(self._payloads, tolerant=True).features()
+        return features or None
+
+    def refuse_differences(self, names: Collection[str] | None = None) -> None:
+        """Raise if a feature (of `names`, if given) would lose its dtype or shape because the shards disagree."""
+        for name in self._clashing:
+            if names is None or name in names:
+                raise self._clash(name)
+        for name, spec in self._merged.items() if self._without else ():
+            if (names is None or name in names) and not _can_be_inferred(spec):
+                other = next(shard for shard, features in self._parts if name in features)
+                cause = f"it has no stored specs, while {printable(other.path)} stores {quote(name)} as {spec!r}."
+                fix = "Read it apart or, if it holds the same, pass the other shards' dataset.features as features=."
+                raise FeatureError(f"{cause} {fix}", path=self._without[0].path)
+
+    def refuse_undecoded(self, found: Features) -> None:
+        """Numbers that only a dataset's own code can decode would pass for decoded ones. Bytes cannot."""
+        for name, spec in found.items():
+            if self._undecoded and name not in self._merged and spec.storage.kind != codes.BYTES:
+                cause = f"feature {quote(name)} has a TFDS type that cannot be decoded here."
+                fix = f"List the features that you want, and it comes as it is stored: features=[{quote_some(found)}]."
+                raise FeatureError(f"{cause} {fix}", path=self._parts[0][0].path)
+
+    def _clash(self, name: str) -> FeatureError:
+        specs = [(shard, features.get(name)) for shard, features in self._parts]
+        first, spec = next(pair for pair in specs if pair[1])
+        shard, other = next(pair for pair in specs if pair[1] != spec)
+        here = f"it is stored as {other!r} here" if other else "it is absent here"
+        cause = f"feature {quote(name)}: {here}, and is {spec!r} in {printable(first.path)}. No one spec reads both."
+        return FeatureError(f"{cause} Read them as separate datasets, or pass features=.", path=shard.path)
+
+
+def _can_be_inferred(spec: Feature) -> bool:
+    storage = spec.storage
+    flat = len(storage.shape) + storage.many <= 1 and not (storage.names or storage.with_shape)
+    return flat and storage.item.encoding == "list" and storage.item.item_dtype in ("int64", "float32", "bytes")
+
+
 def stored_features(payloads: Codec, sidecars: Sidecars) -> Features | None:
-    """The specs in our index or TFDS's metadata. Those that they fail to give come from the records."""
-    return _indexed(payloads, sidecars) or _from_tfds(payloads, sidecars) or None
-
-
-def _indexed(payloads: Codec, sidecars: Sidecars) -> Features:
-    merged = sidecars.merged_features(payloads.shards)
-    if merged is None:
-        if any(shard.count != 0 and shard.number in sidecars.features for shard in payloads.shards):
-            cause = "The shards' indexes do not all give the same features, so they are inferred from the records."
-            warnings.warn(f"{cause} Arrays may come flat or as bytes: pass features=.", stacklevel=2)
-        return {}
-    features, clashing = merged
-    if clashing:
-        cause = f"The shards' indexes do not all give the same features: no one spec reads {quote_some(clashing)}."
-        warnings.warn(f"{cause} They come as they are stored, flat or as bytes: pass features=.", stacklevel=2)
-        features |= Inference(clashing).read(payloads, tolerant=True).features()
-    return features
-
-
-def _from_tfds(payloads: Codec, sidecars: Sidecars) -> Features:
-    if len(sidecars.tfds_features) < len(payloads.shards):
-        return {}
-    files = {entry.name: (store, entry) for store, entry in sidecars.tfds_features.values()}
-    first, *rest = (tfds.load_json(*file) for file in files.values())
-    if any(other != first for other in rest):
-        return {}
-    features, others = tfds_features(first)
-    if others:
-        cause = f"TFDS features of unsupported types come as they are stored: {quote_some(others)}."
-        warnings.warn(cause, stacklevel=2)
-        stored = Inference().read(payloads, tolerant=True).checked_features()
-        features |= {name: spec for name, spec in stored.items() if name not in features}
-    return features
+    """The stored specs that hold for all the shards, if there are any. Raises where the shards' specs disagree."""
+    stored = StoredSpecs(payloads, sidecars)
+    stored.refuse_differences()
+    return stored.features()

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from torch_tfrecord.catalog.tfds import unwrap
 from torch_tfrecord.dtypes import FLOATS, INTEGERS
-from torch_tfrecord.features import Deflated, Depth, Feature, Features, Fixed, Image, Raw, Shaped, VarLen
+from torch_tfrecord.features import Deflated, Depth, Feature, Features, Fixed, Image, Raw, Shaped, Unsigned, VarLen
 
-_MODES = {-1: "RGB", 1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_MODES = {-1: None, 1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _SIMPLE = {"classLabel": Fixed("int64"), "text": Fixed("str"), "boundingBox": Fixed("float32", (4,))}
 
 
@@ -32,7 +33,7 @@ def _walk(node: Any, name: str, depth: int, features: Features, others: list[str
         elif kind == "sequence":
             _walk(body["feature"], name, depth + 1, features, others)
         elif kind == "video":
-            _walk({"image": body}, name, depth + 1, features, others)
+            _walk({"image": body | {"shape": _shape(body)[1:]}}, name, depth + 1, features, others)
         else:
             for suffix, spec in _leaves(kind, body).items():
                 features |= _in_sequences(name + suffix, spec, depth)
@@ -51,14 +52,12 @@ def _children(kind: str, body: dict[str, Any]) -> Any:
 def _leaves(kind: str, body: dict[str, Any]) -> Features:
     """The specs of what is stored, by the suffix of its name."""
     if body.get("use_encoder"):
-        raise ValueError("text that is stored as token numbers")
+        return {"": VarLen("int64")}  # text as token numbers
     if kind in _SIMPLE:
         return {"": _SIMPLE[kind]}
-    listed = body.get("shape") or []
-    listed = listed.get("dimensions", []) if isinstance(listed, dict) else listed
-    shape = tuple(-1 if size is None else int(size) for size in listed)
+    shape = _shape(body)
     if kind == "image":
-        return {"": _image(body.get("dtype", "uint8"), shape[-1])}
+        return {"": _image(body.get("dtype", "uint8"), shape)}
     if kind not in ("tensor", "audio"):
         raise ValueError("a feature of the dataset's own")
     if body.get("lazyDecode") or body.get("lazy_decode"):
@@ -72,22 +71,30 @@ def _leaves(kind: str, body: dict[str, Any]) -> Features:
     return {"": raw(dtype, shape)}
 
 
-def _image(dtype: str, channels: int) -> Image:
+def _shape(body: dict[str, Any]) -> tuple[int, ...]:
+    listed = body.get("shape") or []
+    listed = listed.get("dimensions", []) if isinstance(listed, dict) else listed
+    return tuple(-1 if size is None else int(size) for size in listed)
+
+
+def _image(dtype: str, shape: tuple[int, ...]) -> Image:
+    if len(shape) != 3:
+        raise ValueError("an animation, of which Image gives only the first frame")
+    size, channels = None if shape[:2] == (-1, -1) else shape[:2], shape[2]
     if dtype == "uint8":
-        return Image(_MODES[channels])
+        return Image(_MODES[channels or -1], stored_size=size)
     if dtype not in ("uint16", "float32") or channels != 1:
         raise ValueError("Pillow keeps only 8 bits of a colour")
-    return Depth(dtype=dtype)
+    return Depth(dtype=dtype, stored_size=size)
 
 
 def _listed(dtype: str, shape: tuple[int, ...], optional: bool) -> Feature:
-    if dtype == "uint64":
-        raise ValueError("stored as the bits of an int64")
+    item = Unsigned() if dtype == "uint64" else dtype
     if shape[:1] == (-1,):
-        return VarLen(dtype, shape[1:])
+        return VarLen(item, shape[1:])
     if -1 in shape:
-        return Shaped(VarLen(dtype), shape)
-    return Fixed(dtype, shape, _stand_in(dtype) if optional else None)
+        return Shaped(VarLen(item), shape)
+    return Fixed(item, shape, _stand_in(dtype) if optional else None)
 
 
 def _stand_in(dtype: str) -> Any:
@@ -101,7 +108,7 @@ def _stand_in(dtype: str) -> Any:
 
 def _in_sequences(name: str, spec: Feature, depth: int) -> Features:
     if not depth:
-        return {name: spec}
+        return {name: replace(spec, stored_size=None) if isinstance(spec, Image) else spec}  # it is never empty
     flat = VarLen(spec.dtype, spec.shape) if isinstance(spec, Fixed) else VarLen(spec)
     if depth == 1:
         return {name: flat}

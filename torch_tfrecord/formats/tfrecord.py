@@ -18,8 +18,10 @@ from torch_tfrecord.decoders.request import NoRoom, Request
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError, quote
 from torch_tfrecord.features import Features, Fixed, as_features, pick, picked_names
+from torch_tfrecord.features.images import refuse_shifted_masks
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.discovery import Inference, stored_features
+from torch_tfrecord.formats.discovery import Inference, StoredSpecs
+from torch_tfrecord.formats.spelling import refuse_misspelt
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.compression import compression_name
@@ -139,9 +141,16 @@ class ExampleCodec(PayloadCodec):
         if features is not None and names is None:
             seen = functools.cache(lambda: Inference().read(payloads, tolerant=True).seen)
             found = as_features(features, lambda name: (name, True) in seen() and (name, False) not in seen())
+            refuse_shifted_masks(found)
+            refuse_misspelt(found, sidecars, payloads)
         else:
-            found = stored_features(payloads, sidecars) or self._infer(payloads, names, tolerant)
-            found = pick(found, names) if names else found
+            stored = StoredSpecs(payloads, sidecars)
+            stored.refuse_differences(names)
+            found = stored.features() or self._infer(payloads, names, tolerant)
+            if names:
+                found = pick(found, names)
+            else:
+                stored.refuse_undecoded(found)
         self.features, self.slow = found, any(spec.storage.item.slow for spec in found.values())
         self._decoder = ExampleDecoder(found, strict=self._inferred_from is not None and not names)
 
