@@ -69,20 +69,6 @@ def cast(values: Array, dtype: str) -> Array:
     return result
 
 
-def keep_whole_numbers(values: Array) -> None:
-    """Raise `DoesNotFit` if float32 would change a whole number, which may well be an id.
-
-    Past 2**53 every float is whole, and none is exact enough to be one.
-    """
-    if values.dtype.kind in "iuf" and values.dtype != np.float32:
-        with np.errstate(all="ignore"):
-            whole = True if values.dtype.kind != "f" else (values == np.floor(values)) & (np.abs(values) <= 2.0**53)
-            changed = whole & (values.astype(np.float32) != values)
-        if changed.any():
-            position = int(changed.argmax())
-            raise DoesNotFit(position, values.flat[position], "float32")
-
-
 def _to_bfloat16(values: Array) -> Array:
     bits = values.astype(np.float32).reshape(-1).view(np.uint32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16

@@ -73,6 +73,7 @@ class Index(NamedTuple):
     features: Features | None = None
     unfinished: dict[str, str] | None = None  # the `prefix` being replaced, and the `folder` with both versions
     unknown_features: bool = False  # it has features that this release cannot parse
+    class_names: dict[str, list[str]] | None = None  # by feature
 
 
 def dump_index(index: Index) -> bytes:
@@ -91,6 +92,8 @@ def dump_index(index: Index) -> bytes:
             shard["layouts"] = listing.layouts
         is_new = listing.layouts or listing.compression not in _FIRST_COMPRESSIONS
         stored.setdefault(_OTHERS if is_new else "shards", []).append(shard)
+    if index.class_names:
+        stored["class_names"] = index.class_names
     if index.unfinished:
         stored["unfinished"] = index.unfinished
     return json.dumps(stored, separators=(",", ":"), allow_nan=False).encode() + b"\n"
@@ -108,7 +111,8 @@ def parse_index(data: bytes, path: str) -> Index | None:
         features = _features(stored["features"] or {})
         unfinished = stored.get("unfinished") and {key: str(stored["unfinished"][key]) for key in ("prefix", "folder")}
         listings = [_listing(shard) for shard in (*stored["shards"], *stored.get(_OTHERS, ()))]
-        return Index(listings, features or None, unfinished or None, features is None)
+        classes = {name: list(map(str, names)) for name, names in stored.get("class_names", {}).items()}
+        return Index(listings, features or None, unfinished or None, features is None, classes or None)
     except DataError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:

@@ -57,7 +57,7 @@ def targets_in(folder: Folder) -> list[Target]:
         old = _replaceable(stored.pop(name), ELSEWHERE) if name in stored else Index([])
         if old.unknown_features:
             raise DataError(f"{UNKNOWN_FEATURES}, or delete the index.", path=public(path))
-        targets.append(Target(path, Index([one for one in old.listings if one.name in others], old.features), own))
+        targets.append(Target(path, old._replace(listings=[one for one in old.listings if one.name in others]), own))
     for file, _, flaw in stored.values():
         if isinstance(flaw, BadIndex):
             cause = f"{printable(file.path)} is damaged, and may be for other shards."
@@ -134,4 +134,5 @@ def renewed(
         cause = f"{printable(public(target.path))} now has no features, because the shards no longer hold the same."
         warnings.warn(f"{cause} Arrays may come flat or as bytes: pass features= to the dataset.", stacklevel=1)
         features = {}
-    return Index(sorted(target.kept.listings + fresh, key=lambda one: one.name), features or None)
+    listed = sorted(target.kept.listings + fresh, key=lambda one: one.name)
+    return Index(listed, features or None, class_names=target.kept.class_names)

@@ -1,4 +1,4 @@
-"""The names of a TFDS dataset's classes."""
+"""The names of a dataset's classes, from our index or TFDS's metadata."""
 
 from __future__ import annotations
 
@@ -10,14 +10,18 @@ from typing import Any
 from torch_tfrecord.catalog import tfds
 from torch_tfrecord.catalog.folders import Folder, fetch_each, read_whole
 from torch_tfrecord.catalog.index import BadIndex
+from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.storage.shard import Shard
 
 _MOST_NUMBERED = 2**20
 
 
-def class_names(folders: list[Folder]) -> dict[str, list[str]]:
-    """By feature, for those on which the folders agree."""
-    first, *rest = list(map(_of_folder, folders)) or [{}]
+def class_names(sidecars: Sidecars) -> dict[str, list[str]]:
+    """By feature, for those on which the shards' indexes, or else their TFDS folders, agree."""
+    used = {shard.counted_by for folder in sidecars.folders for shard in folder.shards}
+    indexes = [index for folder in sidecars.folders for file, index, _ in folder.indexes if index and file.path in used]
+    stored = [index.class_names or {} for index in indexes]
+    first, *rest = stored if any(stored) else list(map(_of_folder, sidecars.tfds_folders)) or [{}]
     return {name: own for name, own in first.items() if all(other.get(name) == own for other in rest)}
 
 

@@ -90,7 +90,7 @@ class RecordDataset(Chain):
 
     @cached_property  # and not a property, which would keep a subclass from having an attribute of this name
     def class_names(self) -> dict[str, list[str]]:
-        """For each feature whose classes TFDS names, those names."""
+        """For each feature whose classes TFDS or our index names, those names."""
         return dict(self._tfr_read.source.codec.class_names)
 
     def subset(self, start: float, stop: float) -> Self:

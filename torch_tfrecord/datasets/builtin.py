@@ -48,7 +48,7 @@ class TFRecordDataset(RecordDataset):
         codec = (
             ExampleCodec(shards, features, sidecars, limit, chosen.tolerant) if parse else PayloadCodec(shards, limit)
         )
-        codec.class_names = class_names(sidecars.tfds_folders)
+        codec.class_names = class_names(sidecars)
         self._adopt(codec, chosen)
 
 

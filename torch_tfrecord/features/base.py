@@ -53,7 +53,7 @@ class Feature:
     """The base of all specs. `repr` gives the code that builds the spec."""
 
     private: ClassVar[str] = ""  # where users cannot build the spec, what to tell them about the feature
-    writable: ClassVar[bool] = True  # an index file can hold it
+    writable: ClassVar[bool] = True  # a value can be stored so that it reads it
 
     def __init_subclass__(cls) -> None:
         CLASSES.setdefault(cls.__name__, cls)

@@ -11,8 +11,6 @@ from torch_tfrecord.features.base import CLASSES, Feature
 
 
 def to_json(spec: Feature) -> dict[str, Any]:
-    if not spec.writable:
-        raise ValueError(f"{spec!r} only reads TFDS's files. To write the feature, declare it as Raw.")
     values = vars(spec)
     fields = {one.name: values[one.name] for one in dataclasses.fields(spec) if values[one.name] != one.default}
     return {"type": type(spec).__name__} | {key: _field_to_json(value) for key, value in fields.items()}

@@ -86,12 +86,14 @@ class Series:
         count: Callable[[], int | None],
         features: Callable[[], Features | None],
         workers: Workers,
+        class_names: dict[str, list[str]] | None = None,
     ) -> list[str]:
         """Returns the shards' paths. `count` is asked after the first payload, and `features` after the last."""
         listings = list(self._stage(payloads, count, workers))
         for number, listing in enumerate(listings):
             listing.name = f"{self._base}-{number:05}-of-{len(listings):05}"
-        self._replace([listing.name for listing in listings], dump_index(Index(listings, features())))
+        index = Index(listings, features(), class_names=class_names)
+        self._replace([listing.name for listing in listings], dump_index(index))
         return [self._spelled.removesuffix(self._base) + listing.name for listing in listings]
 
     def _stage(self, payloads: Iterator[bytes], count: Callable[[], int | None], workers: Workers) -> Iterator[Listing]:
