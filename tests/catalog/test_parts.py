@@ -63,9 +63,9 @@ def test_a_clash_costs_only_its_own_feature(tmp_path, shape, dtype):
     parts = [
         [{"text": "é", "x": x}] for x in (np.zeros(np.zeros(shape, dtype).nbytes, "uint8"), np.zeros(shape, dtype))
     ]
-    with pytest.warns(UserWarning, match='no one spec reads "x"'):
-        dataset = tfr.TFRecordDataset(write_parts(tmp_path, parts))
-    assert [dict(sample) for sample in dataset] == [{"text": "é", "x": parts[0][0]["x"].tobytes()}] * 2
+    with pytest.raises(tfr.FeatureError, match=r'"x".*No one spec reads both'):
+        tfr.TFRecordDataset(write_parts(tmp_path, parts))
+    assert [dict(sample) for sample in tfr.TFRecordDataset(tmp_path, ["text"])] == [{"text": "é"}] * 2
 
 
 def test_one_index_for_all_parts_keeps_the_merged_specs(run, tmp_path):

@@ -49,7 +49,7 @@ def test_stored_specs_go_along_and_those_of_parts_merge(tmp_path):
     features = {"x": tfr.Raw("uint8", (2, 2)), "tokens": tfr.VarLen("int64"), "steps": tfr.Sequence("float32")}
     assert tfr.TFRecordDataset(tfr.reshard(tmp_path / "in", tmp_path / "out")).features == features
     (tmp_path / "in" / "b.index.json").unlink()
-    with pytest.warns(UserWarning, match="do not all give the same features"):
+    with pytest.raises(tfr.FeatureError, match="it has no stored specs"):
         tfr.reshard(tmp_path / "in", tmp_path / "out")
 
 

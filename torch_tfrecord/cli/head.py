@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.cli.contents import image_format
 from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, open_codec, sidecars_of
 from torch_tfrecord.cli.output import counted, say, say_json, say_table
 from torch_tfrecord.cli.samples import samples
 from torch_tfrecord.dtypes import BFLOAT16, widen
 from torch_tfrecord.errors import FeatureError, quote
+from torch_tfrecord.formats.discovery import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec
 
 _VALUES, _ITEMS, _CHARACTERS, _BYTES = 8, 4, 80, 32  # shown of an array, a list, a str and bytes
@@ -36,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         sidecars = sidecars_of(codec, arguments)
         sidecars.warn()
         try:
-            codec = ExampleCodec(codec.shards, None, sidecars, arguments.max_record_bytes or MAX_RECORD_BYTES, True)
+            stored, limit = StoredSpecs(codec, sidecars).features(), arguments.max_record_bytes or MAX_RECORD_BYTES
+            codec = ExampleCodec(codec.shards, stored, Sidecars(), limit, True)
         except FeatureError as error:  # the payloads are then shown as bytes
             warnings.warn(str(error), stacklevel=1)
     for number, (key, sample) in enumerate(itertools.islice(samples(codec), arguments.count)):

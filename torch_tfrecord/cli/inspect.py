@@ -16,7 +16,7 @@ from torch_tfrecord.cli.snippet import features_code
 from torch_tfrecord.errors import FeatureError
 from torch_tfrecord.features import Features
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.discovery import stored_features
+from torch_tfrecord.formats.discovery import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.storage.readahead import side_by_side
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.format == "tfrecord":
         kind = "ArrayRecord" if codec.counts_itself else "TFRecord"
         try:
-            columns, features = census.of_examples(stored_features(codec, sidecars))
+            columns, features = census.of_examples(StoredSpecs(codec, sidecars).features())
             if columns:
                 kind += ", SequenceExample" if census.has_lists else ", Example"
         except FeatureError as error:
