@@ -89,6 +89,7 @@ def test_a_record_that_never_ends_is_refused(tmp_path):
         ("split", lambda self, data, final: [(0, 1)], TypeError, "split yielded"),
         ("decode", lambda self, records: {"id": [0]}, ValueError, '1 values of "id" for 3 records'),
         ("decode", lambda self, records: [{"id": 0} for _ in records], TypeError, "decode must return a dict"),
+        ("decode", lambda self, records: {"t": [1700000000.25] * len(records)}, ValueError, "NumPy array"),
         ("decode", lambda self, records: {}["oops"], KeyError, "oops"),
     ],
 )

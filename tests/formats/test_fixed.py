@@ -64,12 +64,34 @@ def test_features_lie_end_to_end_and_padding_is_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
-def test_a_partial_last_record_is_an_error_or_skipped(tmp_path, compression):
-    path = save(tmp_path, COMPRESS[compression](b"HHaaaabbbbccF"))
-    with pytest.raises(tfr.CorruptRecordError, match=r"record 2 \(byte 10\): .*2 of 4 bytes.*record_bytes="):
-        records(path, 4, header_bytes=2, footer_bytes=1)
-    with pytest.warns(UserWarning, match="truncated"):
-        assert records(path, 4, header_bytes=2, footer_bytes=1, on_error="skip") == [b"aaaa", b"bbbb"]
+def test_a_file_with_a_partial_record_is_refused_at_once_or_skipped_whole(tmp_path, compression):
+    for name, content in ("a", b"HHaaaabbbbF"), ("b", b"HHccccddddeeF"), ("c", b"HHffffggggF"):
+        save(tmp_path, COMPRESS[compression](content), name)
+    options = {"features": {"x": tfr.Raw("uint8", 4)}, "header_bytes": 2, "footer_bytes": 1}
+    message = r"/b, record 2 \(byte 10\): .*2 of 4 bytes.*record_bytes=.*drop_partial="
+    with pytest.raises(tfr.CorruptRecordError, match=message) as caught:
+        tfr.FixedLengthDataset(tmp_path, **options)
+    assert "on_error" not in str(caught.value)
+    for buffer in 0, 3:
+        dataset = tfr.FixedLengthDataset(tmp_path, on_error="skip", min_after_dequeue=buffer, **options)
+        with pytest.warns(UserWarning, match="Skipped: .*/b.*whole file is left out"):
+            assert sorted(chr(sample["x"][0]) for sample in dataset) == list("abfg")
+        assert dataset.skipped == 1
+
+
+def test_a_partial_record_that_no_scan_saw_is_an_error_that_does_not_advise_skipping(tmp_path):
+    with pytest.raises(tfr.CorruptRecordError, match=r"record_bytes=.*drop_partial=.*may be wrong\.$"):
+        records(save(tmp_path, gzip.compress(b"aaaabbbbcc")), 4, scan=False)
+
+
+@pytest.mark.parametrize(("compression", "scan"), [(None, None), ("gzip", None), ("gzip", False)])
+@pytest.mark.parametrize("scheme", ["", "local://"])
+def test_drop_partial_leaves_out_only_the_partial_record(tmp_path, compression, scan, scheme):
+    for name, content in ("a", b"HHaaaabbbbccF"), ("b", b"HHdF"), ("c", b"HHeeeeF"):
+        save(tmp_path, COMPRESS[compression](content), name)
+    options = {"header_bytes": 2, "footer_bytes": 1, "drop_partial": True, "scan": scan}
+    assert records(f"{scheme}{tmp_path}", 4, **options) == [b"aaaa", b"bbbb", b"eeee"]
+    assert compression or len(tfr.FixedLengthDataset(f"{scheme}{tmp_path}", {"x": tfr.Raw("int32")}, **options)) == 3
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])

@@ -82,7 +82,6 @@ FOREIGN = {
     "tar archive": gzip.compress(tar_of(frames([example(0)]))),
     "compressed twice": gzip.compress(gzip.compress(DATA)),
     "an image": b"\xff\xd8\xff\xe0\0\x10JFIF" + bytes(40),
-    "CSVDataset": b"id,name\n1,a\n2,b\n",
 }
 
 

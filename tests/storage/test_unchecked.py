@@ -21,13 +21,12 @@ def test_a_file_that_was_rewritten_after_the_count_is_refused(tmp_path, format, 
         next(iter(dataset.subset(0, 0.9)))
 
 
-def test_a_gzip_checksum_that_the_scan_saw_fail_stops_a_reader_that_would_not_reach_it(tmp_path, format):
+def test_a_gzip_checksum_that_the_scan_saw_fail_stops_the_constructor(tmp_path, format):
     data = bytearray(gzip.compress(encode(format, range(3000)), compresslevel=0))
     data[data.index(encode(format, [1000])[-8:] if format == "fixed" else b"\n1000") + 1] ^= 2
     (tmp_path / "part").write_bytes(data)
-    with pytest.warns(UserWarning, match="those before this one may be wrong"):
-        strict, tolerant = (open_numbered(tmp_path, format, on_error=choice) for choice in ("raise", "skip"))
     with pytest.raises(tfr.CorruptRecordError, match=r"gzip stream is damaged.*may be wrong"):
-        next(iter(strict.subset(0, 0.5)))
+        open_numbered(tmp_path, format)
+    tolerant = open_numbered(tmp_path, format, on_error="skip")
     with pytest.warns(UserWarning, match=r"Skipped: .*may be wrong"):
         assert len(ids(tolerant)) == 3000

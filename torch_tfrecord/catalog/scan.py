@@ -64,6 +64,8 @@ def count_records(codec: Readable, scan: bool | None) -> None:
     if scan is not False:  # reading checks every other count, but never opens a shard that is said to be empty
         chosen = list(dict.fromkeys([*chosen, *(shard for shard in shards if shard.count == 0 and shard.size)]))
 
+    claims = {shard: (shard.counted_by, shard.count or 0) for shard in chosen if shard.counted_by}
+
     def count(shard: Shard, chunks: Iterator[Records]) -> None:
         offsets, intact, gaps, end = SparseOffsets(), False, 0, 0
         for records in chunks:
@@ -73,16 +75,25 @@ def count_records(codec: Readable, scan: bool | None) -> None:
             intact, gaps, end = intact or not damage, gaps + gap, start + (gap if damage else length)
         hopeless = offsets.count and not intact and shard.compression != "none"
         shard.unreadable = shard.size if hopeless else shard.size * gaps // max(end, 1)
-        if shard.counted_by and offsets.count != shard.count:
-            claim = f"{printable(shard.counted_by)} gives {printable(shard.path)} {shard.count} records"
-            warnings.warn(f"{claim}, but it holds {offsets.count}. That count is ignored.", stacklevel=2)
-        if shard.garbled:  # a reader that stops early would never come to it
-            warnings.warn(f"{printable(shard.path)}: {shard.garbled[0]}", stacklevel=2)
         shard.count, shard.counted_by = offsets.count, None
         if opener.can_enter(shard):
             shard.offsets, shard.stride = offsets.offsets(), offsets.stride
 
     read_in_parallel(codec, chosen, count, "Counting records", check=False)
+    _compare(claims)
+
+
+def _compare(claims: dict[Shard, tuple[str, int]]) -> None:
+    """Of scanned shards, with the file that had counted each and its count. Records may move, but must not go."""
+    has_lost = sum((shard.count or 0) - claimed for shard, (_, claimed) in claims.items()) < 0
+    for shard, (path, claimed) in claims.items():
+        if (count := shard.count or 0) == claimed:
+            continue
+        claim = f"{printable(path)} gives {printable(shard.path)} {claimed} records, but it holds {count}."
+        if has_lost and count < claimed:
+            fix = "Restore the shard, or run `torch-tfrecord index` on the shards if they are as they should be."
+            shard.garbled = f"{claim} {fix}", count, shard.size
+        warnings.warn(f"{claim} That count is ignored.", stacklevel=2)
 
 
 def _is_small(shards: list[Shard], opener: Opener) -> bool:

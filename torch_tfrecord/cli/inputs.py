@@ -33,6 +33,7 @@ _DIALECT = (
     "delimiter",
     "decimal",
     "skip_rows",
+    "skip_footer",
     "na_values",
     "encoding",
     "quote",
@@ -43,7 +44,7 @@ _DIALECT = (
 _FLAG_FORMATS = {
     **dict.fromkeys((*_DIALECT, "dtype", "no_quote"), ("csv",)),
     **dict.fromkeys(("encoding", "skip_rows"), ("csv", "text")),
-    **dict.fromkeys(("record_bytes", "header_bytes", "footer_bytes"), ("fixed",)),
+    **dict.fromkeys(("record_bytes", "header_bytes", "footer_bytes", "drop_partial"), ("fixed",)),
     **dict.fromkeys(("split", "images"), ("tfrecord",)),
     "index": ("tfrecord", "csv", "text"),
 }
@@ -111,6 +112,7 @@ def add_formats(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--record-bytes", type=at_least(1), metavar="N")
     group.add_argument("--header-bytes", type=at_least(0), metavar="N", help="at the start of each file")
     group.add_argument("--footer-bytes", type=at_least(0), metavar="N", help="at the end of each file")
+    group.add_argument("--drop-partial", action="store_true", default=None, help="leave out a partial last record")
 
 
 def add_text_formats(parser: argparse.ArgumentParser, *others: str) -> None:
@@ -131,6 +133,9 @@ def add_dialect(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--short-rows", action="store_true", default=None, help="absent last cells are missing")
     group.add_argument("--decimal", metavar="C", help="the decimal mark")
     group.add_argument("--skip-rows", type=at_least(0), metavar="N", help="lines to pass over; also for text")
+    group.add_argument(
+        "--skip-footer", type=at_least(0), metavar="N", help="last lines to leave out; 0 if all are data"
+    )
     group.add_argument("--na-values", action="append", metavar="TEXT", help='one more spelling of "missing"')
     group.add_argument("--encoding", type=_encoding, help="UTF-8 by default; also for text")
     group.add_argument("--dtype", action="append", type=_column_type, metavar="COLUMN=TYPE", help="such as zip=str")
@@ -186,4 +191,9 @@ def open_codec(arguments: argparse.Namespace, tolerant: bool, whole: bool = Fals
     if not arguments.record_bytes:
         raise ValueError("--format fixed needs --record-bytes.")
     features = {"record": Raw("uint8", arguments.record_bytes)}
-    return FixedCodec(shards, features, None, arguments.header_bytes or 0, arguments.footer_bytes or 0, None, limit)
+    sizes = arguments.header_bytes or 0, arguments.footer_bytes or 0, None, limit
+    codec = FixedCodec(shards, features, None, *sizes, bool(arguments.drop_partial))
+    if not tolerant:  # or the first records would be shown misaligned
+        codec.count(scan=None)
+        codec.refuse_early(tolerant)
+    return codec

@@ -15,6 +15,7 @@ from torch_tfrecord._version import __version__
 from torch_tfrecord.cli import convert, head, index, inspect, reshard, verify
 from torch_tfrecord.cli.output import PROGRAM, complain
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
+from torch_tfrecord.storage.diagnosis import NO_TFRECORD
 
 _COMMANDS = {"inspect": inspect, "head": head, "verify": verify, "index": index, "convert": convert, "reshard": reshard}
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
@@ -77,4 +78,5 @@ def _as_flags(message: str, arguments: argparse.Namespace) -> str:
 def _other_formats(error: Exception, arguments: argparse.Namespace) -> str:
     """A file that fails at its first byte may never have been meant as TFRecord."""
     at_once = isinstance(error, CorruptRecordError) and error.offset == 0
+    at_once |= isinstance(error, DataError) and NO_TFRECORD in str(error)
     return " For other formats, pass --format." if at_once and getattr(arguments, "format", None) == "tfrecord" else ""

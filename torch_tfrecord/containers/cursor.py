@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from torch_tfrecord.storage.damage import REST, Damage, Garbled
 from torch_tfrecord.storage.diagnosis import (
     LFS_POINTER,
     foreign_file,
+    other_records,
     unframed_file,
     unmarked_compression,
     unread_format,
@@ -35,6 +37,7 @@ from torch_tfrecord.storage.streams import Opener, Stream
 _CHUNK = 2**18  # fits in a core's own cache, where it is checksummed and copied on
 _LARGE = 2**25  # from which the buffer grows gently, since what it overshoots by matters
 _MAX_ROWS = 4096
+_SEARCHED = 2**24  # bytes, for a record that would show a file with a bad start to be in our format
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -57,6 +60,7 @@ class Cursor:
         self._final = False  # nothing follows `_data`
         self._abandoned = False  # the rest of the shard went with a damage
         self._damage: tuple[str, int] | None = None  # the last cause and offset, until numbers are sure again
+        self._is_foreign = False  # the shard has turned out to be another kind of file
 
     def __enter__(self) -> Cursor:
         return self
@@ -95,6 +99,18 @@ class Cursor:
         while records := self._next(_MAX_ROWS, check, self._tolerant):
             yield records
 
+    def wrong_format(self) -> DataError | None:
+        """The error that reading would start with, if the shard is another kind of file. Damage is left to reading."""
+        assert self._opener.recognises
+        with self, suppress(Damage, OSError):
+            try:
+                if not self._opener.recognises(self._opener.read_head(self.shard, 512)[0]):
+                    self.seek(0)
+                    self.read(1)
+            except DataError as error:
+                return error if self._is_foreign else None
+        return None
+
     def confirm(self) -> None:
         """At the end of a piece, hold the shard to what its count and offsets promised."""
         shard = self.shard
@@ -128,7 +144,7 @@ class Cursor:
         self.number, self.offset = number, offset
         self._data, self._final, self._abandoned, self._damage = _NOTHING, False, False, None
         self._to_pass = 0 if offset else self._framer.start
-        self._stream = self._opener.open(self.shard, offset, self._likely_stop)
+        self._stream = self._framer.without_footer(self._opener.open(self.shard, offset, self._likely_stop), offset)
 
     def _next(self, limit: int, check: bool, tolerant: bool) -> Records | None:
         if self._damage and self.shard.offsets is not None:
@@ -142,15 +158,18 @@ class Cursor:
         except Damage as damage:
             offset, at_start = self.offset, self.number == 0 and not damage.fatal
             unread = self._unread_format() if at_start else None
-            if unread and not tolerant:
-                raise DataError(unread, path=self.shard.path) from None
             foreign = unread or (self._foreign_file() if at_start else None)
-            cause = f"there are no records. {foreign}" if foreign else self._explain(damage)
-            if isinstance(damage, Garbled) and self.number and not self._opener.has_checksums:
+            other = self._other_records() if at_start and not foreign else None
+            self._is_foreign = bool(foreign or other)
+            if (healthy := unread or other) and not tolerant:
+                raise DataError(healthy, path=self.shard.path) from None
+            cause = f"there are no records. {foreign}" if foreign else other or self._explain(damage)
+            is_garbled = isinstance(damage, Garbled) and self.number and not self._opener.has_checksums
+            if is_garbled:
                 cause += " These records have no checksums of their own, so those before this one may be wrong."
                 self.shard.garbled = cause, self.number, offset
             if damage.fatal or not tolerant:
-                raise self._error(cause, offset, skippable=not (damage.fatal or foreign)) from None
+                raise self._error(cause, offset, skippable=not (damage.fatal or foreign or is_garbled)) from None
             self._recover(Damage(cause) if unread else damage)  # what looks like a record in there is not one
             self._damage = cause, offset
             return self._holes(1, cause, offset, max((self.offset - offset) * damage.gap, ONE_RECORD))
@@ -288,8 +307,19 @@ class Cursor:
     def _foreign_file(self) -> str | None:
         if found := foreign_file(self.shard.head(512)) or foreign_file(self._start()):
             return found
-        is_as_told = self._opener.detect(self.shard) == self.shard.compression
-        return unframed_file(self._start()) if self._opener.recognises and is_as_told else None
+        return unframed_file(self._start()) if self._expects_frames() else None
+
+    def _expects_frames(self) -> bool:
+        return self._opener.has_checksums and self._opener.detect(self.shard) == self.shard.compression
+
+    def _other_records(self) -> str | None:
+        if self._expects_frames():
+            with suppress(Damage):
+                head, is_whole = self._opener.read_head(self.shard, 512)
+                if not (is_whole or (self._opener.recognises and self._opener.recognises(head))):
+                    head, is_whole = self._opener.read_head(self.shard, _SEARCHED)
+                return other_records(head, is_whole)
+        return None
 
     def _advice(self) -> str:
         if self.shard.counted_by:

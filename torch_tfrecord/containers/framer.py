@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.native.codes import Syntax
+from torch_tfrecord.storage.streams import Stream
 
 
 class Framing(NamedTuple):
@@ -35,6 +36,10 @@ class Framer(ABC):
         `final` says that the shard ends with `data`. Without `check` the records are only being passed over.
         Raises `Damage` only for the very first byte, so the records before a damage come first.
         """
+
+    def without_footer(self, stream: Stream, offset: int) -> Stream:
+        """A shard's bytes from `offset` on, less any at its end that `split` could not tell from records."""
+        return stream
 
     def resync(self, data: Array) -> tuple[int, bool]:
         """How many bytes of `data` belong to a damage, and whether a record may start after them."""

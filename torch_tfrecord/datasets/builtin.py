@@ -58,7 +58,8 @@ class FixedLengthDataset(RecordDataset):
         dataset = FixedLengthDataset("*.bin", {"label": Raw("uint8", to="int64"), "image": Raw("uint8", (3, 32, 32))})
 
     `record_bytes` is the features' size by default; bytes after them are passed over. `header_bytes` and
-    `footer_bytes` are per file. Records start `hop_bytes` apart, by default `record_bytes`.
+    `footer_bytes` are per file. Records start `hop_bytes` apart, by default `record_bytes`. A file that ends
+    with a partial record is refused, unless `drop_partial` says to leave that record out.
     """
 
     def __init__(
@@ -70,11 +71,12 @@ class FixedLengthDataset(RecordDataset):
         header_bytes: int = 0,
         footer_bytes: int = 0,
         hop_bytes: int | None = None,
+        drop_partial: bool = False,
         **options: Unpack[OptionArguments],
     ) -> None:
         chosen = self._check(options)
         sizes = record_bytes, header_bytes, footer_bytes, hop_bytes, chosen.limit(MAX_RECORD_BYTES)
-        self._adopt(FixedCodec(self._find(files, chosen), features, *sizes), chosen)
+        self._adopt(FixedCodec(self._find(files, chosen), features, *sizes, drop_partial), chosen)
 
 
 class CSVDataset(RecordDataset):
@@ -85,7 +87,8 @@ class CSVDataset(RecordDataset):
     `features` pick columns by name where the file has a header or `names` is given, and otherwise take them
     in order. A list of names picks columns and infers their types. `record_defaults` is TensorFlow's list, with
     an entry for each column. With neither, each column is a feature. `header`, `delimiter` and `decimal` are found
-    from the file unless given. `skip_rows` counts lines at the top of each file, and `na_values` adds spellings of
+    from the file unless given. `skip_rows` and `skip_footer` count lines to leave out at the top and the end of each
+    file. `skip_footer=0` says that the last lines are data, whatever they look like. `na_values` adds spellings of
     "missing".
 
     `quote=None` makes quotes text, and a `quote` that is given is trusted over any lines that it joins. `escape`
@@ -106,13 +109,14 @@ class CSVDataset(RecordDataset):
         short_rows: bool = False,
         decimal: str | None = None,
         skip_rows: int = 0,
+        skip_footer: int | None = None,
         na_values: str | float | Sequence[str | float] | None = None,
         encoding: str = "utf-8",
         **options: Unpack[OptionArguments],
     ) -> None:
         chosen = self._check(options)
         dialect = CsvOptions(
-            header, names, delimiter, decimal, skip_rows, na_values, encoding, quote, escape, short_rows
+            header, names, delimiter, decimal, skip_rows, na_values, encoding, quote, escape, short_rows, skip_footer
         )
         shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
         codec = CsvCodec(shards, features, record_defaults, dialect, chosen.limit(MAX_LINE_BYTES), chosen.tolerant)

@@ -12,7 +12,7 @@ from torch_tfrecord.columns import Columns
 from torch_tfrecord.containers.cursor import Cursor
 from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.decoders.request import Request
-from torch_tfrecord.errors import BadRow, DataError
+from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError
 from torch_tfrecord.features import Features
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, SHARD, Records
 from torch_tfrecord.storage.damage import REST
@@ -25,6 +25,11 @@ INFER_ALL_BYTES = 32 * 2**20
 SAMPLE_SHARDS = 8
 SAMPLE_RECORDS = 1000  # from the start of each sampled shard
 SAMPLE_BYTES = 16 * 2**20
+
+
+def spread(shards: list[Shard], count: int) -> list[Shard]:
+    """Up to `count` shards, evenly spaced from the first to the last."""
+    return shards if len(shards) <= count else [shards[i * (len(shards) - 1) // (count - 1)] for i in range(count)]
 
 
 class Codec(ABC):
@@ -65,6 +70,28 @@ class Codec(ABC):
         """Give the shards their counts and offsets, where that is possible."""
         count_records(self, scan)
 
+    def refuse_early(self, tolerant: bool) -> None:
+        """After `count`, raise what would otherwise wait until a reader came to that shard."""
+        for shard in () if tolerant else self.shards:
+            if shard.garbled:
+                cause, record, offset = shard.garbled
+                raise CorruptRecordError(cause, path=shard.path, record=record, offset=offset)
+        if not self.opener.recognises or self.counts_itself:
+            return
+        # To a scan, a file of another format is one damaged place.
+        filled = [shard for shard in self.shards if shard.size]
+        uncounted = [shard for shard in filled if shard.count is None]
+        suspects = [shard for shard in filled if shard.count == 1 and not shard.counted_by]
+        suspects += (
+            uncounted[:1] if any(shard.store.remote for shard in uncounted) else spread(uncounted, SAMPLE_SHARDS)
+        )
+        errors = (Cursor(s.uncounted(), self.framer(s), self.opener.for_pass()).wrong_format() for s in suspects)
+        if not tolerant and (error := next(filter(None, errors), None)):
+            raise error
+        # Skipping leaves out a stray file, but there must be something else to read.
+        if tolerant and len(suspects) == len(filled) and (found := list(errors)) and all(found):
+            raise next(filter(None, found))
+
     def layout(self, shard: Shard) -> Layout:
         """Whatever options and guesses decide about a shard's records. An index holds only for the same."""
         return {}
@@ -87,9 +114,7 @@ class Codec(ABC):
         """The intact records that features are inferred from."""
         shards = [shard for shard in self.shards if shard.size and shard.count != 0]
         whole = sum(shard.size for shard in shards) <= INFER_ALL_BYTES and not any(s.store.remote for s in shards)
-        if not whole and len(shards) > SAMPLE_SHARDS:
-            shards = [shards[i * (len(shards) - 1) // (SAMPLE_SHARDS - 1)] for i in range(SAMPLE_SHARDS)]
-        for shard in shards:
+        for shard in shards if whole else spread(shards, SAMPLE_SHARDS):
             size = 0
             for records in walk(self, shard, tolerant=True):
                 yield records.take(records.table[:, DAMAGE] == 0)

@@ -108,10 +108,10 @@ class CustomCodec(Codec):
         for name, values in decoded.items():
             if len(values) != len(payloads):
                 raise ValueError(f"decode gave {len(values)} values of {quote(name)} for {len(payloads)} records.")
-        return {name: _column(values) for name, values in decoded.items()}
+        return {name: _column(name, values) for name, values in decoded.items()}
 
 
-def _column(values: Any) -> Column:
+def _column(name: str, values: Any) -> Column:
     if hasattr(values, "__array__"):
         array = np.asarray(values)
         # Tensors need writable, contiguous numbers in the machine's byte order.
@@ -122,7 +122,17 @@ def _column(values: Any) -> Column:
         )
     if all(isinstance(value, int | float) and not isinstance(value, np.generic) for value in values):
         numbers = np.array(values)
-        return numbers.astype(np.float32) if numbers.dtype.kind == "f" else _column(numbers)
+        return _narrowed(name, numbers) if numbers.dtype.kind == "f" else _column(name, numbers)
     if all(hasattr(value, "__array__") and not isinstance(value, str | bytes) for value in values):
-        return stack_if_alike([np.asarray(_column(value)) for value in values])
+        return stack_if_alike([np.asarray(_column(name, value)) for value in values])
     return list(values)
+
+
+def _narrowed(name: str, numbers: Array) -> Array:
+    """Past 2**24, float32 changes a number's whole part, so ids and times that differ would become equal."""
+    with np.errstate(over="ignore"):
+        narrow = numbers.astype(np.float32)
+    for value in numbers[(abs(numbers) > 2**24) & (narrow != numbers)][:1].tolist():
+        cause = f"decode gave {value} for {quote(name)}, and Python floats become float32, which would change it."
+        raise ValueError(f"{cause} Return a NumPy array of the dtype that you want.")
+    return narrow

@@ -17,11 +17,12 @@ from torch_tfrecord.features import Raw, as_features
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import LENGTH, OFFSET, START, Records
-from torch_tfrecord.storage.damage import Damage
+from torch_tfrecord.storage.damage import Damage, Garbled
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
 _FIX = "Check record_bytes=, header_bytes= and footer_bytes=, or restore the file."
+_PARTIAL = "the file is no whole number of records"
 
 
 @dataclass
@@ -30,6 +31,7 @@ class FixedFramer(Framer):
     record: int
     hop: int
     footer: int
+    drop_partial: bool
 
     @property
     def framing(self) -> Framing:
@@ -46,18 +48,36 @@ class FixedFramer(Framer):
         if final and body < 0:
             raise Damage(f"the file is shorter than its header and footer. {_FIX}")
         if final and self._is_partial(body):
-            raise Damage(f"the last record is truncated: it has {body} of {self.record} bytes. {_FIX}")
+            raise Garbled(self.partial_cause(body))
         return 0, 0
 
     def _is_partial(self, left: int) -> bool:
         """Overlapping windows always leave a tail, which is no record."""
-        return left > 0 and self.hop >= self.record
+        return left > 0 and self.hop >= self.record and not self.drop_partial
 
-    def count(self, size: int) -> int:
-        """Of a plain file. A partial record counts, so that some reader reports it."""
-        body = size - self.start - self.footer
+    def partial_cause(self, left: int) -> str:
+        fix = "If only that record is at fault, as in a flat file of tokens, pass drop_partial=True."
+        return f"{_PARTIAL}: the last has {left} of {self.record} bytes. {_FIX} {fix}"
+
+    def measure(self, shard: Shard) -> None:
+        """Count a plain file by its size. A partial record counts, so that some reader reports it."""
+        body = shard.size - self.start - self.footer
         whole = max((body - self.record) // self.hop + 1, 0)
-        return whole + (body < 0 or self._is_partial(body - whole * self.hop))
+        if is_partial := self._is_partial(left := body - whole * self.hop):
+            shard.garbled = self.partial_cause(left), whole, self.start + whole * self.hop
+        shard.count = whole + (body < 0 or is_partial)
+        shard.offsets = range(self.start, self.start + shard.count * self.hop, self.hop) if body >= 0 else range(1)
+
+
+@dataclass
+class _LeftOut(Framer):
+    """Makes one damaged place of a whole file."""
+
+    cause: str
+    start: int = 0
+
+    def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
+        raise Damage(f"the whole file is left out, because {self.cause}")
 
 
 class FixedCodec(Codec):
@@ -70,6 +90,7 @@ class FixedCodec(Codec):
         footer_bytes: int,
         hop_bytes: int | None,
         limit: int,
+        drop_partial: bool = False,
     ) -> None:
         super().__init__(shards, Opener())
         self.features = as_features(features)
@@ -89,23 +110,29 @@ class FixedCodec(Codec):
             ("hop_bytes", hop_bytes or 0),
         ):
             require_int(name, value, 0)
+        if not isinstance(drop_partial, bool):
+            raise TypeError(f"drop_partial must be True or False, not {drop_partial!r}.")
         if record_bytes > limit:
             raise ValueError(f"Records of {record_bytes} bytes are over max_record_bytes={limit}. Raise that limit.")
-        self._framer = FixedFramer(header_bytes, record_bytes, hop_bytes or record_bytes, footer_bytes)
+        self._framer = FixedFramer(header_bytes, record_bytes, hop_bytes or record_bytes, footer_bytes, drop_partial)
+        self._left_out: dict[int, Framer] = {}
 
     def framer(self, shard: Shard) -> Framer:
-        return self._framer
+        return self._left_out.get(shard.number, self._framer)
 
     def count(self, scan: bool | None) -> None:
-        framer = self._framer
         for shard in self.shards:
             if self.opener.can_enter(shard):
-                shard.count = framer.count(shard.size)
-                whole = shard.size >= framer.start + framer.footer
-                shard.offsets = (
-                    range(framer.start, framer.start + shard.count * framer.hop, framer.hop) if whole else range(1)
-                )
+                self._framer.measure(shard)
         super().count(scan)
+
+    def refuse_early(self, tolerant: bool) -> None:
+        """With another record size, every record after the first is misaligned, so skipping keeps none."""
+        super().refuse_early(tolerant)
+        for shard in self.shards:
+            if shard.garbled and shard.garbled[0].startswith(_PARTIAL):
+                self._left_out[shard.number] = _LeftOut(shard.garbled[0])
+                shard.count, shard.offsets = 1, None if shard.offsets is None else range(1)
 
     def decode(self, records: Records, request: Request) -> Columns:
         columns = {}

@@ -14,6 +14,7 @@ WRONG_KIND = 7
 UNKNOWN_KEY = 8
 FIELD_COUNT = 9
 JOINED = 10  # a quoted field runs over lines that could each be a row
+BARE_ROW = 11  # nothing but delimiters
 
 # How the conveyor finds a file's records.
 TFRECORDS, FIXED, LINES, CSV_ROWS = range(4)
@@ -34,7 +35,7 @@ CELL_WHOLE = 4  # AS_PROBE: an int64
 CELL_HUGE = 5  # AS_PROBE: digits that do not fit in an int64
 CELL_BOOL = 6  # AS_PROBE: true or false
 CELL_ESCAPED_BARE = 7  # AS_TEXT: it has escapes, and is not quoted
-CELL_PADDED = 8  # AS_PROBE: an int64 with leading zeros
+CELL_PADDED = 8  # AS_PROBE, or any number if `strict`: an int64 with leading zeros
 
 NO_MARK = -1
 
@@ -48,6 +49,7 @@ class Syntax(NamedTuple):
     short_rows: bool = False  # whether a row may lack its last cells
     keep_bare: bool = False  # whether a row of nothing but delimiters is a record
     width: int = 0  # the fields of a row, if splitting is to stop at one that may be `JOINED`
+    strict: bool = False  # whether to report a `BARE_ROW` that is not kept, and `CELL_PADDED`
 
 
 def mask(crc: int) -> int:

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import re
+import struct
+
+from torch_tfrecord.native import codes, core
 
 LFS_POINTER = b"version https://git-lfs"
+NO_TFRECORD = "it is no TFRecord file."
 _UNPACK = "The file is compressed with {}, which we do not read. Unpack it, or write it with gzip or zstd."
 _CONVERT = "The file is {}, which we do not read. Load it with its own library, and pass that to write_shards."
+
+_OTHER_DATASETS = "FixedLengthDataset reads records of one length, and CSVDataset and TextLineDataset read text."
 
 _COMPRESSIONS = {
     rb"\xff\x06\0\0sNaPpY|\x82SNAPPY\0": "snappy",
@@ -83,6 +89,30 @@ def unframed_file(head: bytes) -> str | None:
         return "The file is compressed twice. Unpack it once."
     if head.startswith((b"\xff\xd8\xff", b"\x89PNG")):
         return "The file is an image. Narrow the pattern, or run `torch-tfrecord convert images` on the folder."
-    if len(head) > 4 and not re.search(rb"[\0-\x08\x0e-\x1f]", head):
-        return "The file is text. Narrow the pattern, or read it with CSVDataset or TextLineDataset."
     return None
+
+
+def other_records(head: bytes, is_whole: bool) -> str | None:
+    """What a file is that starts with `head` and shows no trace of a TFRecord. None if it may be a damaged one."""
+    if len(head) > 4 and not re.search(rb"[\0-\x08\x0e-\x1f]", head[:512]) and core.find_header(head) < 0:
+        found = "It is text."
+    elif _has_trace_of_frames(head, is_whole):
+        return None
+    elif idx := re.match(rb"\0\0[\x08\x09\x0b-\x0e]([\x01-\x02]|[\x03-\x04](?=.{16}))", head, re.DOTALL):
+        axes = idx[1][0]
+        shape = struct.unpack_from(f">{axes - 1}I", head, 8)
+        found = f"It looks like an idx file, as MNIST's are, with header_bytes={4 + 4 * axes} and shape {shape}."
+    else:
+        found = f"The checksum of the record's length fails, and no record follows in {len(head)} bytes."
+    return f"{NO_TFRECORD} {found} {_OTHER_DATASETS} If it is a stray file, narrow the pattern."
+
+
+def _has_trace_of_frames(head: bytes, is_whole: bool) -> bool:
+    """A sound header, a first one with a changed bit, or half of a sole record's. Too little to tell counts too."""
+    if len(head) < 12 or core.find_header(head) >= 0 or (not is_whole and head.count(0) == len(head)):
+        return True
+    length, checksum = struct.unpack_from("<QI", head)
+    sole = [max(len(head) - 16, 0)] if is_whole else []
+    lengths = [length, *sole, *(length ^ 1 << bit for bit in range(64))]
+    checksums = (codes.mask(core.crc32c(one.to_bytes(8, "little"))) for one in lengths)
+    return length in sole or any((one ^ checksum).bit_count() <= 1 for one in checksums)

@@ -8,6 +8,8 @@ import pytest
 import torch_tfrecord as tfr
 from tests.formats.csv.reading import dtypes, read, save
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 HEADER = "name,unit price,count\n"
 BODY = "ann,1.5,3\nbob,-2.25,40\ncyd,1234.5,5000\ndee,7,6\n"
 CLEAN = HEADER + BODY
@@ -30,6 +32,9 @@ FORMS = {
     "doubled cr": CLEAN.replace("\n", "\r\r\n"),
     "no last line end": CLEAN.rstrip(),
     "blank lines": "\n" + CLEAN.replace("\nbob", "\n\n  \nbob") + "\n\n",
+    "comment at the end": CLEAN + "# 4 rows\n",
+    "notes at the end": CLEAN + ",,\nSource: the ledger\nPrinted in May",
+    "code fence": f"```csv\n{CLEAN}```\n",
     "rows of delimiters": CLEAN.replace("\nbob", "\n,,\nbob") + ",,\n,,\n",
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "trailing delimiter below the header": HEADER + BODY.replace("\n", ",\n"),
@@ -46,14 +51,6 @@ FORMS = {
     "typographic minus": CLEAN.replace("-", "\u2212"),
     "full-width digits": CLEAN.replace("40", "\uff14\uff10"),
 }
-FOOTERS = {
-    "totals": CLEAN + "Total,1240.75,5049\n",
-    "totals and a note": CLEAN + "TOTAL,,5049\n\nSource: the ledger\nPrinted in May",
-    "padded note": CLEAN + ",,\nSource: the ledger,,\n,,\n",
-    "comment": CLEAN + "# 4 rows\n",
-    "code fence": f"```csv\n{CLEAN}```\n",
-    "gzip": gzip.compress((CLEAN + "Sum,1240.75,5049\r\n").encode()),
-}
 both_ways = pytest.mark.parametrize("features", [None, FEATURES], ids=["inferred", "declared"])
 
 
@@ -66,24 +63,9 @@ def test_a_form_gives_the_clean_result(tmp_path, form, features):
 
 
 @both_ways
-@pytest.mark.parametrize("form", FOOTERS)
-def test_a_footer_is_left_out_with_a_warning(tmp_path, form, features):
-    with pytest.warns(UserWarning, match=r"data.csv: line \d .* footer"):
-        dataset = tfr.CSVDataset(save(tmp_path, FOOTERS[form]), features)
-    assert [sample["name"] for sample in dataset] == VALUES["name"]
-    assert len(dataset) == 4
-    assert form == "gzip" or dataset.indexed()[3]["name"] == "dee"
-
-
-def test_a_total_that_is_not_the_sum_is_data(tmp_path):
-    with pytest.warns(UserWarning, match="line 6 .* read as data"):
-        assert read(save(tmp_path, CLEAN + "Total,9,9\n"))["name"][-1] == "Total"
-
-
-@both_ways
 @pytest.mark.parametrize("line_end", ["\n", "\r\r\n"])
 def test_a_cut_row_is_not_taken_for_a_footer(tmp_path, features, line_end):
-    with pytest.raises(tfr.CorruptRecordError, match=r"expected 3 fields, found 1.*cut short.*footer"):
+    with pytest.raises(tfr.CorruptRecordError, match=r"expected 3 fields, found 1.*cut short.*skip_footer="):
         read(save(tmp_path, (CLEAN + "ev").replace("\n", line_end)), features)
 
 
@@ -162,6 +144,30 @@ def test_lists_of_labels_are_not_taken_for_fractions(tmp_path):
     assert read(path, {"labels": "str"}) == {"labels": ["3", "17", "4", "8,20"]}
 
 
+@pytest.mark.parametrize("delimiter", ["\t", "|"])
+def test_pairs_of_ids_ask_for_the_decimal_mark(tmp_path, delimiter):
+    path = save(tmp_path, "text labels\na 3,4\nb 0,17\nc 8,20\n".replace(" ", delimiter))
+    with pytest.raises(tfr.FeatureError, match=r'line 2, column 2 .*"3,4".*decimal=",".*decimal="."'):
+        tfr.CSVDataset(path)
+    assert read(path, decimal=".")["labels"] == ["3,4", "0,17", "8,20"]
+    for found in read(path, decimal=","), read(path, {"labels": "float32"}):
+        assert found["labels"] == pytest.approx([3.4, 0.17, 8.2])
+
+
+@pytest.mark.parametrize(
+    ("last", "values"),
+    [
+        ("0,0625\t1", [3.5, 1.25, 0.0625]),
+        ("-2,5\t1", [3.5, 1.25, -2.5]),
+        ("1.000,5\t1", [3.5, 1.25, 1000.5]),
+        ("1,2,3\t1", ["3,5", "1,25", "1,2,3"]),
+        ("7\t0.5", ["3,5", "1,25", "7"]),
+    ],
+)
+def test_a_file_may_show_what_its_commas_are(tmp_path, last, values):
+    assert read(save(tmp_path, f"x\ty\n3,5\t1\n1,25\t1\n{last}\n"))["x"] == values
+
+
 def test_spaces_separate_thousands_only_in_a_declared_number(tmp_path):
     path = save(tmp_path, "a,b\n100 200,1\n300 400,2\n")
     assert read(path, {"a": "int64"}) == {"a": [100200, 300400]}
@@ -237,8 +243,18 @@ def test_na_values_for_each_column_are_refused(tmp_path):
         read(save(tmp_path, CLEAN), na_values={"count": [3]})
 
 
-def test_only_a_bare_row_between_data_rows_warns(tmp_path, recwarn):
-    assert len(read(save(tmp_path, 'a,b\n1,"x\n,\ny"\n3,z\n,\n'))["a"]) == 2
-    assert not recwarn
-    with pytest.warns(UserWarning, match="line 3 .*only delimiters"):
-        assert read(save(tmp_path, "a,b\n1,1\n,\n3,3\n"))["a"] == [1, 3]
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("above", [0, 1, 300_000])
+def test_a_bare_row_that_may_be_a_sample_is_an_error_at_any_depth(tmp_path, compress, above):
+    path = save(tmp_path, compress(b"a,b\n" + b"1,2\n" * above + b",\n3,4\n"))
+    with pytest.raises(tfr.DataError, match=f"line {above + 2}: .*only delimiters.*features="):
+        tfr.CSVDataset(path)
+    assert read(path, {"a": tfr.Fixed("int64", default=-1)})["a"][-2:] == [-1, 3]
+    assert read(path, {"a": "int64"})["a"] == [1] * above + [3]
+
+
+@pytest.mark.parametrize("scan", [True, False])
+@pytest.mark.parametrize("below", [1, 200_000])
+def test_bare_rows_at_the_end_or_inside_quotes_are_no_error(tmp_path, scan, below):
+    path = save(tmp_path, 'a,b\n1.5,"x\n,\ny"\n3,z\n' + ",\n" * below)
+    assert read(path, scan=scan) == {"a": [1.5, 3], "b": ["x\n,\ny", "z"]}

@@ -82,6 +82,36 @@ def test_a_first_line_that_may_be_a_damaged_row_is_not_dropped(tmp_path, first, 
         read(save(tmp_path, f"{first}\n1,2,3\n4,5,6\n7,8,9\n"))
 
 
+@pytest.mark.parametrize("content", ["Frage,Antwort\nwer,ich\nwo,hier\n", "q,a\nwho,me\n", "q,a\n", "Frage,1\nwer,2\n"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"features": {"x": "str", "y": "bytes"}},
+        {"record_defaults": [[""], [""]]},
+        {"features": {"x": tfr.Fixed("str", 2)}},
+    ],
+)
+def test_columns_that_are_all_declared_as_text_ask_about_the_header(tmp_path, content, arguments):
+    path = save(tmp_path, content)
+    with pytest.raises(tfr.DataError, match=r"line 1 .*header=True.*header=False"):
+        tfr.CSVDataset(path, **arguments)
+    assert len(tfr.CSVDataset(path, header=False, **arguments)) == content.count("\n")
+
+
+def test_text_that_shows_whether_it_has_a_header_is_not_asked_about(tmp_path):
+    features = {"text": "str", "label": "str"}
+    for content in REVIEWS, f"text,label\n{REVIEWS}":
+        assert len(tfr.CSVDataset(save(tmp_path, content), features)) == 29
+
+
+@pytest.mark.parametrize("cell", ["北京", "ひらがな", "москва", "other"])
+@pytest.mark.parametrize("rows", [2, 60])
+def test_one_odd_cell_does_not_put_a_header_in_doubt(tmp_path, cell, rows):
+    body = "".join(f"AL-{number},{number}.5\n" for number in range(rows))
+    found = read(save(tmp_path, f"district,2021\n{cell},-14.5\n{body}"))
+    assert (found["district"][0], len(found["2021"])) == (cell, rows + 1)
+
+
 def test_a_row_of_group_names_above_the_header(tmp_path):
     path = save(tmp_path, "Details,Values\ndistrict,2021\nAK-1,-14.5\nAL-1,-31.5\nAL-2,3\n")
     assert read(path, {"2021": "float32", "district": "str"})["2021"] == [-14.5, -31.5, 3]

@@ -89,12 +89,23 @@ def test_a_number_that_overflows_is_an_error(tmp_path, cell, features, spec):
         assert read(path, features, on_error="skip")["x"] == [-math.inf]
 
 
-def test_leading_zeros_that_would_be_lost_warn_once(tmp_path, recwarn):
-    path = save(tmp_path, "id,zip,phone,share\n0,00501,0171,0.5\n2,01010,,00.5\n3,94110,5,1\n")
-    assert read(path)["zip"] == [501, 1010, 94110]
-    assert len(recwarn) == 1
-    assert 'in "zip", "phone" have leading zeros' in (message := str(recwarn.pop().message))
-    assert 'features={"zip": "str", ...}' in message
-    assert read(path, {"zip": "str", "id": "int64"})["zip"] == ["00501", "01010", "94110"]
+def test_numbers_with_leading_zeros_are_text(tmp_path):
+    path = save(tmp_path, "id,zip,phone,code,share\n0,00501,0171,250.01,0.5\n2,01010,,042,00.5\n3,94110,5,V30,0\n")
+    assert read(path) == {
+        "id": [0, 2, 3],
+        "zip": ["00501", "01010", "94110"],
+        "phone": ["0171", "", "5"],
+        "code": ["250.01", "042", "V30"],
+        "share": [0.5, 0.5, 0],
+    }
     assert read(path, {"zip": "int64"})["zip"] == [501, 1010, 94110]
-    assert not recwarn
+
+
+@pytest.mark.parametrize("usual", ["94110,0", "9.5,0", '"94110",0'])
+@pytest.mark.parametrize("below", [0, 40])
+def test_leading_zeros_after_the_sample_are_an_error(tmp_path, monkeypatch, usual, below):
+    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    path = save(tmp_path, "zip,n\n" + f"{usual}\n" * 6000 + "00501,0\n" + f"{usual}\n" * below)
+    with pytest.raises(tfr.FeatureError, match=r'line 6002, column 1 .*"00501".*leading zeros.*{"zip": "str"'):
+        read(path)
+    assert read(path, {"zip": "float32"})["zip"][6000] == 501

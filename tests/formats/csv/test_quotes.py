@@ -80,25 +80,25 @@ def test_every_line_of_sentence_pairs_is_read_or_counted_as_skipped(tmp_path, de
     assert read(path, features, quote=None)["second"] == [second for _, second in pairs]
 
 
-def test_a_doubtful_row_of_text_between_commas_is_read_with_one_warning(tmp_path):
-    path = save(tmp_path, "label,text\n" + 'good,"Fine\nIt cost 1,000 dollars"\n' * 3)
-    with pytest.warns(UserWarning, match="Fine.*quote=None") as caught:
-        assert read(path, {"text": "str"}) == {"text": ["Fine\nIt cost 1,000 dollars"] * 3}
-    assert len(caught) == 1
-    assert len(read(path, {"text": "str"}, quote='"')["text"]) == 3
+@pytest.mark.parametrize("lines", ['ham,"See you\nspam,Win a 42"', '1\t"a\nb\t2"'])
+def test_a_doubtful_row_that_is_not_prose_is_an_error(tmp_path, lines):
+    delimiter = "," if "," in lines else "\t"
+    path = save(tmp_path, f"label{delimiter}text\n{lines}\n")
+    with pytest.raises(tfr.CorruptRecordError, match=r"line 2: .*quote=None"):
+        read(path, {"text": "str"})
+    assert [len(read(path, {"text": "str"}, quote=quote)["text"]) for quote in ('"', None)] == [1, 2]
 
 
 @pytest.mark.parametrize("text", ["It cost 1,000\nin all", 'A "5",5\nin all', "Sizes 4,5\nfit\nwell"])
 def test_prose_that_happens_to_end_a_line_in_a_number_is_read(tmp_path, text):
     csv.writer(content := io.StringIO()).writerows([["text", "stars"], ["Good", 4], [text, 5]])
-    with pytest.warns(UserWarning, match="quote=None"):
-        assert read(save(tmp_path, content.getvalue())) == {"text": ["Good", text], "stars": [4, 5]}
+    assert read(save(tmp_path, content.getvalue())) == {"text": ["Good", text], "stars": [4, 5]}
 
 
 def test_a_stray_quote_above_the_data_drops_no_row_silently(tmp_path):
     with pytest.raises(tfr.CorruptRecordError, match=r"line 2: .*quote=None"):
         read(save(tmp_path, '# scores\n"Stop" he said,1\nb,2\nc,3\nb,4\n'))
-    with pytest.warns(UserWarning, match="could each be a row.*quote=None"):
+    with pytest.raises(tfr.CorruptRecordError, match=r"could each be a row.*quote=None"):
         read(save(tmp_path, 'id\t"text\n1\tb"\n2\tc\n3\td\n'))
 
 

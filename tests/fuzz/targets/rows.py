@@ -16,6 +16,7 @@ def syntax(rng):
         rng.random() < 0.3,
         rng.random() < 0.5,
         rng.randrange(4),
+        rng.random() < 0.3,
     )
 
 

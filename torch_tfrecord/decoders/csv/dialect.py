@@ -45,12 +45,13 @@ class Dialect:
     decimal: str = "."
     is_decimal_sure: bool = False  # so the other mark separates thousands
     na_values: tuple[str, ...] = ()
+    strict: bool = False  # see `codes.Syntax`
 
     @cached_property
     def syntax(self) -> codes.Syntax:
         marks = (self.delimiter, self.quote, self.escape)
         delimiter, quote, escape = (ord(mark) if mark and mark != WHITESPACE else codes.NO_MARK for mark in marks)
-        return codes.Syntax(delimiter, quote, escape, self.short_rows)
+        return codes.Syntax(delimiter, quote, escape, self.short_rows, strict=self.strict)
 
     @property
     def separators(self) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,7 +23,9 @@ _ENOUGH_WORDS = 20  # in one column of a chunk, to stop looking for numbers amon
 
 
 class BadCell(BadRow):
-    """A cell that its feature cannot take: it is `missing`, or else not of `dtype`."""
+    """A cell that its feature cannot take: it is `missing`, `padded` with zeros, or else not of `dtype`."""
+
+    padded = False
 
     def __init__(self, row: int, field: int, dtype: str, missing: bool, cause: str = "") -> None:
         super().__init__(row, cause)
@@ -114,11 +117,13 @@ class _Reading(NamedTuple):
     field: int
     item: Any
     default: Any
+    is_inferred: bool
 
 
 class RowDecoder:
-    def __init__(self, layout: Layout, features: Features) -> None:
-        self._dialect, self._width = layout.dialect, len(layout.names)
+    def __init__(self, layout: Layout, features: Features, inferred: Collection[str] = ()) -> None:
+        """The features that are `inferred` to be numbers refuse leading zeros, which would have made them text."""
+        self._dialect, self._width = replace(layout.dialect, strict=bool(inferred)), len(layout.names)
         # A column that two features read as different types is parsed once for each.
         self._passes: list[bytearray] = []
         self._plan: list[tuple[str, tuple[int, ...], list[_Reading]]] = []
@@ -126,7 +131,7 @@ class RowDecoder:
             item, shape, default = spec.storage.item, shape_of(name, spec), spec.storage.default
             defaults = [None] * len(fields) if default is None else item.defaults(default, shape)
             readings = [
-                _Reading(self._pass_for(field, cell_type(spec)), field, item, one)
+                _Reading(self._pass_for(field, cell_type(spec)), field, item, one, name in inferred)
                 for field, one in zip(fields, defaults, strict=True)
             ]
             self._plan.append((name, shape, readings))
@@ -152,7 +157,7 @@ class RowDecoder:
 
     def _convert(self, reading: _Reading, data: Array, values: Array, states: Array, worst: int) -> Any:
         """`worst` is the highest of the states, which spares most columns a look at them."""
-        _, field, item, default = reading
+        _, field, item, default, is_inferred = reading
         is_word, dtype = item.encoding == "text", item.item_dtype
         is_required = default is None and not is_word
         if worst > codes.CELL_MISSING or (worst and is_required):
@@ -160,6 +165,10 @@ class RowDecoder:
             if is_refused.any():
                 row = int(is_refused.argmax())
                 raise BadCell(row, field, dtype, bool(states[row] == codes.CELL_MISSING))
+        if worst == codes.CELL_PADDED and is_inferred:
+            padded = BadCell(int((states == worst).argmax()), field, dtype, False)
+            padded.padded = True
+            raise padded
         gaps = states == codes.CELL_MISSING if worst and default is not None else None
         try:
             if is_word:

@@ -14,6 +14,7 @@ _REAL = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,4})?", re.IGNORECASE 
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' \xa0])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?", re.ASCII)
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _LIST = re.compile(r"\d+(,\d+){2,}")
+_IDS = re.compile(r"(0|[1-9]\d*)(,(0|[1-9]\d*))+", re.ASCII)
 _ACCOUNTANTS = re.compile(r"\((.+)\)|(.+)-")
 _LONGEST = 100  # characters
 
@@ -36,12 +37,22 @@ def reads_two_ways(cell: str) -> bool:
     return bool(_EITHER_WAY.fullmatch(cell))
 
 
-def find_decimal(rows: Sequence[Sequence[str]], delimiter: str) -> tuple[str, bool]:
-    """The decimal mark, and whether some number proves it."""
+def may_be_ids(cell: str) -> bool:
+    """3,4 may be two ids. 3,04 and -3,4 are fractions."""
+    return bool(_IDS.fullmatch(cell))
+
+
+def find_decimal(rows: Sequence[Sequence[str]], delimiter: str, doubts_commas: bool) -> tuple[str, bool]:
+    """The decimal mark, and whether some number proves it.
+
+    With `doubts_commas` nobody has said that the cells are numbers, so between tabs 3,4 is no proof.
+    """
     cells = [cell for row in rows for cell in row if ("," in cell or "." in cell) and len(cell) <= _LONGEST]
     marks = [_mark_shown(cell) for cell in cells]
-    if marks.count(",") > marks.count(".") and (delimiter == ";" or (delimiter != "," and not _may_be_lists(rows))):
-        return ",", True
+    if marks.count(",") > marks.count(".") and delimiter != ",":
+        is_shown = any(mark == "," and not may_be_ids(cell) for cell, mark in zip(cells, marks, strict=True))
+        if delimiter == ";" or ((is_shown or not doubts_commas) and not _may_be_lists(rows)):
+            return ",", True
     if "." in marks:
         return ".", True
     # Where semicolons are the custom, so is a point between thousands. Such a cell must not parse unasked.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch_tfrecord.decoders.csv.dialect import ENCODING_FIX, WHITESPACE, Dialect, is_utf8
 from torch_tfrecord.decoders.csv.rows import BadCell, BadWidth
-from torch_tfrecord.decoders.csv.spelling import is_nearly_number, number, reads_two_ways, respell
+from torch_tfrecord.decoders.csv.spelling import is_nearly_number, may_be_ids, number, reads_two_ways, respell
 from torch_tfrecord.dtypes import INTEGERS
 from torch_tfrecord.errors import quote
 from torch_tfrecord.formats.csv.header import fold
@@ -30,7 +30,7 @@ def width_fix(bad: BadWidth, row: bytes, dialect: Dialect) -> str:
         fixes.append("If rows differ in length, pass short_rows=True and names= for the longest.")
     else:
         fixes.append("If rows may lack their last cells, pass short_rows=True.")
-        fixes.append("Otherwise the row is cut short, or is a note or a footer. Mend or remove it.")
+        fixes.append("Otherwise the row is cut short, or is a note. Mend it, or leave a footer out with skip_footer=.")
     return " ".join(fixes)
 
 
@@ -50,6 +50,8 @@ def _fix(bad: BadCell, cell: str, name: str, dialect: Dialect, is_first_row: boo
     """What to do, and a spec that would take the cell."""
     if bad.missing:
         return "Give the feature a default=.", 'tfr.Fixed("float32", default=float("nan"))'
+    if bad.padded:
+        return 'Its leading zeros would be lost. Declare it as "str" to keep them, or as a number.', '"str"'
     if reads_two_ways(cell) and not dialect.is_decimal_sure:
         mark, other = (",", ".") if "," in cell else (".", ",")
         fix = f'Pass decimal="{mark}" if its "{mark}" marks decimals, or decimal="{other}" if it marks thousands.'
@@ -62,6 +64,8 @@ def _fix(bad: BadCell, cell: str, name: str, dialect: Dialect, is_first_row: boo
         return f"Declare it as {spec}.", spec
     if respell(cell, dialect, False, True):
         return "Its spaces may separate thousands, or several values.", '"float32"'
+    if may_be_ids(cell) and dialect.delimiter not in ",;" and not dialect.is_decimal_sure:
+        return 'Pass decimal="," if it is a fraction, or decimal="." if it is a list.', '"str"'
     if number(cell) is not None:
         return f'The decimal mark is taken to be "{dialect.decimal}". Check decimal=, or declare "str".', '"str"'
     if is_nearly_number(cell):

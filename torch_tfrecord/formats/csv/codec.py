@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -17,24 +16,27 @@ from torch_tfrecord.columns import Columns, join_all, take_all
 from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.decoders.csv.rows import BadCell, BadWidth, Layout, RowDecoder, parse, takes_gaps
 from torch_tfrecord.decoders.request import Request
-from torch_tfrecord.errors import BadRow, DataError, FeatureError, printable, quote, quote_some
+from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, as_features, picked_names
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.codec import Codec, spread
 from torch_tfrecord.formats.csv.advice import describe, width_fix
-from torch_tfrecord.formats.csv.footer import warn_of_bare_row
+from torch_tfrecord.formats.csv.footer import End, Footer
 from torch_tfrecord.formats.csv.framer import RowFramer
 from torch_tfrecord.formats.csv.header import fold
 from torch_tfrecord.formats.csv.inference import Tally, from_record_default
 from torch_tfrecord.formats.csv.layouts import Table, column_names, find_table, match_columns, renamed_like
+from torch_tfrecord.formats.csv.lines import count_lines
 from torch_tfrecord.formats.csv.options import CsvOptions
-from torch_tfrecord.formats.csv.sniffing import count_lines, read_top
+from torch_tfrecord.formats.csv.sniffing import Top, read_top
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, recoding, text_opener
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import SHARD, Records
 from torch_tfrecord.storage.damage import Damage
+from torch_tfrecord.storage.readahead import side_by_side
 from torch_tfrecord.storage.shard import Shard
 
 _ENOUGH_BAD_ROWS = 20  # in one chunk, for inference to pass over the rest of it
+_FILES_OPENED = 64  # to find an error early, where no count opens them all
 
 
 class CsvCodec(Codec):
@@ -46,13 +48,13 @@ class CsvCodec(Codec):
         options: CsvOptions,
         limit: int = MAX_LINE_BYTES,
         tolerant: bool = False,
-        overruled: Collection[str] = (),
+        overruled: Features | None = None,
     ) -> None:
-        """`overruled` names the columns whose inferred types the caller will not use."""
+        """`overruled` has the features of some columns, to use in place of the inferred ones."""
         super().__init__(shards, text_opener(options.encoding))
         if features is not None and record_defaults is not None:
             raise ValueError("Pass features= or record_defaults=, not both.")
-        self._options, self._limit = options, limit
+        self._options, self._limit, self._overruled = options, limit, overruled or {}
         self._tables: dict[int, Table] = {}
         self._decoders: dict[Layout, RowDecoder] = {}
         self._decoder_of: dict[int, RowDecoder] = {}
@@ -66,7 +68,7 @@ class CsvCodec(Codec):
             self.features = as_features(features)
         # Spreadsheets save empty rows as bare delimiters. They are data only to someone who gave all defaults.
         self._keep_bare = bool(self.features) and all(map(takes_gaps, self.features.values()))
-        self._warned_of_bare = self._warned_of_quotes = False
+        self._refuses_bare = False
 
         first = next((shard for shard in shards if self._table(shard).has_rows), None)
         if first is None:
@@ -75,7 +77,10 @@ class CsvCodec(Codec):
         if self._takes_all and len(set(table.names)) < len(table.names):
             raise DataError(f"columns share a name: {quote_some(table.names)}. Pass names=.", path=first.path)
         if self._inferred:
-            self.features = self._infer(self._picked or table.names, tolerant, overruled, first)
+            self.features = self._infer(self._picked or table.names, tolerant)
+            # Among rows of labels and whole numbers such a row is a spacer. Elsewhere it may be a sample.
+            has_spacers = {"int64", "str"} <= {spec.storage.item.item_dtype for spec in self.features.values()}
+            self._refuses_bare = not (tolerant or has_spacers) and all(map(takes_gaps, self._overruled.values()))
         elif self._takes_all:
             match_columns(table, self.features, True, first.path)
             self.features = dict(zip(table.names, self.features.values(), strict=True))
@@ -92,37 +97,53 @@ class CsvCodec(Codec):
                 names = first.header
             elif first and not first.header and header is None and self._inferred:
                 header = False
-            top = read_top(shard, self.opener, options.dialect, options.skip_rows, self._limit, header is False)
-            table = find_table(top, options, self.features, header, names)
+            top = read_top(shard, self.opener, options, self._limit, header is False)
+            doubts_commas = self._inferred and not (first and first.dialect.decimal == ",")
+            table = find_table(top, options, self.features, header, names, doubts_commas)
             for row in (row for row in top.rows if row.start < table.start):
-                top.refuse_damage(row.start, row.stop, self._framer(shard, table._replace(footer=frozenset())))
-            if not (self._keep_bare or self._warned_of_bare):
-                self._warned_of_bare = warn_of_bare_row(top, table.start, table.footer)
+                top.refuse_damage(row.start, row.stop, self._framer(shard, table))
+            table = table._replace(end=self._end(shard, table, top))
             self._tables[shard.number] = renamed_like(table, first) if first and options.names else table
         return self._tables[shard.number]
+
+    def _footer(self, shard: Shard, table: Table) -> Footer:
+        return Footer(shard.path, table.start, table.dialect, len(table.names), self._options.skip_footer, self._limit)
+
+    def _end(self, shard: Shard, table: Table, top: Top) -> End | None:
+        footer = self._footer(shard, table)
+        if top.is_whole:
+            return footer.end_in(top.data[table.start :], table.start) if footer.lines is None else End(len(top.data))
+        if self.opener.can_enter(shard):
+            return End(shard.size) if footer.lines == 0 else footer.end_of_plain(shard)
+        return None
 
     def framer(self, shard: Shard) -> Framer:
         return self._framer(shard, self._table(shard))
 
     def _framer(self, shard: Shard, table: Table) -> RowFramer:
-        width = len(table.names) if self._options.doubts_quotes else 0
-        line_at, warn = partial(self.line, shard), partial(self._warn_of_quotes, shard)
-        return RowFramer(table.start, table.dialect, self._limit, self._keep_bare, table.footer, width, line_at, warn)
+        width, lines = len(table.names) if self._options.doubts_quotes else 0, self._options.skip_footer
+        line_at = partial(self.line, shard)
+        framer = RowFramer(table.start, table.dialect, self._limit, self._keep_bare, width, line_at, self._refuses_bare)
+        if table.end and (lines or table.end.notes):
+            framer.stop, framer.size = table.end.stop, shard.size
+        elif not table.end and lines != 0:
+            framer.footer = self._footer(shard, table)
+        return framer
 
-    def _warn_of_quotes(self, shard: Shard, line: bytes, cause: str) -> None:
-        if not self._warned_of_quotes:
-            self._warned_of_quotes, start = True, quote(line[:80].decode(errors="replace"))
-            warnings.warn(
-                f"{printable(shard.path)}: {start} is read as the start of one row, but {cause}", stacklevel=2
-            )
+    def refuse_early(self, tolerant: bool) -> None:
+        super().refuse_early(tolerant)
+        list(side_by_side(self._table, spread(self.shards, _FILES_OPENED)))
 
     def layout(self, shard: Shard) -> dict[str, Any]:
-        framer = self._framer(shard, self._table(shard))
+        table, lines = self._table(shard), self._options.skip_footer
+        framer = self._framer(shard, table)
         marks = {name: getattr(framer.dialect, name) for name in ("delimiter", "quote", "escape", "short_rows")}
+        # Until the end of a file has been seen, skip_footer=0 may give other rows than no skip_footer does.
+        is_given = lines or (lines == 0 and not table.end)
         rows = {
             "start": framer.start,
             "keep_bare": self._keep_bare,
-            "footer": len(framer.footer),
+            "footer": f"skip_footer={lines}" if is_given else table.end.notes if table.end else 0,
             "width": framer.width,
         }
         return {"format": "csv", "encoding": recoding(self.opener)} | marks | rows
@@ -147,7 +168,8 @@ class CsvCodec(Codec):
         if number not in self._decoder_of:
             layout = self._layout(self.shards[number], self.features)
             if layout not in self._decoders:
-                self._decoders[layout] = RowDecoder(layout, self.features)
+                inferred = self.features.keys() - self._overruled.keys() if self._inferred else ()
+                self._decoders[layout] = RowDecoder(layout, self.features, inferred)
             self._decoder_of[number] = self._decoders[layout]
         return self._decoder_of[number]
 
@@ -170,7 +192,7 @@ class CsvCodec(Codec):
                 raise
         return take_all(join_all(parts), np.argsort(np.concatenate(places)))
 
-    def _infer(self, names: Sequence[str], tolerant: bool, overruled: Collection[str], first: Shard) -> Features:
+    def _infer(self, names: Sequence[str], tolerant: bool) -> Features:
         tallies = {name: Tally() for name in names}
         as_text: Features = dict.fromkeys(names, Fixed("str"))
         for records in self.sample():
@@ -184,18 +206,12 @@ class CsvCodec(Codec):
                 except BadRow as bad:  # reading will report it
                     self._tally(records.take(slice(bad.row)), layout, list(tallies.values()))
                     records = records.take(slice(bad.row + 1, None))
-        for tally in tallies.values():
-            if tally.is_spoiled():
+        for name, tally in tallies.items():
+            if name not in self._overruled and tally.is_spoiled():
                 if not tolerant and tally.first_word:
                     raise tally.first_word
                 tally.states[codes.CELL_BAD] = 0
-        features = {name: tally.feature() for name, tally in tallies.items()}
-        padded = [name for name in names if tallies[name].is_padded and features[name].dtype != "str"]
-        if padded := [name for name in padded if name not in overruled]:
-            cause = f"numbers in {quote_some(padded)} have leading zeros, which are lost."
-            fix = f'To keep them, declare "str", as in features={{{quote(padded[0])}: "str", ...}}.'
-            warnings.warn(f"{printable(first.path)}: {cause} {fix}", stacklevel=2)
-        return dict(features)
+        return {name: self._overruled.get(name) or tally.feature() for name, tally in tallies.items()}
 
     def _tally(self, records: Records, layout: Layout, tallies: list[Tally]) -> None:
         width = len(layout.names)
@@ -208,7 +224,7 @@ class CsvCodec(Codec):
             if len(rows) and tally.wants_words():
                 spans = spans or parse(layout.dialect, records, bytes([codes.AS_TEXT]) * width)[0]
                 cells = layout.dialect.texts(records.data, spans[field][rows], states[field][rows])
-                tally.add_words([cell.decode(errors="replace") for cell in cells])
+                tally.add_words([cell.decode(errors="replace") for cell in cells], layout.dialect)
                 tally.first_word = tally.first_word or self.locate(records, BadCell(rows[0], field, "float32", False))
 
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:

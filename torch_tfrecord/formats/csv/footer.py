@@ -1,91 +1,185 @@
-"""Finding the lines that are not data: notes and totals below a table, and empty rows in it."""
+"""Leaving out the lines at the end of a CSV file that are not data.
+
+A plain file's end is read when the file is first opened, so its readers know where to stop. A compressed file's end
+cannot be reached without the rest, so its last lines are held back as it is read. Both are judged by one rule.
+"""
 
 from __future__ import annotations
 
-import bisect
-import functools
-import math
 import re
-import warnings
-from collections.abc import Iterable
-from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-
-from torch_tfrecord.decoders.csv.dialect import WHITESPACE
-from torch_tfrecord.decoders.csv.spelling import number
-from torch_tfrecord.errors import printable, quote
-from torch_tfrecord.formats.csv.framer import RowFramer
-from torch_tfrecord.formats.csv.sniffing import Row, Top, count_lines
-from torch_tfrecord.records import LENGTH, START, new_table
+from torch_tfrecord.decoders.csv.dialect import MAX_COLUMNS, Dialect
+from torch_tfrecord.errors import DataError, quote
+from torch_tfrecord.formats.csv.lines import Row, count_lines, has_gap, start_of_last_lines
 from torch_tfrecord.storage.damage import Damage
+from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.streams import Stream
 
-_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
-_LAST_LINES = 10
-
-
-def find_footer(top: Top, start: int, width: int) -> frozenset[bytes]:
-    """The footer's rows, in a file that was read whole. Its data begins at `start`."""
-    if not top.is_whole or width < 2 or not _may_have_footer(top, start):
-        return frozenset()
-    spans = np.concatenate(list(top.spans(start, 2**12)))
-    row = functools.cache(lambda place: top.row(*spans[place].tolist()))  # few rows need splitting into cells
-    end = len(spans)
-    while end > 1 and row(end - 1).is_note:
-        end -= 1
-    # A row that was cut short is as narrow as a note, so a note must also be set apart.
-    while end < len(spans) and not (row(end).is_comment or top.has_gap(row(end - 1), row(end), [row(0), row(1)])):
-        end += 1
-    if end > 2 and _is_total(top, row(end - 1), map(row, range(end - 1))):
-        end -= 1
-    footer = frozenset(top.text(row(place)) for place in range(end, len(spans)))
-    if not footer or not footer.isdisjoint(top.data[first:stop] for first, stop in spans[:end].tolist()):
-        return frozenset()
-    _warn(top, row(end), "starts a footer of totals or notes, which is not read as data.")
-    return footer
+_TOTAL = re.compile(r"(grand |sub[ -]?)?totals?\b|sum:?$", re.IGNORECASE)
+_LAST_LINES = 24  # in which a footer is looked for
+_READ_BYTES = 2**14
 
 
-def warn_of_bare_row(top: Top, start: int, footer: frozenset[bytes]) -> bool:
-    """Warn if a row of bare delimiters lies between data rows in the file's head. Returns whether one does."""
-    data, mark = top.data[start:], re.escape(top.dialect.separators)
-    found = [match.span(1) for match in re.finditer(rb"[\r\n]( *+%b[ %b]*+)(?=[\r\n])" % (mark, mark), data)]
-    if not found or top.dialect.delimiter == WHITESPACE:
-        return False
-    count, table = 0, new_table(count_lines(data) + 1)
-    with suppress(Damage):  # reading will report it
-        framer = RowFramer(0, top.dialect, top.limit, footer=footer)
-        count, _ = framer.split(np.frombuffer(data, np.uint8), table, top.is_whole, False)
-    starts = table[:count, START].tolist()
-    for first, stop in found:
-        below = bisect.bisect(starts, first)
-        if 0 < below < count and starts[below - 1] + table[below - 1, LENGTH] <= first:
-            cause = "holds only delimiters. Such rows are left out, unless features= gives each feature a default."
-            _warn(top, Row(start + first, start + stop, []), cause)
-            return True
-    return False
+class End(NamedTuple):
+    """Where a file's data stops."""
+
+    stop: int
+    notes: int = 0  # how many were found below that, and are left out unasked
 
 
-def _may_have_footer(top: Top, start: int) -> bool:
-    """A glance at the last lines, which spares most files from being split here."""
-    mark, tail = top.dialect.separators[:1], top.data[max(start, len(top.data) - 2**12) :]
-    lines = [line.strip(b'" \t' + mark) for line in tail.splitlines()]
-    lines = [line for line in lines if line][-_LAST_LINES:]
-    labels = (line.partition(mark)[0].strip(b'" ').decode(errors="replace") for line in lines)
-    return bool(lines) and (mark not in lines[-1] or any(map(_TOTAL.fullmatch, labels)))
+@dataclass(frozen=True)
+class Footer:
+    """The rule for one file, whose data begins at `start`. `lines` is the user's `skip_footer`."""
+
+    path: str
+    start: int
+    dialect: Dialect
+    width: int
+    lines: int | None
+    limit: int
+
+    @property
+    def longest(self) -> int:
+        return self.limit + 2**20
+
+    def doubtful_from(self, tail: bytes) -> int:
+        """What lies before this place is data, if the file ends with `tail` or goes on. 0 if more must be seen."""
+        if self.lines is None:
+            return start_of_last_lines(tail, _LAST_LINES, self.dialect.separators)
+        return start_of_last_lines(tail, self.lines)
+
+    def end_in(self, tail: bytes, offset: int) -> End:
+        """`tail` is the file from `offset` on."""
+        place = self.doubtful_from(tail)
+        if self.lines is None:
+            notes = self._notes(tail, place)
+            return End(offset + (notes[0].start if notes else len(tail)), len(notes))
+        if not place and len(tail) >= self.longest:
+            cause = f"the last {self.lines} lines are longer than max_record_bytes={self.limit}."
+            raise DataError(f"{cause} Check skip_footer=, or raise that limit.", path=self.path)
+        return End(offset + place)
+
+    def end_of_plain(self, shard: Shard) -> End:
+        size = _READ_BYTES
+        while True:
+            offset = max(shard.size - size, self.start)
+            tail = shard.store.read_all(shard.entry.name, offset, shard.size) if offset < shard.size else b""
+            if offset == self.start or size >= self.longest or self.doubtful_from(tail):
+                return self.end_in(tail, offset)
+            size = min(8 * size, self.longest)
+
+    def _notes(self, tail: bytes, place: int) -> list[Row]:
+        """The last rows, if they cannot be data. Raises where they may or may not be."""
+        rows = self._last_rows(tail, place) if self.width > 1 else []
+        end = len(rows)
+        while end > 1 and rows[end - 1].is_note:
+            end -= 1
+        # A row that was cut short is as narrow as a note, so a note must also be set apart.
+        first = end
+        while first < len(rows) and not (rows[first].is_comment or has_gap(tail, rows[first - 1], rows[first], rows)):
+            first += 1
+        for row in rows[max(end - 1, 0) : first]:
+            if _TOTAL.match(next(filter(None, row.cells), "")) and re.search(r"\d", "".join(row.cells)):
+                raise self._ask(tail, row, "a row of totals")
+        notes = rows[first:]
+        if any(self.dialect.short_rows or len(row.cells) >= self.width for row in notes):
+            raise self._ask(tail, notes[0], "a note")
+        return notes
+
+    def _last_rows(self, tail: bytes, place: int) -> list[Row]:
+        """Seen from the file's end, a line starts a row if the quotes from there on are even."""
+        marks = [re.escape(mark.encode()) for mark in (self.dialect.quote, self.dialect.escape) if mark]
+        pattern = b"%b[%b]|(%b)" % (marks[1], b"".join(marks), marks[0]) if len(marks) == 2 else b"".join(marks)
+        blanks = b" \t\r\n" + self.dialect.separators
+        rows: list[Row] = []
+        lines = tail[place : len(tail.rstrip(blanks))].splitlines(keepends=True)
+        start, quotes = place + sum(map(len, lines)), 0
+        stop = start + len(tail[start:].splitlines()[0]) if start < len(tail) else start
+        for line in reversed(lines):
+            start -= len(line)
+            quotes += sum(map(bool, re.findall(pattern, line))) if self.dialect.quote else 0
+            if quotes % 2:
+                continue
+            text = tail[start:stop].rstrip(b"\r\n")
+            if text.strip(blanks):
+                if not 0 < self.dialect.width(text) <= MAX_COLUMNS:  # reading will report it
+                    break
+                rows.insert(0, Row(start, start + len(text), self.dialect.cells(text)))
+                if sum(not row.is_note for row in rows) > 2:
+                    break
+            stop = start
+        return rows
+
+    def _ask(self, tail: bytes, row: Row, kind: str) -> DataError:
+        lines = count_lines(tail[row.start :].rstrip(b" \t\r\n")) + 1
+        place, them = ("the last line", "it") if lines == 1 else (f"line {lines} from the end", "those lines")
+        cause = f"{place} ({quote(row.shown(tail))}) may be {kind}."
+        fix = f"Pass skip_footer={lines} to leave {them} out, or skip_footer=0 if every line is data."
+        return DataError(f"{cause} {fix}", path=self.path)
 
 
-def _is_total(top: Top, row: Row, rows: Iterable[Row]) -> bool:
-    label = next(filter(None, row.cells), "")
-    above = list(rows) if _TOTAL.fullmatch(label) else []
-    if not above or any(label in other.cells for other in above):
-        return False
-    for field, cell in enumerate(row.cells):
-        column = (number(other.cells[field]) or 0 for other in above if field < len(other.cells))
-        if (total := number(cell)) and math.isclose(total, sum(column), rel_tol=1e-3):
-            return True
-    _warn(top, row, "looks like a row of totals, but is not their sum, so it is read as data. Remove it if it is not.")
-    return False
+class Shortened:
+    """The first `size` bytes of a stream."""
+
+    def __init__(self, source: Stream, size: int) -> None:
+        self._source, self._left = source, size
+
+    def readinto(self, buffer: memoryview) -> int:
+        count = self._source.readinto(buffer[: self._left]) if self._left > 0 else 0
+        self._left -= count
+        return count
+
+    def lend(self, held: int) -> None:
+        return None
+
+    def close(self) -> None:
+        self._source.close()
 
 
-def _warn(top: Top, row: Row, cause: str) -> None:
-    warnings.warn(f"{printable(top.path)}: line {top.line(row)} ({quote(top.shown(row))}) {cause}", stacklevel=2)
+class HeldBack:
+    """A whole file's stream without its footer, which is known only once the stream has ended."""
+
+    def __init__(self, source: Stream, footer: Footer) -> None:
+        self._source, self._footer = source, footer
+        self._ready, self._held, self._offset = memoryview(b""), b"", 0  # `_held` lies at `_offset` in the file
+        self._has_ended = False
+        self._damage: Damage | None = None  # that ended it
+
+    def readinto(self, buffer: memoryview) -> int:
+        while not (self._ready or self._has_ended):
+            self._read_more()
+        if not self._ready and self._damage:
+            raise self._damage
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def _read_more(self) -> None:
+        chunk, footer = self._next_chunk(), self._footer
+        data, header = self._held + chunk, max(footer.start - self._offset, 0)
+        if chunk:
+            free = min(max(footer.doubtful_from(data), header, len(data) - footer.longest), len(data))
+        else:
+            free = footer.end_in(data[header:], header).stop
+        self._ready, self._held, self._has_ended = memoryview(data)[:free], data[free:], not chunk
+        self._offset += free
+
+    def _next_chunk(self) -> memoryview:
+        try:
+            if lent := self._source.lend(0):
+                return lent
+            buffer = memoryview(bytearray(_READ_BYTES))
+            return buffer[: self._source.readinto(buffer)]
+        except Damage as damage:  # the rows before it come first
+            if damage.fatal:
+                raise
+            self._damage = damage
+            return memoryview(b"")
+
+    def lend(self, held: int) -> None:
+        return None
+
+    def close(self) -> None:
+        self._source.close()

@@ -15,7 +15,8 @@ from torch_tfrecord.decoders.csv.dialect import USUAL_MISSING
 from torch_tfrecord.decoders.csv.spelling import is_nearly_number, number
 from torch_tfrecord.errors import quote
 from torch_tfrecord.formats.csv.framer import RowFramer
-from torch_tfrecord.formats.csv.sniffing import Row, Top
+from torch_tfrecord.formats.csv.lines import Row, has_gap
+from torch_tfrecord.formats.csv.sniffing import Top
 
 _NUMERIC_WORDS = re.compile(r"[+-]?(inf|infinity)|true|false", re.IGNORECASE)
 _YEAR = re.compile(r"(1[89]|2[01])\d\d", re.ASCII)
@@ -40,6 +41,7 @@ class _Clue(Enum):
     NUMBER_OVER_NUMBERS = auto()
     REPEATED_TEXT = auto()
     SIMILAR_TEXT = auto()
+    RARE_TEXT = auto()  # like only a stray cell or two
     OTHER_TEXT = auto()
     OUTLYING_TEXT = auto()  # a word over dates or codes, or over a few classes that it is not one of
 
@@ -86,7 +88,9 @@ def _below_title(top: Top, header: bool | None, expected: Expectation) -> int:
     if not place or _verdict(top, place, expected):
         return place
     # A damaged first row is as narrow as a title, so with no header below it a title must be set apart.
-    is_apart = all(row.is_comment for row in rows[:place]) or top.has_gap(rows[place - 1], rows[place], rows[place:])
+    is_apart = all(row.is_comment for row in rows[:place]) or has_gap(
+        top.data, rows[place - 1], rows[place], rows[place:]
+    )
     if is_apart and all(row.is_note for row in rows[:place]):
         top.refuse_damage(top.start, rows[place].start, RowFramer(0, top.dialect, top.limit))
         return place
@@ -176,16 +180,16 @@ def _verdict(top: Top, place: int, expected: Expectation) -> bool | None:
         return False
     if numbers:
         is_odd = outlying or clues[_Clue.OTHER_TEXT] or _is_lone_row_of_years(top, place)
-        return None if is_odd and not expected.numeric else False
+        return None if is_odd and not any(expected.numeric) else False
     if labels := clues[_Clue.LABEL_OVER_NUMBERS]:  # one odd number proves nothing, and 0, 1 may well be data
         has_years = any(map(_YEAR.fullmatch, top.rows[place].cells))
-        is_backed = clues[_Clue.OTHER_TEXT] or 1 < labels < clues.total()
+        is_backed = clues[_Clue.OTHER_TEXT] or clues[_Clue.RARE_TEXT] or 1 < labels < clues.total()
         return True if outlying or (has_years and is_backed) else None
     if outlying:
         return True
-    if expected.numeric or not clues:
+    if any(expected.numeric) or not clues:
         return False
-    return True if place + 1 == len(top.rows) else None
+    return True if place + 1 == len(top.rows) and not expected.numeric else None
 
 
 def _is_lone_row_of_years(top: Top, place: int) -> bool:
@@ -223,14 +227,16 @@ def _number_clue(cell: str, column: list[str], counts_up: bool) -> _Clue:
 
 
 def _text_clue(cell: str, column: list[str]) -> _Clue:
-    counts, shape, shapes = Counter(column), _shape(cell), set(map(_shape, column))
+    counts, shape, shapes = Counter(column), _shape(cell), Counter(map(_shape, column))
     if cell in counts:
         return _Clue.REPEATED_TEXT
     is_word_over_codes = len(column) >= 3 and "9" not in shape and all("9" in other for other in shapes)
     if is_word_over_codes or (len(column) >= 10 * len(counts) > 10 and min(counts.values()) >= 3):
         return _Clue.OUTLYING_TEXT
     is_phrase = len(cell.split()) > 3 and any(len(other.split()) > 3 for other in column)
-    return _Clue.SIMILAR_TEXT if shape in shapes or is_phrase or not column else _Clue.OTHER_TEXT
+    if is_phrase or not column or shapes[shape] >= min(max(shapes.values()), 3):
+        return _Clue.SIMILAR_TEXT
+    return _Clue.RARE_TEXT if shape in shapes else _Clue.OTHER_TEXT
 
 
 def _shape(cell: str) -> str:

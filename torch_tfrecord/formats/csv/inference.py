@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.decoders.csv.spelling import is_nearly_number
+from torch_tfrecord.decoders.csv.dialect import Dialect
+from torch_tfrecord.decoders.csv.spelling import is_nearly_number, may_be_ids
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.features import Fixed
@@ -27,6 +28,7 @@ class Tally:
     states: Array = field(default_factory=lambda: np.zeros(codes.CELL_BOOL + 1, np.int64))
     largest: float = 0.0
     is_padded: bool = False  # some whole number has leading zeros, as codes have
+    has_lists: bool = False  # of ids, such as 3,4 where the comma is known to be no decimal mark
     words: dict[str, bool] = field(default_factory=dict)  # the first few, and whether each stands for a number
     first_word: DataError | None = None
 
@@ -42,18 +44,23 @@ class Tally:
     def wants_words(self) -> bool:
         return len(self.words) < 50
 
-    def add_words(self, words: Sequence[str]) -> None:
+    def add_words(self, words: Sequence[str], dialect: Dialect) -> None:
+        if dialect.delimiter not in ",;":
+            has_points = dialect.is_decimal_sure and dialect.decimal == "."
+            self.has_lists |= any(may_be_ids(word) and (has_points or word.count(",") > 1) for word in words)
         self.words |= {word: is_nearly_number(word) or word in _FAILED_FORMULAS for word in words}
 
     def is_spoiled(self) -> bool:
         """Whether it is numbers but for a stray word or their spelling. To call that text would be to misread."""
+        if self.is_padded or (self.has_lists and not self.states[codes.CELL_FINE]):
+            return False
         numbers, words = self.states[[codes.CELL_FINE, codes.CELL_WHOLE]].sum(), self.states[codes.CELL_BAD]
         stray = len(self.words) <= _STRAY_WORDS and numbers >= (3 if words <= _STRAY_WORDS else 10) * words
         return bool(self.words) and (stray or all(self.words.values()))
 
     def feature(self) -> Fixed:
         real, missing, text, _, whole, huge, bools = self.states.tolist()
-        if text or (huge and not real) or math.isinf(self.largest) or (bools and (real or whole)):
+        if text or self.is_padded or (huge and not real) or math.isinf(self.largest) or (bools and (real or whole)):
             return Fixed("str", default="")
         if bools:
             return Fixed("float32", default=math.nan) if missing else Fixed("bool")

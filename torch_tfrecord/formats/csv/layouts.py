@@ -16,7 +16,7 @@ from torch_tfrecord.decoders.csv.rows import Layout, cell_type, shape_of
 from torch_tfrecord.decoders.csv.spelling import find_decimal, number
 from torch_tfrecord.errors import DataError, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features
-from torch_tfrecord.formats.csv.footer import find_footer
+from torch_tfrecord.formats.csv.footer import End
 from torch_tfrecord.formats.csv.header import Expectation, find_header, fold
 from torch_tfrecord.formats.csv.options import CsvOptions
 from torch_tfrecord.formats.csv.sniffing import SPACES_FIX, Top
@@ -27,7 +27,7 @@ _IN_ORDER = "To take columns in order instead, pass header=False and skip the he
 
 
 class Table(NamedTuple):
-    """Where a file's data starts, and what its columns are called."""
+    """Where a file's data lies, and what its columns are called."""
 
     start: int
     dialect: Dialect
@@ -35,7 +35,7 @@ class Table(NamedTuple):
     header: tuple[str, ...]  # its cells, if there is one
     is_named: bool  # by a header or by names=
     has_rows: bool  # if only a header
-    footer: frozenset[bytes]
+    end: End | None = None  # unless that shows only when the file has been read
 
 
 def column_names(features: Features) -> list[list[str]]:
@@ -46,8 +46,10 @@ def _widths(features: Features) -> list[int]:
     return [math.prod(shape_of(name, spec)) for name, spec in features.items()]
 
 
-def find_table(top: Top, options: CsvOptions, features: Features, header: bool | None, names: Sequence[str]) -> Table:
-    """`features` and `names` say what to expect, where they are known."""
+def find_table(
+    top: Top, options: CsvOptions, features: Features, header: bool | None, names: Sequence[str], doubts_commas: bool
+) -> Table:
+    """`features` and `names` say what to expect, where they are known. For `doubts_commas`, see `find_decimal`."""
     sized = zip(features.values(), _widths(features), strict=True)
     numeric = [cell_type(spec) != codes.AS_TEXT for spec, width in sized for _ in range(width)]
     if options.delimiter is None and len(numeric) != 1:
@@ -65,7 +67,9 @@ def find_table(top: Top, options: CsvOptions, features: Features, header: bool |
     cells = cells[: max(least, 1, *map(_used_width, [cells, *body]))]
     if options.names is not None and top.rows and len(options.names) != len(cells):
         raise top.error(row or top.rows[0], f"has {len(cells)} fields, but names= has {len(options.names)}. Name each.")
-    decimal, is_sure = (options.decimal, True) if options.decimal else find_decimal(body, top.dialect.delimiter)
+    decimal, is_sure = (
+        (options.decimal, True) if options.decimal else find_decimal(body, top.dialect.delimiter, doubts_commas)
+    )
     na_values = _missing_spellings(options.na_values, decimal)
     own = tuple(cell.strip() or f"column_{field}" for field, cell in enumerate(cells))
     return Table(
@@ -75,7 +79,6 @@ def find_table(top: Top, options: CsvOptions, features: Features, header: bool |
         own if row else (),
         bool(row or options.names),
         bool(top.rows),
-        find_footer(top, start, len(cells)),
     )
 
 

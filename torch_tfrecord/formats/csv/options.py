@@ -29,6 +29,7 @@ class CsvOptions:
     quote: str | None = USUAL_QUOTE
     escape: str | None = None
     short_rows: bool = False
+    skip_footer: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.header, bool | None):
@@ -41,6 +42,8 @@ class CsvOptions:
         if self.names is not None and (isinstance(self.names, str) or len(set(self.names)) < len(self.names)):
             raise ValueError(f"names must be a list of distinct names, not {self.names!r}.")
         require_int("skip_rows", self.skip_rows, 0)
+        if self.skip_footer is not None:
+            require_int("skip_footer", self.skip_footer, 0)
         if isinstance(self.na_values, Mapping):
             raise ValueError("na_values must be a list, which holds for every column, not a dict.")
         values = [self.na_values] if isinstance(self.na_values, str | int | float) else self.na_values or ()

@@ -9,15 +9,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from torch_tfrecord.decoders.csv.dialect import BAD_QUOTE, MAX_COLUMNS, WHITESPACE, Dialect
-from torch_tfrecord.decoders.csv.spelling import number
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import CorruptRecordError, DataError, quote
 from torch_tfrecord.formats.csv.framer import RowFramer
+from torch_tfrecord.formats.csv.lines import Row, count_lines, start_of_last_lines
+from torch_tfrecord.formats.csv.options import CsvOptions
 from torch_tfrecord.formats.text import refuse_wide_encodings
 from torch_tfrecord.records import LENGTH, START, new_table
 from torch_tfrecord.storage.damage import Damage
@@ -28,34 +29,15 @@ from torch_tfrecord.storage.streams import Opener
 _OTHER_DELIMITERS = "\t;|"  # these go first where several fit: commas are more likely to be inside the values
 _ROWS = 100
 _HEAD_BYTES = 2**16
-_WHOLE_BYTES = 2**20  # a file up to this size is read to its end, where a spreadsheet may have left a footer
+_WHOLE_BYTES = 2**20  # a file up to this size is read to its end at once
 _LINE = re.compile(rb"[^\r\n]*(\r\n?|\n|$)")
 _EXCEL_HINT = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*(\r\n?|\n)', re.IGNORECASE)
 SPACES_FIX = f'pass delimiter="{WHITESPACE}" if any run of blanks separates them, or delimiter=" " if each space does'
 
 
-class Row(NamedTuple):
-    start: int
-    stop: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
-
-    @property
-    def is_note(self) -> bool:
-        """Whether it is one piece of text, on a line of its own."""
-        return self.filled == 1 and bool(self.cells[0]) and number(self.cells[0]) is None
-
-    @property
-    def is_comment(self) -> bool:
-        return bool(re.match(r"#[ #]|```", self.cells[0]))
-
-
 @dataclass
 class Top:
-    """The first rows of a file, after those that the user skips."""
+    """The first rows of a file, without those that the user skips."""
 
     path: str
     data: bytes
@@ -93,16 +75,14 @@ class Top:
     def text(self, row: Row) -> bytes:
         return self.data[row.start : row.stop]
 
-    def shown(self, row: Row) -> str:
-        text = self.text(row).decode(errors="replace")
-        return text if len(text) <= 80 else f"{text[:77]}..."
-
     def line(self, row: Row) -> int:
         return count_lines(self.data[: row.start]) + 1
 
     def error(self, row: Row, cause: str, hint: bool = True) -> DataError:
         hints = self._hints(row) if hint else ()
-        return DataError(" ".join([f"line {self.line(row)} ({quote(self.shown(row))})", cause, *hints]), path=self.path)
+        return DataError(
+            " ".join([f"line {self.line(row)} ({quote(row.shown(self.data))})", cause, *hints]), path=self.path
+        )
 
     def _hints(self, row: Row) -> Iterator[str]:
         """A file that is split at the wrong marks fails in many ways, so each error names the likely options."""
@@ -116,13 +96,6 @@ class Top:
             yield 'If tabs separate the columns and rows differ in length, pass delimiter="\\t" and short_rows=True.'
         elif not self.dialect.short_rows and _usual_width(self.rows)[0] < len(self.rows):
             yield "If rows may lack their last cells, pass short_rows=True."
-
-    def has_gap(self, above: Row, below: Row, table: list[Row]) -> bool:
-        """Whether an empty row lies between two rows. That means nothing if the `table` is double-spaced."""
-        gaps = [
-            count_lines(self.data[a.stop : b.start]) > 1 for a, b in ((above, below), *itertools.pairwise(table[:2]))
-        ]
-        return gaps[0] and not any(gaps[1:])
 
     def spans(self, start: int, at_once: int) -> Iterator[Array]:
         """The start and stop of the rows that are well formed. If a header may be the first that is not, none."""
@@ -149,12 +122,9 @@ class Top:
             raise CorruptRecordError(cause, path=self.path, record=0, offset=start) from None
 
 
-def count_lines(data: bytes) -> int:
-    return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
-
-
-def read_top(shard: Shard, opener: Opener, dialect: Dialect, skip_rows: int, limit: int, headless: bool) -> Top:
+def read_top(shard: Shard, opener: Opener, options: CsvOptions, limit: int, headless: bool) -> Top:
     """The dialect's delimiter is found from the file if it is empty."""
+    dialect = options.dialect
     size = _HEAD_BYTES if shard.size > _WHOLE_BYTES else _WHOLE_BYTES + 1
     while True:
         try:
@@ -166,7 +136,9 @@ def read_top(shard: Shard, opener: Opener, dialect: Dialect, skip_rows: int, lim
         if guess := foreign_file(data):
             raise CorruptRecordError(f"it is not CSV. {guess}", path=shard.path, record=0, offset=0)
         refuse_wide_encodings(data, shard.path)
-        start, named = _start(data, skip_rows)
+        start, named = _start(data, options.skip_rows)
+        if whole and options.skip_footer:
+            data = data[: max(start_of_last_lines(data, options.skip_footer), start)]
         top = Top(shard.path, data, whole, start, dialect, limit, headless)
         if not dialect.delimiter:
             top = top.read_with(delimiter=named) if named else _best_split(top.read_with(delimiter=","))

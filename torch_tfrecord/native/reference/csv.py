@@ -113,6 +113,8 @@ def split_csv(data: Any, table: Array, limit: int, final: bool, syntax: Syntax) 
         if row.strip(empty):
             table[count] = used, stop - used, used, 0, 0, 0, 0
             count += 1
+        elif syntax.strict and row.strip(_grammar(syntax).blanks):
+            return count, used, codes.BARE_ROW
         used = stop + ended
     return count, used, codes.FINE
 
@@ -147,6 +149,8 @@ def parse_csv(
                 states[i, row] = codes.CELL_MISSING
             else:
                 state, columns[i][row] = _number(text, kind, decimal)
+                if (kind == codes.AS_PROBE or syntax.strict) and re.match(rb"0\d", text) and _int64(text) is not None:
+                    state = codes.CELL_PADDED
                 states[i, row] = codes.CELL_MISSING if state == codes.CELL_BAD and text in usually_missing else state
     return [bytearray(array.tobytes()) for array in (*columns, states)]
 
@@ -177,8 +181,7 @@ def _number(text: bytes, kind: int, decimal: int) -> tuple[int, float]:
     if not (spelled := _spelled(text, decimal)):
         return codes.CELL_BAD, 0
     if kind == codes.AS_PROBE and _WHOLE.fullmatch(text):
-        state = codes.CELL_PADDED if re.match(rb"0\d", text) else codes.CELL_WHOLE
-        return (codes.CELL_HUGE if _int64(text) is None else state), float(spelled)
+        return (codes.CELL_HUGE if _int64(text) is None else codes.CELL_WHOLE), float(spelled)
     value = _float32(spelled) if kind == codes.AS_FLOAT32 else float(spelled)
     return (codes.CELL_BAD, 0) if math.isinf(value) else (codes.CELL_FINE, value)
 

@@ -85,6 +85,7 @@ typedef enum {
     UNKNOWN_KEY,
     FIELD_COUNT,
     JOINED,
+    BARE_ROW,
 } Status;
 
 /* crc32c.c */

@@ -55,7 +55,12 @@ static inline CellState parse_number(Bytes text, CellType type, uint8_t decimal,
     memcpy(out, &real, 8);
     if (type != AS_PROBE || !is_digits(text)) return CELL_FINE;
     if (!parse_int64(text, &whole)) return CELL_HUGE;
-    return *text.at == '0' && size_of(text) > 1 ? CELL_PADDED : CELL_WHOLE;
+    return CELL_WHOLE;
+}
+
+static inline bool is_padded(Bytes text) {
+    int64_t whole;
+    return *text.at == '0' && size_of(text) > 1 && parse_int64(text, &whole);
 }
 
 static inline CellState parse_cell(const Parse *parse, const Cell *cell, CellType type, uint8_t *out) {
@@ -69,6 +74,7 @@ static inline CellState parse_cell(const Parse *parse, const Cell *cell, CellTyp
     }
     if (parse->lists_numbers && equals_listed(text, dialect->always, dialect->decimal)) return CELL_MISSING;
     CellState state = parse_number(text, type, dialect->decimal, out);
+    if (state != CELL_BAD && (type == AS_PROBE || dialect->syntax.strict) && is_padded(text)) return CELL_PADDED;
     return state == CELL_BAD && is_listed(text, dialect->usual) ? CELL_MISSING : state;
 }
 
@@ -144,7 +150,8 @@ static inline RowOutcome parse_row(const Parse *parse, size_t row, bool plain) {
     bool too_many = false;
     for (bool last = false; !last; field++) {
         CellType type = field < width ? (CellType)types[field] : AS_NOTHING;
-        if (plain && type >= AS_INT64 && type <= AS_FLOAT64 && rest.at < rest.end && data_end - rest.at >= 9) {
+        if (plain && type >= AS_INT64 && type <= AS_FLOAT64 && rest.at < rest.end && data_end - rest.at >= 9 &&
+            !(syntax.strict && rest.at[0] == '0' && rest.at[1] >= '0' && rest.at[1] <= '9')) {
             uint8_t *out = parse->columns[field] + row * cell_bytes(type);
             size_t size = short_number(rest, type, (uint8_t)syntax.delimiter, decimal, out);
             if (size) {

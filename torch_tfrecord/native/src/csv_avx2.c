@@ -118,6 +118,7 @@ AVX2 inline void parse_numbers(const Parse *parse, const Block *block, size_t fi
     uint8_t *out = parse->columns[field] + block->first * cell_bytes(type);
     uint8_t *states = parse->states + field * parse->count + block->first;
     const uint8_t decimal = parse->dialect->decimal;
+    const bool strict = parse->dialect->syntax.strict;
     uint32_t others = 0;
     for (size_t place = 0, count = block->count; place < count; place += 4) {
 #define WORD(row) (long long)load64(text_at(block, field, place + row).at)
@@ -128,6 +129,7 @@ AVX2 inline void parse_numbers(const Parse *parse, const Block *block, size_t fi
         __m256i sizes = _mm256_cvtepi32_epi64(spans) - 1;
         Numbers numbers = read_numbers(words, sizes, decimal);
         if (type == AS_INT64) numbers.is_sound &= ~numbers.has_mark;
+        if (strict) numbers.is_sound &= ~(((words & 0xff) == '0') & (sizes > 1) & ~numbers.has_mark);
         store_numbers(numbers, type, out + place * cell_bytes(type));
         uint32_t empty = (uint32_t)_mm256_movemask_pd((__m256d)(sizes == 0));
         uint32_t missing = (empty * 0x204081u & 0x01010101u) * CELL_MISSING; /* a byte for each bit */

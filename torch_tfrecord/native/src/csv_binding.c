@@ -6,8 +6,8 @@ static inline bool is_mark(int mark) { return mark >= NO_MARK && mark <= UINT8_M
 
 int as_syntax(PyObject *tuple, void *address) {
     Syntax *out = address;
-    return PyArg_Parse(tuple, "(iiippi)", &out->delimiter, &out->quote, &out->escape, &out->short_rows, &out->keep_bare,
-                       &out->width) &&
+    return PyArg_Parse(tuple, "(iiippip)", &out->delimiter, &out->quote, &out->escape, &out->short_rows,
+                       &out->keep_bare, &out->width, &out->strict) &&
            require(is_mark(out->delimiter) && is_mark(out->quote) && is_mark(out->escape), "no such mark");
 }
 

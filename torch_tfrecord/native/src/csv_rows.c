@@ -97,6 +97,8 @@ Split split_csv(Bytes data, Row *rows, size_t room, size_t limit, bool final, co
             return (Split){count, used, JOINED};
         if (!is_empty(syntax, row))
             rows[count++] = (Row){.start = (int64_t)used, .length = (int64_t)size_of(row), .offset = (int64_t)used};
+        else if (syntax->strict && syntax->delimiter != NO_MARK && memchr(row.at, syntax->delimiter, size_of(row)))
+            return (Split){count, used, BARE_ROW};
         used += size_of(row) + (row.end < data.end);
     }
     return (Split){count, used, FINE};

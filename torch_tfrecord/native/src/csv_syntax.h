@@ -14,7 +14,7 @@
 typedef struct {
     int delimiter, quote, escape;
     int short_rows, keep_bare;
-    int width;
+    int width, strict;
 } Syntax;
 
 /* csv_rows.c: as the functions of framing.c. */

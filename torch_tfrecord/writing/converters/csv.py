@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_tfrecord.errors import FeatureError, quote, quote_some
-from torch_tfrecord.features import Fixed, Raw
+from torch_tfrecord.features import Features, Fixed, Raw
 from torch_tfrecord.formats.csv.codec import CsvCodec
 from torch_tfrecord.formats.csv.options import CsvOptions
 from torch_tfrecord.formats.text import MAX_LINE_BYTES
@@ -35,7 +35,7 @@ def convert_csv(
     """Write `out/<name>-*`, which `TFRecordDataset` reads as `CSVDataset` reads `source`. Returns `{name: shards}`.
 
     `dtypes` overrules the inferred type of some columns. `dialect` takes `CSVDataset`'s `header`, `names`,
-    `delimiter`, `decimal`, `quote`, `escape`, `short_rows`, `skip_rows`, `na_values` and `encoding`.
+    `delimiter`, `decimal`, `quote`, `escape`, `short_rows`, `skip_rows`, `skip_footer`, `na_values` and `encoding`.
     """
     codec = column_codec(find_shards(source, storage_options), CsvOptions(**dialect), dtypes or {})
     specs: dict[str, Any] = codec.features
@@ -66,11 +66,9 @@ def column_codec(
     for column, dtype in dtypes.items():
         if dtype not in _COLUMN_TYPES:
             raise ValueError(f"column {quote(column)}: its type must be one of {quote_some(_COLUMN_TYPES)}.")
-    inferred = CsvCodec(shards, None, None, options, limit, tolerant or bool(dtypes), overruled=dtypes)
-    if not dtypes:
-        return inferred
-    if unknown := [column for column in dtypes if column not in inferred.features]:
-        cause = f"no column is called {quote(unknown[0])}. The columns are: {quote_some(inferred.features)}."
+    chosen: Features = {column: Fixed(dtype, default=_COLUMN_TYPES[dtype]) for column, dtype in dtypes.items()}
+    codec = CsvCodec(shards, None, None, options, limit, tolerant, chosen)
+    if unknown := [column for column in dtypes if column not in codec.features]:
+        cause = f"no column is called {quote(unknown[0])}. The columns are: {quote_some(codec.features)}."
         raise FeatureError(cause, path=shards[0].path)
-    chosen = {column: Fixed(dtype, default=_COLUMN_TYPES[dtype]) for column, dtype in dtypes.items()}
-    return CsvCodec(shards, inferred.features | chosen, None, options, limit, tolerant)
+    return codec
