@@ -29,9 +29,12 @@ OTHERS = {
 )
 def test_the_constructor_says_that_it_is_no_tfrecord(tmp_path, kind, compress, scheme, options):
     content, guess = OTHERS[kind]
-    (tmp_path / "a").write_bytes(compress(content))
-    with pytest.raises(tfr.DataError, match=f"/a: it is no TFRecord.*{guess}.*FixedLengthDataset.*CSVDataset") as error:
-        tfr.TFRecordDataset(f"{scheme}{tmp_path}/a", **options)
+    name = "a.bin" if scheme and options else "a"  # a store is not asked without a reason
+    (tmp_path / name).write_bytes(compress(content))
+    with pytest.raises(
+        tfr.DataError, match=f"/{name}: it is no TFRecord.*{guess}.*FixedLengthDataset.*CSVDataset"
+    ) as error:
+        tfr.TFRecordDataset(f"{scheme}{tmp_path}/{name}", **options)
     assert not isinstance(error.value, tfr.CorruptRecordError)
 
 

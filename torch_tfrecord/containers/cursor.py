@@ -315,9 +315,12 @@ class Cursor:
     def _other_records(self) -> str | None:
         if self._expects_frames():
             with suppress(Damage):
-                head, is_whole = self._opener.read_head(self.shard, 512)
-                if not (is_whole or (self._opener.recognises and self._opener.recognises(head))):
-                    head, is_whole = self._opener.read_head(self.shard, _SEARCHED)
+                for size in 512, _SEARCHED:
+                    head, is_whole = self._opener.read_head(self.shard, size)
+                    if not is_whole and len(head) < size:  # the compressed stream is damaged
+                        return None
+                    if is_whole or (self._opener.recognises and self._opener.recognises(head)):
+                        break
                 return other_records(head, is_whole)
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing
@@ -25,6 +26,7 @@ INFER_ALL_BYTES = 32 * 2**20
 SAMPLE_SHARDS = 8
 SAMPLE_RECORDS = 1000  # from the start of each sampled shard
 SAMPLE_BYTES = 16 * 2**20
+_OTHER_NAME = re.compile(r"(\.(csv|tsv|txt|jsonl|data?|bin|raw|idx\d?)|ubyte)(\.\w+)?$", re.IGNORECASE)
 
 
 def spread(shards: list[Shard], count: int) -> list[Shard]:
@@ -76,21 +78,28 @@ class Codec(ABC):
             if shard.garbled:
                 cause, record, offset = shard.garbled
                 raise CorruptRecordError(cause, path=shard.path, record=record, offset=offset)
-        if not self.opener.recognises or self.counts_itself:
-            return
-        # To a scan, a file of another format is one damaged place.
+        if self.opener.recognises and not self.counts_itself:
+            self._refuse_other_formats(tolerant)
+
+    def _refuse_other_formats(self, tolerant: bool) -> None:
+        """To a scan, a file of another format is one damaged place. Of the shards that none has seen, a few are opened.
+
+        A remote one costs a request, so it takes a reason: its name, or that no feature was found.
+        """
         filled = [shard for shard in self.shards if shard.size]
-        uncounted = [shard for shard in filled if shard.count is None]
+        unseen = [
+            shard
+            for shard in filled
+            if shard.count is None
+            and not (shard.store.remote and self.features and not _OTHER_NAME.search(shard.entry.base))
+        ]
         suspects = [shard for shard in filled if shard.count == 1 and not shard.counted_by]
-        suspects += (
-            uncounted[:1] if any(shard.store.remote for shard in uncounted) else spread(uncounted, SAMPLE_SHARDS)
-        )
-        errors = (Cursor(s.uncounted(), self.framer(s), self.opener.for_pass()).wrong_format() for s in suspects)
-        if not tolerant and (error := next(filter(None, errors), None)):
-            raise error
+        suspects += spread(unseen, SAMPLE_SHARDS)
+        cursors = (self.cursor(shard.uncounted(), self.opener.for_pass()) for shard in suspects)
+        errors = [error for cursor in cursors if (error := cursor.wrong_format())]
         # Skipping leaves out a stray file, but there must be something else to read.
-        if tolerant and len(suspects) == len(filled) and (found := list(errors)) and all(found):
-            raise next(filter(None, found))
+        if errors and (not tolerant or len(errors) == len(filled)):
+            raise errors[0]
 
     def layout(self, shard: Shard) -> Layout:
         """Whatever options and guesses decide about a shard's records. An index holds only for the same."""

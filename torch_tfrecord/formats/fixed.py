@@ -57,7 +57,7 @@ class FixedFramer(Framer):
 
     def partial_cause(self, left: int) -> str:
         fix = "If only that record is at fault, as in a flat file of tokens, pass drop_partial=True."
-        return f"{_PARTIAL}: the last has {left} of {self.record} bytes. {_FIX} {fix}"
+        return f"{_PARTIAL}: the last is truncated to {left} of {self.record} bytes. {_FIX} {fix}"
 
     def measure(self, shard: Shard) -> None:
         """Count a plain file by its size. A partial record counts, so that some reader reports it."""

@@ -96,7 +96,7 @@ def other_records(head: bytes, is_whole: bool) -> str | None:
     """What a file is that starts with `head` and shows no trace of a TFRecord. None if it may be a damaged one."""
     if len(head) > 4 and not re.search(rb"[\0-\x08\x0e-\x1f]", head[:512]) and core.find_header(head) < 0:
         found = "It is text."
-    elif _has_trace_of_frames(head, is_whole):
+    elif _has_trace_of_frames(head, is_whole) or _has_trace_of_deflate(head):
         return None
     elif idx := re.match(rb"\0\0[\x08\x09\x0b-\x0e]([\x01-\x02]|[\x03-\x04](?=.{16}))", head, re.DOTALL):
         axes = idx[1][0]
@@ -105,6 +105,12 @@ def other_records(head: bytes, is_whole: bool) -> str | None:
     else:
         found = f"The checksum of the record's length fails, and no record follows in {len(head)} bytes."
     return f"{NO_TFRECORD} {found} {_OTHER_DATASETS} If it is a stray file, narrow the pattern."
+
+
+def _has_trace_of_deflate(head: bytes) -> bool:
+    """A gzip or zlib file whose start is damaged passes for a plain one."""
+    magics = b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"
+    return any((int.from_bytes(head[: len(magic)]) ^ int.from_bytes(magic)).bit_count() <= 1 for magic in magics)
 
 
 def _has_trace_of_frames(head: bytes, is_whole: bool) -> bool:

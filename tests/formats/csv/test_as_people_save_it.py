@@ -244,9 +244,9 @@ def test_na_values_for_each_column_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
-@pytest.mark.parametrize("above", [0, 1, 300_000])
+@pytest.mark.parametrize("above", [0, 1, 1200])
 def test_a_bare_row_that_may_be_a_sample_is_an_error_at_any_depth(tmp_path, compress, above):
-    path = save(tmp_path, compress(b"a,b\n" + b"1,2\n" * above + b",\n3,4\n"))
+    path = save(tmp_path, compress(b"a,b\n" + b"1,2%1000b\n" % b"" * above + b",\n3,4\n"))
     with pytest.raises(tfr.DataError, match=f"line {above + 2}: .*only delimiters.*features="):
         tfr.CSVDataset(path)
     assert read(path, {"a": tfr.Fixed("int64", default=-1)})["a"][-2:] == [-1, 3]
@@ -254,7 +254,7 @@ def test_a_bare_row_that_may_be_a_sample_is_an_error_at_any_depth(tmp_path, comp
 
 
 @pytest.mark.parametrize("scan", [True, False])
-@pytest.mark.parametrize("below", [1, 200_000])
+@pytest.mark.parametrize("below", [1, 5000])
 def test_bare_rows_at_the_end_or_inside_quotes_are_no_error(tmp_path, scan, below):
-    path = save(tmp_path, 'a,b\n1.5,"x\n,\ny"\n3,z\n' + ",\n" * below)
+    path = save(tmp_path, 'a,b\n1.5,"x\n,\ny"\n3,z\n' + f",{'':100}\n" * below)
     assert read(path, scan=scan) == {"a": [1.5, 3], "b": ["x\n,\ny", "z"]}
