@@ -107,6 +107,15 @@ def test_idx_files_that_disagree_are_refused(tmp_path, spoil, told):
         convert_mnist(tmp_path, tmp_path / "out")
 
 
+def test_one_set_of_emnist_is_converted(tmp_path):
+    write_idx(tmp_path / "emnist-digits-test-images-idx3-ubyte.gz", noise(5, 2, 2))
+    write_idx(tmp_path / "emnist-digits-test-labels-idx1-ubyte.gz", np.arange(5, dtype=np.uint8))
+    assert whole(convert_mnist(tmp_path, tmp_path / "out")["test"])["label"].tolist() == [0, 1, 2, 3, 4]
+    write_idx(tmp_path / "emnist-letters-test-images-idx3-ubyte.gz", noise(5, 2, 2))
+    with pytest.raises(tfr.DataError, match="several datasets"):
+        convert_mnist(tmp_path, tmp_path / "out")
+
+
 def test_real_mnist(real_data, tmp_path):
     batch = whole(convert_mnist(real_data / "mnist", tmp_path)["test"])
     pixels = gzip.decompress((real_data / "mnist" / "t10k-images-idx3-ubyte.gz").read_bytes())[16:]

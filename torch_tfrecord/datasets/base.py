@@ -65,6 +65,7 @@ class RecordDataset(Chain):
 
     def _adopt(self, codec: Codec, options: Options) -> None:
         codec.count(options.scan)
+        codec.refuse_early(options.tolerant)
         self._tfr_options = options
         self._begin_chain(Source.of(codec), _call_text(type(self).__name__, codec.shards, options), SharedEpoch())
 

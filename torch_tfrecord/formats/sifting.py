@@ -34,6 +34,8 @@ def decode_tray(
         except BadRow:
             decoded = _sift(tray, codec, tolerant, request)
     if with_keys:
+        if "_key" in decoded.columns:  # of a format of the user's, whose features no constructor can know
+            raise ValueError('with_keys=True adds "_key", and would overwrite the feature of that name. Rename that.')
         places = tray.table[decoded.rows][:, [SHARD, NUMBER]].tolist()
         decoded.columns["_key"] = [f"{codec.shards[shard].path}:{number}" for shard, number in places]
     return decoded

@@ -109,3 +109,11 @@ def test_leading_zeros_after_the_sample_are_an_error(tmp_path, monkeypatch, usua
     with pytest.raises(tfr.FeatureError, match=r'line 6002, column 1 .*"00501".*leading zeros.*{"zip": "str"'):
         read(path)
     assert read(path, {"zip": "float32"})["zip"][6000] == 501
+
+
+def test_a_number_after_the_sample_that_float32_would_round_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    path = save(tmp_path, "id,n\n,0\ninf,0\n" + "7,0\n" * 20_000 + "16777217,0\n")
+    with pytest.raises(tfr.FeatureError, match=r'line 20004, column 1 .*"float64"'):
+        read(path)
+    assert read(path, {"id": tfr.Fixed("float64", default=0)})["id"][-1] == 16777217

@@ -20,6 +20,7 @@ from torch_tfrecord.records import Records
 
 _PARSED = ("int64", "float32", "float64")  # the dtypes that need no cast
 _ENOUGH_WORDS = 20  # in one column of a chunk, to stop looking for numbers among them
+FLOAT32_EXACT = 2**24  # up to which it holds every whole number
 
 
 class BadCell(BadRow):
@@ -120,9 +121,15 @@ class _Reading(NamedTuple):
     is_inferred: bool
 
 
+def _refuse_rounding(is_large: Array, field: int) -> None:
+    if is_large.any():
+        cause = "its type was inferred as float32 from smaller numbers, and that would round those from 2^24 up."
+        raise BadCell(int(is_large.argmax()), field, "float32", False, f'{cause} Declare it as "float64" or "float32".')
+
+
 class RowDecoder:
     def __init__(self, layout: Layout, features: Features, inferred: Collection[str] = ()) -> None:
-        """The features that are `inferred` to be numbers refuse leading zeros, which would have made them text."""
+        """The features that are `inferred` to be numbers refuse what would have given them another type."""
         self._dialect, self._width = replace(layout.dialect, strict=bool(inferred)), len(layout.names)
         # A column that two features read as different types is parsed once for each.
         self._passes: list[bytearray] = []
@@ -169,6 +176,8 @@ class RowDecoder:
             padded = BadCell(int((states == worst).argmax()), field, dtype, False)
             padded.padded = True
             raise padded
+        if is_inferred and dtype == "float32" and (is_large := np.abs(values) >= FLOAT32_EXACT).any():
+            _refuse_rounding(is_large & np.isfinite(values), field)
         gaps = states == codes.CELL_MISSING if worst and default is not None else None
         try:
             if is_word:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.decoders.csv.dialect import Dialect
+from torch_tfrecord.decoders.csv.rows import FLOAT32_EXACT
 from torch_tfrecord.decoders.csv.spelling import is_nearly_number, may_be_ids
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.features import Fixed
 from torch_tfrecord.native import codes
 
-_FLOAT32_EXACT = 2**24
 _STRAY_WORDS = 3
 _FAILED_FORMULAS = frozenset(("#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"))
 
@@ -68,7 +68,7 @@ class Tally:
             return Fixed("int64")
         if not real and self.largest >= 2**53:
             return Fixed("str", default="")  # identifiers with gaps, which no float can hold
-        return Fixed("float64" if self.largest > _FLOAT32_EXACT else "float32", default=math.nan)
+        return Fixed("float64" if self.largest >= FLOAT32_EXACT - 0.5 else "float32", default=math.nan)
 
 
 def from_record_default(entry: Any) -> Fixed:

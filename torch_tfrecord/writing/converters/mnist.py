@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -88,9 +89,12 @@ class _IdxFile:
 
 
 def _pair(folder: str, stem: str) -> tuple[_IdxFile, _IdxFile] | None:
+    names = rf"({stem}|emnist-\w+-{stem.replace('t10k', 'test')})"
     image_files, label_files = (
-        files_named(folder, rf"{stem}-{kind}[-.]idx\d-ubyte(\.gz)?") for kind in ("images", "labels")
+        files_named(folder, rf"{names}-{kind}[-.]idx\d-ubyte(\.gz)?") for kind in ("images", "labels")
     )
+    if len({re.split("-images|-labels", os.path.basename(path))[0] for path in image_files + label_files}) > 1:
+        raise DataError("it holds the files of several datasets. Put one in a folder of its own.", path=folder)
     if not image_files and not label_files:
         return None
     if not image_files or not label_files:
