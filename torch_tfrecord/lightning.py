@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from importlib.util import find_spec
 from math import inf
+from time import monotonic
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -27,6 +28,7 @@ class _Point(NamedTuple):
     states: tuple[Any, ...] = ()  # of the loader: every rank's, or one that serves all
     last: bool = False
     validated: bool = True  # if validation is due here
+    seconds: float = 0  # since the last validation, where that goes by the clock
 
 
 class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ignore[misc]
@@ -53,6 +55,8 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
         iter(fetcher)  # Lightning made its iterator before any hook could set the epoch
         if point.batches:
             _look_ahead(trainer, point.last)
+        if _validates_by_time(trainer):
+            trainer._last_val_time = monotonic() - point.seconds
         if loop.restarting and loop._should_check_val_fx(fetcher):
             loop._batches_that_stepped -= 1  # it goes through the end of that step again
 
@@ -63,8 +67,7 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._reached(trainer)
         loop, (loader,) = trainer.fit_loop.epoch_loop, trainer.fit_loop._combined_loader.flattened
-        # state_dict() would warn that one rank's state is not enough.
-        states = [loader._state().as_dict() if isinstance(loader, DataLoader) else loader.state_dict()]
+        states = [loader.state_dict()]
         last = _look_ahead(trainer)
         if loop._should_accumulate():
             return
@@ -78,6 +81,7 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and (point := self._reached(trainer)):
             self._point = point._replace(validated=True)
+            trainer._last_val_time = monotonic()  # Lightning sets it only after the checkpoint that may come now
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if (point := self._reached(trainer)) and trainer.is_last_batch:  # max_steps also ends an epoch, midway
@@ -85,6 +89,7 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if point := self._reached(trainer):
+            point = point._replace(seconds=monotonic() - trainer._last_val_time if _validates_by_time(trainer) else 0)
             checkpoint["callbacks"][self.state_key] = {"version": 1, "point": point._asdict()}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -106,6 +111,10 @@ def _start_of(epoch: int, loop: Any) -> _Point:
     return _Point(epoch, loop.total_batch_idx + 1, loop._batches_that_stepped)
 
 
+def _validates_by_time(trainer: Any) -> bool:
+    return getattr(trainer, "_val_check_time_interval", None) is not None and hasattr(trainer, "_last_val_time")
+
+
 def _prepare(trainer: Any) -> Any:
     """Returns the loader, with its epoch set. Lightning may make a new one for each epoch."""
     combined, fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
@@ -118,7 +127,7 @@ def _prepare(trainer: Any) -> Any:
     loader.dataset.set_epoch(trainer.current_epoch)
     fetcher.prefetch_batches = 0
     combined._state_dicts = list  # what Lightning would save is a batch ahead
-    if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
+    if not _validates_by_time(trainer) and isinstance(interval := trainer.val_check_interval, float) and interval == 1:
         trainer.val_check_batch = inf  # after the last batch, whatever its number
     return loader
 

@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import signal
 import socket
 import time
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.engines import harness
 from tests.support import ids, open_numbered, steps, write_numbered
+from tests.test_docs import script
 from torch_tfrecord.loader import agreement
 
 pytestmark = harness.needs("torchdata")
@@ -23,6 +25,24 @@ def test_the_recipe_is_killed_on_2_ranks_and_goes_on_with_3(tmp_path):
     before, ranks, output = harness.kill_and_resize(tmp_path, "ddp.py")
     harness.assert_two_epochs_after_resize(before, ranks)
     assert re.findall(r"\d+ of \d+ right", output) == ["101 of 101 right"] * 3
+
+
+@pytest.mark.parametrize("recipe", ["ddp.py", "evaluate.py"])
+def test_on_gpus_a_recipe_sets_its_device_before_it_starts_nccl(tmp_path, monkeypatch, recipe):
+    calls = []
+
+    def start(backend):
+        calls.append(backend)
+        raise SystemExit
+
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(dist, "init_process_group", start)
+    (tmp_path / recipe).write_text(script(recipe))
+    with pytest.raises(SystemExit):
+        runpy.run_path(tmp_path / recipe, run_name="__main__")
+    assert calls == [torch.device("cuda:3"), "nccl"]
 
 
 def test_the_docs_evaluation_of_a_filter_is_exact(tmp_path):

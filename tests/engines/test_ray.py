@@ -4,6 +4,7 @@ import runpy
 import tempfile
 from unittest import mock
 
+import torch_tfrecord as tfr
 from tests.engines import harness
 from tests.test_docs import script
 from tests.writing.test_parts import assert_four_parts
@@ -52,6 +53,18 @@ def run_locally(folder, function):
     harness.run(folder, harness.calling(function), HOME=str(folder), **STAY_LOCAL, **patience)
 
 
+def check_the_state_under_a_prepared_loader(files):
+    import ray.train.torch
+
+    loader, resumed = (tfr.DataLoader(tfr.TFRecordDataset(files, min_after_dequeue=9), 20) for _ in range(2))
+    prepared = ray.train.torch.prepare_data_loader(loader)
+    states, batches = zip(*((loader.state_dict(), harness.numbers_in(batch["x"])) for batch in prepared), strict=True)
+    for step, state in enumerate(states[:-1], 1):
+        resumed.load_state_dict(state)
+        assert tuple(harness.numbers_in(batch["x"]) for batch in resumed) == batches[step:]
+    assert [state["epoch"] for state in states] == [0, 0, 1]
+
+
 def run_recipe():
     import ray.train.torch
 
@@ -60,10 +73,11 @@ def run_recipe():
             def spied():
                 with harness.spy(log):
                     train()
+                check_the_state_under_a_prepared_loader(files)
 
             super().__init__(spied, **options)
 
-    log = os.path.abspath("seen")
+    log, files = os.path.abspath("seen"), os.path.abspath("data/val-*")
     with local_cluster(), mock.patch("ray.train.torch.TorchTrainer", SpiedTrainer):
         runpy.run_path("ray_train.py", run_name="__main__")
 

@@ -3,6 +3,7 @@
 import importlib
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -160,6 +161,39 @@ def test_a_checkpoint_from_before_the_callback_was_added_resumes(tmp_path, files
     whole = run()
     for path, before in run(save_in=["on_train_batch_end", "on_train_epoch_end"], resume=False, max_epochs=1).saved:
         assert [event[:5] for event in run(start=path).events] == [event[:5] for event in whole.events[before:]]
+
+
+def test_validation_by_the_clock_keeps_its_times(tmp_path, files, monkeypatch):
+    """A batch takes 20 seconds on a clock that only the batches move."""
+    from lightning.pytorch import LightningModule
+
+    now = [0.0]
+    monkeypatch.setattr(LightningModule, "on_after_backward", lambda _: now.append(now.pop() + 20))
+    for name in "fit_loop", "training_epoch_loop", "evaluation_loop":
+        monkeypatch.setattr(f"lightning.pytorch.loops.{name}.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("torch_tfrecord.lightning.monotonic", lambda: now[0], raising=False)
+
+    def run(**more):
+        return Run(tmp_path, lambda: make_loader(files), val_check_interval="00:00:01:00", **more)
+
+    whole = run(save_in=BETWEEN_STEPS)
+    kinds = [event[0] for event in whole.events if event[0] != "end"]
+    assert kinds == (["train"] * 3 + ["validate"]) * 4 + ["train"] * 2
+    for path, before in whole.saved:
+        resumed = run(start=path)
+        assert (resumed.events, resumed.weight) == (whole.events[before:], whole.weight), before
+
+
+@pytest.mark.parametrize("loading", [{}, UNSIZED])
+def test_lightning_alone_is_refused_and_its_checkpoints_serve_the_callback(tmp_path, files, loading):
+    def run(**more):
+        return Run(tmp_path, lambda: make_loader(files, **loading), **more)
+
+    whole, alone = run(max_epochs=1), run(save_in=["on_train_batch_end"], resume=False, max_epochs=1)
+    with pytest.raises(ValueError, match=r"skip a whole epoch.*Resume\(\)"):
+        run(start=alone.saved[2][0], resume=False)
+    for path, before in alone.saved:
+        assert alone.records(0)[: 4 * before] + run(start=path, max_epochs=1).records(0) == whole.records(0)
 
 
 def test_loaders_that_it_cannot_resume_are_refused(tmp_path, files):

@@ -49,7 +49,7 @@ def run(make, ranks, workers, batch_size, state=None, steps=None, epoch=0):
     turns, undeferred = simulated_workers()
     batches, states = [], []
     with turns, undeferred, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create|For this chain, one rank's state|Skipped|This r")
+        warnings.filterwarnings("ignore", "This DataLoader will create|Skipped|This reader")
         for rank in range(ranks):
             loader = tfr.DataLoader(make(rank, ranks), batch_size, num_workers=workers)
             if state is not None:
@@ -90,7 +90,7 @@ def shared_store():
         mock.patch.dict(agreement._iterations, clear=True),
         warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", "This DataLoader will create|For this chain, one rank's state")
+        warnings.filterwarnings("ignore", "This DataLoader will create")
         yield side_by_side, store
 
 

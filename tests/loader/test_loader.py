@@ -3,7 +3,9 @@
 import io
 import itertools
 import json
+import multiprocessing
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -136,21 +138,60 @@ def test_a_foreign_state_is_refused(files, state, words):
         tfr.DataLoader(read(files)).load_state_dict(state)
 
 
-def test_a_state_that_will_not_be_enough_warns_when_it_is_saved(files):
+def test_one_ranks_state_is_saved_in_silence_and_refused_where_it_is_not_enough(files):
     def save(chain, **how):
         loader = tfr.DataLoader(chain, 2)
         next(iter(loader))
-        return loader.state_dict(**how)
+        with warnings.catch_warnings(action="error"):
+            return loader.state_dict(**how)
 
     place = {"rank": 0, "world_size": 2}
-    for chain in read(files, **place, num_epochs=None), read(files, **place).pack(4).with_epoch_size(9):
-        with pytest.warns(UserWarning, match="all_ranks=True"):
-            save(chain)
-    with warnings.catch_warnings(action="error"):
-        save(read(files, **place).map(dict).shuffle(3))
-        assert save(read(files).pack(4)) == save(read(files).pack(4), all_ranks=True)
+    for make in partial(read, num_epochs=None), lambda files, **place: read(files, **place).pack(4).with_epoch_size(9):
+        with pytest.raises(ValueError, match="all_ranks=True"):
+            tfr.DataLoader(make(files), 2).load_state_dict(save(make(files, **place)))
+    assert save(read(files).pack(4)) == save(read(files).pack(4), all_ranks=True)
     with pytest.raises(ValueError, match="needs a process group"):
         save(read(files, **place), all_ranks=True)
+    resumed = tfr.DataLoader(read(files, **place), 2)
+    resumed.load_state_dict(state := save(read(files, **place)))
+    assert resumed.state_dict(all_ranks=True) == state
+
+
+def test_with_a_timeout_a_batch_does_not_wait_for_later_ones(tmp_path):
+    """The worker cannot get past the tenth batch until the loop has had the first."""
+    received = multiprocessing.get_context("fork").Event()
+
+    def keep(sample):
+        return sample["id"] < 1000 or received.wait(60)
+
+    dataset = open_numbered(write_numbered(tmp_path, [2000])).filter(keep)
+    batches = iter(tfr.DataLoader(dataset, 100, num_workers=1, timeout=20, multiprocessing_context="fork"))
+    try:
+        first = next(batches)
+    finally:
+        received.set()
+    assert ids([first, *batches]) == list(range(2000))
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="this torch pins only with CUDA")
+@pytest.mark.parametrize("kind", [DataLoader, tfr.DataLoader])
+@pytest.mark.parametrize(
+    ("value", "error", "words"),
+    [((n for n in ()), TypeError, "cannot be pickled(.|\n)*generator"), (Unloadable(), ValueError, "not a number")],
+)
+def test_the_pinning_thread_passes_on_why_a_batch_cannot_cross(files, monkeypatch, kind, value, error, words):
+    """Torch starts its real thread once it is told that there is an accelerator."""
+    answers = {"is_available": True, "current_accelerator": None, "current_device_index": 0, "set_device_index": None}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.accelerator, name, lambda *_, answer=answer, **__: answer, raising=False)
+    dataset = read(files).batch(4).map(lambda batch: batch | {"odd": value})
+    with pytest.raises(error, match=f"pin memory thread(.|\n)*{words}"):
+        list(kind(dataset, None, num_workers=1, pin_memory=True))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -197,7 +197,7 @@ def test_uncounted_records_resume_on_their_own_layout_alone(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_a_rank_that_has_peeked_is_warned_and_all_ranks_states_still_serve(tmp_path, ranks):
+def test_a_rank_that_has_peeked_speaks_only_for_itself_and_all_ranks_states_still_serve(tmp_path, ranks):
     files = write_numbered(tmp_path, [200])
 
     def loaders(ranks):
@@ -209,8 +209,9 @@ def test_a_rank_that_has_peeked_is_warned_and_all_ranks_states_still_serve(tmp_p
     first, second = loaders(2), loaders(ranks)
     next(iter(first[0]))
     seen = [number for loader in first for number in ids(itertools.islice(loader, 4))]
-    with pytest.warns(UserWarning, match="left an iteration early.*set_epoch"):
-        states = [loader.state_dict() for loader in first]
+    states = [loader.state_dict() for loader in first]
+    with pytest.raises(ValueError, match=r"rank 0's, and it fits no other.*left an iteration early.*set_epoch"):
+        second[1].load_state_dict(states[0])
     for loader in second:
         loader.load_state_dict(states)
         seen += ids(loader)
@@ -223,8 +224,7 @@ def test_workers_out_of_order_need_all_ranks_states(tmp_path):
     dataset = open_numbered(write_numbered(tmp_path, [200]), rank=0, world_size=2)
     loader = tfr.DataLoader(dataset, 10, num_workers=2, in_order=False)
     next(iter(loader))
-    with pytest.warns(UserWarning, match="not enough"):
-        state = loader.state_dict()
+    state = loader.state_dict()
     with pytest.raises(ValueError, match="needs all ranks' states"):
         tfr.DataLoader(dataset, 10).load_state_dict(state)
 

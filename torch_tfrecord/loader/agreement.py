@@ -3,6 +3,9 @@
 Each rank writes to the process group's store how many batches of its own it has had, and when it has no more. That
 takes no reply, so a rank that has batches never waits. A rank that has run out reads the others' counts, and takes
 another step for as long as any of them is higher. No collective runs, so it works alike with NCCL and with gloo.
+
+Under tensor or pipeline parallelism several processes may read as one rank. Each has a key of its own, and the rank is
+as far as the furthest of them.
 """
 
 from __future__ import annotations
@@ -24,6 +27,8 @@ _ASKED_AT_ONCE = 64
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.0001, 0.05
 # A rank has batches of its own; has run out of them; needs the store no more; or has gone before it ran out.
 _READING, _RAN_OUT, _DONE, _LEFT = "reading", "out", "done", "left"
+# What counts for a rank whose processes differ: one may have only peeked, and one may still need the store.
+_PRECEDENCE = (_RAN_OUT, _DONE, _READING, _LEFT)
 _ADVICE = 'All ranks must iterate over the loader together, and leave the loop together. Or pass remainder="keep".'
 _iterations = Counter[tuple[str, int]]()  # by name and rank, that this process has joined
 
@@ -44,7 +49,9 @@ class Agreement:
         self._timeout: float = self._store.timeout.total_seconds()  # type: ignore[attr-defined]
         self._others = [(rank + step) % world_size for step in range(1, world_size)]  # that may not have ended
         self._world_size = world_size
-        self._known: set[int] = set()  # whose keys exist
+        self._known: set[str] = set()  # keys that exist
+        self._may_share = is_possible(world_size + 1)
+        self._key = f"count/{rank}/{self._store.add(f'readers/{rank}', 1) - 1 if self._may_share else 0}"
         self._own, self._ended, self._most = 0, False, 0
         self._steps, self._is_over = 0, False
         self._silent = threading.Event()
@@ -61,7 +68,7 @@ class Agreement:
         return self._store
 
     def _write(self, count: int, status: str) -> None:
-        self._open_store.set(f"count/{self._rank}", f"{count} {status}")
+        self._open_store.set(self._key, f"{count} {status}")
 
     def tell(self, count: int, ended: bool) -> None:
         """This rank has `count` batches of its own so far, and perhaps no more."""
@@ -76,7 +83,8 @@ class Agreement:
         self._is_over = step >= self._most
         self._steps = step + (not self._is_over)
         if self._is_over and self._rank == 0:  # its process may hold the store, and must not exit under the others
-            self._wait(step, list(range(1, self._world_size)), (_DONE,))
+            self._write(self._own, _DONE)
+            self._wait(step, list(range(self._world_size)), (_DONE,))
         return not self._is_over
 
     def _wait(self, step: int, ranks: list[int], statuses: tuple[str, ...]) -> list[int]:
@@ -85,8 +93,8 @@ class Agreement:
         beats: dict[int, tuple[bytes, float]] = {}
         while ranks:
             asked = ranks[:_ASKED_AT_ONCE]
-            told = {rank: text.decode().split() for rank, text in zip(asked, self._read("count", asked), strict=True)}
-            self._most = max(self._most, *(int(count) for count, _ in told.values()))
+            told = self._told(asked)
+            self._most = max(self._most, *(count for count, _ in told.values()))
             going = [rank for rank, (_, status) in told.items() if status not in statuses]
             ranks = going + ranks[_ASKED_AT_ONCE:]
             if step < self._most:
@@ -108,7 +116,7 @@ class Agreement:
     def _require_alive(self, step: int, ranks: list[int], beats: dict[int, tuple[bytes, float]]) -> None:
         """`beats` has each rank's last sign of life, and since when. One that has given none may not have begun."""
         now = time.monotonic()
-        for rank, beat in zip(ranks, self._read("beat", ranks), strict=True):
+        for rank, beat in zip(ranks, self._read([f"beat/{rank}" for rank in ranks], "0"), strict=True):
             if beat == b"0" or beats.get(rank, (None,))[0] != beat:
                 beats[rank] = beat, now
             elif now - beats[rank][1] > SILENCE_SECONDS:
@@ -116,15 +124,29 @@ class Agreement:
                     step, f"rank {rank} has died or left its loop: it has been silent for {SILENCE_SECONDS:g} s"
                 )
 
-    def _read(self, kind: str, ranks: list[int]) -> list[bytes]:
+    def _told(self, ranks: list[int]) -> dict[int, tuple[int, str]]:
+        """Each rank's count and status."""
+        readers = self._read([f"readers/{rank}" for rank in ranks], "0") if self._may_share else [b"1"] * len(ranks)
+        keys = {
+            f"count/{rank}/{reader}": rank
+            for rank, count in zip(ranks, readers, strict=True)
+            for reader in range(max(int(count), 1))
+        }
+        told: dict[int, tuple[int, str]] = {}
+        for rank, text in zip(keys.values(), self._read(list(keys), f"0 {_READING}"), strict=True):
+            count, status = text.decode().split()
+            most, earlier = told.get(rank, (0, status))
+            told[rank] = max(most, int(count)), min(earlier, status, key=_PRECEDENCE.index)
+        return told
+
+    def _read(self, keys: list[str], default: str) -> list[bytes]:
         store = self._open_store
-        if new := [rank for rank in ranks if rank not in self._known]:
-            defaults = {f"count/{rank}": f"0 {_READING}" for rank in new} | {f"beat/{rank}": "0" for rank in new}
-            if not store.check(list(defaults)):  # reading a key that is missing would block
-                for key, value in defaults.items():
-                    store.compare_set(key, "", value)
+        if new := [key for key in keys if key not in self._known]:
+            if not store.check(new):  # reading a key that is missing would block
+                for key in new:
+                    store.compare_set(key, "", default)
             self._known.update(new)
-        return list(store.multi_get([f"{kind}/{rank}" for rank in ranks]))
+        return list(store.multi_get(keys))
 
     def _error(self, step: int, cause: str) -> RuntimeError:
         waits = f"Rank {self._rank} has run out of data at step {step} and waits to hear whether the epoch goes on"

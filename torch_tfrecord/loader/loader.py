@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from torch.utils import data
 from torch_tfrecord.datasets.chain import Chain
 from torch_tfrecord.datasets.iterator import BATCHED_TWICE, warn_of_earlier_epoch
 from torch_tfrecord.datasets.shared_epoch import MAX_WORKERS
-from torch_tfrecord.loader import agreement, resuming
+from torch_tfrecord.loader import agreement, ranks, resuming
 from torch_tfrecord.loader.receiving import AgreeingReceiver, Receiver, Tally
 from torch_tfrecord.loader.sending import Sender, Start, unchanged
 from torch_tfrecord.loader.state import LoaderState, Report, parse_states
@@ -27,6 +28,7 @@ from torch_tfrecord.stages.calls import Function
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.refusals import require_chosen_remainder, require_equal_steps
+from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import collate
 from torch_tfrecord.tensors.transport import Bundle
 
@@ -34,6 +36,10 @@ from torch_tfrecord.tensors.transport import Bundle
 _PASSED_ON = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
     *("prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
+)
+_NEEDS_RESUME = (
+    "By itself, Lightning can lose a batch or skip a whole epoch when it resumes this loader. Pass "
+    "callbacks=[torch_tfrecord.lightning.Resume()] to the Trainer, which can go on from this checkpoint too."
 )
 _UNMARKED_REPEATS = (
     "has run out of its own items, and repeats some until all ranks have. For exact metrics pass "
@@ -71,6 +77,10 @@ class DataLoader(data.DataLoader[Any]):
         self._receiver: weakref.ref[Receiver] | None = None  # the latest
         self._tally: Tally | None = None
         self._epoch_then: int | None = None  # that was set when that iteration began
+        self._earlier_batches = 0  # of the iterations before it, since that epoch was set
+        self._has_read = False  # in any of those
+        self._is_under_ray = False  # whose prepare_data_loader() fetches a batch ahead
+        self._order: ranks.Order | None = None  # of that iteration
         self._sure_lap = 0  # that all ranks have come to, as long as every iteration runs to its end
         self._kept: tuple[Sender, data.DataLoader[Any]] | None = None  # with its persistent workers
 
@@ -88,6 +98,8 @@ class DataLoader(data.DataLoader[Any]):
         peeks = self._peeks + bool(loaded and self._tally and self._tally.asked)
         with shared.undone_on_error():
             receiver, tally = self._start(loaded)
+            activity, self._is_under_ray = self._activity(), internals._called_by("ray.train.torch.train_loop_utils")
+            self._has_read, self._earlier_batches = activity.has_read, activity.batches
             self._epoch_then, self._receiver = shared.epoch, weakref.ref(receiver)
             self._loaded, self._tally, self._peeks = loaded, tally, peeks
         return receiver
@@ -108,10 +120,12 @@ class DataLoader(data.DataLoader[Any]):
             job = replace(job, epoch=Epoch(loaded.next_epoch.deal, standing.lap, standing.finished), past=past)
             was_set = loaded.common.epoch_was_set
             shared.resume(job.epoch)
-            self._sure_lap = standing.lap
+            self._sure_lap = -1 if loaded.laps_differ else standing.lap
         common = resuming.describe(pipeline, job, was_set, self._in_order)
         if loaded and loaded.midway and job.past == loaded.common.past:
             common = loaded.common
+        lap_matters = not was_set and (pipeline.varies_by_epoch or pipeline.head.endless)
+        self._order = ranks.Order(common, job.seat.rank, standing.lap if lap_matters else None)
         tally, agrees = Tally(common, job.seat.rank, standing), pipeline.ranks_may_differ(world_size)
         start = Start(job.seat, job.batch_size, job.epoch, job.past, standing.readers if loaded else None, agrees)
         bundles = self._bundles(pipeline, finish, start)
@@ -152,7 +166,7 @@ class DataLoader(data.DataLoader[Any]):
             sender.go_again(start.epoch, start.repeating)
             return iter(loader)
         options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
-        sender = Sender(pipeline, finish, self.dataset._shared_epoch, start)
+        sender = Sender(pipeline, finish, self.dataset._shared_epoch, start, timed=self.timeout > 0)
         loader = data.DataLoader(sender, batch_size=None, collate_fn=unchanged, **options)
         # Workers that finish an epoch of an earlier release cannot serve the next one.
         keeps = self.persistent_workers and not release_1.is_old(pipeline)
@@ -171,28 +185,37 @@ class DataLoader(data.DataLoader[Any]):
         is_peek = tally.batches <= 1 and self._peeks < MOST_PEEKS
         return loaded if not tally.ended and (is_peek if epoch is None else epoch == loaded.next_epoch.lap) else None
 
-    def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
+    def state_dict(self, all_ranks: bool = False, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
         """Where this rank stands after the batches that were handed over, as plain data. Its "epoch" is the one to
         go on with.
 
-        With `all_ranks` it is a collective, and every rank gets the same state for the whole job.
+        With `all_ranks` it is a collective of `group`, by default of all processes, and each gets the same state for
+        the whole job. Where several processes share a data-parallel rank, any of them may be the one that reads.
         """
+        if group is not None and not all_ranks:
+            raise ValueError("group= says which processes gather their states. Pass all_ranks=True with it.")
         state = self._state()
         if all_ranks:
-            return _gathered(state).as_dict()
-        if state.midway and not state.has_all_ranks:
-            self._warn_if_not_enough(state)
-        return state.as_dict()
+            return self._gathered(state, group).as_dict()
+        return state._replace(own_order=state.own_order or self._has_own_order(state)).as_dict()
 
-    def _warn_if_not_enough(self, state: LoaderState) -> None:
-        pipeline = self.dataset._tfr_pipeline
-        counted = all(source.records is not None for source in pipeline.sources)
-        if not state.common.in_step or (counted and not resuming.one_rank_serves(pipeline)):
-            cause = "For this chain, one rank's state is not enough to resume the whole job on any layout."
-            warnings.warn(f"{cause} {resuming.GET_ALL_RANKS}", stacklevel=3)
-        elif self._tally and not state.common.epoch_was_set and state.next_epoch.lap != self._sure_lap:
-            cause = "This rank has left an iteration early or had others, so its state fits only ranks that did too."
-            warnings.warn(f"{cause} Call set_epoch() before each epoch. Or: {resuming.GET_ALL_RANKS}", stacklevel=3)
+    def _gathered(self, state: LoaderState, group: dist.ProcessGroup | None = None) -> LoaderState:
+        return ranks.gathered(state, self.dataset._tfr_placement.rank_seat().rank, self._activity(), group)
+
+    def _activity(self) -> ranks.Activity:
+        epoch, batches = self.dataset._shared_epoch.epoch, self._tally.batches if self._tally else 0
+        since = self._earlier_batches + batches if epoch == self._epoch_then else 0
+        return ranks.Activity(self._has_read or batches > 0, bool(self._loaded), -1 if epoch is None else epoch, since)
+
+    def _has_own_order(self, state: LoaderState) -> bool:
+        """Whether other ranks may be reading in another order, so that this rank's state would not fit them."""
+        tally, order = self._tally, self._order
+        if not (tally and tally.asked and order and state.midway) or state.has_all_ranks:
+            return False
+        is_shared = order.is_shared()
+        if is_shared or (is_shared is False and tally.batches > 1):  # before a step, others may not have begun
+            return not is_shared
+        return order.lap not in (None, self._sure_lap)
 
     def _state(self) -> LoaderState:
         shared = self.dataset._shared_epoch
@@ -200,7 +223,8 @@ class DataLoader(data.DataLoader[Any]):
         if loaded and (loaded.midway or shared.epoch is None) and not (tally and tally.asked):
             return loaded
         if tally:
-            return tally.state()
+            lightning_is_ahead = _called_by_lightning() and not self.dataset._tfr_pipeline.has_length
+            return tally.state(without_last=self._is_under_ray or lightning_is_ahead)
         pipeline, _ = self._pipeline()
         job = self._job(pipeline, shared.upcoming())
         common = resuming.describe(pipeline, job, shared.epoch is not None, self._in_order)
@@ -212,8 +236,11 @@ class DataLoader(data.DataLoader[Any]):
         On another layout it gives the records that the epoch still owes. A state that does not fit is a `ValueError`.
         """
         loaded, (pipeline, _) = parse_states(state), self._pipeline()
+        if loaded.midway and _called_by_lightning():
+            raise ValueError(_NEEDS_RESUME)
         resuming.resume(loaded, pipeline, self._job(pipeline, loaded.next_epoch))
         self._loaded, self._tally, self._peeks = loaded, None, 0
+        self._has_read, self._earlier_batches = False, 0
 
     def stats(self) -> dict[str, Any]:
         """Of this rank's latest iteration. `waiting` is the share of its `seconds` that the loop spent waiting for
@@ -229,12 +256,7 @@ class DataLoader(data.DataLoader[Any]):
         }
 
 
-def _gathered(state: LoaderState) -> LoaderState:
-    if dist.is_available() and dist.is_initialized():
-        states: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(states, state.as_dict())
-        state = parse_states(states)
-    if state.midway and not state.has_all_ranks:
-        cause = f"all_ranks=True needs a process group that holds all {state.common.world_size} ranks."
-        raise ValueError(f"{cause} Without one, save each rank's state_dict(), and load a list of them.")
-    return state
+def _called_by_lightning() -> bool:
+    """Whether it is saving or loading this loader's state by itself, as it does without `Resume`."""
+    packages = "lightning.pytorch", "pytorch_lightning"
+    return any(name in sys.modules and internals._called_by(f"{name}.utilities.combined_loader") for name in packages)

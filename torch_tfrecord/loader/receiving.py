@@ -34,10 +34,15 @@ class Tally:
         self.reports: _Reports = list(self.start.readers)
         self.repeats: _Reports = [Report(self.rank, [], stages=stages) for stages in self.start.repeats]
         self.turn, self.started = self.start.turn, perf_counter()
+        self.before_last: tuple[_Reports, _Reports, int] | None = None  # those three, a batch ago
 
-    def state(self) -> LoaderState:
-        repeats = [report.stages for report in _made(self.repeats)]
-        standing = self.start._replace(readers=_made(self.reports), turn=self.turn, ended=self.ended, repeats=repeats)
+    def state(self, without_last: bool = False) -> LoaderState:
+        """A wrapper that fetches ahead still holds the last batch, unless it has seen the end."""
+        reports, repeats, turn = self.reports, self.repeats, self.turn
+        if without_last and self.before_last and not self.ended:
+            reports, repeats, turn = self.before_last
+        stages = [report.stages for report in _made(repeats)]
+        standing = self.start._replace(readers=_made(reports), turn=turn, ended=self.ended, repeats=stages)
         return LoaderState(self.common, {self.rank: standing})
 
     def stop(self) -> None:
@@ -65,6 +70,7 @@ class _Turns:
         tally, worker = self._tally, self.next_worker()
         if worker is None:
             raise StopIteration
+        tally.before_last = tally.reports[:], tally.repeats[:], tally.turn
         batch, samples, self._reports[worker] = self._queues[worker].popleft()
         tally.turn = (worker + 1) % len(self._queues)
         tally.batches += 1

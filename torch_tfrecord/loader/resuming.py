@@ -14,6 +14,10 @@ from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH, Read
 
 GET_ALL_RANKS = "Save state_dict(all_ranks=True), or load a list of every rank's state."
+_OWN_ORDER = (
+    "and it fits no other: that rank had left an iteration early or had others, with no set_epoch(), or it had "
+    "another number of workers. Call set_epoch() before each epoch, and give all ranks as many workers. Or:"
+)
 _MAY_CHANGE = ("data", "batch_size", "drop_last", "max_tokens", "weights")  # "data" holds where it is kept
 
 
@@ -58,7 +62,10 @@ def resume(state: LoaderState, pipeline: Pipeline, job: Job) -> tuple[Pipeline, 
         return todays, None, at_start(todays, job)
     harmless = dict.fromkeys(pipeline.last_batching() if seat.workers == 1 else ())
     changed = any(differences(then.setting | harmless, setting | harmless))
-    if changed or (then.world_size, then.workers) != (seat.world_size, seat.workers):
+    resized = changed or (then.world_size, then.workers) != (seat.world_size, seat.workers)
+    if state.own_order and not state.has_all_ranks and (resized or seat.rank not in state.ranks):
+        raise ValueError(f"The state is rank {min(state.ranks)}'s, {_OWN_ORDER} {GET_ALL_RANKS}")
+    if resized:
         past = _past_after(state, pipeline, job)
         return pipeline, past, at_start(pipeline, replace(job, past=past))
     if seat.rank not in state.ranks and not then.in_step:

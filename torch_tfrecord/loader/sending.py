@@ -50,8 +50,11 @@ class Note(NamedTuple):
 class Sender(IterableDataset[Bundle]):
     """`finish` is what torch would call on each item or list of samples, where the chain has not done its work."""
 
-    def __init__(self, pipeline: Pipeline, finish: Function | None, shared: SharedEpoch, start: Start) -> None:
+    def __init__(
+        self, pipeline: Pipeline, finish: Function | None, shared: SharedEpoch, start: Start, timed: bool
+    ) -> None:
         self._pipeline, self._finish, self._shared, self.start = pipeline, finish, shared, start
+        self._timed = timed  # the loader has a timeout, which torch applies to each message
         self._later = RawArray("q", len(start.epoch) + 1)
         self._used = False
 
@@ -115,7 +118,7 @@ class Sender(IterableDataset[Bundle]):
     def _bundle_size(self) -> int:
         """A message costs about as much as a small batch. What a user's function makes may be of any size."""
         pipeline = self._pipeline
-        if self._finish or not all(stage.keeps_columns or stage.makes_batches for stage in pipeline.stages):
+        if self._timed or self._finish or not all(one.keeps_columns or one.makes_batches for one in pipeline.stages):
             return 1
         if any(source.codec.slow or not source.records for source in pipeline.sources):
             return 1

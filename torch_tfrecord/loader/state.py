@@ -70,6 +70,7 @@ class LoaderState(NamedTuple):
     common: Common
     ranks: dict[int, Standing]
     alike: bool = False  # all ranks were seen to stand where the one in `ranks` does
+    own_order: bool = False  # the ranks that it lacks may have been reading in another order
 
     @property
     def ended(self) -> bool:
@@ -85,6 +86,10 @@ class LoaderState(NamedTuple):
         return self.alike or len(self.ranks) == self.common.world_size
 
     @property
+    def laps_differ(self) -> bool:
+        return self.own_order or len({standing.lap for standing in self.ranks.values()}) > 1
+
+    @property
     def next_epoch(self) -> Epoch:
         """The one to go on with."""
         epoch = min(Epoch(self.common.deal, standing.lap, standing.finished) for standing in self.ranks.values())
@@ -93,6 +98,7 @@ class LoaderState(NamedTuple):
     def as_dict(self) -> dict[str, Any]:
         """The keys are the same on any layout, and the rest is one string, as torch.distributed.checkpoint needs."""
         stored = {"common": self.common._asdict(), "ranks": list(self.ranks.items()), "alike": self.alike}
+        stored |= {"own_order": True} if self.own_order else {}
         return {"version": VERSION, "epoch": self.next_epoch.lap, "loader": to_text(stored)}
 
 
@@ -100,7 +106,7 @@ def parse_states(states: Any) -> LoaderState:
     """One state, or a list of those of several ranks as one."""
     if not isinstance(states, Sequence) or isinstance(states, str) or not states:
         return _parse(states)
-    first, *others = parsed = list(map(_parse, states))
+    first, *others = parsed = _without_idle(list(map(_parse, states)))
     if not any(state.midway for state in parsed) and len({state.next_epoch.deal for state in parsed}) == 1:
         return first
     if different := next((state.common for state in others if state.common != first.common), None):
@@ -109,7 +115,8 @@ def parse_states(states: Any) -> LoaderState:
             f"These are not the states of one job at one time: they differ in their {name.replace('deal', 'epoch')}."
         )
     ranks = {rank: standing for state in parsed for rank, standing in state.ranks.items()}
-    merged = LoaderState(first.common, dict(sorted(ranks.items())), any(state.alike for state in parsed))
+    alike, own_order = any(state.alike for state in parsed), any(state.own_order for state in parsed)
+    merged = LoaderState(first.common, dict(sorted(ranks.items())), alike, own_order)
     rank, standing = min(ranks.items())
     if (
         merged.has_all_ranks
@@ -118,6 +125,19 @@ def parse_states(states: Any) -> LoaderState:
     ):
         return LoaderState(first.common, {rank: standing}, True)
     return merged
+
+
+def _without_idle(states: list[LoaderState]) -> list[LoaderState]:
+    """Of the processes that share a data-parallel rank, some may not read."""
+    kept: dict[tuple[Any, ...], LoaderState] = {}
+    for state in states:
+        other = kept.setdefault(whose := (state.alike, *state.ranks), state)
+        places = [(one.common, [standing.progress for standing in one.ranks.values()]) for one in (state, other)]
+        if state.midway and other.midway and places[0] != places[1]:
+            cause = f"The list has several states of rank {min(state.ranks)}, and they stand at different places."
+            raise ValueError(f"{cause} Keep that of the process that reads, or save state_dict(all_ranks=True).")
+        kept[whose] = max(other, state, key=lambda one: (one.next_epoch.lap, one.midway))
+    return list(kept.values())
 
 
 def _parse(state: Any) -> LoaderState:
@@ -130,7 +150,8 @@ def _parse(state: Any) -> LoaderState:
             _upgrade(stored)
         common = Common(**stored["common"])
         common = common._replace(past=common.past and Past(*common.past))
-        return LoaderState(common, {rank: _standing(*standing) for rank, standing in stored["ranks"]}, stored["alike"])
+        ranks = {rank: _standing(*standing) for rank, standing in stored["ranks"]}
+        return LoaderState(common, ranks, stored["alike"], stored.get("own_order", False))
     except (KeyError, TypeError, ValueError):
         raise foreign("loader") from None
 

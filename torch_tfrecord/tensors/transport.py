@@ -11,6 +11,7 @@ import io
 import operator
 import os
 import pickle
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -187,7 +188,10 @@ def _receive(pickled: Any, trial: Address | None) -> Any:
     if trial:
         with suppress(OSError):
             collect(trial)
-    return pickle.loads(pickled)
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:
+        return _failed(error)
 
 
 def _post_bundle(bundle: Bundle) -> tuple[Any, ...]:
@@ -196,12 +200,27 @@ def _post_bundle(bundle: Bundle) -> tuple[Any, ...]:
     return _receive_bundle, (_Call(recent_mappings), _Call(receive, *arguments))
 
 
-def _receive_bundle(mappings: object, contents: tuple[list[Any], Any]) -> Bundle:
-    return Bundle(*contents, mappings)
+def _receive_bundle(mappings: object, contents: tuple[list[Any], Any] | _Failure) -> Bundle | _Failure:
+    return contents if isinstance(contents, _Failure) else Bundle(*contents, mappings)
 
 
-def _refuse(cause: str) -> None:
-    raise TypeError(f"A worker cannot send its batch, which holds something that cannot be pickled.\n{cause}")
+def _refuse(cause: str) -> _Failure:
+    return _failed(TypeError(f"A worker cannot send its batch, which holds something that cannot be pickled.\n{cause}"))
+
+
+@dataclass
+class _Failure:
+    error: Exception
+
+    def pin_memory(self) -> None:
+        raise self.error
+
+
+def _failed(error: Exception) -> _Failure:
+    """Torch's pinning thread dies of an error in unpickling, but hands the loop one that it meets in pinning."""
+    if threading.current_thread().name.endswith("(_pin_memory_loop)"):
+        return _Failure(error)
+    raise error
 
 
 ForkingPickler.register(Parcel, lambda parcel: _post(dict(parcel)))
