@@ -1,9 +1,5 @@
 """Accelerate and the Hugging Face Trainer, which would split the data a second time."""
 
-import itertools
-import json
-from collections import Counter
-
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -16,21 +12,10 @@ REFUSAL = "Pass rank=0, world_size=1"
 
 
 def test_the_trainers_recipe_is_killed_on_2_ranks_and_goes_on_with_3(tmp_path):
-    before, ranks, _ = harness.kill_and_resize(tmp_path, "trainer_train.py")
-    assert [len(own) for own in ranks] == [100] * 3
-    assert set(Counter(before + harness.records(ranks)).values()) == {1, 2}  # 1.6 passes
-    # Passes mix in the buffer, so a few records of the first are still there. Read on, as a longer run would.
-    state = json.loads((tmp_path / "out/checkpoint-100/trainer_state.json").read_text())["stateful_callbacks"]["loader"]
-    longer = [read_on(tmp_path, state, rank, steps=1000) for rank in range(3)]
-    assert [own[:100] for own in longer] == ranks
-    assert set(before + harness.records(longer)) == set(range(harness.TRAIN))
-
-
-def read_on(folder, state, rank, steps):
-    options = {"min_after_dequeue": 1000, "num_epochs": None, "rank": rank, "world_size": 3}
-    loader = tfr.DataLoader(tfr.TFRecordDataset(folder / "data/train-*", **options), 32)
-    loader.load_state_dict(state)
-    return [harness.numbers_in(batch["x"]) for batch in itertools.islice(loader, steps)]
+    before, ranks, output = harness.kill_and_resize(tmp_path, "trainer_train.py")
+    harness.assert_two_epochs_after_resize(before, ranks)
+    assert output.count("eval_loss") == 2
+    assert set(harness.records(harness.seen(tmp_path / "resized", training=False))) == set(range(harness.VALIDATION))
 
 
 def run_accelerate():
