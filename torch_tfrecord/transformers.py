@@ -129,7 +129,7 @@ class _Feeder:
         return getattr(type(self._trainer), name) is not getattr(Trainer, name)
 
     def _save_checkpoint(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if self._training and not self._trainer.args.enable_jit_checkpoint:
+        if self._training and not self._training.stores_each_step:
             self._training.store()
         return original(*arguments, **options)
 
@@ -152,6 +152,8 @@ class _Training:
         self._place: tuple[int, LoaderState] | None = None  # with its global step
         self._generator = torch.Generator()
         self.dataset = _counted(loader)
+        # On a signal, ranks save at different moments, so they cannot gather their places then.
+        self.stores_each_step: bool = getattr(self._args, "enable_jit_checkpoint", False)
 
     def __len__(self) -> int:
         if self._length is None or not self._by_epochs:
@@ -247,7 +249,7 @@ class _Training:
 
     def _note_place(self, global_step: int) -> None:
         self._place = global_step, self._loader._state()
-        if self._args.enable_jit_checkpoint:  # ranks then save at different moments, which leaves none to gather at
+        if self.stores_each_step:
             self.store()
 
     def store(self) -> None:

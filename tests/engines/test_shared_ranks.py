@@ -12,7 +12,7 @@ from tests.engines import harness
 from tests.support import open_numbered, steps, write_numbered
 
 pytestmark = harness.needs()
-READERS = [0, 1, 2, 3], [0, 2], [1, 3], [1, 2]
+READERS = [0, 2], [1, 3], [1, 2], [0, 1, 2, 3]
 
 
 def make_loader(**options):
