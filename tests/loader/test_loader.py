@@ -157,20 +157,21 @@ def test_one_ranks_state_is_saved_in_silence_and_refused_where_it_is_not_enough(
     assert resumed.state_dict(all_ranks=True) == state
 
 
-def test_with_a_timeout_a_batch_does_not_wait_for_later_ones(tmp_path):
-    """The worker cannot get past the tenth batch until the loop has had the first."""
+@pytest.mark.parametrize("size", [100, 10])
+def test_with_a_timeout_a_batch_does_not_wait_for_later_ones(tmp_path, size):
+    """The worker cannot get past the tenth batch until the loop has had the third."""
     received = multiprocessing.get_context("fork").Event()
 
     def keep(sample):
-        return sample["id"] < 1000 or received.wait(60)
+        return sample["id"] < 10 * size or received.wait(60)
 
     dataset = open_numbered(write_numbered(tmp_path, [2000])).filter(keep)
-    batches = iter(tfr.DataLoader(dataset, 100, num_workers=1, timeout=20, multiprocessing_context="fork"))
+    batches = iter(tfr.DataLoader(dataset, size, num_workers=1, timeout=20, multiprocessing_context="fork"))
     try:
-        first = next(batches)
+        first = list(itertools.islice(batches, 3))
     finally:
         received.set()
-    assert ids([first, *batches]) == list(range(2000))
+    assert ids([*first, *batches]) == list(range(2000))
 
 
 class Unloadable:

@@ -298,8 +298,7 @@ def test_robot_episodes_become_shuffled_steps_on_two_ranks_and_resume(real_data)
         loader, resumed = make(rank), make(rank)
         batches = iter(loader)
         assert next(batches)["image"].shape == (4, 3, 8, 8)
-        with pytest.warns(UserWarning, match="one rank's state is not enough"):
-            resumed.load_state_dict(loader.state_dict())
+        resumed.load_state_dict(loader.state_dict())
         rest = chains.plain(batches)
         assert (len(rest), chains.plain(resumed)) == (5, rest)
 

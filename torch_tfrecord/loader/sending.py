@@ -84,6 +84,7 @@ class Sender(IterableDataset[Bundle]):
             borrowed=report.rank != start.seat.rank,
             unpadded=start.unpadded,
             repeating=start.repeating,
+            timed=self._timed,
             past=start.past,
             sources=pipeline.sources,
             report_skipped=partial(self._shared.report_skipped, {}),

@@ -9,7 +9,7 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages.calls import FunctionStage, results
-from torch_tfrecord.stages.chunk import Chunk, Chunks, State
+from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunk, Chunks, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Upstream, without_empty
 from torch_tfrecord.stages.start import Gap
@@ -37,7 +37,8 @@ class Filter(FunctionStage):
         return without_empty(self._kept(job, upstream(job, state)), self.function.name)
 
     def _kept(self, job: Job, chunks: Chunks) -> Chunks:
-        pieces, gap = (piece for chunk in chunks for piece in chunk.slices()), Gap(job)
+        size = min(job.batch_size, SAMPLES_AT_ONCE) if job.timed else SAMPLES_AT_ONCE
+        pieces, gap = (piece for chunk in chunks for piece in chunk.slices(size)), Gap(job)
         for piece, verdicts in results(job, pieces, partial(self._passes, job), _to_look_at):
             if gap.left:
                 gap.note([*verdicts, True].index(True), any(verdicts))

@@ -72,6 +72,7 @@ class Job:
     borrowed: bool = False  # the state is that of another rank
     unpadded: bool = False  # no reader makes up for having fewer records than another: the loader evens the ranks out
     repeating: bool = False  # all the items are repeats, with which it does that
+    timed: bool = False  # the loader has a timeout, so no batch may wait for the work on later ones
     past: Past | None = None
     sources: tuple[Source, ...] = ()
     # Takes a dataset's number and how many of its records were skipped. Returns how many the whole rank has skipped.
