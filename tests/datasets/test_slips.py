@@ -1,6 +1,7 @@
 """Ways of using a dataset that must not go wrong in silence."""
 
 import copy
+import itertools
 import time
 import warnings
 
@@ -66,6 +67,16 @@ def test_a_later_epoch_follows_only_a_state_that_owes_nothing(files, kind, worke
     with pytest.raises(ValueError, match=r"before the end of epoch 0, but set_epoch\(1\)"):
         list(in_epoch(1, states[5]))
     assert ids(in_epoch(1, states[-1])) == ids(in_epoch(1, first.state_dict())) == ids(in_epoch(1))
+
+
+def test_a_later_epoch_of_an_endless_stream_follows_any_state(files):
+    first, resumed = (tfr.DataLoader(open_numbered(files, min_after_dequeue=20, num_epochs=None), 10) for _ in range(2))
+    first.set_epoch(0)
+    next(iter(first))
+    resumed.load_state_dict(first.state_dict())
+    for loader in first, resumed:
+        loader.set_epoch(1)
+    assert ids(itertools.islice(resumed, 5)) == ids(itertools.islice(first, 5))
 
 
 def test_persistent_workers_agree_on_the_epoch_of_a_dataset_that_only_some_had_reached(files):

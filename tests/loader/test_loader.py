@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.stages import chains
 from tests.support import ids, open_numbered, steps, write_numbered
+from torch_tfrecord.stages import origins
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'pin_memory' argument")
 
@@ -226,3 +227,27 @@ def test_stats_count_what_was_handed_over_and_who_waited(files, monkeypatch):
 def test_other_datasets_are_refused(files):
     with pytest.raises(TypeError, match="Use torch's DataLoader"):
         tfr.DataLoader(read(files) + read(files))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_workers_work_for_a_batch_does_not_grow_with_a_shuffle_buffer(tmp_path, monkeypatch, mixed):
+    """The work is counted in the records whose steps are looked at, in whichever process."""
+    looked_at, steps_of = multiprocessing.get_context("fork").Value("q"), origins.steps_of
+
+    def counting(tables, dataset):
+        looked_at.value += sum(map(len, tables))
+        return steps_of(tables, dataset)
+
+    monkeypatch.setattr(origins, "steps_of", counting)
+    files = write_numbered(tmp_path, [8000])
+
+    def make(**options):
+        chain = open_numbered(files).shuffle(4000)
+        return tfr.DataLoader(tfr.mix([chain]) if mixed else chain, 8, **options)
+
+    loader, resized = make(num_workers=1, multiprocessing_context="fork"), make(num_workers=2)
+    seen = ids(itertools.islice(loader, 300))
+    assert looked_at.value == 0
+    resized.load_state_dict(loader.state_dict())
+    assert looked_at.value > 0
+    assert sorted(seen + ids(resized)) == list(range(8000))

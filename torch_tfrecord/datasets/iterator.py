@@ -123,8 +123,8 @@ class ChainIterator(Iterator[Any]):
         self._items = Recutter(pipeline.open(job, stages))
         if self._asked_for is None or self._asked_for <= epoch.lap:
             return self._items
-        # A state that was taken after an epoch's last batch leads on to a later epoch.
-        if self._items.available():
+        # A state that was taken after an epoch's last batch leads on to a later epoch, as does any of an endless one.
+        if not pipeline.head.endless and self._items.available():
             raise unfinished_epoch(epoch.lap, self._asked_for)
         self._running.close()
         self._pipeline = self._chains_pipeline

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 from torch_tfrecord.datasets.chain import Chain
-from torch_tfrecord.datasets.iterator import BATCHED_TWICE, warn_of_earlier_epoch
+from torch_tfrecord.datasets.iterator import BATCHED_TWICE, unfinished_epoch
 from torch_tfrecord.datasets.shared_epoch import MAX_WORKERS
 from torch_tfrecord.loader import agreement, ranks, resuming
 from torch_tfrecord.loader.receiving import AgreeingReceiver, Receiver, Tally
@@ -71,6 +71,8 @@ class DataLoader(data.DataLoader[Any]):
             raise ValueError(f"A DataLoader may have up to {MAX_WORKERS} workers, not {self.num_workers}.")
         if dataset._tfr_placement.split_workers is False and self.num_workers > 1:
             raise ValueError("With split_workers=False, every worker would give every record. Leave that option out.")
+        if self.batch_size and dataset._tfr_pipeline.batched and self.collate_fn in (data.default_collate, collate):
+            raise ValueError(BATCHED_TWICE)
         require_chosen_remainder(dataset._tfr_pipeline, dataset._tfr_world_size())
         self._loaded: LoaderState | None = None  # until an iteration has gone on from it
         self._peeks = 0  # at the first batch after it
@@ -97,6 +99,9 @@ class DataLoader(data.DataLoader[Any]):
         shared, loaded = self.dataset._shared_epoch, self._pending()
         peeks = self._peeks + bool(loaded and self._tally and self._tally.asked)
         with shared.undone_on_error():
+            if loaded and loaded.midway and (shared.epoch or 0) > loaded.next_epoch.lap:
+                self._require_ended(loaded)
+                loaded = None
             receiver, tally = self._start(loaded)
             activity, self._is_under_ray = self._activity(), internals._called_by("ray.train.torch.train_loop_utils")
             self._has_read, self._earlier_batches = activity.has_read, activity.batches
@@ -104,18 +109,27 @@ class DataLoader(data.DataLoader[Any]):
             self._loaded, self._tally, self._peeks = loaded, tally, peeks
         return receiver
 
+    def _require_ended(self, loaded: LoaderState) -> None:
+        """Only a state that was taken after an epoch's last batch leads on to a later epoch without a loss."""
+        if self.dataset._tfr_pipeline.head.endless:  # every epoch of it is left unfinished
+            return
+        rest, _ = self._start(loaded)
+        try:
+            for _ in rest:
+                raise unfinished_epoch(loaded.next_epoch.lap, self.dataset._shared_epoch.epoch or 0)
+        finally:
+            rest.close()
+            self._kept = None
+
     def _start(self, loaded: LoaderState | None) -> tuple[Receiver, Tally]:
         (pipeline, finish), shared = self._pipeline(), self.dataset._shared_epoch
         job, was_set = self._job(pipeline, shared.begin()), shared.epoch is not None
         world_size = job.seat.world_size
         require_equal_steps(pipeline, world_size, agreement.is_possible(world_size))
-        if self.batch_size and self.dataset._tfr_pipeline.batched and not finish:
-            warnings.warn(BATCHED_TWICE, stacklevel=3)
         if self._tally and self._tally.ended and self._tally.start.lap == self._sure_lap:
             self._sure_lap += 1
         standing = resuming.at_start(pipeline, job)
         if loaded and (loaded.midway or not was_set):
-            warn_of_earlier_epoch(loaded.next_epoch, shared.epoch)
             pipeline, past, standing = resuming.resume(loaded, pipeline, job)
             job = replace(job, epoch=Epoch(loaded.next_epoch.deal, standing.lap, standing.finished), past=past)
             was_set = loaded.common.epoch_was_set

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from torch_tfrecord.loader.agreement import Agreement
+from torch_tfrecord.loader.reports import Decoder, Message
 from torch_tfrecord.loader.state import Common, LoaderState, Report, Standing
 from torch_tfrecord.tensors.transport import Bundle
 
@@ -63,6 +64,7 @@ class _Turns:
     def __init__(self, bundles: Iterator[Bundle], tally: Tally, reports: _Reports, in_order: bool) -> None:
         self._bundles, self._tally, self._reports, self._in_order = bundles, tally, reports, in_order
         self._queues: list[deque[tuple[Any, int, Any]]] = [deque() for _ in reports]
+        self._decoders = [Decoder() for _ in reports]
         self._sending = set(range(len(self._queues)))
         self._latest: Bundle | None = None  # keeps the memory that workers share mapped for the next one
 
@@ -93,6 +95,7 @@ class _Turns:
             if bundle is None:
                 return None
             worker, samples, reports, last = bundle.extra
+            reports = [self._decoders[worker].report(one) if isinstance(one, Message) else one for one in reports]
             queues[worker].extend(zip(bundle.items, samples, reports, strict=True))
             if last:
                 self._sending.remove(worker)

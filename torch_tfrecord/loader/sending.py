@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
+from torch_tfrecord.loader.reports import Encoder, Message, local_report
 from torch_tfrecord.loader.state import Report
 from torch_tfrecord.order.deal import Epoch
 from torch_tfrecord.order.shares import Seat
@@ -39,11 +40,11 @@ class Start(NamedTuple):
 
 
 class Note(NamedTuple):
-    """Goes with a bundle. Without workers a report is made only if it is asked for."""
+    """Goes with a bundle. It has a report for each batch, or from a worker a message that gives one."""
 
     worker: int
     samples: list[int]  # in each batch
-    reports: list[Report | Callable[[], Report]]
+    reports: list[Message | Callable[[], Report]]
     last: bool = False
 
 
@@ -93,10 +94,11 @@ class Sender(IterableDataset[Bundle]):
         # All workers send equally many batches in as many bundles, give or take a chunk, so none piles up.
         each = self._bundle_size() if info else 0
         owed, bundle = each, Bundle([], Note(worker, [], []))
+        encoder = Encoder() if info else None
         with closing(running):
             try:
                 for chunk in self._chunks(job, report):
-                    _add(bundle, chunk, partial(Report.at, job.seat.rank, len(job.sources), chunk.position), bool(info))
+                    _add(bundle, chunk, job, encoder)
                     owed -= chunk.size
                     while owed <= 0:
                         yield bundle
@@ -127,11 +129,12 @@ class Sender(IterableDataset[Bundle]):
         return min(max(_BUNDLE_BYTES // (record_bytes * pipeline.item_size), 1), _MOST_IN_A_BUNDLE)
 
 
-def _add(bundle: Bundle, chunk: Chunk, report: Callable[[int], Report], now: bool) -> None:
+def _add(bundle: Bundle, chunk: Chunk, job: Job, encoder: Encoder | None) -> None:
     bundle.items.extend(chunk.as_list())
     bundle.extra.samples.extend(chunk.origins[:, origins.SAMPLES].tolist())
-    counts = range(1, chunk.size + 1)
-    bundle.extra.reports.extend(map(report, counts) if now else (partial(report, count) for count in counts))
+    for count in range(1, chunk.size + 1):
+        place = job.seat.rank, len(job.sources), chunk.position, count
+        bundle.extra.reports.append(encoder.message(*place) if encoder else partial(local_report, *place))
 
 
 def unchanged(bundle: Any) -> Any:

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch_tfrecord.datasets.state import VERSION, foreign, from_text, to_text, version_of
+from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.deal import Epoch
 from torch_tfrecord.order.owed import Drawn
 from torch_tfrecord.order.rotation import Demand
 from torch_tfrecord.stages import origins, release_1
-from torch_tfrecord.stages.chunk import Positions, State
+from torch_tfrecord.stages.chunk import Position, State
 from torch_tfrecord.stages.job import Past
 
 
@@ -25,12 +26,12 @@ class Report(NamedTuple):
     stages: State = None
 
     @staticmethod
-    def at(rank: int, datasets: int, positions: Positions, count: int) -> Report:
-        stages, drawn, held, given = positions(count)
-        records = [drawn.get(dataset, Drawn()) for dataset in range(datasets)]
-        if held:
-            records = [one.holding(origins.steps_of(held, dataset)) for dataset, one in enumerate(records)]
-        return Report(rank, records, given, sum(map(len, held)), stages)
+    def of(rank: int, datasets: int, position: Position, tags: Sequence[Array]) -> Report:
+        """`tags` are those of the items that are held."""
+        records = [position.drawn.get(dataset, Drawn()) for dataset in range(datasets)]
+        if tags:
+            records = [one.holding(origins.steps_of(tags, dataset)) for dataset, one in enumerate(records)]
+        return Report(rank, records, position.given, sum(map(len, tags)), position.state)
 
 
 class Standing(NamedTuple):

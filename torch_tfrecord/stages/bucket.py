@@ -82,10 +82,11 @@ class Bucket(Stage):
             order = permutation(derive(job.key, job.seat.worker, job.phase, window.number), len(edges) - 1)
             starts, sizes = edges[order], np.diff(edges)[order]
             table = origins.grouped(chunk.origins[by_length[ranges(starts, sizes)]], sizes)
+            waiting = origins.Waiting(table)
             for at in range(taken, len(order)):
                 members = chunk.take(by_length[starts[at] : starts[at] + sizes[at]], chunk.position)
                 batches = stacked(job, members, members.size, self.pad)
-                yield Chunk(batches, table[at : at + 1], partial(window.after, table, at), chunk.sweeps)
+                yield Chunk(batches, table[at : at + 1], partial(window.after, waiting, at), chunk.sweeps)
 
     def _copy_numbers(self, table: Array) -> Array:
         """For each sample, how often it has been in the window before, from another pass."""

@@ -25,12 +25,12 @@ class Position(NamedTuple):
 
     state: State
     drawn: dict[int, Drawn]  # for each dataset, how many records have left its buffer
-    held: tuple[Array, ...] = ()  # the origins of items from those records that stages have yet to deliver
+    held: tuple[origins.Held, ...] = ()  # items from those records that stages have yet to deliver
     given: int = 0  # how much of the quota has been delivered
 
-    def holding(self, state: State, *held: Array) -> Position:
+    def holding(self, state: State, *held: origins.Held) -> Position:
         """As a stage sees it that has these items in hand."""
-        counted = sum(int(table[:, origins.COUNTED].sum()) for table in held)
+        counted = sum(one.counted for one in held)
         return Position(state, self.drawn, (*self.held, *held), self.given - counted)
 
     def with_state(self, **more: Any) -> Position:

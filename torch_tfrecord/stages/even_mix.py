@@ -175,7 +175,7 @@ def _moved_on(now: _Round, datasets: list[range], chosen: list[int], records: li
     for part, count in zip(chosen, records, strict=True):
         given[part].append(count)
     for part, counts in given.items():
-        held = sum(len(origins.steps_of(position.held, dataset)) for dataset in datasets[part] if position.held)
+        held = sum(one.records_of(dataset) for one in position.held for dataset in datasets[part])
         drawn = sum(position.drawn[dataset].steps for dataset in datasets[part] if dataset in position.drawn)
         progress[part] = _Progress(
             progress[part].items + len(counts), progress[part].records_given + sum(counts), held, drawn

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -93,7 +94,44 @@ def records_in(table: Array) -> Array:
     return np.asarray((table[:, TAGS:] != _NO_TAG).sum(axis=1))
 
 
-def steps_of(tables: Sequence[Array], dataset: int) -> Array:
-    """The steps of one dataset's records among all these items'."""
-    tags = np.concatenate([np.empty(0, np.int64), *(table[:, TAGS:].ravel() for table in tables)])
-    return np.asarray(tags[tags >> _STEP_BITS == dataset] - (dataset << _STEP_BITS))
+def steps_of(tags: Sequence[Array], dataset: int) -> Array:
+    """The steps of one dataset's records among some tables of tags."""
+    flat = np.concatenate([np.empty(0, np.int64), *(table.ravel() for table in tags)])
+    return np.asarray(flat[flat >> _STEP_BITS == dataset] - (dataset << _STEP_BITS))
+
+
+class Waiting:
+    """The origins of items that wait in a stage, in the order in which they leave.
+
+    There may be millions, and a position is taken after every batch. So their sums are made only once.
+    """
+
+    def __init__(self, table: Array) -> None:
+        self.table = table
+        self._sums: dict[int | None, Array] = {}
+
+    def sum_from(self, row: int, dataset: int | None) -> int:
+        """How many records of `dataset` the items from `row` on are made of or, for None, how many counted items."""
+        if dataset not in self._sums:
+            table = self.table
+            each = table[:, COUNTED] if dataset is None else (table[:, TAGS:] >> _STEP_BITS == dataset).sum(axis=1)
+            self._sums[dataset] = np.concatenate([[0], np.cumsum(each)])
+        return int(self._sums[dataset][-1] - self._sums[dataset][row])
+
+
+class Held(NamedTuple):
+    """What a stage has yet to deliver of some items."""
+
+    waiting: Waiting
+    delivered: int = 0
+
+    @property
+    def tags(self) -> Array:
+        return self.waiting.table[self.delivered :, TAGS:]
+
+    @property
+    def counted(self) -> int:
+        return self.waiting.sum_from(self.delivered, None)
+
+    def records_of(self, dataset: int) -> int:
+        return self.waiting.sum_from(self.delivered, dataset)

@@ -147,7 +147,7 @@ class Pack(Stage):
             table = origins.packed(placed.origins, counts, np.zeros_like(counts))
             batches = range(taken + -given % job.batch_size, len(counts), job.batch_size)
             block = self._rows(placed.items, 0, _lengths(placed), counts, batches)
-            made = Chunk(block, table, partial(window.after, table, 0), chunk.sweeps)
+            made = Chunk(block, table, partial(window.after, origins.Waiting(table), 0), chunk.sweeps)
             yield made.cut(taken, made.size)
             given += made.size - taken
 

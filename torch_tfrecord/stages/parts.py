@@ -75,5 +75,5 @@ def _after(chosen: Array, before: list[Positions], taken: dict[int, Positions], 
     counts = np.bincount(chosen[:count], minlength=len(before)).tolist()
     parts = [taken[number](own) if own else before[number](0) for number, own in enumerate(counts)]
     drawn = {dataset: steps for part in parts for dataset, steps in part.drawn.items()}
-    held = tuple(table for part in parts for table in part.held)
+    held = tuple(one for part in parts for one in part.held)
     return Position({"parts": [part.state for part in parts]}, drawn, held)

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shuffle import Picks
 from torch_tfrecord.stages import origins, replay
 from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, Recutter, State
 from torch_tfrecord.stages.job import Job
+from torch_tfrecord.stages.origins import Held, Waiting
 from torch_tfrecord.stages.stage import Stage, Upstream, spelled
 from torch_tfrecord.tensors.sample import opened
 
@@ -150,16 +150,17 @@ class _Buffer:
         table[list(places)], self._arrivals[list(places)] = table[list(places.values())], self._arrived
         self._origins = table[: self._slots]
         self._count(chunk)
-        position = partial(_after, self._place(mark, step), end, self._origins, left)
+        position = partial(_after, self._place(mark, step), end, (Held(Waiting(self._origins)),), Held(Waiting(left)))
         return Chunk(made, left, position, chunk.sweeps)
 
     def _drain(self, end: Position) -> Iterator[tuple[int, Chunk]]:
         order, mark = self._picks.drain(len(self._items)), self._oldest_mark()
         table, step = self._origins[order], self._arrived - len(order)
+        waiting = Waiting(table)
         for start in range(0, len(order), self._at_once):
             stop = start + self._at_once
             made = [self._items[slot] for slot in order[start:stop].tolist()]
-            position = partial(_after, self._place(mark, step + start), end, table[stop:], table[start:stop])
+            position = partial(_after, self._place(mark, step + start), end, (), Held(waiting, start))
             yield step + start, Chunk(made, table[start:stop], position, self._sweeps)
 
     def _oldest_mark(self) -> tuple[int, State, int]:
@@ -169,5 +170,6 @@ class _Buffer:
         return self._marks[0]
 
 
-def _after(place: _Place, end: Position, resting: Array, leaving: Array, count: int) -> Position:
-    return end.holding(place._replace(step=place.step + count)._asdict(), resting, leaving[count:])
+def _after(place: _Place, end: Position, resting: tuple[Held, ...], leaving: Held, count: int) -> Position:
+    state = place._replace(step=place.step + count)._asdict()
+    return end.holding(state, *resting, leaving._replace(delivered=leaving.delivered + count))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import replay
 from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, State
+from torch_tfrecord.stages.origins import Held, Waiting
 
 
 class Window(NamedTuple):
@@ -16,13 +16,13 @@ class Window(NamedTuple):
     end: Position
     checksum: int
 
-    def after(self, made: Array, taken: int, count: int) -> Position:
+    def after(self, made: Waiting, taken: int, count: int) -> Position:
         """`made` has the origins of the items that are made of it, in their order."""
         taken += count
-        if taken == len(made):
+        if taken == len(made.table):
             return self.end.holding({"window": self.number + 1, "taken": 0, "upstream": self.end.state})
         state = {"window": self.number, "taken": taken, "checksum": self.checksum, "upstream": self.start}
-        return self.end.holding(state, made[taken:])
+        return self.end.holding(state, Held(made, taken))
 
 
 def windows(
