@@ -3,15 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 TORCHVISION ?= torchvision==0.29.1
-# The least that setup.cfg admits. It has no build for Python 3.13 or later, so name a newer one there.
-OLDEST_TORCH ?= torch==2.4.0
+# The oldest torch and NumPy have no build for Python 3.13 or later, so name an older one there.
+OLDEST_PYTHON ?= $(PYTHON)
 FUZZ_SECONDS ?= 1200
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CORE := $(wildcard torch_tfrecord/native/src/*)
 OLDEST := $(VENV)-oldest
-RUNNERS := $(shell grep -E '^(hypothesis|psutil|pytest)' requirements-dev.txt)
+# Every lower bound in setup.cfg, those of the extras too, as an exact version.
+LOWER_BOUNDS := $(shell grep -oE '[A-Za-z0-9_.-]+>=[0-9.]+' setup.cfg | sed 's/>=/==/')
+RUNNERS := $(shell grep -E '^(aiohttp|hypothesis|psutil|pytest)' requirements-dev.txt)
 
 .PHONY: demo test test-oldest lint bench fuzz dist
 
@@ -67,6 +69,6 @@ $(VENV)/.peers: benchmarks/requirements.txt | $(VENV)/.package
 	touch $@
 
 $(OLDEST)/.package: requirements-dev.txt Makefile setup.cfg setup.py $(CORE)
-	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check $(OLDEST_TORCH) $(RUNNERS) --editable .
+	$(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check $(LOWER_BOUNDS) $(RUNNERS) --editable .
 	touch $@

@@ -11,6 +11,7 @@ import zipfile
 from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.conftest import ROOT
 
@@ -90,9 +91,14 @@ def test_the_sdist_holds_every_file_that_building_and_testing_need(dist):
     assert tracked - held == {".ci/run", ".gitignore"}
 
 
-def test_the_oldest_torch_that_is_tested_is_the_oldest_that_we_admit():
-    admitted = re.search(r"torch>=([\d.]+)", (ROOT / "setup.cfg").read_text())[1]
-    assert f"OLDEST_TORCH ?= torch=={admitted}.0\n" in (ROOT / "Makefile").read_text()
+def test_the_oldest_versions_that_are_tested_are_all_the_oldest_that_we_admit():
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "setup.cfg")
+    lists = settings["options"]["install_requires"], *settings["options.extras_require"].values()
+    required = [Requirement(line) for lines in lists for line in lines.strip().splitlines()]
+    least = {f"{one.name}=={end.version}" for one in required for end in one.specifier if end.operator != "<"}
+    planned = run("make", "--dry-run", "--always-make", "test-oldest", cwd=ROOT).stdout.split()
+    assert len(least) > 10 and least <= set(planned)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
