@@ -125,9 +125,10 @@ def test_an_index_argument_that_is_of_no_use_is_an_error(tmp_path, series):
         opened(series, index=tmp_path / "c.index.json")
 
 
-def test_an_index_is_ignored_for_a_shard_of_another_size(series):
-    Path(series[1]).write_bytes(frames(RECORDS[20:25]))
-    assert_ignored(series, r"a\.index\.json: this index is ignored, because it gives .* 10 records", RECORDS[:25])
+def test_an_index_is_ignored_for_a_shard_that_has_grown(series):
+    Path(series[1]).write_bytes(frames(RECORDS[20:] * 2))
+    cause = r"a\.index\.json: this index is ignored, because it gives .* 10 records"
+    assert_ignored(series, cause, RECORDS + RECORDS[20:])
 
 
 @pytest.mark.parametrize("newer", [True, False])
@@ -148,7 +149,7 @@ def test_a_cut_shard_does_not_cost_its_series_the_features(tmp_path):
     samples = [{"x": torch.full((2, 2), n, dtype=torch.uint8)} for n in range(9)]
     paths = tfr.write_shards(tmp_path / "a", samples, records_per_shard=3)
     os.truncate(paths[1], os.path.getsize(paths[1]) - 1)
-    with pytest.warns(UserWarning, match="index is ignored|Skipped"):
+    with pytest.warns(UserWarning, match="Skipped"):
         found = [dict(sample) for sample in tfr.TFRecordDataset(paths, on_error="skip")]
     torch.testing.assert_close(found, samples[:5] + samples[6:])
 
@@ -327,11 +328,30 @@ def test_unknown_features_leave_the_counts(tmp_path, change):
     paths = tfr.write_shards(tmp_path / "a", [{"x": 1}] * 3)
     edit(tmp_path / "a.index.json", lambda stored: stored["features"]["x"].update(change))
     with pytest.warns(UserWarning, match="Upgrade"):
-        assert len(tfr.TFRecordDataset(paths, scan=False)) == 3
+        assert len(tfr.TFRecordDataset(paths, {"x": "int64"}, scan=False)) == 3
+    with pytest.raises(tfr.FeatureError, match=r"Upgrade.*features="):
+        tfr.TFRecordDataset(paths)
 
 
-def test_an_ignored_index_says_that_its_features_go_too(tmp_path):
-    (path,) = tfr.write_shards(tmp_path / "a", [{"x": 1}] * 9)
-    os.truncate(path, os.path.getsize(path) - 5)
-    with pytest.warns(UserWarning, match="index is ignored.*features are not used"):
-        tfr.TFRecordDataset(path, on_error="skip")
+@pytest.mark.parametrize("fault", ["the index is cut", "the shard has grown"])
+def test_specs_that_are_lost_with_an_index_must_be_declared(tmp_path, fault):
+    (path,) = tfr.write_shards(tmp_path / "a", [{"x": torch.ones(2, 2, dtype=torch.uint8)}])
+    if fault == "the index is cut":
+        os.truncate(tmp_path / "a.index.json", 50)
+    else:
+        Path(path).write_bytes(Path(path).read_bytes() * 2)
+    for call in tfr.TFRecordDataset, partial(tfr.reshard, prefix=tmp_path / "out"):
+        with pytest.raises(tfr.FeatureError, match=r"a\.index\.json: this index is ignored.*features="):
+            call(path)
+    with pytest.warns(UserWarning, match="index is ignored"):
+        assert next(iter(tfr.TFRecordDataset(path, {"x": tfr.Raw("uint8", (2, 2))})))["x"].tolist() == [[1, 1]] * 2
+
+
+def test_indexing_does_not_drop_specs_that_some_shards_need(run, tmp_path):
+    samples = [{"x": torch.ones(2, 2, dtype=torch.uint8)}] * 2
+    _, second = tfr.write_shards(tmp_path / "a", samples, records_per_shard=1)
+    before = (tmp_path / "a.index.json").read_bytes()
+    with tfr.TFRecordWriter(second) as writer:
+        writer.write({"another name": 1})
+    assert "differ in their features" in run("index", tmp_path).error
+    assert (tmp_path / "a.index.json").read_bytes() == before

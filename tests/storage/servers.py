@@ -31,7 +31,8 @@ class Files(http.server.BaseHTTPRequestHandler):
             return self.reply(server.status(self) or 200, links.encode(), {"Content-Type": "text/html"})
         if status := server.status(self) or (server.absent if body is None else None):
             return self.reply(status, b"no", {})
-        headers = {"ETag": f'"{zlib.crc32(body)}"', "Content-Type": "application/octet-stream"}
+        headers = {"Content-Type": "application/octet-stream"}
+        headers |= {"ETag": f'"{zlib.crc32(body)}"'} if server.tags else {}
         if server.compresses and "gzip" in self.headers.get("Accept-Encoding", ""):
             return self.reply(200, gzip.compress(body), headers | {"Content-Encoding": "gzip"})
         if server.ranges and "Range" in self.headers:
@@ -46,13 +47,16 @@ class Files(http.server.BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.command == "GET":
+            self.wfile.write(body[: self.server.longest])
+            self.close_connection |= len(body) > self.server.longest
 
 
 class Web(http.server.ThreadingHTTPServer):
     request_queue_size = 128
     link, more_links = str, ()
     lists, ranges, compresses, absent = True, True, False, 404
+    tags, longest = True, 2**40  # a longer reply is cut
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Files)

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import itertools
 import lzma
 import random
 import struct
@@ -68,8 +69,27 @@ def test_shards_of_each_kind_mix_and_may_inflate_a_hundredfold(shard, tmp_path, 
     assert read(opened(tmp_path, threads=threads)) == records + RECORDS + RECORDS
 
 
-@pytest.mark.parametrize("extra", [b"\0", bytes(512), b"\n", b"some junk that is longer than a header"])
-@pytest.mark.parametrize("kind", COMPRESSORS)
+@pytest.mark.parametrize("zeros", [1, 3, 512, 600_000])
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+def test_zeros_after_a_member_are_padding(shard, compress, zeros):
+    assert gzip.decompress((gzip.compress(DATA) + bytes(zeros)) * 2) == DATA * 2
+    for members in 1, 2:
+        dataset = opened(shard((compress(DATA) + bytes(zeros)) * members))
+        assert (len(dataset), read(dataset)) == (10 * members, RECORDS * members)
+
+
+def test_zeros_in_place_of_a_member_or_of_its_end_are_damage(shard):
+    data = gzip.compress(DATA)
+    for damaged in bytes(len(data)), bytes(4) + data, data[:-8] + bytes(512), data[:30] + bytes(512):
+        assert isinstance(until_error(opened(shard(damaged), compression="gzip"))[1], tfr.CorruptRecordError)
+
+
+JUNK = [b"\n", b"some junk that is longer than a header", bytes(512) + b"junk"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra"), [*itertools.product(COMPRESSORS, JUNK), ("zlib", b"\0"), ("zlib", bytes(512))]
+)
 def test_bytes_after_the_stream_are_an_error_after_all_its_records(shard, kind, extra):
     seen, error = until_error(opened(shard(COMPRESSORS[kind](DATA) + extra)))
     assert (seen, type(error), error.record) == (RECORDS, tfr.CorruptRecordError, 10)

@@ -60,11 +60,23 @@ def test_a_pattern_picks_the_same_files_on_every_store(lay, tmp_path, monkeypatc
             assert sorted(found(url.format(pattern))) == sorted(found(pattern)), pattern
 
 
-def test_a_folder_that_a_link_names_again_is_read_twice_with_a_warning(lay):
+@pytest.mark.parametrize("files", ["d/*/t", "d/*", "d/**/t", ["d/latest", "d/v2"], ["d/v2/t", "d/latest/t"]], ids=str)
+def test_a_folder_that_a_link_names_again_is_read_once_under_its_own_name(lay, files):
     lay("d/v2/t")
     os.symlink("v2", "d/latest")
-    with pytest.warns(UserWarning, match="d/latest/t and d/v2/t are one file"):
-        assert found("d/*/t") == ["d/v2/t"] * 2
+    with no_warning():
+        assert [sample["_key"] for sample in opened(files, with_keys=True)] == ["d/v2/t:0"]
+
+
+@pytest.mark.parametrize("pattern", ["d/*/t", "d/**/t", "d/**", "*/*/t*"])
+def test_a_glob_does_not_pass_over_a_folder_that_it_may_not_enter(lay, monkeypatch, pattern):
+    lay("d/a/t", "d/lost+found/.x")
+    closed = ("lost+found/", "private/")
+    monkeypatch.setattr(os, "access", lambda name, mode: not name.endswith(closed))  # permissions do not bind root
+    assert found(pattern) == ["d/a/t"]
+    lay("d/private/t")
+    with pytest.raises(PermissionError, match="d/private/: access is refused"):
+        found(pattern)
 
 
 def test_every_way_to_name_files_gives_them_sorted(lay, tmp_path, monkeypatch):
@@ -118,13 +130,8 @@ def test_a_file_named_twice_is_read_once(lay, tmp_path):
         assert found(["*", "./a", tmp_path / "a"]) == ["a", "b"]
 
 
-def test_a_gap_in_a_series_is_a_warning_and_in_a_spec_an_error(lay):
+def test_a_gap_in_a_spec_is_an_error(lay):
     lay("t-00000-of-00003", "t-00002-of-00003")
-    for pattern in "t-*", "t-00000-*":
-        with pytest.warns(UserWarning, match="missing is t-00001-of-00003"):
-            found(pattern)
-    with no_warning():
-        found("t-00002-of-00003")
     with pytest.raises(tfr.DataError, match="t-00001-of-00003: this shard of t@3 is missing"):
         found("t@3")
 

@@ -1,5 +1,6 @@
 """HTTP, archives, caches and other back ends of fsspec."""
 
+import errno
 import gc
 import os
 import random
@@ -16,7 +17,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
-from tests.storage.reading import frames, no_warning, opened, payloads, read
+from tests.storage.reading import frames, load, no_warning, opened, payloads, read
 from torch_tfrecord.storage import fetching, remote
 
 RECORDS = [random.Random(number).randbytes(1000) for number in range(300)]
@@ -92,8 +93,9 @@ def test_a_glob_does_not_pass_over_a_folder_whose_listing_fails(watched, tmp_pat
             raise PermissionError("no")
 
     watched(refuse)
-    with pytest.warns(UserWarning, match="passes over a folder.*/2: access is refused"):
-        assert read(opened(f"watched://h/{pattern}")) == payloads(2)
+    with pytest.raises(PermissionError, match=r"/2: access is refused.*leave it out of the pattern"):
+        opened(f"watched://h/{pattern}")
+    assert read(opened(f"watched://h/[01]/{pattern.removeprefix('*/')}")) == payloads(2)
 
 
 @pytest.mark.parametrize(("pattern", "count"), [("**/t-*", 4), ("**", 4), ("[ab]/**/t-*", 3), ("*/**/x/t-*", 1)])
@@ -120,11 +122,11 @@ def test_the_usual_listing_pages_are_understood(web, series, page):
         assert read(opened(f"{web.url}/{pattern}")) == RECORDS
 
 
-def test_a_listed_folder_that_is_not_found_is_passed_over_with_a_warning(web):
+def test_a_listed_folder_that_is_not_found_is_an_error(web):
     web.files = {f"/d/{number}/t": frames(payloads(1, number)) for number in range(2)}
     web.status = lambda request: 404 if request.path.startswith("/d/1") else None
-    with pytest.warns(UserWarning, match="passes over a folder.*/d/1"):
-        assert read(opened(f"{web.url}/d/**/t")) == payloads(1)
+    with pytest.raises(FileNotFoundError, match="/d/1: it does not exist"):
+        opened(f"{web.url}/d/**/t")
 
 
 @pytest.mark.parametrize("cache", ["simplecache", "filecache"])
@@ -244,6 +246,64 @@ def test_simplecache_fetches_each_shard_once_for_all_workers_and_epochs(web, ser
         assert sorted(read(loader)) == sorted(RECORDS)
     fetched = Counter(path for command, path, _ in web.requests if command == "GET" and "-of-" in path)
     assert sorted(fetched.values()) == [1] * 6
+
+
+def downloads(web):
+    return sum(command == "GET" and path == "/a" for command, path, _ in web.requests)
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+@pytest.mark.parametrize("place", ["{cache}::watched://h/a", "{cache}::memory://h/a", "zip://a::{cache}::{web}/a.zip"])
+def test_a_cache_gives_the_new_data_after_a_rewrite_at_the_same_size(web, watched, tmp_path, cache, place):
+    options = {cache: {"cache_storage": str(tmp_path / "cache")}}
+    for records in payloads(3), payloads(3, 3):
+        (tmp_path / "h/a").write_bytes(frames(records))
+        with zipfile.ZipFile(tmp_path / "a.zip", "w") as packed:
+            packed.write(tmp_path / "h/a", "a")
+        web.files["/a.zip"] = (tmp_path / "a.zip").read_bytes()
+        fsspec.filesystem("memory").pipe("/h/a", frames(records))
+        assert read(opened(place.format(cache=cache, web=web.url), storage_options=options)) == records
+
+
+@pytest.mark.parametrize(("tags", "fetches"), [(True, 2), (False, 4)], ids=["ETag", "no version"])
+def test_a_copy_serves_later_datasets_only_if_the_store_shows_versions(web, tmp_path, tags, fetches):
+    web.tags, options = tags, {"simplecache": {"cache_storage": str(tmp_path)}}
+    for first in 0, 0, 3, 3:
+        web.files["/a"] = frames(payloads(3, first))
+        dataset = opened(f"simplecache::{web.url}/a", storage_options=options)
+        assert read(dataset) == read(load(dataset, 1)) == payloads(3, first)
+    assert downloads(web) == fetches
+
+
+def test_simplecache_fetches_again_what_is_deleted_from_its_folder(web, tmp_path):
+    web.files["/a"] = frames(payloads(3))
+    dataset = opened(f"simplecache::{web.url}/a", storage_options={"cache_storage": str(tmp_path / "cache")})
+    read(dataset)
+    shutil.rmtree(tmp_path / "cache")
+    assert read(dataset) == payloads(3)
+
+
+@pytest.mark.filterwarnings("ignore:flock")
+def test_simplecache_works_on_a_disk_without_flock(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    (path,) = tfr.write_shards(f"memory://{tmp_path}/a", payloads(3))
+    assert read(opened(f"simplecache::{path}", storage_options={"cache_storage": str(tmp_path)})) == payloads(3)
+
+
+@pytest.mark.parametrize("size", [30_000, 300_000, 2_000_000])
+def test_a_link_that_cuts_every_reply_over_20_kb_is_an_error(web, size):
+    web.files["/a"], web.longest = frames([bytes(size)]), 20_000
+    with pytest.raises(OSError, match=r"/a \(byte 0\): reading failed after 8 attempts"):
+        read(opened(f"{web.url}/a", on_error="skip"))
+
+
+def test_a_request_that_had_to_shrink_does_not_fail_anew_for_each_piece(web):
+    web.files["/a"], web.longest = frames([bytes(2_000_000)]), 70_000
+    assert read(opened(f"{web.url}/a")) == [bytes(2_000_000)]
+    assert downloads(web) < 45  # 32 pieces, after 5 failures
 
 
 def test_simplecache_replaces_a_copy_of_another_size(web, tmp_path):

@@ -57,7 +57,6 @@ def test_an_error_at_any_step_leaves_the_old_series_as_it_was(tmp_path, fault, o
     assert read(results[-1][0]) == NEW
 
 
-@pytest.mark.filterwarnings("ignore:Only . of a series")
 @pytest.mark.parametrize("old_per_shard", [2, 3], ids=["other names", "same names"])
 def test_a_kill_at_any_step_leaves_one_whole_series_or_a_refusal(tmp_path, old_per_shard):
     tfr.write_shards(tmp_path / "before" / "data", OLD, records_per_shard=old_per_shard)

@@ -20,7 +20,6 @@ from torch_tfrecord.cli.main import main
 from torch_tfrecord.writing import targets
 
 OLD, NEW = ([b"%s %d" % (age, number) for number in range(6)] for age in (b"old", b"new"))
-pytestmark = pytest.mark.filterwarnings("ignore:Only . of a series")
 
 
 class Bucket:

@@ -12,8 +12,9 @@ from torch_tfrecord.catalog.folders import Folder
 from torch_tfrecord.catalog.index import Listing
 from torch_tfrecord.catalog.scan import Readable, read_in_parallel
 from torch_tfrecord.catalog.sidecars import RENEW, Sidecars
-from torch_tfrecord.errors import BadRow, DataError, MissingShardError, printable
+from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.records import NUMBER, OFFSET, Records
+from torch_tfrecord.storage.series import series_problems
 from torch_tfrecord.storage.shard import Shard
 
 _MAX_BAD_ROWS = 100  # listed for one CSV or text file, which is read again to find each one's line
@@ -23,7 +24,9 @@ def check_shards(
     codec: Readable, sidecars: Sidecars, undecodable: Callable[[Records], list[BadRow]] | None
 ) -> tuple[int, list[DataError]]:
     """How many records are intact, and all that is wrong. Without `undecodable`, only frames are checked."""
-    problems = [*sidecars.problems, *(problem for folder in sidecars.folders for problem in _check_indexes(folder))]
+    missing = {problem.path: problem for problem in (*series_problems(codec.shards), *sidecars.missing)}
+    problems = [*missing.values(), *sidecars.shrunk, *sidecars.problems]
+    problems += [problem for folder in sidecars.folders for problem in _check_indexes(folder)]
     results = read_in_parallel(codec, codec.shards, partial(_check, codec, undecodable), "Verifying")
     return sum(count for count, _ in results), problems + [problem for _, found in results for problem in found]
 
@@ -68,8 +71,7 @@ def _misplaced(shard: Shard, records: Records) -> str | None:
 
 
 def _check_indexes(folder: Folder) -> Iterator[DataError]:
-    """That listed shards still end as they did, and that those of a folder exist."""
-    present = None if folder.given or not folder.indexes else folder.all_names()
+    """That listed shards still end as they did."""
     for file, index, _ in folder.indexes:
         listed: dict[str, list[Listing]] = defaultdict(list)
         for listing in index.listings if index else ():
@@ -79,6 +81,3 @@ def _check_indexes(folder: Folder) -> Iterator[DataError]:
             if shard.counted_by == file.path and not any(one.is_of(shard) for one in listed[shard.entry.base]):
                 cause = f"{printable(shard.path)} has changed since this index was written."
                 yield DataError(f"{cause} {RENEW}", path=file.path)
-        for name in sorted(listed.keys() - present) if own and present is not None else ():
-            cause = f"{printable(file.path)} lists this shard, and it is missing. Restore it."
-            yield MissingShardError(cause, path=own[0].path.removesuffix(own[0].entry.base) + name)

@@ -129,10 +129,15 @@ def renewed(
     known = [shard for shard in target.shards if shard.number in sidecars.features]
     merged, clashing = sidecars.merged_features(known) or ({}, [])
     features = target.kept.features or merged
-    unsure = [s for s in target.shards if sidecars.features.get(s.number) != features and not fresh[0].layouts]
-    if features and (clashing or not all_hold(unsure, features)):
-        cause = f"{printable(public(target.path))} now has no features, because the shards no longer hold the same."
-        warnings.warn(f"{cause} Arrays may come flat or as bytes: pass features= to the dataset.", stacklevel=1)
+    vouched = [shard for shard in target.shards if shard.counted_by and shard.number in sidecars.features]
+    sure = {shard for shard in vouched if sidecars.features[shard.number] == features}
+    unsure = [shard for shard in target.shards if shard not in sure and not fresh[0].layouts]
+    if (features or clashing) and (clashing or not all_hold(unsure, features)):
+        path = public(target.path)
+        if vouched or any(not listing.layouts for listing in target.kept.listings):
+            cause = "the shards differ in their features, so one index would lose the specs that some of them need."
+            raise DataError(f"{cause} Keep each kind in a folder of its own, and index them apart.", path=path)
+        warnings.warn(f"{printable(path)} now has no features, because no shard still holds them.", stacklevel=1)
         features = {}
     listed = sorted(target.kept.listings + fresh, key=lambda one: one.name)
     return Index(listed, features or None, class_names=target.kept.class_names)

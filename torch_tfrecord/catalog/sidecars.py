@@ -22,8 +22,9 @@ from torch_tfrecord.catalog.index import (
     parse_offset_list,
 )
 from torch_tfrecord.catalog.merging import merge_features
-from torch_tfrecord.errors import DataError, printable
-from torch_tfrecord.features import Features
+from torch_tfrecord.catalog.missing import missing_shards
+from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError, printable
+from torch_tfrecord.features import Feature, Features, Fixed, VarLen
 from torch_tfrecord.storage.failures import Refused, StoreError
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files
 from torch_tfrecord.storage.shard import Shard
@@ -49,14 +50,26 @@ class Sidecars:
     tfds_folders: list[Folder] = field(default_factory=list)
     tfds_features: dict[int, tuple[Store, Entry]] = field(default_factory=dict)
     problems: list[DataError] = field(default_factory=list)  # files that were not trusted
-    lost_features: bool = False  # one of them had features for a shard
+    missing: list[DataError] = field(default_factory=list)  # shards that an index lists
+    shrunk: list[DataError] = field(default_factory=list)  # shards that have lost records since they were indexed
+    lost_features: DataError | None = None  # why stored specs, which the records do not show, cannot be used
 
-    def warn(self) -> None:
-        if self.problems:
-            more = f" ({len(self.problems) - 1} more like this.)" if len(self.problems) > 1 else ""
-            if self.lost_features:
-                more += " Stored features are not used, so arrays may come flat or as bytes: pass features=."
-            warnings.warn(f"{self.problems[0]}{more}", stacklevel=2)
+    def check(self, tolerant: bool = False, needs_features: bool = False) -> None:
+        """Raise where records, or the specs that are needed, are lost. Other problems only cost a count.
+
+        `tolerant` is `on_error="skip"`, which asks for what is left of a shard.
+        """
+        if self.missing:
+            raise self.missing[0]
+        if self.shrunk and not tolerant:
+            raise CorruptRecordError(self.shrunk[0].cause, path=self.shrunk[0].path, skippable=True)
+        if needs_features and (lost := self.lost_features):
+            cause = f"{lost.cause} Or pass features=, since without its specs arrays would come flat or as bytes."
+            raise FeatureError(cause, path=lost.path)
+        for kind, found in ("Skipped: ", self.shrunk), ("", self.problems):
+            if found:
+                more = f" ({len(found) - 1} more like this.)" if len(found) > 1 else ""
+                warnings.warn(f"{kind}{found[0]}{more}", stacklevel=2)
 
     def merged_features(self, shards: list[Shard]) -> tuple[Features, list[str]] | None:
         """As `merge_features`, over the indexes of these shards. None unless each shard with records has some."""
@@ -81,6 +94,7 @@ def read_sidecars(
         if not _apply_indexes(folder, sidecars, layout) and folder.given:
             cause = "index= lists none of the shards. Run `torch-tfrecord index` on them, or leave index= out."
             raise DataError(cause, path=folder.files[0].path)
+    sidecars.missing += missing_shards(shards, sidecars.folders, layout is not None)
     if layout is None:
         described = [folder for folder in beside + find_folders(shards, of_tfds=True) if folder.file(tfds.INFO)]
         for folder in described:
@@ -111,36 +125,45 @@ def _apply_indexes(folder: Folder, sidecars: Sidecars, layout: Callable[[Shard],
     outcomes = fetch_each(apply, shards, remote and bool(claims or lists))
     trusted = {shard.counted_by for shard in shards}
     for shard, outcome in zip(shards, outcomes, strict=True):
+        has_shrunk = isinstance(outcome, CorruptRecordError)
         if isinstance(outcome, DataError):
-            sidecars.problems.append(outcome)
+            (sidecars.shrunk if has_shrunk else sidecars.problems).append(outcome)
+            for _, file, features in claims.get(shard.entry.base, []):
+                # One shard that was cut must not cost the series its dtypes and shapes. Decoding checks them anyway.
+                if features and (has_shrunk or file.path in trusted):
+                    sidecars.features[shard.number] = features
+                elif features and not all(map(_is_shown_by_records, features.values())):
+                    sidecars.lost_features = outcome
         elif outcome and outcome.features:
             sidecars.features[shard.number] = outcome.features
-        # One shard that was cut must not cost the whole series its dtypes and shapes. Decoding checks them anyway.
-        for claim in claims.get(shard.entry.base, []) if shard.count is None else ():
-            if claim.features and claim.file.path in trusted:
-                sidecars.features[shard.number] = claim.features
-            sidecars.lost_features |= bool(claim.features) and shard.number not in sidecars.features
     return len(sidecars.problems) > problems or any(outcomes)
+
+
+def _is_shown_by_records(spec: Feature) -> bool:
+    if not isinstance(spec, Fixed | VarLen):
+        return False
+    return spec.dtype in ("int64", "float32", "bytes") and len(spec.shape) + isinstance(spec, VarLen) <= 1
 
 
 def _claims(folder: Folder, sidecars: Sidecars, of_text: bool) -> dict[str, list[_Claim]]:
     """What our indexes say, by the shard's name."""
     claims, names = defaultdict(list), {shard.entry.base for shard in folder.shards}
     for file, index, flaw in folder.indexes:
-        if isinstance(flaw, BadIndex):
-            sidecars.problems.append(_distrust(file, str(flaw)))
-        elif flaw:
+        if flaw:
             # Its shards may need what only it can say. It need not stop the reading of others in the folder.
             stem = file.entry.base.removesuffix(INDEX_SUFFIX)
-            if folder.given or any(name.startswith(stem) for name in names):
+            is_needed = folder.given or any(name.startswith(stem) for name in names)
+            if is_needed and isinstance(flaw, DataError):
                 raise flaw
-            sidecars.problems.append(flaw)
+            sidecars.problems.append(flaw if isinstance(flaw, DataError) else _distrust(file, str(flaw)))
+            if is_needed:
+                sidecars.lost_features = sidecars.problems[-1]
         elif index:
             _refuse_unfinished(index, file, names)
             listings = [one for one in index.listings if one.name in names and bool(one.layouts) == of_text]
             if index.unknown_features and listings:
-                sidecars.problems.append(DataError(f"{UNKNOWN_FEATURES}. Its counts still serve.", path=file.path))
-                sidecars.lost_features = True
+                sidecars.problems.append(DataError(f"{UNKNOWN_FEATURES}.", path=file.path))
+                sidecars.lost_features = sidecars.problems[-1]
             for listing in listings:
                 claims[listing.name].append(_Claim(listing, file, None if of_text else index.features))
     return claims
@@ -188,8 +211,26 @@ def _accept(shard: Shard, claims: list[_Claim], layout: Layout | None) -> _Claim
     return doubt
 
 
+def _has_shrunk(shard: Shard, claim: _Claim) -> bool:
+    listing = claim.listing
+    if shard.size >= listing.size or not listing.records:
+        return False
+    # An offset list may be for the shard before its compression. A cut inside a record shows when it is read.
+    return listing.tail is not None or listing.offsets is None or shard.size in listing.offsets
+
+
+def _shrunk(shard: Shard, index: Shard, held: str) -> CorruptRecordError:
+    if not shard.size:
+        cause = f"the file is empty, but {printable(index.path)} gives it {held}. Restore it, or leave it out."
+        return CorruptRecordError(cause, path=shard.path)
+    cause = f"it gives {printable(shard.path)} {held}, and the file has only {shard.size}, so records may be lost."
+    return CorruptRecordError(f"{cause} {RENEW}", path=index.path)
+
+
 def _mismatch(shard: Shard, claim: _Claim, layout: Layout | None, contested: bool) -> DataError | None:
     listing, file, name = claim.listing, claim.file, printable(shard.path)
+    if _has_shrunk(shard, claim):
+        return _shrunk(shard, file, f"{listing.records} records in {listing.size} bytes")
     if listing.size != shard.size:
         cause = f"it gives {name} {listing.records} records in {listing.size} bytes, and the file has {shard.size}"
         return _distrust(file, cause)
@@ -227,8 +268,9 @@ def _apply_tfds(folder: Folder, sidecars: Sidecars) -> None:
             sidecars.tfds_features |= {shard.number: (features.store, features.entry) for shard in members}
         sizes = {names[shard]: shard.size for shard in members}
         size, frames = sum(sizes.values()), 16 * sum(split.counts.values())
-        # TFDS has counted numBytes both with and without the frames.
-        if len(sizes) == len(split.counts) and split.size and size not in (split.size, split.size + frames):
+        # TFDS has counted numBytes both with and without the frames. Where the files have fewer bytes, the counts
+        # stay, so that reading shows which records are gone.
+        if len(sizes) == len(split.counts) and split.size and size > split.size + frames:
             if any(shard.count is None for shard in members):
                 cause = f"it gives the split {split.size + frames} bytes, and the files have {size}"
                 sidecars.problems.append(_distrust(info, cause))
@@ -236,3 +278,5 @@ def _apply_tfds(folder: Folder, sidecars: Sidecars) -> None:
         for shard, count in members.items():
             if shard.count is None and is_plausible(count, shard.size, "gzip"):
                 shard.count, shard.counted_by = count, info.path
+            elif count and not shard.size and shard.count is None:
+                sidecars.shrunk.append(_shrunk(shard, info, f"{count} records"))

@@ -35,6 +35,7 @@ class _Library(NamedTuple):
     inflater: Callable[[], Any]
     error: Any  # the class that it raises for damage
     start: Callable[[bytes, Iterator[bytes]], bytes] = lambda data, _: data  # readies the first bytes of a member
+    padded: bool = False  # whether zeros may follow a member, as tapes and tar's blocks leave them
 
 
 def _whole_header(data: bytes, steps: Iterator[bytes]) -> bytes:
@@ -44,25 +45,22 @@ def _whole_header(data: bytes, steps: Iterator[bytes]) -> bytes:
     return data
 
 
-def _without_padding(data: bytes, _: Iterator[bytes]) -> bytes:
-    """xz allows zeros between its streams."""
-    return data.lstrip(b"\0")
-
-
 # All are imported now, since a fork hangs while another thread imports. Python can be built without some.
 _LIBRARIES = {
     # Unlike isal_zlib, this allocates a call's output at once, and so needs the GIL only once for it.
-    "gzip": _Library(partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP), igzip_lib.IsalError, _whole_header),
+    "gzip": _Library(
+        partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP), igzip_lib.IsalError, _whole_header, padded=True
+    ),
     "zlib": _Library(partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB), igzip_lib.IsalError),
 }
 with suppress(ImportError):
     import bz2
 
-    _LIBRARIES["bzip2"] = _Library(bz2.BZ2Decompressor, OSError)
+    _LIBRARIES["bzip2"] = _Library(bz2.BZ2Decompressor, OSError, padded=True)
 with suppress(ImportError):
     import lzma
 
-    _LIBRARIES["xz"] = _Library(partial(lzma.LZMADecompressor, lzma.FORMAT_XZ), lzma.LZMAError, _without_padding)
+    _LIBRARIES["xz"] = _Library(partial(lzma.LZMADecompressor, lzma.FORMAT_XZ), lzma.LZMAError, padded=True)
 with suppress(ImportError):
     if sys.version_info >= (3, 14):
         from compression import zstd
@@ -123,14 +121,13 @@ def _steps(chunks: Chunks, size: Callable[[], int]) -> Iterator[bytes]:
 
 
 def _members(steps: Iterator[bytes], library: _Library, compression: str) -> Chunks:
-    inflater = None
+    inflater, may_be_padding = None, False
     for data in steps:
         while data or inflater:
             if not inflater:
-                data = library.start(data, steps)
-                if not data:
+                if may_be_padding and not (data := data.lstrip(b"\0")):
                     break
-                inflater = library.inflater()
+                data, inflater, may_be_padding = library.start(data, steps), library.inflater(), library.padded
             try:
                 plain = inflater.decompress(data, _CHUNK)
             except library.error as error:
@@ -151,7 +148,7 @@ def _salvage(reopen: Callable[[], Chunks], compression: str, given: int) -> Chun
     """A failing call takes its output with it. Inflate again, feeding the last stretch in small steps."""
     made, saved, library = 0, bytearray(), _LIBRARIES[compression]
     if compression in WINDOW_BITS:
-        library = _Library(partial(zlib.decompressobj, WINDOW_BITS[compression]), zlib.error)
+        library = _Library(partial(zlib.decompressobj, WINDOW_BITS[compression]), zlib.error, padded=library.padded)
 
     def step() -> int:
         return max((given - made) // 2048, 1)  # deflate expands a byte at most 1,032 times

@@ -6,13 +6,13 @@ import gc
 import glob
 import hashlib
 import os
+import sys
 import threading
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
-from filelock import FileLock
-from fsspec import AbstractFileSystem
+from fsspec import AbstractFileSystem, get_filesystem_class, register_implementation
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.asyn import AsyncFileSystem
 from fsspec.caching import BaseCache
@@ -20,21 +20,27 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.cached import CachingFileSystem, SimpleCacheFileSystem
 from fsspec.spec import AbstractBufferedFile
 
+from torch_tfrecord.storage.cache import refresh
 from torch_tfrecord.storage.urls import is_http, public
 
 _SESSIONS = ("ftp", "sftp", "ssh", "smb")  # their servers allow a client only a few
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _OPEN_MEMBERS = 32
+_GCS_OVER_HTTP = "torch_tfrecord_gs"
 _process = os.getpid()
+_inherited: list[object] = []  # kept, since closing them would end the parent's sessions
 
 
 class Connection:
     """Threads share an asynchronous file system. Any other is not thread-safe: each thread gets its own, as in
     fsspec's own cache, or, where that is costly, all take turns at one, and `serial` says so."""
 
-    def __init__(self, url: str, options: dict[str, Any]) -> None:
-        _keep_inherited_objects()
-        self._url, self._options = url, _uncompressed(url, options)
+    def __init__(self, url: str, options: dict[str, Any], since: float) -> None:
+        """`since` is when the dataset was made. `options` is given the folder of a temporary cache."""
+        _leave_parents_connections()
+        self._url, self._since = url, since
+        _refresh_cached_archive(url, options, since)
+        self._options = _uncompressed(url, options)
         self._own = threading.local()
         first, self.name = self._open()
         self.unstrip_protocol = first.unstrip_protocol
@@ -54,14 +60,13 @@ class Connection:
         self.turn = threading.RLock() if self.serial else nullcontext()
         self._shared = first if self.serial or layers[-1].async_impl else None
         self._member = lru_cache(_OPEN_MEMBERS)(first.open)
-        self._copied: set[str] = set()
+        self._copies: dict[str, str | None] = {}  # the cached files that are up to date, and where they lie whole
 
     def _settle_cache(self, cache: Any, options: dict[str, Any]) -> Any:
         """A cache knows a file by its name alone, so each archive or unnamed host gets a folder of its own in it."""
         kind = self._url.partition(":")[0]
-        # Each thread and worker would otherwise make a temporary folder of its own, and fetch everything again.
         options.pop("cache_storage", None)
-        options[kind] = options.get(kind, {}) | {"cache_storage": cache.storage}
+        _share_folder(cache, kind, options)
         if self.origin:
             host, *archives = self.origin.split("::")
             places = [
@@ -75,9 +80,7 @@ class Connection:
         return self._open()[0]
 
     def _open(self) -> tuple[Any, str]:
-        options = {key: dict(value) if type(value) is dict else value for key, value in self._options.items()}
-        system, name = url_to_fs(self._url, **options)  # which writes into those dicts
-        system.invalidate_cache()
+        system, name = _file_system(self._url, self._options)
         self._own.system = system
         return system, name
 
@@ -89,15 +92,26 @@ class Connection:
         system = self.system
         if isinstance(system, AbstractArchiveFileSystem):
             return self._read_member(name, start, stop)
-        if isinstance(system, SimpleCacheFileSystem):
-            self._copy(system, name)
-        elif system.async_impl or type(system).cat_file is not AbstractFileSystem.cat_file:
+        if isinstance(system, CachingFileSystem) and name not in self._copies:
+            self._copies[name] = refresh(system, name, self._since)
+        if copy := self._copies.get(name):
+            return self._read_copy(name, copy, start, stop)
+        if system.async_impl or type(system).cat_file is not AbstractFileSystem.cat_file:
             return bytes(system.cat_file(name, start=start, end=stop))
         with system.open(name, "rb") as file:
             if isinstance(file, AbstractBufferedFile):  # its cache would fetch a block more, only to drop it
                 file.cache = BaseCache(0, file.cache.fetcher, file.size)
             file.seek(start)
             return bytes(file.read(stop - start))
+
+    def _read_copy(self, name: str, copy: str, start: int, stop: int) -> bytes:
+        try:
+            with open(copy, "rb") as file:
+                file.seek(start)
+                return file.read(stop - start)
+        except FileNotFoundError:  # the folder has been emptied
+            self._copies.pop(name, None)
+            return self.read(name, start, stop)
 
     def _read_member(self, name: str, start: int, stop: int) -> bytes:
         """A member stays open, since zipfile seeks by reading from the start."""
@@ -109,18 +123,42 @@ class Connection:
             self._member.cache_clear()
             raise
 
-    def _copy(self, cache: Any, name: str) -> None:
-        """simplecache downloads straight to the final name, where other workers would read the unfinished file."""
-        if name in self._copied:
-            return
-        copy = os.path.join(cache.storage[-1], cache.hash_name(name))
-        with FileLock(f"{copy}.lock"):
-            places = [os.path.join(folder, cache.hash_name(name)) for folder in cache.storage]
-            found = next(filter(os.path.exists, places), None)
-            if not found or os.path.getsize(found) != cache.fs.info(name)["size"]:
-                cache.fs.get_file(name, f"{copy}.part")
-                os.replace(f"{copy}.part", found or copy)
-            self._copied.add(name)
+
+def _file_system(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    options = {key: dict(value) if type(value) is dict else value for key, value in options.items()}
+    scheme = url.split("::")[-1].partition(":")[0]
+    if scheme in ("gs", "gcs") and _is_default_gcsfs(scheme):
+        # The default class talks gRPC, which hangs or aborts in a forked worker. Its base class needs only HTTP.
+        register_implementation(_GCS_OVER_HTTP, "gcsfs.core.GCSFileSystem")
+        options |= {"protocol": _GCS_OVER_HTTP, _GCS_OVER_HTTP: options.pop(scheme, {})}
+    system, name = url_to_fs(url, **options)  # which writes into the dicts among them
+    system.invalidate_cache()
+    return system, name
+
+
+def _is_default_gcsfs(scheme: str) -> bool:
+    """Whether the user has chosen no class, by gcsfs's own switch or by registering one."""
+    is_gcsfs: bool = get_filesystem_class(scheme).__module__.partition(".")[0] == "gcsfs"
+    return is_gcsfs and "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" not in os.environ
+
+
+def _share_folder(cache: Any, kind: str, options: dict[str, Any]) -> None:
+    """Each thread and worker would otherwise make a temporary folder of its own, and fetch everything again."""
+    options[kind] = options.get(kind, {}) | {"cache_storage": cache.storage}
+
+
+def _refresh_cached_archive(url: str, options: dict[str, Any], since: float) -> None:
+    """In `zip://*::simplecache::s3://bucket/a.zip`, the copy is opened along with the archive."""
+    links = url.split("::")
+    for number, link in enumerate(links[1:], 1):
+        if (kind := link.removesuffix("://")) in _CACHES:
+            inner = "::".join(links[number:])
+            kinds = {one.partition(":")[0] for one in links[number:]}
+            cache, name = _file_system(
+                inner, _uncompressed(inner, {key: options[key] for key in kinds & options.keys()})
+            )
+            _share_folder(cache, kind, options)
+            refresh(cache, name, since)
 
 
 def _origin(links: list[str], named: str) -> str:
@@ -158,10 +196,13 @@ def _uncompressed(url: str, options: dict[str, Any]) -> dict[str, Any]:
     return options | (headers if last == url else {scheme: own | headers})
 
 
-def _keep_inherited_objects() -> None:
+def _leave_parents_connections() -> None:
     """In a forked child fsspec lets go of its parent's file systems. Collecting one takes its sockets out of the
     epoll set that both processes share, and the parent then waits for ever for its replies."""
     global _process
     if _process != os.getpid():
         _process = os.getpid()
         gc.freeze()
+        if smb := sys.modules.get("smbclient._pool"):  # the threads that served these did not survive the fork
+            _inherited.append(smb._SMB_CONNECTIONS.copy())
+            smb._SMB_CONNECTIONS.clear()

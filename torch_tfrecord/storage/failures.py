@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable
 from http import HTTPStatus
 
@@ -37,13 +38,15 @@ def _status(error: BaseException) -> int | None:
 
 def _kind(error: BaseException, reading: bool) -> type[DataError]:
     status = _status(error)
-    if isinstance(error, FileNotFoundError) or status in (404, 410):
+    number = error.errno if isinstance(error, OSError) else None  # SMB's errors are all of one class
+    if isinstance(error, FileNotFoundError) or number == errno.ENOENT or status in (404, 410):
         return MissingShardError
     if status:
         return Refused if status == 501 or (status < 500 and status not in (408, 429)) else StoreError
     # gcsfs raises a plain OSError for a 403.
     is_plain = type(error) is OSError and error.errno is None and (not reading or "Forbidden" in str(error))
-    return Refused if is_plain or isinstance(error, PermissionError | NotImplementedError) else StoreError
+    is_denied = number == errno.EACCES or isinstance(error, PermissionError | NotImplementedError)
+    return Refused if is_plain or is_denied else StoreError
 
 
 def may_pass(error: Exception, reading: bool) -> bool:

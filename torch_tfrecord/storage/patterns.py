@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -16,6 +16,7 @@ from urllib.parse import unquote
 from torch_tfrecord.errors import DataError, MissingShardError, printable, quote, quote_some
 from torch_tfrecord.storage.readahead import side_by_side
 from torch_tfrecord.storage.remote import RemoteStore
+from torch_tfrecord.storage.series import series_problems
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import Entry, LocalStore, Store
 from torch_tfrecord.storage.urls import is_http, public
@@ -24,6 +25,7 @@ Path: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = Path | Iterable[Path]
 
 INDEX_SUFFIX = ".index.json"
+_ANY_INDEX = f"*{INDEX_SUFFIX}"
 OFFSET_LIST_SUFFIXES = (".idx", ".index", ".tfindex")
 _SIDECAR = re.compile(
     r"\..*|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+|.*_\$folder\$"
@@ -35,7 +37,6 @@ _NO_TFRECORD = re.compile(
     r"(?is).*\.(json|pbtxt|textproto|ya?ml|toml|md|md5|sha\d+)|(readme|licen[cs]e|(md5|sha\d+)sums)(\.txt)?"
 )
 _SHARD_SPEC = re.compile(r"(.+)@(\d+)([^/@]*)", re.DOTALL)
-_SERIES = re.compile(r"(.*?)(\d+)-of-(\d+)([^/]*)", re.DOTALL)
 
 
 def open_store(path: Path, storage_options: dict[str, Any] | None) -> tuple[Store, str]:
@@ -69,37 +70,66 @@ def find_shards(
     storage_options: dict[str, Any] | None = None,
     ignored: Callable[[str], bool] = is_sidecar,
     compression: str | None = None,
+    complete: bool = True,
 ) -> list[Shard]:
-    """Every file that `files` names, once, sorted. Each pattern must match something."""
+    """Every file that `files` names, once, sorted. Each pattern must match something.
+
+    If `complete`, a glob or folder must match one whole series under each prefix.
+    """
 
     def expand(place: tuple[Store, str]) -> list[Shard]:
-        store, entries = place[0], _expand(*place, ignored)
-        return [Shard(store, entry, store.path(entry.name), compression=compression) for entry in entries]
+        store = place[0]
+        return [
+            Shard(store, entry, store.path(entry.name), compression=compression, patterns=(pattern,) if pattern else ())
+            for entry, pattern in _expand(*place, ignored)
+        ]
 
     places = [open_store(path, storage_options) for path in as_paths(files)]
     each = side_by_side(expand, places) if any(store.remote for store, _ in places) else map(expand, places)
     matches = list(itertools.chain.from_iterable(each))
     # A shell that expands a glob hands over the index along with the shards.
-    matches = [shard for shard in matches if not ignored(shard.entry.base)] or matches
-    found: dict[tuple[str, str], Shard] = {}
-    for shard in matches:
-        _require_readable(shard.store, shard.entry)
-        url = shard.store.url(shard.entry.name)
-        found.setdefault((url if shard.store.remote else os.path.abspath(url), shard.store.origin), shard)
-    if repeats := len(matches) - len(found):
-        warnings.warn(f"{repeats} files are named more than once. Each is read once.", stacklevel=2)
-    shards = sorted(
-        found.values(), key=lambda shard: (os.fsencode(shard.store.url(shard.entry.name)), shard.store.origin)
-    )
+    shards = _each_once([shard for shard in matches if not ignored(shard.entry.base)] or matches)
     paths = Counter(shard.path for shard in shards)
     for number, shard in enumerate(shards):
+        _require_readable(shard.store, shard.entry)
         shard.number = number
         if paths[shard.path] > 1 and isinstance(shard.store, RemoteStore):
             shard.path = shard.store.full_path(shard.entry.name)
-    if len(shards) > 1 or shards[0].entry.base != os.path.basename(places[0][1]):  # one shard, by name, is no series
-        _warn_of_gaps(shards)
-    _warn_of_links(shards)
+    if indexes := [file for file in matches if file.patterns and ignored(file.entry.base) and not file.entry.flaw]:
+        folders = {_folder_of(shard) for shard in matches if not ignored(shard.entry.base)}
+        shards[0].lone_indexes = tuple(file for file in indexes if _folder_of(file) not in folders)
+    if complete and (problem := next(series_problems(shards), None)):
+        raise problem
     return shards
+
+
+def _folder_of(file: Shard) -> tuple[str, str]:
+    return file.store.origin, os.path.dirname(file.entry.name)
+
+
+def _each_once(matches: list[Shard]) -> list[Shard]:
+    """Sorted. Where a link, such as `latest`, names a folder again, the folder's own name is kept."""
+    real = functools.cache(os.path.realpath)
+    found: dict[tuple[str, str], Shard] = {}
+    spellings = set()
+
+    def is_linked(shard: Shard) -> bool:
+        folder = os.path.dirname(shard.path)
+        return not shard.store.remote and real(folder) != os.path.abspath(folder)
+
+    def place(shard: Shard) -> tuple[bytes, str]:
+        return os.fsencode(shard.store.url(shard.entry.name)), shard.store.origin
+
+    for shard in sorted(matches, key=lambda shard: (is_linked(shard), os.path.abspath(shard.path))):
+        spelled = file = shard.store.url(shard.entry.name)
+        if not shard.store.remote:
+            spelled, file = os.path.abspath(file), os.path.join(real(os.path.dirname(file)), shard.entry.base)
+        spellings.add((spelled, shard.store.origin))
+        if (first := found.setdefault((file, shard.store.origin), shard)) is not shard:
+            first.patterns = tuple(dict.fromkeys(first.patterns + shard.patterns))
+    if repeats := len(matches) - len(spellings):
+        warnings.warn(f"{repeats} files are named more than once. Each is read once.", stacklevel=3)
+    return sorted(found.values(), key=place)
 
 
 def _require_readable(store: Store, entry: Entry) -> Entry:
@@ -108,32 +138,39 @@ def _require_readable(store: Store, entry: Entry) -> Entry:
     return entry
 
 
-def _expand(store: Store, name: str, ignored: Callable[[str], bool]) -> list[Entry]:
+def _expand(store: Store, name: str, ignored: Callable[[str], bool]) -> list[tuple[Entry, str | None]]:
+    """The shards and any index files near them, each with the pattern for names in its folder."""
     literal = store.entry(name)
     if literal and not literal.is_folder:
-        return [literal]
+        return [(literal, None)]
     if not literal and (spec := _SHARD_SPEC.fullmatch(name)):
         stem, count, suffix = spec[1], int(spec[2]), spec[3]
         names = (f"{stem}-{i:05}-of-{count:05}{suffix}" for i in range(max(count, 1)))
-        return require_all(store, names, public(name))
-    matches = [literal] if literal else store.glob(name) if glob.has_magic(name) else []
-    entries = []
+        return [(entry, None) for entry in require_all(store, names, public(name))]
+    folder, pattern = os.path.split(name)
+    also = _ANY_INDEX if pattern and glob.has_magic(folder) and ignored(_ANY_INDEX) else None
+    matches = [literal] if literal else store.glob(name, also) if glob.has_magic(name) else []
+    found: list[tuple[Entry, str | None]] = []
     for match in matches:
         if match.is_folder and (literal or ("**" not in name and not ignored(match.base))):
-            entries += _folder(store, match.name, ignored)
-        elif not match.is_folder and not ignored(match.base):
-            entries.append(match)
-    if not entries:
+            found += [(entry, "*") for entry in _folder(store, match.name, ignored)]
+        elif not match.is_folder and (_is_index(match.base) or not ignored(match.base)):
+            found.append((match, pattern.replace("[^", "[!")))
+    if all(ignored(entry.base) for entry, _ in found):
         raise MissingShardError(
             f"no shard matches. {_what_is_there(store, name, bool(literal))}", path=store.path(name)
         )
-    return entries
+    return found
+
+
+def _is_index(base: str) -> bool:
+    return base.endswith(INDEX_SUFFIX) and not base.startswith(".")
 
 
 def _folder(store: Store, folder: str, ignored: Callable[[str], bool]) -> list[Entry]:
     """Only Spark's `key=value` folders are entered: others may well be train and test."""
     entries = []
-    for entry in store.children(folder, lambda base: not ignored(base)):
+    for entry in store.children(folder, lambda base: _is_index(base) or not ignored(base)):
         if not entry.is_folder:
             entries.append(entry)
         elif "=" in (unquote(entry.base) if is_http(entry.name) else entry.base):
@@ -172,31 +209,3 @@ def _what_is_there(store: Store, name: str, is_folder: bool) -> str:
         return f"There is no folder {quote(store.path(folder))}. Check the path."
     names = sorted(entry.base + "/" * entry.is_folder for entry in store.readable_children(folder))
     return f"The folder holds: {quote_some(names, 8)}. Pass a path or a glob that names the shards."
-
-
-def _warn_of_links(shards: list[Shard]) -> None:
-    """Such as `latest` beside the folder that it points to. Links may be meant to repeat data, so all are read."""
-    resolved, seen = functools.cache(os.path.realpath), dict[tuple[str, str], Shard]()
-    for shard in (shard for shard in shards if not shard.store.remote):
-        folder, base = os.path.split(shard.path)
-        if (first := seen.setdefault((resolved(folder), base), shard)) is not shard:
-            cause = (
-                f"{printable(first.path)} and {printable(shard.path)} are one file, by a link, and it is read twice."
-            )
-            warnings.warn(f"{cause} To read it once, name only one of the folders.", stacklevel=3)
-            return
-
-
-def _warn_of_gaps(shards: list[Shard]) -> None:
-    series: dict[tuple[str, int, str], set[int]] = defaultdict(set)
-    for shard in shards:
-        if "-of-" in shard.path and (match := _SERIES.fullmatch(shard.path)):
-            series[match[1], int(match[3]), match[4]].add(int(match[2]))
-    for (stem, count, suffix), numbers in series.items():
-        if len(numbers) < count:
-            first = next(i for i in range(count in numbers, count + 1) if i not in numbers)
-            missing = printable(f"{stem}{first:05}-of-{count:05}{suffix}")
-            warnings.warn(
-                f"Only {len(numbers)} of a series of {count} shards are read. The first one missing is {missing}.",
-                stacklevel=3,
-            )

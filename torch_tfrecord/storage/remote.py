@@ -7,10 +7,8 @@ import os
 import posixpath
 import re
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -19,8 +17,9 @@ from urllib.parse import unquote
 from torch_tfrecord.errors import DataError, MissingShardError
 from torch_tfrecord.storage.failures import Refused, may_pass, translated
 from torch_tfrecord.storage.readahead import side_by_side
-from torch_tfrecord.storage.stores import Entry, Store, as_in_shell
+from torch_tfrecord.storage.stores import UNLISTED, Entry, Store, as_in_shell
 from torch_tfrecord.storage.urls import is_http, public, signed_like, unsigned, without_secrets
+from torch_tfrecord.storage.versions import modified_at, tag_of
 
 if TYPE_CHECKING:
     from torch_tfrecord.storage.connection import Connection
@@ -29,8 +28,16 @@ T = TypeVar("T")
 Listing: TypeAlias = dict[str, dict[str, Any]]  # what fsspec says of each name
 ATTEMPTS = 8  # for each remote request, with pauses that double
 FIRST_PAUSE = 0.05
+_LEAST_REQUEST = 2**15  # a link that cannot carry this much at a time would crawl for ever
 _UNRANGED_BYTES = 4 * 2**20  # the largest file that is taken whole from a server that knows no ranges
 _PATTERN = re.compile(r"^[^?]*[*\[]|@\d+[^/@]*$|\?[^=]*$")
+
+
+def _is_hidden(name: str, pattern: str) -> bool:
+    """Whether a part of the name starts with a dot that the pattern does not spell out."""
+    named = [part for part in pattern.split("/") if part.startswith(".")]
+    dotted = (part for part in name.split("/") if part.startswith("."))
+    return any(not any(part == own or fnmatchcase(part, own) for own in named) for part in dotted)
 
 
 class RemoteStore(Store):
@@ -42,7 +49,7 @@ class RemoteStore(Store):
     remote = True
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self._url, self._options = url, dict(options)
+        self._url, self._options, self._made = url, dict(options), time.time()
         self._connections: dict[int, Connection] = {}  # a child keeps its parent's, which it must not close
         self._given = self._connection.name
         self.name = self._unsigned(self._given)  # the store's own name for the URL it was made from
@@ -56,7 +63,7 @@ class RemoteStore(Store):
         if os.getpid() not in self._connections:
             from torch_tfrecord.storage.connection import Connection  # fsspec is slow to import
 
-            made = self._retried(None, lambda _: Connection(self._url, self._options))
+            made = self._retried(None, lambda _: Connection(self._url, self._options, self._made))
             self._connections.setdefault(os.getpid(), made)
         return self._connections[os.getpid()]
 
@@ -118,47 +125,54 @@ class RemoteStore(Store):
                 return None
             raise
 
-    def glob(self, pattern: str) -> list[Entry]:
+    def glob(self, pattern: str, also: str | None = None) -> list[Entry]:
         if pattern.endswith("/") and "**" not in pattern:
             return [entry for entry in self.glob(pattern.rstrip("/")) if entry.is_folder]
         pattern = as_in_shell(pattern, self._is_bracketed_folder)
-        named = [part for part in pattern.split("/") if part.startswith(".")]
-
-        def is_hidden(part: str) -> bool:
-            return part.startswith(".") and not any(part == own or fnmatchcase(part, own) for own in named)
-
-        found = self._matches(pattern)
-        return self._entries([info for name, info in found.items() if not any(map(is_hidden, name.split("/")))])
+        found = self._matches(pattern, also)
+        return self._entries([info for name, info in found.items() if not _is_hidden(name, pattern)])
 
     def _is_bracketed_folder(self, name: str) -> bool:
         """Few names hold a "*" or a "?", so those are not worth a request."""
         entry = self.entry(name) if "[" in name else None
         return bool(entry and entry.is_folder)
 
-    def _matches(self, pattern: str) -> Listing:
+    def _matches(self, pattern: str, also: str | None) -> Listing:
         """fsspec would list folders one after another, and pass over any whose listing fails."""
         from fsspec.utils import glob_translate  # fsspec is slow to import
 
         folder, walks = posixpath.dirname(pattern), self._connection.walks
+        patterns = [pattern, posixpath.join(folder, also)] if also else [pattern]
         if "**" in pattern and walks:
-            found = self._below(posixpath.dirname(re.split(r"[*?\[]", pattern)[0]))
+            found = self._below(pattern)
         elif "**" not in pattern and glob.has_magic(folder) and (walks or not self.serial):
             found = self._inside_all([entry.name for entry in self.glob(f"{folder}/")])
         elif walks:
             found = self._inside_root(folder)
         else:
-            return self._listing(pattern, lambda name: self.system.glob(name, detail=True).values())
+            each = (self._listing(one, lambda name: self.system.glob(name, detail=True).values()) for one in patterns)
+            return {name: info for listing in each for name, info in listing.items()}
         plain = unquote if is_http(pattern) else str
-        fits = re.compile(glob_translate(plain(pattern))).match
+        fits = re.compile("|".join(glob_translate(plain(one)) for one in patterns)).match
         return {name: info for name, info in found.items() if fits(plain(name))}
 
-    def _below(self, folder: str) -> Listing:
+    def _below(self, pattern: str) -> Listing:
+        """All that lies in the folders which a pattern with ** leads into."""
+        parts = pattern.split("/")
+        fixed = parts[: next(number for number, part in enumerate(parts) if "**" in part)]
+        plain = unquote if is_http(pattern) else str
+
+        def is_entered(name: str) -> bool:
+            own = name.split("/")
+            on_the_way = all(fnmatchcase(plain(one), plain(part)) for one, part in zip(own, fixed, strict=False))
+            return on_the_way and not _is_hidden(name, pattern)
+
         found: Listing = {}
-        level = self._inside_root(folder)
+        level = self._inside_root(posixpath.dirname(re.split(r"[*?\[]", pattern)[0]))
         while level:
             folders = [name for name, info in level.items() if info["type"] == "directory" and name not in found]
             found |= level
-            level = self._inside_all(folders)
+            level = self._inside_all(list(filter(is_entered, folders)))
         return found
 
     def _inside_root(self, folder: str) -> Listing:
@@ -176,8 +190,7 @@ class RemoteStore(Store):
             try:
                 return self._inside(folder)
             except (MissingShardError, Refused) as error:
-                warnings.warn(f"A pattern passes over a folder that cannot be listed. {error}", stacklevel=2)
-                return {}
+                raise type(error)(f"{error.cause} {UNLISTED}", path=error.path) from None
 
         return {name: info for found in side_by_side(searched, folders) for name, info in found.items()}
 
@@ -218,16 +231,18 @@ class RemoteStore(Store):
         name, is_folder = info["name"].rstrip("/"), info["type"] == "directory" or is_listing
         if info.get("size") is None and not is_folder:
             raise DataError("the server does not give its size. Copy it first.", path=self.path(name))
-        modified = info.get("LastModified") or info.get("mtime")
-        modified = modified.timestamp() if isinstance(modified, datetime) else modified
-        version = str(info.get("ETag") or info.get("etag") or "").strip('"') or None
-        return Entry(name, info.get("size") or 0, modified if isinstance(modified, float) else None, is_folder, version)
+        return Entry(name, info.get("size") or 0, modified_at(info), is_folder, tag_of(info))
+
+    def forget(self, name: str) -> None:
+        """Drop the listings from which the file system would answer for a file."""
+        for one in name, posixpath.dirname(name):
+            self.system.invalidate_cache(one)
 
     def has_changed(self, entry: Entry) -> bool:
         """Ask the server again. One that does not answer is no evidence of a change."""
         try:
             with self._connection.turn:
-                self.system.invalidate_cache(entry.name)
+                self.forget(entry.name)
                 now = self._entry(dict(self.system.info(self.signed(entry.name)), name=entry.name))
         except Exception:
             return False
@@ -236,7 +251,7 @@ class RemoteStore(Store):
     def read(self, name: str, start: int, stop: int) -> bytes:
         def request(attempt: int) -> tuple[bytes, int]:
             # A connection that cannot last for one request may last for a smaller one.
-            end = start + max((stop - start) >> attempt, 1)
+            end = min(start + max((stop - start) >> attempt, _LEAST_REQUEST), stop)
             if data := self._connection.read(self.signed(name), start, end):
                 return data, end
             raise ConnectionError("no bytes came")
@@ -247,6 +262,14 @@ class RemoteStore(Store):
         if len(data) > _UNRANGED_BYTES:
             raise DataError("the server ignores byte ranges. Put simplecache:: before the URL.", path=self.path(name))
         return data[start:end]
+
+    def read_all(self, name: str, start: int, stop: int) -> bytes:
+        """Once a request has had to shrink, the rest are no larger, and so need not fail first."""
+        parts, size = [], stop - start
+        while start < stop and (part := self.read(name, start, min(start + size, stop))):
+            parts.append(part)
+            start, size = start + len(part), max(len(part), _LEAST_REQUEST)
+        return b"".join(parts)
 
     def url(self, name: str) -> str:
         return str(self._connection.unstrip_protocol(self.signed(name)))

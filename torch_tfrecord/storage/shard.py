@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from urllib.parse import unquote
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.storage.stores import Entry, Store
+from torch_tfrecord.storage.urls import is_http
 
 
 @dataclass(slots=True, eq=False)
@@ -25,10 +28,22 @@ class Shard:
     tfds_folder: str | None = None  # where its TFDS metadata lies, if that is above its own folder
     unreadable: int = 0  # how many of its stored bytes a scan found no record in
     garbled: tuple[str, int, int] | None = None  # the cause, record and offset, if any of its records may be wrong
+    patterns: tuple[str, ...] = ()  # that found it among the names in its folder. None if it was named itself.
+    lone_indexes: tuple[Shard, ...] = ()  # on a dataset's first shard: those of searched folders that have no shard
 
     @property
     def size(self) -> int:
         return self.entry.size
+
+    def matches(self, base: str) -> bool:
+        """Whether a file of this name beside it would have been found too."""
+        plain = unquote if is_http(self.entry.name) else str
+        return any(fnmatchcase(plain(base), plain(pattern)) for pattern in self.patterns)
+
+    def beside(self, base: str) -> str:
+        """The path of another file in its folder."""
+        folder, _, rest = self.path.rpartition(self.entry.base)
+        return folder + base + rest
 
     def uncounted(self) -> Shard:
         """The same file, to be read for what it holds and not for what an index says."""

@@ -12,6 +12,9 @@ from io import FileIO
 from typing import NamedTuple
 
 from torch_tfrecord.errors import MissingShardError
+from torch_tfrecord.storage.failures import Refused
+
+UNLISTED = "The pattern leads into this folder, which may hold shards. If it holds none, leave it out of the pattern."
 
 
 class Entry(NamedTuple):
@@ -48,8 +51,11 @@ class Store(ABC):
     def entry(self, name: str) -> Entry | None: ...
 
     @abstractmethod
-    def glob(self, pattern: str) -> list[Entry]:
-        """As in a shell, a wildcard does not lead into a folder whose name starts with a dot."""
+    def glob(self, pattern: str, also: str | None = None) -> list[Entry]:
+        """As in a shell, a wildcard does not lead into a folder whose name starts with a dot.
+
+        `also` is a second pattern for the last part. A folder that cannot be listed is an error.
+        """
 
     @abstractmethod
     def children(self, folder: str, wanted: Callable[[str], bool] = bool) -> list[Entry]:
@@ -105,9 +111,25 @@ class LocalStore(Store):
     def _entries(self, names: Iterable[str]) -> list[Entry]:
         return [entry for name in names if (entry := self.entry(name))]
 
-    def glob(self, pattern: str) -> list[Entry]:
+    def glob(self, pattern: str, also: str | None = None) -> list[Entry]:
         pattern = as_in_shell(pattern, lambda name: os.path.isdir(self.locate(name)))
-        return self._entries(glob.glob(pattern, root_dir=self._root, recursive=True))
+        self._require_listable(pattern.rstrip("/"))
+        names = self._glob(pattern) + (self._glob(os.path.join(os.path.dirname(pattern), also)) if also else [])
+        return self._entries(dict.fromkeys(names))
+
+    def _glob(self, pattern: str) -> list[str]:
+        return glob.glob(pattern, root_dir=self._root, recursive=True)
+
+    def _require_listable(self, pattern: str) -> None:
+        """Python's glob passes over a folder that it may not enter. Each disk has a lost+found, which holds no data."""
+        folder, base = os.path.split(pattern)
+        searched = pattern if base == "**" else folder
+        if glob.has_magic(searched):
+            self._require_listable(folder)
+            mode = os.R_OK | os.X_OK if glob.has_magic(base) else os.X_OK
+            for name in self._glob(os.path.join(searched, "")):
+                if not os.access(self.locate(name), mode) and "lost+found" not in name:
+                    raise Refused(f"access is refused. {UNLISTED}", path=name)
 
     def children(self, folder: str, wanted: Callable[[str], bool] = bool) -> list[Entry]:
         return self._entries(os.path.join(folder, base) for base in os.listdir(self.locate(folder)) if wanted(base))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 import secrets
 from collections.abc import Iterator
@@ -16,15 +17,21 @@ from torch_tfrecord.writing.targets import Target, open_target
 _WRITE_BACK_BYTES = 2**22
 
 
+def with_slashes(path: Path) -> str:
+    """On Windows, `os.path.join` puts backslashes in a URL. Only a user's name may keep one."""
+    user, at, rest = os.fspath(path).rpartition("@")
+    return user + at + rest.replace(os.path.sep, "/") if "://" in user + rest else os.fspath(path)
+
+
 def hidden_beside(name: str) -> str:
     """A new name that no pattern takes for a shard."""
-    return os.path.join(os.path.dirname(name), f"{_hidden_stem(name)}.{secrets.token_hex(4)}.partial")
+    return posixpath.join(os.path.dirname(name), f"{_hidden_stem(name)}.{secrets.token_hex(4)}.partial")
 
 
 def leftovers_beside(target: Target, name: str) -> list[str]:
     """What other writers of `name` are working on, or left behind when they were killed."""
     folder, hidden = os.path.dirname(name), re.compile(re.escape(_hidden_stem(name)) + r"\.\w{8}\.partial")
-    return [target.store.path(os.path.join(folder, base)) for base in target.names(folder) if hidden.fullmatch(base)]
+    return [target.store.path(posixpath.join(folder, base)) for base in target.names(folder) if hidden.fullmatch(base)]
 
 
 def _hidden_stem(name: str) -> str:
@@ -86,7 +93,7 @@ class PendingFile:
 
 def replacing(path: Path, storage_options: dict[str, Any] | None) -> PendingFile:
     """What will replace the file at a user's path or URL."""
-    target, name = open_target(path, storage_options)
+    target, name = open_target(with_slashes(path), storage_options)
     found, shown = target.store.entry(name), printable(target.store.path(name))
     if (found and found.is_folder) or not os.path.basename(path):
         raise IsADirectoryError(f"{shown} is a folder. Pass the name of the file to write.")

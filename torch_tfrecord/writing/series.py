@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import posixpath
 import re
 import sys
 import warnings
@@ -17,7 +18,7 @@ from torch_tfrecord.features import Features
 from torch_tfrecord.storage.compression import WINDOW_BITS, compression_name
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
 from torch_tfrecord.storage.urls import public
-from torch_tfrecord.writing.files import PendingFile, hidden_beside, leftovers_beside
+from torch_tfrecord.writing.files import PendingFile, hidden_beside, leftovers_beside, with_slashes
 from torch_tfrecord.writing.sink import Sink
 from torch_tfrecord.writing.spool import Spool
 from torch_tfrecord.writing.targets import open_target
@@ -37,7 +38,8 @@ class Series:
         compression: str | None,
         storage_options: dict[str, Any] | None,
     ) -> None:
-        self._spelled = os.path.expanduser(os.fspath(prefix).removeprefix("file://"))
+        prefix = with_slashes(prefix)
+        self._spelled = os.path.expanduser(prefix.removeprefix("file://"))
         self._base = os.path.basename(self._spelled)
         self.target, self._prefix = open_target(prefix, storage_options)
         self.folder, self.index = os.path.dirname(self._prefix), self._prefix + INDEX_SUFFIX
@@ -52,7 +54,7 @@ class Series:
         self._num_shards, self._records_per_shard = num_shards, records_per_shard
         self._compression = compression_name(compression, WINDOW_BITS) or "none"
         self._staging = hidden_beside(self._prefix)
-        self._old = os.path.join(self._staging, "old")
+        self._old = posixpath.join(self._staging, "old")
         self._holds_old = False
 
     def __enter__(self) -> Self:
@@ -119,7 +121,7 @@ class Series:
         yield self._shard(shards - 1, payloads, sys.maxsize, sys.maxsize, workers)
 
     def _shard(self, number: int, payloads: Iterator[bytes], records: int, size: int, workers: Workers) -> Listing:
-        file = PendingFile(self.target, self._prefix, os.path.join(self._staging, str(number)))
+        file = PendingFile(self.target, self._prefix, posixpath.join(self._staging, str(number)))
         sink = Sink(file, self._compression, workers)
         try:
             sink.take(payloads, records, size)
@@ -137,7 +139,7 @@ class Series:
 
         The old shards all leave before the first new one comes, so the two are never mixed. An error undoes it all.
         """
-        target, join = self.target, os.path.join
+        target, join = self.target, posixpath.join
         unfinished = dump_index(Index([], None, {"prefix": self._base, "folder": os.path.basename(self._staging)}))
         present, old_index = target.names(self.folder), join(self._old, os.path.basename(self.index))
         if found := target.store.entry(self.index):
@@ -168,7 +170,7 @@ class Series:
         self._holds_old = False
 
     def _put(self, name: str, data: bytes) -> None:
-        PendingFile(self.target, name, os.path.join(self._staging, "index")).put(data)
+        PendingFile(self.target, name, posixpath.join(self._staging, "index")).put(data)
 
     def _tidy(self) -> None:
         with suppress(Exception):  # the next write warns of what stays

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import glob
 import os
+import posixpath
+import secrets
 import shutil
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +15,18 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import IO, Any
 
 from torch_tfrecord.errors import printable
+from torch_tfrecord.storage.failures import StoreError
 from torch_tfrecord.storage.patterns import Path, open_store
 from torch_tfrecord.storage.remote import RemoteStore
 from torch_tfrecord.storage.stores import Store
 
 _MOVES_AT_ONCE = 16
+COPY_SECONDS = 30  # that a store may take over a copy, and one more for each MB
+_REPLACING_AT_ONCE = {"s3", "gs"}  # the stores whose copy leaves the old file in place until the new one is whole
 
 
 class Target(ABC):
-    """Names are the store's own, and absolute."""
+    """Names are the store's own, and absolute. Join them with slashes, which URLs need and Windows takes."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -98,10 +104,13 @@ class Remote(Target):
     store: RemoteStore
 
     @property
+    def _innermost(self) -> Any:
+        return getattr(self.store.system, "fs", self.store.system)
+
+    @property
     def _is_object_store(self) -> bool:
         """Whether it has no folders, and moves a file by copying it. Those are the asynchronous ones."""
-        system = self.store.system
-        return bool(getattr(system, "fs", system).async_impl)
+        return bool(self._innermost.async_impl)
 
     def errors(self, name: str) -> AbstractContextManager[None]:
         return self.store.errors(name)
@@ -117,18 +126,74 @@ class Remote(Target):
                 self.store.system.makedirs(folder, exist_ok=True)
 
     def move(self, moves: Iterable[tuple[str, str]]) -> None:
-        system, copies = self.store.system, self._is_object_store
+        if self._is_object_store:
+            with ThreadPoolExecutor(_MOVES_AT_ONCE) as pool:
+                list(pool.map(lambda pair: self._replace(*pair), moves))
+        else:
+            for source, target in moves:
+                self._replace(source, target)
 
-        def move(pair: tuple[str, str]) -> None:
-            with self.errors(pair[1]):
-                if copies:  # `mv` would list the folders for each file
-                    system.cp_file(*pair)
-                    system.rm_file(pair[0])
-                else:
-                    system.mv(*pair)
+    def _replace(self, source: str, target: str) -> None:
+        """A file that is in the way steps aside until its successor is there, on stores that need it.
 
-        with ThreadPoolExecutor(_MOVES_AT_ONCE if copies else 1) as pool:
-            list(pool.map(move, moves))
+        SMB and WebHDFS do not rename over a file. Azure empties it as soon as a copy starts.
+        """
+        if not self._is_object_store:
+            try:
+                return self._move(source, target)
+            except OSError:
+                if self._size(source) is None or self._size(target) is None:
+                    raise
+        elif _REPLACING_AT_ONCE & set(self._innermost.protocol) or self._size(target) is None:
+            return self._move(source, target)
+        folder, base = posixpath.split(target)
+        aside = posixpath.join(folder, f".{base[:50]}.{secrets.token_hex(4)}.old")
+        old_size = self._size(target)
+        try:
+            self._move(target, aside)
+            self._move(source, target)
+        except BaseException:
+            if self._size(aside) == old_size:
+                self.remove(target)
+                self._move(aside, target)
+            else:
+                self.remove(aside)
+            raise
+        self.remove(aside)
+        return None
+
+    def _move(self, source: str, target: str) -> None:
+        system = self.store.system
+        if self._is_object_store:  # `mv` would list the folders for each file, and not wait for the copy
+            size = self._size(source)
+            with self.errors(target):
+                system.cp_file(source, target)
+            self._await_copy(target, size or 0)
+            with self.errors(target):
+                system.rm_file(source)
+        else:
+            with self.errors(target):
+                system.mv(source, target)
+            if self._size(source) is not None:  # fsspec does not read WebHDFS's answer
+                cause = "the store did not rename a file to this name. Check the rights to the folder."
+                raise StoreError(cause, path=self.store.path(target))
+
+    def _await_copy(self, name: str, size: int) -> None:
+        """Azure answers before it has copied. Until then the new file is empty."""
+        seconds = COPY_SECONDS + size / 1e6
+        deadline, pause = time.monotonic() + seconds, 0.01
+        while self._size(name) != size:
+            if time.monotonic() > deadline:
+                cause = f"the store has not finished a copy to this name in {seconds:.0f} seconds. Write it again."
+                raise StoreError(cause, path=self.store.path(name))
+            time.sleep(pause)
+            pause = min(2 * pause, 1)
+
+    def _size(self, name: str) -> int | None:
+        """Of the file as it is now, if there is one."""
+        self.store.forget(name)
+        entry = self.store.entry(name)
+        return entry.size if entry and not entry.is_folder else None
 
     def remove(self, name: str) -> None:
         self.store.system.invalidate_cache()

@@ -1,0 +1,196 @@
+"""Shards that are missing, emptied or there twice."""
+
+import gzip
+import os
+import shutil
+from pathlib import Path
+
+import fsspec
+import pytest
+
+import torch_tfrecord as tfr
+from tests.catalog.folders import write_folder
+from tests.storage.reading import frames, no_warning, opened, payloads, read
+from tests.storage.test_patterns import found, lay  # noqa: F401
+from tests.support import FORMATS, encode, ids, open_numbered, write_numbered
+
+READERS = {
+    "dataset": opened,
+    "read_records": tfr.read_records,
+    "reshard": lambda files: tfr.reshard(files, "out/a"),
+}
+
+
+@pytest.fixture(autouse=True)
+def inside(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("files", ["d", "d/t-*", "d/*", "*", "**", "*/t-0000[12]-*", ["d/t-00000-*", "d/t-*[13]-of-*"]])
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_glob_or_folder_that_would_match_a_missing_shard_is_an_error(reader, files, indexed):
+    os.remove(tfr.write_shards("d/t", payloads(8), num_shards=4)[1])
+    if not indexed:
+        os.remove("d/t.index.json")
+    with pytest.raises(FileNotFoundError, match=r"d/t-00001-of-00004: this shard is missing.*list of files"):
+        reader(files)
+    assert not os.path.exists("out")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_series_of_any_format_on_any_store_must_be_whole(tmp_path, format):
+    url = f"memory://{tmp_path}"
+    fsspec.filesystem("memory").pipe({f"{url}/t-{n}-of-3.gz": gzip.compress(encode(format, [n])) for n in (0, 1)})
+    with pytest.raises(FileNotFoundError, match=r"t-2-of-3\.gz: this shard is missing: 2 of a series of 3"):
+        open_numbered(f"{url}/t-*", format, on_error="skip")
+
+
+def test_two_shards_picked_from_a_series_of_1024_are_read():
+    paths = tfr.write_shards("t", payloads(4), num_shards=4)
+    Path("t.index.json").write_text(Path("t.index.json").read_text().replace("of-00004", "of-01024"))
+    picked = [shutil.move(path, path.replace("00004", "01024")) for path in paths][:2]
+    for gone in [], ["t-00002-of-01024", "t-00003-of-01024"]:
+        list(map(os.remove, gone))
+        with no_warning():
+            for files in picked, "t-0000[01]-*", ["t-00000-*", "t-00001-*"]:
+                assert read(opened(files, scan=False).indexed()[n] for n in range(2)) == payloads(2)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["d/t-1-of-2", "d/t-2-of-2"],
+        ["d/t-00000-of-00002-9f3c.rec", "d/t-00001-of-00002-77ab.rec"],
+        ["d/t-00000-of-00002.rec", "d/t-00001-of-00002.rec.gz"],
+        ["d/t-0-of-1.test", "d/t-0-of-2.train", "d/t-1-of-2.train"],
+        ["d/test-0-of-1", "d/train-0-of-2", "d/train-1-of-2"],
+        ["d/disk=0/t-0-of-2", "d/disk=1/t-1-of-2"],
+        ["d/day=1/t-0-of-1", "d/day=2/t-0-of-2", "d/day=2/t-1-of-2"],
+        ["d/p-0-of-2-0-of-1", "d/p-1-of-2-0-of-2", "d/p-1-of-2-1-of-2"],
+        ["d/best-100-of-99", "d/out-of-3"],
+    ],
+    ids=lambda names: names[0],
+)
+def test_whole_series_are_read_however_they_are_named(lay, names):  # noqa: F811
+    lay(*names)
+    with no_warning():
+        assert found("d") == names
+
+
+@pytest.mark.parametrize(
+    ("names", "missing"),
+    [
+        (["d/t-2-of-3", "d/t-3-of-3"], "d/t-1-of-3"),
+        (["d/t-00001-of-00002"], "d/t-00000-of-00002"),
+        (["d/k=1/t-0-of-2", "d/k=1/t-1-of-2", "d/k=2/t-0-of-2"], "d/k=2/t-1-of-2"),
+        (["d/t-0-of-2.test", "d/t-1-of-2.test", "d/t-0-of-2.train"], "d/t-1-of-2.train"),
+    ],
+)
+def test_the_missing_shard_is_named(lay, names, missing):  # noqa: F811
+    lay(*names)
+    with pytest.raises(FileNotFoundError) as caught:
+        opened("d")
+    assert caught.value.path == missing
+
+
+@pytest.mark.parametrize("other", ["t-0-of-1", "t-1-of-2.gz"])
+def test_two_series_under_one_prefix_are_an_error_unless_each_is_named(lay, other):  # noqa: F811
+    lay("t-0-of-2", "t-1-of-2", other)
+    for reader in READERS.values():
+        with pytest.raises(tfr.DataError, match=r"another series than t-.*same prefix"):
+            reader("t-*")
+    assert found("t-*-of-2") == ["t-0-of-2", "t-1-of-2"]
+    assert len(found(["t-*-of-2", other])) == 3
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("store", ["", "local://{}/"])
+@pytest.mark.parametrize(
+    ("prefix", "files"),
+    [
+        ("d/p{}", "d/p*"),
+        ("d/p{}", "d"),
+        ("d/{}/t", "d/*/t-*"),
+        ("d/{}/t", "d/**/t-*"),
+        ("d/{}/t", "d/*"),
+        ("d/k={}/t", "d"),
+    ],
+)
+def test_a_part_that_only_its_index_tells_of_is_missed(tmp_path, reader, store, prefix, files):
+    paths = [tfr.write_shards(prefix.format(part), payloads(2))[0] for part in range(3)]
+    os.remove(paths[1])
+    with pytest.raises(FileNotFoundError, match=rf"{paths[1]}: this shard is missing: .*index\.json lists it"):
+        reader(store.format(tmp_path) + files)
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "csv", "text"])
+@pytest.mark.parametrize("index", [None, "kept/i.json"])
+def test_an_index_shows_what_is_missing_or_empty_until_it_is_renewed(run, tmp_path, format, index):
+    files, flags = write_numbered(tmp_path, [2, 2, 2], format), ["--format", format, *(["-o", index] if index else [])]
+    run("index", files, *flags)
+    os.truncate("part-001", 0)
+    with pytest.raises(tfr.CorruptRecordError, match="part-001: the file is empty"):
+        open_numbered(files, format, index=index)
+    os.remove("part-001")
+    with pytest.raises(FileNotFoundError, match="part-001: this shard is missing"):
+        open_numbered(files, format, index=index)
+    with no_warning():
+        assert ids(open_numbered("part-00[02]", format, index=index)) == [0, 1, 4, 5]
+        run("index", files, *flags)
+        assert ids(open_numbered(files, format, index=index)) == [0, 1, 4, 5]
+
+
+def test_shards_that_are_indexed_but_were_compressed_or_moved_are_not_missing():
+    first, _, third = tfr.write_shards("d/t", payloads(3), num_shards=3)
+    Path(f"{first}.gz").write_bytes(gzip.compress(Path(first).read_bytes()))
+    os.remove(first)
+    assert read(opened("d")) == payloads(3)
+    os.mkdir("e")
+    shutil.move(third, "e")
+    assert read(opened(["d", "e"])) == payloads(3)
+
+
+def test_one_index_may_serve_folders_that_are_read_apart(run, lay):  # noqa: F811
+    lay("train/train-1", "test/test-1")
+    run("index", "train", "test", "-o", "all.json")
+    assert len(opened("train", index="all.json", scan=False)) == 1
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("left", [0, 1])
+def test_a_shard_that_has_lost_whole_records_is_an_error_however_it_is_named(reader, compression, left):
+    paths = tfr.write_shards("t", payloads(40), num_shards=2, compression=compression)
+    Path(paths[1]).write_bytes(frames(payloads(left)))
+    for files in "t-*", "t@2", paths:
+        with pytest.raises(tfr.CorruptRecordError, match=r"t-00001-of-00002.* 20 records"):
+            reader(files)
+
+
+def test_skipping_reads_the_rest_beside_an_emptied_shard():
+    os.truncate(tfr.write_shards("t", payloads(4), num_shards=2)[1], 0)
+    with pytest.warns(UserWarning, match="Skipped: t-00001-of-00002: the file is empty"):
+        assert read(opened("t-*", on_error="skip")) == payloads(2)
+
+
+def test_shards_that_were_written_empty_are_read():
+    with no_warning():
+        tfr.write_shards("t", payloads(1), num_shards=3)
+        assert read(opened("t-*")) == payloads(1)
+
+
+def test_other_programs_indexes_show_an_emptied_shard_too(tmp_path):
+    folder = write_folder(tmp_path / "tfds", {"train": [2, 2]})
+    os.truncate(folder / "numbers-train.tfrecord-00001-of-00002", 0)
+    Path("a").write_bytes(b"")
+    Path("a.idx").write_text("0 24\n")
+    for files in folder, folder / "*train*", "a":
+        with pytest.raises(tfr.CorruptRecordError, match="the file is empty"):
+            opened(files)
+
+
+def test_verify_lists_each_missing_shard_and_checks_the_rest(run, lay):  # noqa: F811
+    lay("d/t-1-of-4", "d/t-3-of-4")
+    report = run("verify", "d", "--json").json
+    assert ([problem["path"] for problem in report["problems"]], report["records"]) == (["d/t-0-of-4", "d/t-2-of-4"], 2)
