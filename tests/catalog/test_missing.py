@@ -190,6 +190,12 @@ def test_other_programs_indexes_show_an_emptied_shard_too(tmp_path):
             opened(files)
 
 
+def test_tfds_specs_are_not_lost_with_its_damaged_metadata(tmp_path):
+    os.truncate(write_folder(tmp_path, {"train": [2]}) / "dataset_info.json", 9)
+    with pytest.raises(tfr.FeatureError, match=r"dataset_info\.json: it is not valid JSON.*features="):
+        tfr.TFRecordDataset("numbers-*")
+
+
 def test_verify_lists_each_missing_shard_and_checks_the_rest(run, lay):  # noqa: F811
     lay("d/t-1-of-4", "d/t-3-of-4")
     report = run("verify", "d", "--json").json

@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -166,6 +167,17 @@ def test_what_is_not_a_file_is_an_error_only_if_it_is_asked_for(lay, make, cause
         with pytest.raises(tfr.DataError, match=f"odd: it is a {cause}"):
             opened(files)
     assert found("t@1") == found("t-*") == ["t-00000-of-00001"]
+
+
+def test_a_glob_works_where_a_wildcard_is_no_valid_name_as_on_windows(lay, monkeypatch):
+    def stat(name, real=os.stat, **options):
+        if "*" in str(name):
+            raise OSError(errno.EINVAL, "The filename, directory name, or volume label syntax is incorrect")
+        return real(name, **options)
+
+    lay("d/a")
+    monkeypatch.setattr(os, "stat", stat)
+    assert found("*/a*") == ["d/a"]
 
 
 def test_relative_paths_outlive_a_change_of_folder(lay):

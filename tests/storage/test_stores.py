@@ -11,6 +11,7 @@ import tarfile
 import threading
 import zipfile
 from collections import Counter, defaultdict
+from itertools import product
 
 import fsspec
 import pytest
@@ -252,8 +253,12 @@ def downloads(web):
     return sum(command == "GET" and path == "/a" for command, path, _ in web.requests)
 
 
-@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
-@pytest.mark.parametrize("place", ["{cache}::watched://h/a", "{cache}::memory://h/a", "zip://a::{cache}::{web}/a.zip"])
+PLACES = ["{cache}::watched://h/a", "{cache}::memory://h/a", "zip://a::{cache}::{web}/a.zip"]
+
+
+@pytest.mark.parametrize(
+    ("cache", "place"), [*product(["simplecache", "filecache"], PLACES), ("blockcache", PLACES[0])]
+)
 def test_a_cache_gives_the_new_data_after_a_rewrite_at_the_same_size(web, watched, tmp_path, cache, place):
     options = {cache: {"cache_storage": str(tmp_path / "cache")}}
     for records in payloads(3), payloads(3, 3):

@@ -32,6 +32,10 @@ class Share(MemoryFileSystem):
         return "/" + path.removeprefix("share://").strip("/")
 
     def info(self, path, **options):
+        if "*" in path:
+            error = SmbError(0, "STATUS_OBJECT_NAME_INVALID")
+            error.ntstatus = 0xC0000033
+            raise error
         try:
             return super().info(path, **options)
         except FileNotFoundError:

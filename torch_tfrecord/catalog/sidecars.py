@@ -49,7 +49,7 @@ class Sidecars:
     features: dict[int, Features] = field(default_factory=dict)  # by shard number, from our index
     tfds_folders: list[Folder] = field(default_factory=list)
     tfds_features: dict[int, tuple[Store, Entry]] = field(default_factory=dict)
-    problems: list[DataError] = field(default_factory=list)  # files that were not trusted
+    problems: list[DataError] = field(default_factory=list)  # files that were not trusted, at the cost of their counts
     missing: list[DataError] = field(default_factory=list)  # shards that an index lists
     shrunk: list[DataError] = field(default_factory=list)  # shards that have lost records since they were indexed
     lost_features: DataError | None = None  # why stored specs, which the records do not show, cannot be used
@@ -258,6 +258,8 @@ def _apply_tfds(folder: Folder, sidecars: Sidecars) -> None:
         if isinstance(error, StoreError) and not isinstance(error, Refused):
             raise  # a passing failure must not leave the ranks with different counts
         sidecars.problems.append(error)
+        if features:
+            sidecars.lost_features = error
         return
     names = {shard: shard.entry.name.removeprefix(folder.name or "").lstrip("/" + os.sep) for shard in folder.shards}
     for split in (split for splits in formats for split in splits.values()):

@@ -19,6 +19,10 @@ class Refused(StoreError, PermissionError):
     """A store will not do this for us, so it is no use to ask again."""
 
 
+# SMB's errors are all of one class. These have no errno either: access is denied, and a name has a wildcard.
+_SMB_STATUSES: dict[int, type[DataError]] = {0xC0000022: Refused, 0xC0000033: MissingShardError}
+
+
 def _root(error: BaseException) -> BaseException:
     """fsspec's HTTP back end turns every failure of `info` into a FileNotFoundError."""
     cause = error.__cause__
@@ -38,15 +42,15 @@ def _status(error: BaseException) -> int | None:
 
 def _kind(error: BaseException, reading: bool) -> type[DataError]:
     status = _status(error)
-    number = error.errno if isinstance(error, OSError) else None  # SMB's errors are all of one class
-    if isinstance(error, FileNotFoundError) or number == errno.ENOENT or status in (404, 410):
+    if kind := _SMB_STATUSES.get(getattr(error, "ntstatus", 0)):
+        return kind
+    if isinstance(error, FileNotFoundError) or getattr(error, "errno", None) == errno.ENOENT or status in (404, 410):
         return MissingShardError
     if status:
         return Refused if status == 501 or (status < 500 and status not in (408, 429)) else StoreError
     # gcsfs raises a plain OSError for a 403.
     is_plain = type(error) is OSError and error.errno is None and (not reading or "Forbidden" in str(error))
-    is_denied = number == errno.EACCES or isinstance(error, PermissionError | NotImplementedError)
-    return Refused if is_plain or is_denied else StoreError
+    return Refused if is_plain or isinstance(error, PermissionError | NotImplementedError) else StoreError
 
 
 def may_pass(error: Exception, reading: bool) -> bool:

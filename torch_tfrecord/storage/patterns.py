@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -109,27 +109,22 @@ def _folder_of(file: Shard) -> tuple[str, str]:
 
 def _each_once(matches: list[Shard]) -> list[Shard]:
     """Sorted. Where a link, such as `latest`, names a folder again, the folder's own name is kept."""
-    real = functools.cache(os.path.realpath)
-    found: dict[tuple[str, str], Shard] = {}
-    spellings = set()
-
-    def is_linked(shard: Shard) -> bool:
-        folder = os.path.dirname(shard.path)
-        return not shard.store.remote and real(folder) != os.path.abspath(folder)
-
-    def place(shard: Shard) -> tuple[bytes, str]:
-        return os.fsencode(shard.store.url(shard.entry.name)), shard.store.origin
-
-    for shard in sorted(matches, key=lambda shard: (is_linked(shard), os.path.abspath(shard.path))):
-        spelled = file = shard.store.url(shard.entry.name)
-        if not shard.store.remote:
-            spelled, file = os.path.abspath(file), os.path.join(real(os.path.dirname(file)), shard.entry.base)
-        spellings.add((spelled, shard.store.origin))
-        if (first := found.setdefault((file, shard.store.origin), shard)) is not shard:
-            first.patterns = tuple(dict.fromkeys(first.patterns + shard.patterns))
-    if repeats := len(matches) - len(spellings):
+    real, absolute = functools.cache(os.path.realpath), functools.cache(os.path.abspath)
+    by_file: dict[tuple[str, str, str], list[tuple[bool, str, Shard]]] = defaultdict(list)
+    for shard in matches:
+        folder, base = os.path.split(shard.store.url(shard.entry.name))
+        spelled, resolved = (folder, folder) if shard.store.remote else (absolute(folder), real(folder))
+        by_file[shard.store.origin, resolved, base].append((spelled != resolved, spelled, shard))
+    shards, repeats = [], 0
+    for namings in by_file.values():
+        kept = min(namings, key=lambda naming: naming[:2])[2]
+        if len(namings) > 1:
+            kept.patterns = tuple(dict.fromkeys(pattern for *_, shard in namings for pattern in shard.patterns))
+            repeats += len(namings) - len({spelled for _, spelled, _ in namings})
+        shards.append(kept)
+    if repeats:
         warnings.warn(f"{repeats} files are named more than once. Each is read once.", stacklevel=3)
-    return sorted(found.values(), key=place)
+    return sorted(shards, key=lambda shard: (os.fsencode(shard.store.url(shard.entry.name)), shard.store.origin))
 
 
 def _require_readable(store: Store, entry: Entry) -> Entry:

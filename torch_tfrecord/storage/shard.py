@@ -28,7 +28,7 @@ class Shard:
     tfds_folder: str | None = None  # where its TFDS metadata lies, if that is above its own folder
     unreadable: int = 0  # how many of its stored bytes a scan found no record in
     garbled: tuple[str, int, int] | None = None  # the cause, record and offset, if any of its records may be wrong
-    patterns: tuple[str, ...] = ()  # that found it among the names in its folder. None if it was named itself.
+    patterns: tuple[str, ...] = ()  # that found it among the names in its folder. Empty if it was named itself.
     lone_indexes: tuple[Shard, ...] = ()  # on a dataset's first shard: those of searched folders that have no shard
 
     @property

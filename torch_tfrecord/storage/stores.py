@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import os
 import re
@@ -100,7 +101,9 @@ class LocalStore(Store):
     def entry(self, name: str) -> Entry | None:
         try:
             found = os.stat(self.locate(name))
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):  # the last is Windows's, for a wildcard
+                raise
             flaw = "it is a link to a file that does not exist. Fetch that file, or remove the link."
             return Entry(name, 0, None, False, flaw=flaw) if os.path.islink(self.locate(name)) else None
         entry = Entry(name, found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode))
