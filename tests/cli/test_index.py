@@ -57,7 +57,7 @@ def test_a_stale_index_is_renewed_under_its_own_name(run, tmp_path):
     run("index", files, "-o", tmp_path / "mine.index.json")
     write_numbered(tmp_path, [3, 9])
     (tmp_path / "part-002").unlink()
-    with pytest.warns(UserWarning, match="torch-tfrecord index"):
+    with pytest.raises(tfr.DataError, match="torch-tfrecord index"):
         open_numbered(files)
     assert run("index", files).status == 0
     assert index_names(tmp_path) == ["mine.index.json"]

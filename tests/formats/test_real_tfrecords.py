@@ -128,7 +128,12 @@ def test_other_payloads_are_refused_as_examples_and_read_as_bytes(real_data, the
 @pytest.mark.parametrize("name", sorted({name.partition("/")[0] for name in EXAMPLES}))
 def test_a_folder_reads_as_it_is(real_data, manifest, name):
     counts = [int(row["record count"] or 0) for path, row in manifest.items() if path.startswith(f"tfrecord/{name}/")]
-    assert sum(1 for _ in tfr.TFRecordDataset(real_data / "tfrecord" / name)) == sum(counts)
+    files = real_data / "tfrecord" / name
+    if name in ("scio-iris", "tfx-taxi"):  # each has only the first shard of its series
+        with pytest.raises(FileNotFoundError, match="this shard is missing"):
+            tfr.TFRecordDataset(files)
+        files /= "*-00000-of-*"
+    assert sum(1 for _ in tfr.TFRecordDataset(files)) == sum(counts)
 
 
 def their_jpeg(tf, data):

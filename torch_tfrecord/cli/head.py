@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     codec = open_codec(arguments, tolerant=False)
     if arguments.format == "tfrecord":
         sidecars = sidecars_of(codec, arguments)
-        sidecars.warn()
+        sidecars.check(tolerant=True)
         try:
             stored, limit = StoredSpecs(codec, sidecars).features(), arguments.max_record_bytes or MAX_RECORD_BYTES
             codec = ExampleCodec(codec.shards, stored, Sidecars(), limit, True)

@@ -167,14 +167,15 @@ def sidecars_of(codec: Codec, arguments: argparse.Namespace) -> Sidecars:
 def open_codec(arguments: argparse.Namespace, tolerant: bool, whole: bool = False) -> Codec:
     """For TFRecord, a codec of payloads. Sets `arguments.format` to the format that was chosen.
 
-    With `whole`, a slice of a split stands for all of each file that it touches.
+    With `whole`, a slice of a split stands for all of each file that it touches, and a series may have gaps.
     """
     format = arguments.format or ("fixed" if arguments.record_bytes else None)
+    options = arguments.storage_options
     if format in (None, "tfrecord"):
-        shards = tfrecord_shards(arguments.files, arguments.split, arguments.storage_options, arguments.compression)
+        shards = tfrecord_shards(arguments.files, arguments.split, options, arguments.compression, complete=not whole)
         shards = whole_files(shards) if whole else shards
     else:
-        shards = find_shards(arguments.files, arguments.storage_options, compression=arguments.compression)
+        shards = find_shards(arguments.files, options, compression=arguments.compression, complete=not whole)
     arguments.format = format = format or format_by_name(shards)
     for name, formats in _FLAG_FORMATS.items():
         if format not in formats and getattr(arguments, name, None) is not None:

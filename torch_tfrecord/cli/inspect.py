@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--images takes the PNG file to write, such as sheet.png.")
     codec = open_codec(arguments, tolerant=False)
     sidecars, limit = sidecars_of(codec, arguments), arguments.max_record_bytes or MAX_RECORD_BYTES
-    sidecars.warn()
+    sidecars.check(tolerant=True)
     if codec.counts_itself:
         codec.count(scan=None)
     census = Census(codec, arguments.all)

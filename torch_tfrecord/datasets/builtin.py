@@ -43,7 +43,7 @@ class TFRecordDataset(RecordDataset):
             raise ValueError("parse=False gives each payload as it is, so it takes no features.")
         shards = tfrecord_shards(files, split, chosen.storage_options, chosen.compression)
         sidecars = read_sidecars(shards, chosen.index, chosen.storage_options)
-        sidecars.warn()
+        sidecars.check(chosen.tolerant, needs_features=parse and not isinstance(features, Mapping))
         limit = chosen.limit(MAX_RECORD_BYTES)
         codec = (
             ExampleCodec(shards, features, sidecars, limit, chosen.tolerant) if parse else PayloadCodec(shards, limit)
@@ -120,7 +120,7 @@ class CSVDataset(RecordDataset):
         )
         shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
         codec = CsvCodec(shards, features, record_defaults, dialect, chosen.limit(MAX_LINE_BYTES), chosen.tolerant)
-        read_sidecars(shards, chosen.index, chosen.storage_options, codec.layout).warn()
+        read_sidecars(shards, chosen.index, chosen.storage_options, codec.layout).check(chosen.tolerant)
         self._adopt(codec, chosen)
 
 
@@ -138,5 +138,5 @@ class TextLineDataset(RecordDataset):
         chosen = self._check(options)
         shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
         codec = TextCodec(shards, skip_header_lines, encoding, chosen.limit(MAX_LINE_BYTES))
-        read_sidecars(shards, chosen.index, chosen.storage_options, codec.layout).warn()
+        read_sidecars(shards, chosen.index, chosen.storage_options, codec.layout).check(chosen.tolerant)
         self._adopt(codec, chosen)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch_tfrecord.catalog.shards import tfrecord_shards
+from torch_tfrecord.catalog.shards import require_indexed_records, tfrecord_shards
 from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.containers.array_record import ArrayRecordCursor, ArrayRecords, is_array_record
@@ -106,6 +106,7 @@ def read_records(
 ) -> Iterator[bytes]:
     """Yield the payloads of one TFRecord file, or of several, in order and with both checksums checked."""
     shards = tfrecord_shards(path, None, storage_options, compression_name(compression))
+    require_indexed_records(shards, storage_options)
     chunks = PayloadCodec(shards, max_record_bytes).walk()
     return (payload for records in chunks for payload in core.slices(records.data, records.spans))
 

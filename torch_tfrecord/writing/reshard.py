@@ -47,7 +47,7 @@ def reshard(
     require_int("seed", seed, 0)
     shards = tfrecord_shards(files, None, storage_options)
     sidecars = read_sidecars(shards, None, storage_options)
-    sidecars.warn()
+    sidecars.check(needs_features=True)
     _spare(shards, series)
     codec = PayloadCodec(shards, _ANY_LENGTH)
     codec.count(scan=False)
@@ -86,7 +86,7 @@ def _spare(shards: list[Shard], series: Series) -> None:
         return path if "://" in path else os.path.realpath(path)
 
     names = filter(series.replaces, series.target.names(series.folder))
-    replaced = {place(store.path(name)) for name in (series.index, *(os.path.join(series.folder, n) for n in names))}
+    replaced = {place(store.path(name)) for name in (series.index, *(f"{series.folder}/{n}" for n in names))}
     for path in filter(None, [*(shard.path for shard in shards), *(shard.counted_by for shard in shards)]):
         if place(path) in replaced:
             raise ValueError(f"{printable(path)} is among the input, and would be replaced. Choose another prefix.")
