@@ -24,7 +24,7 @@ from torch_tfrecord.catalog.index import (
 from torch_tfrecord.catalog.merging import merge_features
 from torch_tfrecord.catalog.missing import missing_shards
 from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError, printable
-from torch_tfrecord.features import Feature, Features, Fixed, VarLen
+from torch_tfrecord.features import Features, can_be_inferred
 from torch_tfrecord.storage.failures import Refused, StoreError
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files
 from torch_tfrecord.storage.shard import Shard
@@ -132,17 +132,11 @@ def _apply_indexes(folder: Folder, sidecars: Sidecars, layout: Callable[[Shard],
                 # One shard that was cut must not cost the series its dtypes and shapes. Decoding checks them anyway.
                 if features and (has_shrunk or file.path in trusted):
                     sidecars.features[shard.number] = features
-                elif features and not all(map(_is_shown_by_records, features.values())):
+                elif features and not all(map(can_be_inferred, features.values())):
                     sidecars.lost_features = outcome
         elif outcome and outcome.features:
             sidecars.features[shard.number] = outcome.features
     return len(sidecars.problems) > problems or any(outcomes)
-
-
-def _is_shown_by_records(spec: Feature) -> bool:
-    if not isinstance(spec, Fixed | VarLen):
-        return False
-    return spec.dtype in ("int64", "float32", "bytes") and len(spec.shape) + isinstance(spec, VarLen) <= 1
 
 
 def _claims(folder: Folder, sidecars: Sidecars, of_text: bool) -> dict[str, list[_Claim]]:

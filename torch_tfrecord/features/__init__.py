@@ -43,6 +43,7 @@ __all__ = [
     "Unsigned",
     "VarLen",
     "as_features",
+    "can_be_inferred",
     "from_json",
     "optional_keys",
     "padding",
@@ -98,6 +99,13 @@ def optional_keys(features: Features) -> list[Key]:
         if storage.optional or storage.many:
             keys += [key for key, _ in spec.wanted(name)[: len(storage.names) or 1]]
     return list(dict.fromkeys(keys))
+
+
+def can_be_inferred(spec: Feature) -> bool:
+    """Whether the records alone give the same values, so that nothing is lost without the spec."""
+    storage = spec.storage
+    flat = len(storage.shape) + storage.many <= 1 and not (storage.names or storage.with_shape)
+    return flat and storage.item.encoding == "list" and storage.item.item_dtype in ("int64", "float32", "bytes")
 
 
 def padding(features: Features) -> dict[str, PadRule | None]:

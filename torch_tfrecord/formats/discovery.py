@@ -9,7 +9,7 @@ from torch_tfrecord.catalog.merging import merge_features
 from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.decoders.survey import Conflict, Survey
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, printable, quote, quote_some
-from torch_tfrecord.features import Feature, Features, stored_names
+from torch_tfrecord.features import Features, can_be_inferred, stored_names
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.tfds_features import tfds_features
 from torch_tfrecord.native import codes
@@ -97,7 +97,7 @@ class StoredSpecs:
             if names is None or name in names:
                 raise self._clash(name)
         for name, spec in self._merged.items() if self._without else ():
-            if (names is None or name in names) and not _can_be_inferred(spec):
+            if (names is None or name in names) and not can_be_inferred(spec):
                 other = next(shard for shard, features in self._parts if name in features)
                 cause = f"it has no stored specs, while {printable(other.path)} stores {quote(name)} as {spec!r}."
                 fix = "Read it apart or, if it holds the same, pass the other shards' dataset.features as features=."
@@ -118,12 +118,6 @@ class StoredSpecs:
         here = f"it is stored as {other!r} here" if other else "it is absent here"
         cause = f"feature {quote(name)}: {here}, and is {spec!r} in {printable(first.path)}. No one spec reads both."
         return FeatureError(f"{cause} Read them as separate datasets, or pass features=.", path=shard.path)
-
-
-def _can_be_inferred(spec: Feature) -> bool:
-    storage = spec.storage
-    flat = len(storage.shape) + storage.many <= 1 and not (storage.names or storage.with_shape)
-    return flat and storage.item.encoding == "list" and storage.item.item_dtype in ("int64", "float32", "bytes")
 
 
 def stored_features(payloads: Codec, sidecars: Sidecars) -> Features | None:
