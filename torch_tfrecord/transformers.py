@@ -15,6 +15,7 @@ from torch_tfrecord.datasets.chain import Chain
 from torch_tfrecord.loader.loader import DataLoader
 from torch_tfrecord.loader.state import LoaderState
 from torch_tfrecord.order.hashing import derive
+from torch_tfrecord.tensors.sample import Sample
 
 __all__ = ["Resume"]
 
@@ -109,19 +110,22 @@ class _Feeder:
         return original(eval_dataset) if evaluation is None else evaluation
 
     def get_test_dataloader(self, original: Callable[[Any], Any], test_dataset: Any) -> Any:
-        if not isinstance(test_dataset, DataLoader):
-            return original(test_dataset)
-        if _ranks(self._trainer) > 1:
-            cause = "On several ranks, a loader's predictions would not be in the order of its records."
-            raise ValueError(f"{cause} Give predict() a dataset with rank=0, world_size=1, which the Trainer splits.")
-        return _Evaluation(self._trainer, test_dataset)
+        if isinstance(test_dataset, DataLoader | Chain) and _ranks(self._trainer) > 1:
+            cause = "On several ranks, a stream's predictions would not be those of its records, once and in order."
+            raise ValueError(f"{cause} Give predict() dataset.indexed(), which the Trainer splits, or use one rank.")
+        evaluation = self._evaluation(test_dataset, "get_test_dataloader")
+        return original(test_dataset) if evaluation is None else evaluation
 
-    def _evaluation(self, source: Any) -> _Evaluation | None:
-        """None for data that is not split among the ranks, which the Trainer's own loader serves."""
-        trainer = self._trainer
-        if self._is_overridden("get_eval_dataloader"):
+    def _evaluation(self, source: Any, method: str = "get_eval_dataloader") -> _Evaluation | None:
+        """None for data that the Trainer's own loader serves."""
+        trainer, ranks = self._trainer, _ranks(self._trainer)
+        if self._is_overridden(method):
             return None
-        if isinstance(source, Chain) and source._tfr_world_size() > 1:
+        if isinstance(source, Chain) and source._tfr_world_size() == 1 < ranks:
+            if trainer.args.accelerator_config.dispatch_batches is False:
+                cause = "With dispatch_batches=False, the Trainer would repeat some of eval_dataset's records."
+                raise ValueError(f'{cause} Leave out its rank= and world_size=, and pass remainder="mask" to it.')
+        elif isinstance(source, Chain) and not (ranks == 1 and trainer.args.batch_eval_metrics):
             source = _loader(trainer, source, trainer.args.eval_batch_size, partial(_with_valid, _collator(trainer)))
         return _Evaluation(trainer, source) if isinstance(source, DataLoader) else None
 
@@ -198,7 +202,8 @@ class _Training:
 
     def __iter__(self) -> _Training:
         state, self._has_ended = self._trainer.state, False
-        if state.global_step >= state.max_steps or (self._by_epochs and self._epoch >= state.num_train_epochs):
+        is_over = state.global_step >= state.max_steps or (self._by_epochs and self._epoch >= state.num_train_epochs)
+        if is_over and self._place:  # with no place yet, this is somebody who looks at the batches
             self._is_resuming = False  # the checkpoint is that of a finished run
             return self
         # Torch would take the workers' seeds from the global generator, and a resumed run's dropout would differ.
@@ -290,7 +295,7 @@ class _Evaluation:
             raise ValueError(f'{cause} Pass remainder="mask" to it.')
         if trainer.args.batch_eval_metrics:
             cause = "batch_eval_metrics works only with the Trainer's own loader."
-            raise ValueError(f"{cause} Leave it out, or evaluate a dataset with rank=0, world_size=1.")
+            raise ValueError(f"{cause} Leave it out, or evaluate dataset.indexed().")
         self._trainer, self._loader = trainer, loader
         self._samples = 0  # of the current batch, that count
 
@@ -371,7 +376,16 @@ def _counted(loader: DataLoader) -> range | None:
 
 
 def _collator(trainer: Any) -> Any:
-    return trainer._get_collator_with_removed_columns(trainer.data_collator)
+    return partial(_collate, trainer._get_collator_with_removed_columns(list), trainer.data_collator)
+
+
+def _collate(remove_columns: Callable[[list[Any]], list[Any]], collator: Any, samples: list[Any]) -> Any:
+    """The Trainer removes columns by making plain dicts, which would lose the pads."""
+    kept = remove_columns(samples)
+    for row, (sample, rest) in enumerate(zip(samples, kept, strict=True)):
+        if isinstance(sample, Sample) and type(rest) is dict:
+            kept[row] = Sample(rest, {key: rule for key, rule in sample._padding.items() if key in rest})
+    return collator(kept)
 
 
 def _with_valid(collator: Callable[[list[Any]], Any], samples: list[Any]) -> Any:

@@ -1,5 +1,7 @@
 """Keys that a function makes: they get the pad that the user chose, or an error, but never a guess."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import torch
@@ -8,11 +10,13 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.payloads import plain
 
+Pair = namedtuple("Pair", ["inputs", "label"])
 ROWS = [[1, 2, 3], [4]]
 LABELS = {
     "copied": lambda sample: sample | {"labels": sample["ids"].clone()},
     "the same tensor": lambda sample: sample | {"labels": sample["ids"]},
     "the same tensor under two new names": lambda sample: {"labels": sample["ids"], "inputs": sample["ids"]},
+    "the old tensor": lambda sample: {"ids": sample["ids"] + 0, "labels": sample["ids"]},
     "a list": lambda sample: sample | {"labels": sample["ids"].tolist()},
     "an array": lambda sample: sample | {"labels": sample["ids"].numpy()},
     "in place of words": lambda sample: sample | {"labels": [int(word) for word in sample["labels"]]},
@@ -45,9 +49,16 @@ def test_labels_are_never_padded_with_a_class_unasked(files, made, join):
     assert sorted(batch.get("ids", batch.get("inputs")).tolist()) == [[1, 2, 3], [4, 0, 0]]
 
 
-@pytest.mark.parametrize("shift", [lambda ids: ids - 1, lambda ids: ids.sub_(1)])
-def test_ids_that_have_gained_a_0_need_a_pad(files, shift):
-    chain = read_ids(files).map(lambda sample: {"ids": shift(sample["ids"])}).map(dict)
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(
+    "shift",
+    [lambda ids: ids.sub_(1), lambda ids: ids.short() - 1, lambda ids: ids.numpy() - 1, lambda ids: (ids - 1).tolist()],
+)
+def test_ids_that_have_gained_a_0_need_a_pad(files, shift, flat):
+    def shifted(sample):
+        return {"ids": shift(sample["ids"])}
+
+    chain = (read_ids(files).flat_map(lambda one: [shifted(one)]) if flat else read_ids(files).map(shifted)).map(dict)
     with pytest.raises(ValueError, match='"ids" has gained a 0'):
         list(DataLoader(chain, 2))
     assert [batch["ids"].tolist() for batch in chain.batch(2, pad={"ids": -1})] == [[[0, 1, 2], [3, -1, -1]]]
@@ -58,6 +69,24 @@ def test_pack_asks_for_a_pad_before_its_first_row_even_if_that_is_full(files):
         next(iter(read_ids(files).map(LABELS["copied"]).pack(2)))
     with pytest.raises(ValueError, match='pad= names "label", but pack'):
         next(iter(read_ids(files).pack(2, pad={"label": -100})))
+
+
+def test_ids_that_are_renamed_to_labels_need_a_pad(files):
+    with pytest.raises(ValueError, match=r'pad=\{"labels"'):
+        list(read_ids(files).map(lambda one: {"x": one["ids"] + 0, "labels": one["ids"]}).batch(2, pad={"x": 0}))
+
+
+def test_a_misspelt_pad_does_not_leave_packed_tags_with_their_default(tmp_path):
+    files = tfr.write_shards(tmp_path / "a", [{"ids": row, "tags": row} for row in ROWS])
+    misspelt = {"tag": -100}
+    for chain in (
+        tfr.TFRecordDataset(files, pad=misspelt).pack(5),
+        tfr.TFRecordDataset(files).pack(5).batch(2, pad=misspelt),
+    ):
+        with pytest.raises(ValueError, match='pad= names "tag"'):
+            next(iter(chain))
+    (batch,) = tfr.TFRecordDataset(files).pack(5).map(lambda row: row | {"tag": row["ids"][:2]}).batch(2, pad=misspelt)
+    assert batch["tag_length"].tolist() == [2]
 
 
 def test_the_pad_of_one_dataset_in_a_sum_is_not_given_to_another(files):
@@ -97,6 +126,8 @@ def test_a_pad_outlives_a_tuple(files):
         (lambda numbers: {"x": {"y": numbers}}, lambda batch: batch["x"]["y"]),
         (lambda numbers: {"x": [tuple(numbers)] * 2}, lambda batch: batch["x"][:, 1]),
         (lambda numbers: (numbers, 1), lambda batch: batch[0]),
+        (lambda numbers: ({"x": numbers}, 1), lambda batch: batch[0]["x"]),
+        (lambda numbers: Pair(numbers, "a"), lambda batch: batch.inputs),
         (lambda numbers: numbers, lambda batch: batch),
     ],
 )
@@ -114,8 +145,10 @@ def test_a_tokenizers_result_is_a_sample(files, loader, workers):
         return transformers.BatchEncoding({"input_ids": ids, "attention_mask": [1] * len(ids)})
 
     encodings = read_ids(files, pad={"input_ids": 9, "attention_mask": 0}, remainder="mask").map(tokenize)
+    encodings = encodings.map(lambda encoding: encoding.to("cpu"))
     assert [encoding.input_ids for encoding in encodings] == ROWS
     (batch,) = loader(encodings, 2, num_workers=workers)
+    assert isinstance(batch, transformers.BatchEncoding)
     assert plain([batch["input_ids"], batch["attention_mask"], batch["_valid"]]) == [
         [[1, 2, 3], [4, 9, 9]],
         [[1, 1, 1], [1, 0, 0]],
@@ -126,7 +159,11 @@ def test_a_tokenizers_result_is_a_sample(files, loader, workers):
 def test_whole_numbers_are_not_rounded_beside_floats():
     large = 2**24 + 1
     assert tfr.collate([{"x": large}, {"x": 0.5}])["x"].tolist() == [large, 0.5]
+    assert tfr.collate([{"x": torch.tensor(1)}, {"x": 2}, {"x": np.int64(3)}])["x"].tolist() == [1, 2, 3]
+    assert plain(tfr.collate([[1700000000.25, 1], [0.5, 2]])) == [[1700000000.25, 0.5], [1, 2]]
     for pad in None, {"x": 0}:
+        with pytest.raises(ValueError, match=r"would round 1700000031\.5"):
+            tfr.collate([{"x": [0.1, 1700000031.5]}], pad=pad)
         with pytest.raises(ValueError, match="would round it"):
             tfr.collate([{"x": torch.tensor([large])}, {"x": torch.tensor([0.5])}], pad=pad)
 

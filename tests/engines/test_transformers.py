@@ -286,3 +286,29 @@ def test_two_ranks_resume_and_evaluate_exactly(tmp_path, files):
 def test_the_package_does_not_import_transformers():
     code = "import sys, torch_tfrecord as t; t.DataLoader; assert not {'transformers', 'accelerate'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_tokenizers_lists_get_the_datasets_pads_and_can_be_looked_at_first(tmp_path, files):
+    import transformers
+
+    from torch_tfrecord.transformers import Resume
+
+    def tokenize(sample):
+        ids = [int(sample["id"]) + 1] * (1 + int(sample["id"]) % 3)
+        return {"input_ids": ids, "labels": ids, "text": "unused"}
+
+    dataset = open_numbered(files, pad={"input_ids": 30, "labels": -100}).map(tokenize)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=31, n_embd=4, n_layer=1, n_head=1))
+    options = {"max_steps": 2, "per_device_train_batch_size": 2, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(str(tmp_path / "out"), **QUIET, **options)
+    trainer = transformers.Trainer(model, arguments, tfr.collate, dataset, dataset, callbacks=[Resume()])
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert (batch["input_ids"].tolist(), batch["labels"].tolist()) == ([[1, 30], [2, 2]], [[1, -100], [2, 2]])
+    assert trainer.train().global_step == 2
+    assert trainer.predict(dataset).label_ids[:, 0].tolist() == list(range(1, RECORDS + 1))
+    assert (
+        trainer.evaluate(dataset.batch(4).map(lambda batch: {key: batch[key] for key in ("input_ids", "labels")}))[
+            "eval_loss"
+        ]
+        > 0
+    )

@@ -312,7 +312,7 @@ def test_short_unshuffled_epochs_of_a_flat_map_come_to_every_record(files, mixed
 
 def test_a_mix_keeps_the_keys_that_only_some_of_its_parts_have(files):
     labelled = read(files).map(lambda sample: sample | {"labels": sample["tokens"] + 1000_000})
-    rows = list(tfr.mix([read(files).pack(8), labelled.pack(8)], [1, 1], epoch_size=400))
+    rows = list(tfr.mix([read(files).pack(8), labelled.pack(8, pad={"labels": -100})], [1, 1], epoch_size=400))
     assert 160 < sum("labels" in row for row in rows) < 240
 
 

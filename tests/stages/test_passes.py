@@ -177,7 +177,8 @@ def test_a_resize_gives_back_all_the_samples_of_rows_that_were_held(read):
 )
 def test_no_batch_of_a_bucket_holds_copies(read, chain):
     def by_own_length(samples):
-        return samples.map(lambda one: one | {"tokens": one["id"].repeat(one["id"] + 1)}).bucket("tokens", batch_size=8)
+        lengthened = samples.map(lambda one: one | {"tokens": one["id"].repeat(one["id"] + 1)})
+        return lengthened.bucket("tokens", batch_size=8, pad={"tokens": -1})
 
     batches = steps(itertools.islice(chain(read, by_own_length), 100))
     assert all(len(batch) == len(set(batch)) for batch in batches)

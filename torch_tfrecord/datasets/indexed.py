@@ -20,7 +20,8 @@ from torch_tfrecord.formats.sifting import decode_tray
 from torch_tfrecord.order.hashing import hashes
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages.read import Read
-from torch_tfrecord.tensors.sample import Block, transformed
+from torch_tfrecord.tensors.inheritance import transformed
+from torch_tfrecord.tensors.sample import Block
 
 
 class _DrawnAnew(Request):

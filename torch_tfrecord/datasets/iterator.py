@@ -21,8 +21,7 @@ from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH
 from torch_tfrecord.stages.refusals import require_equal_steps
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.collation import Unseen
-from torch_tfrecord.tensors.padded import numbers_as_tensors
+from torch_tfrecord.tensors.collation import Unseen, Wrapped
 from torch_tfrecord.tensors.sample import Block
 from torch_tfrecord.tensors.transport import for_parent
 
@@ -63,7 +62,6 @@ class ChainIterator(Iterator[Any]):
         self._setting: dict[str, Any] | None = None  # torchdata asks for a state after every batch
         self._items: Recutter | None = None
         self._collated = 0  # the size of the loader's batches, if torch's own function collates them
-        self._unseen = 0  # the same, as long as they need no samples
         self._position: Positions | None = None  # of the current items
         self._count, self._ended = 0, False
         self._unread: Iterator[Any] = iter(())
@@ -83,7 +81,7 @@ class ChainIterator(Iterator[Any]):
     def _next_items(self) -> Any:
         source = self._items or self._start()
         # A loader's batch is handed out whole, so the stand-ins reach nobody else who may hold this iterator.
-        unseen = self._unseen and internals.collating(self)
+        unseen = self._collated and internals.collating(self)
         chunk = source.take(unseen or min(source.available(), SAMPLES_AT_ONCE))
         if chunk is None:
             if not self._ended:
@@ -93,7 +91,7 @@ class ChainIterator(Iterator[Any]):
         if isinstance(chunk.items, list) and self._pipeline.batched:
             items = list(map(for_parent, chunk.items))
         elif isinstance(chunk.items, list):
-            items = list(map(numbers_as_tensors, chunk.items)) if self._collated else chunk.items
+            items = list(map(Wrapped, chunk.items)) if unseen else chunk.items
         else:
             items = _stand_ins(chunk.items, chunk.size) if unseen else chunk.as_list()
         self._position, self._count, self._unread = chunk.position, chunk.size, iter(items)
@@ -107,13 +105,12 @@ class ChainIterator(Iterator[Any]):
         self._refuse_slips()
         self._checkpoint = self._checkpoint._replace(batch_size=batch_size)
         self._collated = internals.collating(self)
-        self._unseen = self._collated if pipeline.keeps_columns else 0
         job = Job(
             seat,
             epoch,
             batch_size,
             self._preceding,
-            collated=bool(self._unseen),
+            collated=bool(self._collated) and pipeline.keeps_columns,
             borrowed=taken_by.rank != seat.rank,
             sources=pipeline.sources,
             report_skipped=partial(self._shared.report_skipped, {}),

@@ -17,7 +17,7 @@ from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Stat
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Upstream, without_empty
 from torch_tfrecord.stages.start import Gap
-from torch_tfrecord.tensors.sample import adopt
+from torch_tfrecord.tensors.inheritance import adopt, parent_of
 
 _NUMBERS_AT_ONCE = 64
 _END = object()
@@ -44,7 +44,7 @@ class FlatMap(FunctionStage):
     def _made_of(self, job: Job, gap: Gap, parent: Chunk, skip: int) -> Chunks:
         """Draws one item ahead, to know which is the last: after that one the parent is no longer owed."""
         (item,), (origin,) = parent.as_list(), parent.origins
-        before = item.copy() if isinstance(item, dict) else item
+        before = parent_of(item)
         items = self.function.guarded(job, origin, _iterator, self.function.call(job, origin, item))
         draw = partial(self.function.guarded, job, origin, next, itertools.islice(items, skip, None), _END)
         current, failure = draw(), None

@@ -11,7 +11,7 @@ from torch_tfrecord.stages.calls import FunctionStage, results
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.stage import Upstream
-from torch_tfrecord.tensors.sample import transformed
+from torch_tfrecord.tensors.inheritance import transformed
 
 _FEWEST_FOR_A_THREAD = 16
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.owed import Drawn
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State, joined
+from torch_tfrecord.stages.stage import NothingKept
 
 _ALL_DRAWN = Drawn(2**47)
 
@@ -33,7 +34,14 @@ class Parts:
 
     def firsts(self, numbers: Sequence[int]) -> list[Chunk]:
         """The next item of each of these parts that has one, without taking it."""
-        return [self._parts[number].rest().cut(0, 1) for number in numbers if self._parts[number].available()]
+        firsts = []
+        for number in numbers:
+            try:
+                if self._parts[number].available():
+                    firsts.append(self._parts[number].rest().cut(0, 1))
+            except NothingKept as error:  # the mix may do without this part, so that comes in its turn
+                self._parts[number] = Recutter(_failing(error))
+        return firsts
 
     def take(self, choices: Array) -> Chunk | None:
         """An item of each of the first few chosen parts, or None if the very first has ended.
@@ -61,6 +69,11 @@ class Parts:
                 return count
             left[number] -= 1
         return len(choices)
+
+
+def _failing(error: Exception) -> Chunks:
+    yield from ()
+    raise error
 
 
 def _fixed(position: Position, count: int) -> Position:

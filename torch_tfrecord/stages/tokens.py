@@ -11,10 +11,11 @@ import torch
 from torch_tfrecord.columns import Columns, Ragged
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, quote_some
-from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, with_pads
+from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.stages.chunk import Chunk, Chunks
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.tensors.arrays import to_array
+from torch_tfrecord.tensors.padded import of_numbers
 from torch_tfrecord.tensors.sample import Block, padding_of
 
 ADDED = ("segment_ids", "positions")
@@ -41,6 +42,10 @@ def as_tokens(job: Job, keys: tuple[str, ...] | None, padded: tuple[str, ...], c
             raise job.locate(chunk.origins, bad) from None
         if is_new:
             rules = _rules(with_pads(kind[1], job.pad), names, padded)
+            if len(names) > 1:  # a later batch's pad= may be for a key that a function is yet to make
+                require_known_names(
+                    with_pads(kind[1], job.pad if job.try_joining else None), chunk.cut(0, 1).as_list()[0]
+                )
             padding = padding or rules
         yield chunk._replace(items=Block(columns, padding)).kept(lengths_of(columns) > 0)
 
@@ -135,7 +140,7 @@ def _sequence(row: int, sample: Mapping[str, Any], name: str) -> Array:
     value = sample[name]
     if not _is_sequence(value):
         raise BadRow(row, f"pack() joins lists of numbers, which {quote(name)} is not. Leave it out of keys=.")
-    value = torch.tensor(value) if isinstance(value, list | tuple) else value
+    value = of_numbers(value) if isinstance(value, list | tuple) else value
     array = to_array(value) if isinstance(value, torch.Tensor) else value
     if array is None:
         cause = f"pack() cannot join {quote(name)}, which is sparse, is on a GPU, has a gradient or has a rare dtype."

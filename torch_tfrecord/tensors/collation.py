@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby, repeat
@@ -15,8 +17,17 @@ from torch_tfrecord.errors import BadRow, quote, quote_some
 from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.conversion import to_batch
-from torch_tfrecord.tensors.padded import as_tensor, from_rows, in_batch, numbers_as_tensors, other_axis, require_exact
-from torch_tfrecord.tensors.sample import Block, Sample, is_dict, opened, padding_of
+from torch_tfrecord.tensors.inheritance import is_dict
+from torch_tfrecord.tensors.padded import (
+    Number,
+    as_tensor,
+    from_rows,
+    in_batch,
+    list_as_tensor,
+    other_axis,
+    require_exact,
+)
+from torch_tfrecord.tensors.sample import Block, Sample, opened, padding_of
 from torch_tfrecord.tensors.transport import for_parent
 
 # For each key that has gained an axis, its rule and the shape of the last batch's samples whose first axis was 1.
@@ -36,7 +47,7 @@ def stack_samples(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) 
     if not samples:
         raise ValueError("There are no samples to collate.")
     if not is_dict(samples[0]) and not pad:
-        return _by_torch(list(samples))
+        return _without_keys(samples)
     if not isinstance(samples[0], Mapping):
         raise TypeError(f"pad= names the keys of a dict, but a sample is a {type(samples[0]).__name__}.")
     padding = with_pads(padding_of(samples), pad)
@@ -45,7 +56,13 @@ def stack_samples(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) 
             parts = [columns.cut_all(block.columns, start, stop) for block, start, stop in runs]
             joined = {name: columns.join([part[name] for part in parts]) for name in parts[0]}
             return to_batch(joined, padding)
-        return _by_key([opened(sample) if isinstance(sample, dict) else dict(sample) for sample in samples], padding)
+        batch = _by_key([opened(sample) if isinstance(sample, dict) else dict(sample) for sample in samples], padding)
+    if not isinstance(samples[0], UserDict):
+        return batch
+    of_its_class = copy.copy(samples[0])  # as torch does, so that a tokenizer's batch has its `to`
+    of_its_class.data = batch
+    vars(of_its_class).pop("_padding", None)
+    return of_its_class
 
 
 @contextmanager
@@ -57,9 +74,19 @@ def _naming_the_sample() -> Iterator[None]:
         raise bad.kind(f"sample {bad.row} of a batch: {bad.cause}") from None
 
 
-def _by_torch(values: list[Any]) -> Any:
+def _without_keys(values: Sequence[Any]) -> Any:
+    """As torch collates them, but that it takes a list of numbers for so many features, and so transposes it."""
+    first = values[0]
+    is_pair = type(first) is list and {type(item) for item in first} == {int, float}  # such as [value, label]
+    if not is_pair:
+        values = list(map(list_as_tensor, values)) if type(first) is list else values
+        first = values[0]
+    is_plain, is_named = type(first) in (list, tuple), isinstance(first, tuple) and hasattr(first, "_fields")
+    if (is_plain or is_named) and all(len(value) == len(first) for value in values):
+        parts = list(map(stack_samples, zip(*values, strict=True)))
+        return parts if is_plain else type(first)(*parts)
     try:
-        return default_collate(list(map(numbers_as_tensors, values)))
+        return default_collate(values)  # type: ignore[arg-type]
     except RuntimeError as error:
         if "equal size" not in str(error) and "not resizable" not in str(error):
             raise
@@ -119,9 +146,11 @@ def _as_tensors(values: list[Any], rule: PadRule | None) -> list[Any]:
     if kinds == {torch.Tensor}:
         return values
     values = list(map(as_tensor, values))
+    if any(isinstance(value, torch.Tensor) for value in values):
+        values = [list_as_tensor([value])[0] if isinstance(value, Number) else value for value in values]
     if rule or list not in kinds:
         return values
-    tensors = [numbers_as_tensors(value) if type(value) is list else value for value in values]
+    tensors = list(map(list_as_tensor, values))
     filled = [tensor for tensor in tensors if type(tensor) is not list or tensor]
     if not filled or not all(isinstance(tensor, torch.Tensor) for tensor in filled):
         return values
@@ -187,6 +216,19 @@ def _holds_text(value: Any) -> bool:
     return isinstance(value, bytes | str) or (isinstance(value, list) and all(map(_holds_text, value)))
 
 
+class Wrapped:
+    """Brings an item that is no `Sample` here, where a DataLoader passes it straight to default collation."""
+
+    __slots__ = ("item",)
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+
+def _collate_wrapped(samples: Sequence[Wrapped]) -> Any:
+    return collate([sample.item for sample in samples])
+
+
 class Unseen:
     """Stands for each row of some columns in turn, where a DataLoader passes them straight to default collation.
 
@@ -209,4 +251,4 @@ def _collate_unseen(samples: Sequence[Unseen]) -> Any:
         return for_parent(to_batch(columns.join_all(parts), samples[0].padding))
 
 
-internals.register_collation({Sample: collate, Unseen: _collate_unseen})
+internals.register_collation({Sample: collate, Unseen: _collate_unseen, Wrapped: _collate_wrapped})

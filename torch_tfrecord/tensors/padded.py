@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Collection
-from contextlib import suppress
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -22,6 +21,11 @@ from torch_tfrecord.tensors.arrays import to_array, to_tensor, to_tensors
 
 # A system that overcommits would grant a larger batch, and kill the process as the padding is written.
 _MOST_BYTES, _MOST_GROWTH = 2**31, 32
+Number: TypeAlias = int | float | np.number | np.bool_
+
+
+class Rounded(ValueError):
+    pass
 
 
 def in_batch(name: str, column: Ragged, rule: PadRule, taken: Collection[str]) -> dict[str, Any]:
@@ -106,7 +110,7 @@ def _row(name: str, row: Any, rule: PadRule) -> Any:
         return row
     if isinstance(row, list | tuple) and row:
         if isinstance(row[0], int | float | np.number):
-            row = torch.tensor(row)
+            row = of_numbers(row)
         elif rule.named and not isinstance(row[0], bytes | str):
             items = [torch.as_tensor(as_tensor(item))[None] for item in row]
             row = from_rows(name, items, rule._replace(axis=0)).items
@@ -125,19 +129,30 @@ def as_tensor(value: Any) -> Any:
     return value
 
 
-def numbers_as_tensors(value: Any) -> Any:
-    """Torch's collation takes a list of numbers for so many separate features, and so transposes a tokenizer's ids."""
-    if type(value) is tuple:
-        return tuple(map(numbers_as_tensors, value))
-    if type(value) is not list or not value:
-        return value
-    first = value[0]
+def of_numbers(numbers: Sequence[Any]) -> torch.Tensor:
+    """Python's floats become float32, which must not turn different times or ids into one."""
+    tensor = torch.tensor(numbers)
+    if tensor.dtype == torch.float32 and (is_large := tensor.abs() >= 2**24).any():
+        given = torch.tensor(numbers, dtype=torch.float64)[is_large]
+        if (changed := given[(given != tensor[is_large]) & (given.abs() <= 2.0**64)]).numel():
+            cause = f"A list of Python's floats becomes float32, which would round {changed[0].item()!r}."
+            raise Rounded(f"{cause} Return a NumPy array or a tensor, with the dtype that you want.")
+    return tensor
+
+
+def list_as_tensor(value: Any) -> Any:
+    """Anything but an even list of numbers, or of such lists, stays as it is."""
+    first = value
     while type(first) in (list, tuple) and first:
         first = first[0]
-    if isinstance(first, int | float | np.number | np.bool_):
-        with suppress(TypeError, ValueError, RuntimeError):  # they are uneven, or not all numbers
-            return torch.tensor(value)
-    return list(map(numbers_as_tensors, value))
+    if type(value) is not list or not isinstance(first, Number):
+        return value
+    try:
+        return of_numbers(value)
+    except Rounded:
+        raise
+    except (TypeError, ValueError, RuntimeError):
+        return value
 
 
 def _padded(column: Ragged, rule: PadRule) -> tuple[Any, list[Array]]:
