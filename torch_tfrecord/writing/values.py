@@ -114,11 +114,11 @@ def changed_by(dtype: str, array: Array) -> Array:
 def refuse_large_rounded(dtype: str, array: Array, fix: str) -> None:
     """Past 2**24, float32 changes a number's whole part, so ids and times that differ would become equal.
 
-    No id or time is past 2**64, or as round as 1e12.
+    No id or time is past 2**64, or both past 2**53 and as round as 1e18.
     """
     changed = changed_by(dtype, array).astype(np.float64)
     for value in changed[(abs(changed) > 2.0**24) & (abs(changed) <= 2.0**64)].tolist():
-        if float(f"{value:.4g}") != value:
+        if abs(value) <= 2.0**53 or float(f"{value:.4g}") != value:
             rounded = float(widen(cast(np.array(value), dtype)))
             raise ValueError(f"the value {value} does not fit in {dtype}, which would round it to {rounded}. {fix}")
 
