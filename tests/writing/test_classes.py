@@ -45,8 +45,21 @@ def test_a_split_takes_the_classes_of_those_beside_its_source(tmp_path, names):
     assert converted(third, tmp_path / "3") == ({"a": 0, "b": 1}, "abc")
 
 
+@pytest.mark.parametrize(
+    "names", [("trainset", "testset"), ("trainSet", "testSet"), ("train", "holdout"), ("x_1", "val")]
+)
+def test_splits_are_known_by_their_classes_whatever_their_names(tmp_path, names):
+    whole, part = split(tmp_path / names[0], "abcd"), split(tmp_path / names[1], "bd")
+    split(tmp_path / "other_data", "0123456a")
+    for name in "0abcd":
+        (tmp_path / "notes" / name).mkdir(parents=True)
+        (tmp_path / "notes" / name / "1.txt").write_text("no image")
+    assert converted(part, tmp_path / "1") == ({"b": 1, "d": 3}, "abcd")
+    assert converted(whole, tmp_path / "2") == ({"a": 0, "b": 1, "c": 2, "d": 3}, "abcd")
+
+
 def test_labels_that_would_contradict_another_split_are_refused(tmp_path):
-    out, whole = tmp_path / "out", split(tmp_path / "whole", "abc")
+    out, whole = tmp_path / "out", split(tmp_path / "elsewhere" / "whole", "abc")
     convert_images(split(tmp_path / "part", "ac"), out, name="val")
     for classes in None, ["a", "b", "c"]:
         with pytest.raises(tfr.DataError, match=r'val\.index\.json: label 1 is "c" .* would be "b" .*--classes'):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +24,9 @@ Labels: TypeAlias = dict[str, int]  # by the class's name
 _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE)
 
 
-def choose_classes(folder: str, used: set[str], given: Sequence[str] | None, series: Series) -> list[str]:
+def choose_classes(
+    folder: str, used: set[str], given: Sequence[str] | None, series: Series, has_images: Callable[[str], bool]
+) -> list[str]:
     """The classes in the order of their labels. `used` are those of which `folder` has images."""
     written = {path: labels for path, labels in _written_splits(series) if not used.isdisjoint(labels)}
     fullest = max(written.values(), key=len, default={})
@@ -33,7 +36,7 @@ def choose_classes(folder: str, used: set[str], given: Sequence[str] | None, ser
         names = {label: name for name, label in fullest.items()}
         classes = [names.get(label, str(label)) for label in range(max(names) + 1)]
     else:
-        classes = _classes_of_splits(folder)
+        classes = _classes_of_splits(folder, has_images)
     ours = {name: label for label, name in enumerate(classes)}
     for path, labels in written.items():
         for name, label in labels.items():
@@ -61,20 +64,36 @@ def _checked(given: Sequence[str], used: set[str], folder: str) -> list[str]:
     return list(given)
 
 
-def _classes_of_splits(folder: str) -> list[str]:
-    """The folder's own. If it is named as `val` is, also those of the splits beside it that share some."""
+def _classes_of_splits(folder: str, has_images: Callable[[str], bool]) -> list[str]:
+    """The folder's own, and those of the other splits beside it.
+
+    A split has half of all their classes in common with it or, if the two are named as `train` and `val` are, any.
+    """
     parent, own = os.path.split(os.path.abspath(folder))
-    classes, splits = _subfolders(folder), []
-    if _SPLIT.search(own) and os.access(parent, os.R_OK):
-        alike = [base for base in _subfolders(parent) if _SPLIT.sub("/", base) == _SPLIT.sub("/", own)]
-        splits = [_subfolders(path) for base in alike if os.access(path := os.path.join(parent, base), os.R_OK)]
-    for _ in splits:  # two splits may be linked only through a third
-        classes = classes.union(*(split for split in splits if split & classes))
-    return list(map(class_name, sorted(classes)))
+    classes, beside = (
+        _subfolders(folder),
+        {base: _subfolders(os.path.join(parent, base)) for base in _subfolders(parent)},
+    )
+
+    def is_named_alike(base: str) -> bool:
+        return _SPLIT.sub("/", base) == _SPLIT.sub("/", own) and bool(beside[base] & classes)
+
+    def overlaps(base: str) -> bool:
+        shared = beside[base] & classes
+        is_close = 2 * len(shared) >= len(beside[base] | classes)
+        return is_close and any(has_images(os.path.join(parent, base, name)) for name in shared)
+
+    while True:  # two splits may be linked only through a third
+        larger = [base for base in beside if not beside[base] <= classes]
+        if not (splits := list(filter(is_named_alike, larger)) or list(filter(overlaps, larger))):
+            return list(map(class_name, sorted(classes)))
+        classes = classes.union(*(beside[base] for base in splits))
 
 
 def _subfolders(folder: str) -> set[str]:
-    return {base for base in visible(folder) if os.path.isdir(os.path.join(folder, base))}
+    with suppress(OSError), os.scandir(folder) as entries:  # a folder beside the source may be somebody else's
+        return {entry.name for entry in entries if entry.is_dir()}.intersection(visible(folder))
+    return set()
 
 
 def _written_splits(series: Series) -> Iterator[tuple[str, Labels]]:

@@ -8,6 +8,7 @@ import pathlib
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -71,7 +72,7 @@ def convert_images(
     series = Series(os.path.join(out, name), None, records_per_shard, compression, storage_options)
     images = _images(folder, classes is not None)
     owners = [class_name(path.partition("/")[0]) for path in images]
-    classes = choose_classes(folder, set(owners), classes, series)
+    classes = choose_classes(folder, set(owners), classes, series, _has_images)
     labels = {one: label for label, one in enumerate(classes)}
     files = [(path, labels[owner]) for path, owner in zip(images, owners, strict=True)]
     encoder = Encoder(as_features(features))
@@ -93,6 +94,12 @@ def _images(folder: str, classes_given: bool) -> list[str]:
         cause = f"some images have a format that cannot be converted: {quote_some(others, 5)}."
         raise DataError(f"{cause} Save them as PNG or JPEG, or remove them.", path=folder)
     return images
+
+
+def _has_images(folder: str) -> bool:
+    with suppress(PermissionError):
+        return any(_is_image(folder, path) for path in _files_under(folder, "."))
+    return False
 
 
 def _is_image(folder: str, relative: str) -> bool:
