@@ -1,11 +1,14 @@
 """Shards that are missing, emptied or there twice."""
 
+import glob
 import gzip
 import os
+import re
 import shutil
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
 
 import torch_tfrecord as tfr
@@ -65,7 +68,6 @@ def test_two_shards_picked_from_a_series_of_1024_are_read():
         ["d/t-00000-of-00002.rec", "d/t-00001-of-00002.rec.gz"],
         ["d/t-0-of-1.test", "d/t-0-of-2.train", "d/t-1-of-2.train"],
         ["d/test-0-of-1", "d/train-0-of-2", "d/train-1-of-2"],
-        ["d/disk=0/t-0-of-2", "d/disk=1/t-1-of-2"],
         ["d/day=1/t-0-of-1", "d/day=2/t-0-of-2", "d/day=2/t-1-of-2"],
         ["d/p-0-of-2-0-of-1", "d/p-1-of-2-0-of-2", "d/p-1-of-2-1-of-2"],
         ["d/best-100-of-99", "d/out-of-3"],
@@ -137,7 +139,7 @@ def test_an_index_shows_what_is_missing_or_empty_until_it_is_renewed(run, tmp_pa
         open_numbered(files, format, index=index)
     with no_warning():
         assert ids(open_numbered("part-00[02]", format, index=index)) == [0, 1, 4, 5]
-        run("index", files, *flags)
+        run("index", files, *flags, "--allow-missing")
         assert ids(open_numbered(files, format, index=index)) == [0, 1, 4, 5]
 
 
@@ -200,3 +202,132 @@ def test_verify_lists_each_missing_shard_and_checks_the_rest(run, lay):  # noqa:
     lay("d/t-1-of-4", "d/t-3-of-4")
     report = run("verify", "d", "--json").json
     assert ([problem["path"] for problem in report["problems"]], report["records"]) == (["d/t-0-of-4", "d/t-2-of-4"], 2)
+
+
+@pytest.mark.parametrize("kind", ["series", "indexed series", "indexed files"])
+@pytest.mark.parametrize("expand", [glob.glob, lambda pattern: [pattern]], ids=["by a shell", "quoted"])
+def test_the_command_takes_all_that_exist_for_a_glob(run, kind, expand):
+    paths = tfr.write_shards("d/t", payloads(4), num_shards=4)
+    if kind != "indexed series":
+        os.remove("d/t.index.json")
+    if kind == "indexed files":
+        paths = [shutil.move(path, f"d/t-{name}") for path, name in zip(paths, "abcd", strict=True)]
+        run("index", "d")
+    tfr.write_shards("d/other", payloads(1))
+    assert run("reshard", *paths[:2], "few/t").status == run("verify", *paths[:2]).status == 0
+    os.remove(paths.pop(2))
+    files = expand("d/t-*")
+    assert run("verify", *paths[:2]).status == 0
+    assert [problem["message"].count("is missing") for problem in run("verify", *files, "--json").json["problems"]] == [
+        1
+    ]
+    for command in ("reshard", *files, "out/t"), ("index", *files):
+        assert re.search("is missing.*--allow-missing", run(*command).error)
+        assert run(*command, "--allow-missing").status == 0
+    assert run("verify", *files, "--allow-missing").status == 0
+    assert list(tfr.read_records("out")) == list(tfr.read_records(paths)) == [payloads(4)[n] for n in (0, 1, 3)]
+
+
+def test_the_command_sees_a_lost_part_and_a_second_series_in_an_expanded_glob(run, lay):  # noqa: F811
+    parts = [tfr.write_shards(f"d/p{part}", payloads(2))[0] for part in range(3)]
+    os.remove(parts.pop())
+    assert (run("verify", *parts).status, run("verify", parts[0]).status) == (1, 0)
+    lay("t-0-of-2", "t-1-of-2", "t-0-of-1")
+    assert run("verify", *glob.glob("t-*")).status == 1
+    assert "another series" in run("reshard", *glob.glob("t-*"), "out/t", "--allow-missing").error
+    assert run("reshard", *glob.glob("t-*-of-2"), "out/t").status == 0
+    assert run("reshard", "t-*-of-2", "t-*-of-1", "out/t", "--json").json["records"] == 3
+
+
+@pytest.mark.parametrize("files", ["t@3", "t-*", "tfds"])
+def test_the_advice_for_a_gap_in_a_series_works(run, tmp_path, files):
+    write_folder(tmp_path / "tfds", {"train": [1, 1, 1]})
+    paths = sorted(glob.glob("tfds/*-of-*")) if files == "tfds" else tfr.write_shards("t", payloads(3), num_shards=3)
+    os.remove(paths.pop(1))
+    with pytest.raises(FileNotFoundError, match=r"pass a list of files, or a pattern that leaves it out\.$"):
+        opened(files)
+    assert len(read(opened(paths))) == len(read(opened(paths[0].replace("00000", "0000[02]")))) == 2
+    assert "torch-tfrecord index" not in run("verify", *paths).out
+
+
+def test_a_leftover_index_stops_only_a_pattern_that_names_nothing_else():
+    tfr.write_shards("h/train", payloads(2))
+    list(map(os.remove, tfr.write_shards("h/old", payloads(4), num_shards=2) + tfr.write_shards("g/old", payloads(1))))
+    with no_warning():
+        for files in "h", "h/*", "*/*":
+            assert read(opened(files)) == payloads(2)
+    with pytest.raises(FileNotFoundError, match="no shard matches"):
+        opened(["h/train*", "h/old*"])
+
+
+def test_the_advice_for_a_lost_part_works():
+    os.remove([tfr.write_shards(f"d/p{part}", payloads(2))[0] for part in range(2)][1])
+    with pytest.raises(FileNotFoundError, match=r"d/p1\.index\.json lists it.*delete that index"):
+        opened("d")
+    os.remove("d/p1.index.json")
+    assert read(opened("d")) == payloads(2)
+
+
+def test_gaps_in_two_folders_do_not_cancel_out(run):
+    paths = [tfr.write_shards(f"day{day}/t", [b"%d" % day] * 2, num_shards=2) for day in range(2)]
+    os.remove(paths[0].pop(1)), os.remove(paths[1].pop(0))
+    for _ in "with indexes", "without":
+        for reader in READERS.values():
+            with pytest.raises(FileNotFoundError, match=r"day0/t-00001-of-00002: .* unless day1/.*a list of files"):
+                reader("*/t-*")
+        for files in paths[0] + paths[1], ["day0/t-00000-*", "day1/t-00001-*"]:
+            assert read(opened(files)) == [b"0", b"1"]
+        assert run("verify", *glob.glob("*/t-*")).status == 1
+        list(map(os.remove, glob.glob("*/*.json")))
+    run("index", "*/t-*", "--allow-missing", "-o", "all.json")
+    assert read(opened("*/t-*", index="all.json")) == [b"0", b"1"]
+
+
+def test_an_index_shows_that_one_series_is_spread_over_disks(run):
+    os.mkdir("disk1")
+    shutil.move(tfr.write_shards("disk0/t", payloads(2), num_shards=2)[1], "disk1")
+    for _ in "on one disk", "on each":
+        assert read(opened("*/t-*")) == payloads(2)
+        assert run("verify", *glob.glob("*/t-*")).status == 0
+        shutil.copy("disk0/t.index.json", "disk1")
+
+
+@pytest.mark.parametrize("change", ["gzip", "suffix", "prefix"])
+def test_specs_outlive_compressing_or_renaming_the_shards(run, change):
+    sample = {"a": np.arange(4, dtype="uint8").reshape(2, 2), "t": np.float64(0.1)}
+    for path in map(Path, tfr.write_shards("d/t", [sample] * 2, num_shards=2)):
+        name = {"gzip": f"{path.name}.gz", "suffix": f"{path.name}.tfrecord", "prefix": f"u{path.name}"}[change]
+        path.with_name(name).write_bytes((gzip.compress if change == "gzip" else bytes)(path.read_bytes()))
+        path.unlink()
+    for files in "d", tfr.reshard("d", "out/t"), "d":
+        got = [(one["a"].tolist(), one["t"].item()) for one in tfr.TFRecordDataset(files)]
+        assert got == [([[0, 1], [2, 3]], 0.1)] * 2
+        assert run("index", "d").status == 0
+
+
+@pytest.mark.parametrize("files", ["tfds", "tfds/*train*", "tfds/numbers-train.tfrecord-00001-of-00002"])
+def test_read_records_holds_a_tfds_shard_to_its_count(tmp_path, files):
+    write_folder(tmp_path / "tfds", {"train": [2, 3]})
+    assert len(list(tfr.read_records(files))) == (3 if "-of-" in files else 5)
+    os.truncate("tfds/numbers-train.tfrecord-00001-of-00002", len(encode("tfrecord", [2])))
+    with pytest.raises(tfr.DataError, match="3 records"):
+        list(tfr.read_records(files))
+
+
+def test_a_file_that_a_link_names_again_is_read_once(run, lay):  # noqa: F811
+    lay("d/s1", "d/s2")
+    shutil.copy("d/s2", "d/latest")
+    run("index", "d")
+    os.remove("d/latest")
+    os.symlink("s2", "d/latest")
+    with no_warning():
+        assert found("d/*") == ["d/s1", "d/s2"]
+        assert found("d/latest") == ["d/s2"]
+
+
+def test_equal_shards_that_link_to_one_file_are_each_read(lay):  # noqa: F811
+    lay("blobs/x", "d/t-0-of-4", "d/a")
+    links = {"t-1-of-4": "../blobs/x", "t-2-of-4": "../blobs/x", "t-3-of-4": "t-0-of-4", "latest": "t-2-of-4"}
+    for name, target in links.items():
+        os.symlink(target, f"d/{name}")
+    assert found("d") == ["d/a", "d/t-0-of-4", "blobs/x", "blobs/x", "d/t-0-of-4"]

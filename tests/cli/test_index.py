@@ -59,7 +59,7 @@ def test_a_stale_index_is_renewed_under_its_own_name(run, tmp_path):
     (tmp_path / "part-002").unlink()
     with pytest.raises(tfr.DataError, match="torch-tfrecord index"):
         open_numbered(files)
-    assert run("index", files).status == 0
+    assert run("index", files, "--allow-missing").status == 0
     assert index_names(tmp_path) == ["mine.index.json"]
     assert len(trusting(files)) == 12
     assert run("verify", files).status == 0

@@ -14,7 +14,6 @@ from torch_tfrecord.catalog.scan import Readable, read_in_parallel
 from torch_tfrecord.catalog.sidecars import RENEW, Sidecars
 from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.records import NUMBER, OFFSET, Records
-from torch_tfrecord.storage.series import series_problems
 from torch_tfrecord.storage.shard import Shard
 
 _MAX_BAD_ROWS = 100  # listed for one CSV or text file, which is read again to find each one's line
@@ -23,9 +22,8 @@ _MAX_BAD_ROWS = 100  # listed for one CSV or text file, which is read again to f
 def check_shards(
     codec: Readable, sidecars: Sidecars, undecodable: Callable[[Records], list[BadRow]] | None
 ) -> tuple[int, list[DataError]]:
-    """How many records are intact, and all that is wrong. Without `undecodable`, only frames are checked."""
-    missing = {problem.path: problem for problem in (*series_problems(codec.shards), *sidecars.missing)}
-    problems = [*missing.values(), *sidecars.shrunk, *sidecars.problems]
+    """How many records are intact, and all that is wrong in them. Without `undecodable`, only frames are checked."""
+    problems = [*sidecars.shrunk, *sidecars.problems]
     problems += [problem for folder in sidecars.folders for problem in _check_indexes(folder)]
     results = read_in_parallel(codec, codec.shards, partial(_check, codec, undecodable), "Verifying")
     return sum(count for count, _ in results), problems + [problem for _, found in results for problem in found]

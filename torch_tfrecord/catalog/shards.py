@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import posixpath
 import re
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch_tfrecord.catalog.sidecars import read_sidecars
+from torch_tfrecord.catalog.missing import one_index_lists
+from torch_tfrecord.catalog.sidecars import Sidecars, read_sidecars
 from torch_tfrecord.catalog.splits import SplitArgument
-from torch_tfrecord.catalog.tfds import split_shards
+from torch_tfrecord.catalog.tfds import INFO, split_shards
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.storage.patterns import (
     INDEX_SUFFIX,
@@ -18,7 +23,7 @@ from torch_tfrecord.storage.patterns import (
     find_shards,
     is_tfrecord_sidecar,
 )
-from torch_tfrecord.storage.series import series_problems
+from torch_tfrecord.storage.series import series_of, series_problems
 from torch_tfrecord.storage.shard import Shard
 
 
@@ -28,8 +33,9 @@ def tfrecord_shards(
     storage_options: dict[str, Any] | None = None,
     compression: str | None = None,
     complete: bool = True,
+    index: Files | None = None,
 ) -> list[Shard]:
-    """`complete` is as in `find_shards`."""
+    """`complete` is as in `find_shards`. An index may show that one series is spread over folders."""
     files = as_paths(files)  # it may be an iterator
     if found := split_shards(files, split, storage_options):
         return [replace(shard, number=number, compression=compression) for number, shard in enumerate(found)]
@@ -37,18 +43,33 @@ def tfrecord_shards(
     first = shards[0]
     if first.entry.base.endswith((INDEX_SUFFIX, *OFFSET_LIST_SUFFIXES)) and re.match(rb'{\s*"|0 \d', first.head(16)):
         raise DataError("it is an index, not data. Pass the shards as files, and this as index=.", path=first.path)
-    if complete and (problem := next(series_problems(shards), None)):
-        read_sidecars(shards, None, storage_options)  # which raises if a killed writer is the cause
-        raise problem
+    if complete and next(series_problems(shards), None):
+        sidecars = read_sidecars([replace(shard) for shard in shards], index, storage_options)  # a killed writer raises
+        for problem in series_problems(shards, partial(one_index_lists, sidecars.folders)):
+            raise problem
     return shards
 
 
+def shard_problems(shards: list[Shard], sidecars: Sidecars) -> list[DataError]:
+    """Each shard that is missing, by its series or an index, or is of a second series."""
+    found = *series_problems(shards, partial(one_index_lists, sidecars.folders)), *sidecars.missing
+    return list({problem.path: problem for problem in found}.values())
+
+
 def require_indexed_records(shards: list[Shard], storage_options: dict[str, Any] | None) -> None:
-    """For readers that use no index. One file by its name is not worth a listing of its folder, unless it is empty."""
-    if len(shards) > 1 or shards[0].patterns or not shards[0].size:
-        sidecars = read_sidecars([replace(shard) for shard in shards], None, storage_options)
+    """For readers that need no index. One file by its name is worth a listing of its folder if empty or of TFDS."""
+    first = shards[0]
+    if len(shards) > 1 or first.patterns or not first.size or _is_of_tfds(first):
+        sidecars = read_sidecars(shards, None, storage_options)
         for loss in (*sidecars.missing, *sidecars.shrunk):
             raise loss
+
+
+def _is_of_tfds(shard: Shard) -> bool:
+    with suppress(PermissionError):
+        info = posixpath.join(os.path.dirname(shard.entry.name), INFO)
+        return bool(shard.tfds_folder or (series_of(shard.entry.base) and shard.store.entry(info)))
+    return False
 
 
 def whole_files(shards: list[Shard]) -> list[Shard]:

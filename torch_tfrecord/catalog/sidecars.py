@@ -27,6 +27,7 @@ from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError, p
 from torch_tfrecord.features import Features, can_be_inferred
 from torch_tfrecord.storage.failures import Refused, StoreError
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files
+from torch_tfrecord.storage.series import plain_name
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import Entry, Store
 
@@ -136,7 +137,21 @@ def _apply_indexes(folder: Folder, sidecars: Sidecars, layout: Callable[[Shard],
                     sidecars.lost_features = outcome
         elif outcome and outcome.features:
             sidecars.features[shard.number] = outcome.features
+    if layout is None:
+        _keep_specs(folder, [shard for shard in shards if shard.entry.base not in claims], sidecars)
     return len(sidecars.problems) > problems or any(outcomes)
+
+
+def _keep_specs(folder: Folder, unlisted: list[Shard], sidecars: Sidecars) -> None:
+    """Shards that were compressed or renamed after they were indexed still hold the same features."""
+    for _, index, _ in folder.indexes if unlisted else ():
+        if index and index.features:
+            names, by_size = {plain_name(one.name) for one in index.listings}, defaultdict(list)
+            for listing in index.listings:
+                by_size[listing.size].append(listing)
+            for shard in unlisted:
+                if plain_name(shard.entry.base) in names or any(one.is_of(shard) for one in by_size[shard.size]):
+                    sidecars.features[shard.number] = index.features
 
 
 def _claims(folder: Folder, sidecars: Sidecars, of_text: bool) -> dict[str, list[_Claim]]:

@@ -7,7 +7,7 @@ import warnings
 
 from torch_tfrecord.catalog.index import dump_index
 from torch_tfrecord.catalog.indexing import ELSEWHERE, list_shards, renewed, target_at, targets_in
-from torch_tfrecord.cli.inputs import add_files, add_text_formats, open_codec, sidecars_of
+from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_text_formats, open_codec, sidecars_of, unmeant
 from torch_tfrecord.cli.output import counted, say, say_json
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.codec import Codec
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="write one index here, and not beside the shards")
     parser.add_argument("--allow-damage", action="store_true", help="count each damaged place as one record")
+    add_allow_missing(parser)
     add_text_formats(parser)
     parser.set_defaults(index=None, record_bytes=None)
 
@@ -43,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _write(codec: Codec, arguments: argparse.Namespace) -> list[tuple[str, int, int]]:
     """Each index's path, with how many shards and records it was renewed for."""
     sidecars, options = sidecars_of(codec, arguments), arguments.storage_options
+    for problem in unmeant(codec.shards, sidecars, arguments):
+        raise problem
     if arguments.output:
         targets = [target_at(arguments.output, codec.shards, options)]
     else:

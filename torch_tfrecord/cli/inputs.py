@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from torch_tfrecord.catalog.shards import tfrecord_shards, whole_files
+from torch_tfrecord.catalog.shards import shard_problems, tfrecord_shards, whole_files
 from torch_tfrecord.catalog.sidecars import Sidecars, read_sidecars
-from torch_tfrecord.errors import printable
+from torch_tfrecord.errors import DataError, MissingShardError, printable
 from torch_tfrecord.features import Raw
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.csv.options import CsvOptions
@@ -19,7 +19,8 @@ from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec, starts_with_header
 from torch_tfrecord.storage import compression
-from torch_tfrecord.storage.patterns import find_shards
+from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_sidecar
+from torch_tfrecord.storage.series import suspect_a_shell
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 from torch_tfrecord.writing.converters.csv import column_codec
@@ -105,6 +106,16 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_allow_missing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--allow-missing", action="store_true", help="go on though a series or an index lacks shards")
+
+
+def unmeant(shards: list[Shard], sidecars: Sidecars, arguments: argparse.Namespace) -> list[DataError]:
+    """Two series under one prefix, and missing shards unless they are allowed."""
+    problems = shard_problems(shards, sidecars)
+    return [one for one in problems if not (arguments.allow_missing and isinstance(one, MissingShardError))]
+
+
 def add_formats(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--index", action="append", metavar="FILE", help="an index that is not beside the shards")
     add_text_formats(parser, "fixed")
@@ -167,7 +178,7 @@ def sidecars_of(codec: Codec, arguments: argparse.Namespace) -> Sidecars:
 def open_codec(arguments: argparse.Namespace, tolerant: bool, whole: bool = False) -> Codec:
     """For TFRecord, a codec of payloads. Sets `arguments.format` to the format that was chosen.
 
-    With `whole`, a slice of a split stands for all of each file that it touches, and a series may have gaps.
+    With `whole`, a slice of a split stands for all of each file that it touches, and gaps are left to `unmeant`.
     """
     format = arguments.format or ("fixed" if arguments.record_bytes else None)
     options = arguments.storage_options
@@ -176,6 +187,8 @@ def open_codec(arguments: argparse.Namespace, tolerant: bool, whole: bool = Fals
         shards = whole_files(shards) if whole else shards
     else:
         shards = find_shards(arguments.files, options, compression=arguments.compression, complete=not whole)
+    if whole and not arguments.split:
+        suspect_a_shell(shards, is_tfrecord_sidecar)
     arguments.format = format = format or format_by_name(shards)
     for name, formats in _FLAG_FORMATS.items():
         if format not in formats and getattr(arguments, name, None) is not None:

@@ -71,6 +71,8 @@ def _as_flags(message: str, arguments: argparse.Namespace) -> str:
     flags = {name: f"--{name.replace('_', '-')}" for name in vars(arguments)}
     flags |= {"features": "--dtype"} if getattr(arguments, "format", None) == "csv" else {}
     flags |= {"quote": "--quote or --no-quote"} if "quote" in flags else {}
+    if "allow_missing" in flags and "pass a list of files" in message:
+        return " (Here, name the files that exist and pass --allow-missing.)"
     named = dict.fromkeys(name for name in re.findall(r"(?<= )(\w+)=", message) if name in flags)
     return f" (Here, {', '.join(f'{name}= is {flags[name]}' for name in named)}.)" if named else ""
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import os
 
+from torch_tfrecord.catalog.shards import tfrecord_shards
+from torch_tfrecord.catalog.sidecars import read_sidecars
 from torch_tfrecord.cli.convert import say_summary, summary
-from torch_tfrecord.cli.inputs import add_json, add_storage_options, at_least
+from torch_tfrecord.cli.inputs import add_allow_missing, add_json, add_storage_options, at_least, unmeant
 from torch_tfrecord.cli.output import say_json
-from torch_tfrecord.writing.reshard import reshard
+from torch_tfrecord.storage.patterns import is_tfrecord_sidecar
+from torch_tfrecord.storage.series import suspect_a_shell
+from torch_tfrecord.writing.reshard import copy_records
+from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.sink import COMPRESSIONS
-
-_OPTIONS = ("num_shards", "records_per_shard", "shuffle", "seed", "compression", "storage_options")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shuffle", action="store_true", help="uniformly, through temporary files")
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="of the shuffle")
     parser.add_argument("--compression", choices=COMPRESSIONS, type=str.lower, help="of the output; none by default")
+    add_allow_missing(parser)
     add_storage_options(parser)
     add_json(parser)
 
@@ -32,8 +36,15 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(
             f"{arguments.prefix} is a file. The last argument is the prefix to write to, such as data/train."
         )
-    paths = reshard(arguments.files, arguments.prefix, **{name: getattr(arguments, name) for name in _OPTIONS})
-    found = summary(paths, arguments.storage_options)
+    options = arguments.storage_options
+    series = Series(arguments.prefix, arguments.num_shards, arguments.records_per_shard, arguments.compression, options)
+    shards = tfrecord_shards(arguments.files, None, options, complete=False)
+    suspect_a_shell(shards, is_tfrecord_sidecar)
+    sidecars = read_sidecars(shards, None, options)
+    for problem in unmeant(shards, sidecars, arguments):
+        raise problem
+    sidecars.missing.clear()  # any that remain are allowed
+    found = summary(copy_records(shards, sidecars, series, arguments.shuffle, arguments.seed), options)
     if arguments.json:
         say_json(found)
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from torch_tfrecord.catalog.checks import check_shards
-from torch_tfrecord.cli.inputs import add_files, add_formats, open_codec, sidecars_of
+from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_formats, open_codec, sidecars_of, unmeant
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
 from torch_tfrecord.errors import BadRow
 from torch_tfrecord.formats.sifting import decode_tray
@@ -14,6 +14,7 @@ from torch_tfrecord.records import Records
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files(parser)
+    add_allow_missing(parser)
     add_formats(parser)
 
 
@@ -25,6 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     sidecars = sidecars_of(codec, arguments)
     intact, problems = check_shards(codec, sidecars, None if arguments.format == "tfrecord" else undecodable)
+    problems = unmeant(codec.shards, sidecars, arguments) + problems
     shards, size = codec.shards, sum(shard.size for shard in codec.shards)
     used = sorted({shard.counted_by for shard in shards if shard.counted_by})
     if arguments.json:

@@ -41,7 +41,7 @@ class TFRecordDataset(RecordDataset):
             raise TypeError(f"parse must be True or False, not {parse!r}.")
         if not parse and features is not None:
             raise ValueError("parse=False gives each payload as it is, so it takes no features.")
-        shards = tfrecord_shards(files, split, chosen.storage_options, chosen.compression)
+        shards = tfrecord_shards(files, split, chosen.storage_options, chosen.compression, index=chosen.index)
         sidecars = read_sidecars(shards, chosen.index, chosen.storage_options)
         sidecars.check(chosen.tolerant, needs_features=parse and not isinstance(features, Mapping))
         limit = chosen.limit(MAX_RECORD_BYTES)

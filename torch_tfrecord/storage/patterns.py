@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from torch_tfrecord.errors import DataError, MissingShardError, printable, quote, quote_some
 from torch_tfrecord.storage.readahead import side_by_side
 from torch_tfrecord.storage.remote import RemoteStore
-from torch_tfrecord.storage.series import series_problems
+from torch_tfrecord.storage.series import MEANT, series_of, series_problems
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import Entry, LocalStore, Store
 from torch_tfrecord.storage.urls import is_http, public
@@ -108,7 +108,7 @@ def _folder_of(file: Shard) -> tuple[str, str]:
 
 
 def _each_once(matches: list[Shard]) -> list[Shard]:
-    """Sorted. Where a link, such as `latest`, names a folder again, the folder's own name is kept."""
+    """Sorted. Where a link, such as `latest`, names a file or a folder again, its own name is kept."""
     real, absolute = functools.cache(os.path.realpath), functools.cache(os.path.abspath)
     by_file: dict[tuple[str, str, str], list[tuple[bool, str, Shard]]] = defaultdict(list)
     for shard in matches:
@@ -116,8 +116,21 @@ def _each_once(matches: list[Shard]) -> list[Shard]:
         spelled, resolved = (folder, folder) if shard.store.remote else (absolute(folder), real(folder))
         by_file[shard.store.origin, resolved, base].append((spelled != resolved, spelled, shard))
     shards, repeats = [], 0
-    for namings in by_file.values():
+
+    def is_alias(folder: str, base: str) -> bool:
+        """Links to one blob in a cache are not, since it is no match. Nor is a shard that links to its equal."""
+        path = os.path.join(folder, base)
+        while os.path.islink(path):
+            folder, target = os.path.split(os.path.join(folder, os.readlink(path)))
+            path = os.path.join(folder := real(folder), target)
+            if ("", folder, target) in by_file and (target == base or not (series_of(base) and series_of(target))):
+                return True
+        return False
+
+    for (_, folder, base), namings in by_file.items():
         kept = min(namings, key=lambda naming: naming[:2])[2]
+        if not (kept.store.remote or kept.entry.flaw) and is_alias(folder, base):
+            continue
         if len(namings) > 1:
             kept.patterns = tuple(dict.fromkeys(pattern for *_, shard in namings for pattern in shard.patterns))
             repeats += len(namings) - len({spelled for _, spelled, _ in namings})
@@ -183,7 +196,7 @@ def require_all(store: Store, names: Iterable[str], owner: str) -> list[Entry]:
         # Reading a file does not need the right to list its folder.
         if entry := present.get(os.path.basename(name)) or store.entry(name):
             return _require_readable(store, entry)
-        cause = f"this shard of {printable(owner)} is missing. Restore it, or pass a glob to read the rest."
+        cause = f"this shard of {printable(owner)} is missing. Restore it. {MEANT}"
         raise MissingShardError(cause, path=store.path(name))
 
     names = itertools.chain(first, names)

@@ -29,6 +29,7 @@ class Shard:
     unreadable: int = 0  # how many of its stored bytes a scan found no record in
     garbled: tuple[str, int, int] | None = None  # the cause, record and offset, if any of its records may be wrong
     patterns: tuple[str, ...] = ()  # that found it among the names in its folder. Empty if it was named itself.
+    unnamed: frozenset[str] | None = None  # the rest of its folder, if a shell may have expanded a glob to its name
     lone_indexes: tuple[Shard, ...] = ()  # on a dataset's first shard: those of searched folders that have no shard
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 from torch_tfrecord.catalog.labels import class_names
 from torch_tfrecord.catalog.scan import progress
 from torch_tfrecord.catalog.shards import tfrecord_shards
-from torch_tfrecord.catalog.sidecars import read_sidecars
+from torch_tfrecord.catalog.sidecars import Sidecars, read_sidecars
 from torch_tfrecord.errors import printable, require_int
 from torch_tfrecord.formats.discovery import stored_features
 from torch_tfrecord.formats.tfrecord import PayloadCodec
@@ -46,7 +46,10 @@ def reshard(
     series = Series(prefix, num_shards, records_per_shard, compression, storage_options)
     require_int("seed", seed, 0)
     shards = tfrecord_shards(files, None, storage_options)
-    sidecars = read_sidecars(shards, None, storage_options)
+    return copy_records(shards, read_sidecars(shards, None, storage_options), series, shuffle, seed)
+
+
+def copy_records(shards: list[Shard], sidecars: Sidecars, series: Series, shuffle: bool, seed: int) -> list[str]:
     sidecars.check(needs_features=True)
     _spare(shards, series)
     codec = PayloadCodec(shards, _ANY_LENGTH)
