@@ -47,6 +47,21 @@ def test_a_stray_file_among_shards_is_refused_or_skipped(tmp_path):
         assert ids(tfr.TFRecordDataset(tmp_path, on_error="skip")) == [n for n in range(20) if n != 7]
 
 
+def test_a_shard_of_zeros_among_good_ones_is_to_be_restored(tmp_path):
+    for number in range(3):
+        (tmp_path / str(number)).write_bytes(bytes(60) if number == 1 else encode("tfrecord", [number]))
+    with pytest.raises(tfr.CorruptRecordError, match=r"/1, record 0 .*only zeros.*Restore the file\.$"):
+        tfr.TFRecordDataset(tmp_path)
+    with pytest.warns(UserWarning, match="Skipped: .*Restore the file"):
+        assert ids(tfr.TFRecordDataset(tmp_path, on_error="skip")) == [0, 2]
+
+
+def test_pixels_that_start_bright_are_not_called_text(tmp_path):
+    (tmp_path / "a").write_bytes(b"\t" + b"\xf6" * 3072 + OTHERS["pixels"][0])
+    with pytest.raises(tfr.DataError, match=r"no TFRecord file\. The checksum"):
+        tfr.TFRecordDataset(tmp_path / "a")
+
+
 @pytest.mark.parametrize(("records", "lost"), [(1, 4), (3, 4096)])
 def test_a_tfrecord_file_with_a_damaged_start_is_still_called_damaged(tmp_path, records, lost):
     content = frame(b"x" * 5000) * records

@@ -17,6 +17,7 @@ from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError
 from torch_tfrecord.features import Features
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, SHARD, Records
 from torch_tfrecord.storage.damage import REST
+from torch_tfrecord.storage.diagnosis import NO_TFRECORD, ONLY_ZEROS, OTHER_DATASETS
 from torch_tfrecord.storage.fetching import Fetcher
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
@@ -99,7 +100,12 @@ class Codec(ABC):
         errors = [error for cursor in cursors if (error := cursor.wrong_format())]
         # Skipping leaves out a stray file, but there must be something else to read.
         if errors and (not tolerant or len(errors) == len(filled)):
-            raise errors[0]
+            if errors[0].cause != ONLY_ZEROS:
+                raise errors[0]
+            if len(errors) < len(filled):
+                raise CorruptRecordError(ONLY_ZEROS, path=errors[0].path, record=0, offset=0)
+            zeros = "It holds only zeros. Restore it, unless that is its data."
+            raise DataError(f"{NO_TFRECORD} {zeros} {OTHER_DATASETS}", path=errors[0].path)
 
     def layout(self, shard: Shard) -> Layout:
         """Whatever options and guesses decide about a shard's records. An index holds only for the same."""

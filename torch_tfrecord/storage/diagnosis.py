@@ -9,10 +9,11 @@ from torch_tfrecord.native import codes, core
 
 LFS_POINTER = b"version https://git-lfs"
 NO_TFRECORD = "it is no TFRecord file."
+ONLY_ZEROS = "it holds only zeros, as a crash or a failed download may leave. Restore the file."
 _UNPACK = "The file is compressed with {}, which we do not read. Unpack it, or write it with gzip or zstd."
 _CONVERT = "The file is {}, which we do not read. Load it with its own library, and pass that to write_shards."
 
-_OTHER_DATASETS = "FixedLengthDataset reads records of one length, and CSVDataset and TextLineDataset read text."
+OTHER_DATASETS = "FixedLengthDataset reads records of one length, and CSVDataset and TextLineDataset read text."
 
 _COMPRESSIONS = {
     rb"\xff\x06\0\0sNaPpY|\x82SNAPPY\0": "snappy",
@@ -94,17 +95,19 @@ def unframed_file(head: bytes) -> str | None:
 
 def other_records(head: bytes, is_whole: bool) -> str | None:
     """What a file is that starts with `head` and shows no trace of a TFRecord. None if it may be a damaged one."""
-    if len(head) > 4 and not re.search(rb"[\0-\x08\x0e-\x1f]", head[:512]) and core.find_header(head) < 0:
+    if len(head) > 4 and not re.search(rb"[\0-\x08\x0e-\x1f]", head[: 2**16]) and core.find_header(head) < 0:
         found = "It is text."
     elif _has_trace_of_frames(head, is_whole) or _has_trace_of_deflate(head):
         return None
+    elif head.count(0) == len(head):
+        return ONLY_ZEROS
     elif idx := re.match(rb"\0\0[\x08\x09\x0b-\x0e]([\x01-\x02]|[\x03-\x04](?=.{16}))", head, re.DOTALL):
         axes = idx[1][0]
         shape = struct.unpack_from(f">{axes - 1}I", head, 8)
         found = f"It looks like an idx file, as MNIST's are, with header_bytes={4 + 4 * axes} and shape {shape}."
     else:
         found = f"The checksum of the record's length fails, and no record follows in {len(head)} bytes."
-    return f"{NO_TFRECORD} {found} {_OTHER_DATASETS} If it is a stray file, narrow the pattern."
+    return f"{NO_TFRECORD} {found} {OTHER_DATASETS} If it is a stray file, narrow the pattern."
 
 
 def _has_trace_of_deflate(head: bytes) -> bool:

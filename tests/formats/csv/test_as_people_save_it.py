@@ -147,7 +147,7 @@ def test_lists_of_labels_are_not_taken_for_fractions(tmp_path):
 @pytest.mark.parametrize("delimiter", ["\t", "|"])
 def test_pairs_of_ids_ask_for_the_decimal_mark(tmp_path, delimiter):
     path = save(tmp_path, "text labels\na 3,4\nb 0,17\nc 8,20\n".replace(" ", delimiter))
-    with pytest.raises(tfr.FeatureError, match=r'line 2, column 2 .*"3,4".*decimal=",".*decimal="."'):
+    with pytest.raises(tfr.FeatureError, match=r'line 2, column 2 .*"3,4".*list, declare "str".*decimal=","'):
         tfr.CSVDataset(path)
     assert read(path, decimal=".")["labels"] == ["3,4", "0,17", "8,20"]
     for found in read(path, decimal=","), read(path, {"labels": "float32"}):
@@ -166,6 +166,31 @@ def test_pairs_of_ids_ask_for_the_decimal_mark(tmp_path, delimiter):
 )
 def test_a_file_may_show_what_its_commas_are(tmp_path, last, values):
     assert read(save(tmp_path, f"x\ty\n3,5\t1\n1,25\t1\n{last}\n"))["x"] == values
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("above", [0, 200])
+@pytest.mark.parametrize(("cells", "other"), [(["100", "107,138", "114,145,176"], 1), (["7", "101,205"], 0.5)])
+def test_ids_of_three_digits_are_not_taken_for_thousands(tmp_path, on_error, above, cells, other):
+    cells = cells[-1:] + ["5"] * above + cells
+    path = save(tmp_path, "ids\tx\n" + "".join(f"{cell}\t{other}\n" for cell in cells))
+    with pytest.raises(tfr.FeatureError, match=r'line 2, column 1 .*list, declare "str".*thousands, pass decimal="\."'):
+        tfr.CSVDataset(path, on_error=on_error)
+    assert read(path, {"ids": "str"})["ids"] == cells
+    assert read(path, decimal=".")["ids"] == [int(cell.replace(",", "")) for cell in cells]
+
+
+@pytest.mark.parametrize("proof", ["1,024", "-1,234", "1,234.5"])
+def test_a_column_may_show_that_its_commas_mark_thousands(tmp_path, proof):
+    path = save(tmp_path, f"n\tx\n101,205\t0.5\n{proof}\t0.5\n")
+    assert read(path)["n"] == [101205, float(proof.replace(",", ""))]
+
+
+def test_a_list_after_the_sample_is_not_taken_for_thousands(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    path = save(tmp_path, "ids\tx\n" + "100\t0.5\n" * 6000 + "101,205\t0.5\n")
+    with pytest.raises(tfr.FeatureError, match=r'line 6002, column 1 .*list, declare "str"'):
+        read(path)
 
 
 def test_spaces_separate_thousands_only_in_a_declared_number(tmp_path):

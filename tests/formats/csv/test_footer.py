@@ -31,7 +31,9 @@ def table(rows, end="", first=0):
     [
         ("Total,7", 1),
         ('"Grand total:",10\r\n\r\n', 1),
-        ("TOTAL sales,7\n,\n,\n", 3),
+        ("TOTAL sales,7\n,\n,\n", 1),
+        ("Total,12\nAverage,4\n", 2),
+        ("Subtotal,12\nTotal,12\nMean,4\nCount,3\nMax,5\n,\n", 5),
         ('Sum,7\n\n"Source:\nthe ledger"\n', 4),
         ("\nSource: the ledger,\n", 1),
     ],
@@ -61,7 +63,9 @@ def test_a_total_is_never_delivered_unasked_where_nothing_is_counted(tmp_path, r
 
 @sizes
 @stored
-@pytest.mark.parametrize("end", ["Total,1\nBP,2\n", "Totally,1\n", '"a\n\nTotal,1",2\n', '2,"a\n\nlast words"\n'])
+@pytest.mark.parametrize(
+    "end", ["Total,1\nBP,2\n", "Totally,1\n", "Max,1\n", '"a\n\nTotal,1",2\n', '2,"a\n\nlast words"\n']
+)
 def test_rows_that_only_resemble_a_footer_are_data(tmp_path, rows, compress, end):
     found = read(save(tmp_path, compress(table(rows, end))), {"name": "str", "n": "str"})
     assert len(found["n"]) == rows + 1 + ("BP" in end)
@@ -87,6 +91,15 @@ def test_a_footer_may_be_any_part_of_the_file(tmp_path, rows, compress, line_end
     path = save(tmp_path, compress(table(rows).replace(b"\n", line_end)))
     for lines in rows - 2, rows, rows + 5:
         assert read(path, FEATURES, skip_footer=lines).get("n", []) == list(range(rows - lines))
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_the_advice_for_one_file_says_what_it_does_to_the_others(tmp_path, delimiter):
+    save(tmp_path, "name,n\na,1\nb,2\n".replace(",", delimiter), "a.csv")
+    path = save(tmp_path, "name,n\nc,3\nTotal,3\n,\n".replace(",", delimiter), "b.csv")
+    with pytest.raises(tfr.DataError, match=r"b\.csv: .*skip_footer=1.*every file. If only some .*read them apart"):
+        tfr.CSVDataset(tmp_path)
+    assert read(path, skip_footer=1) == {"name": ["c"], "n": [3]}
 
 
 def test_a_footer_is_left_out_of_recoded_text_and_of_the_indexed_view(tmp_path):

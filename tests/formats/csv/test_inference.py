@@ -117,3 +117,10 @@ def test_a_number_after_the_sample_that_float32_would_round_is_an_error(tmp_path
     with pytest.raises(tfr.FeatureError, match=r'line 20004, column 1 .*"float64"'):
         read(path)
     assert read(path, {"id": tfr.Fixed("float64", default=0)})["id"][-1] == 16777217
+
+
+def test_a_large_number_after_the_sample_that_float32_holds_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    path = save(tmp_path, "x,n\n" + "0.5,0\n" * 20_000 + "20000000,0\n-2e7,0\n16777216,0\n")
+    assert dtypes(path)["x"] == "float32"
+    assert read(path)["x"][-3:] == [2e7, -2e7, 2**24]

@@ -1,9 +1,11 @@
 """Quotes never join or drop rows silently, and quoted line ends still read."""
 
+import contextlib
 import csv
 import gzip
 import io
 import random
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -31,7 +33,9 @@ def test_quotes_that_would_join_rows_are_an_error(tmp_path, features, above, del
     texts = ["some words that fill the head"] * above + MERGES
     path = save(tmp_path, table(texts, delimiter, line_end))
     with pytest.raises(tfr.CorruptRecordError, match=rf"line {above + 3}: .* 3 lines .*quote=None.*quote='\"'"):
-        read(path, features)
+        tfr.CSVDataset(path, features)
+    with pytest.raises(tfr.CorruptRecordError, match=rf"line {above + 3}: .* 3 lines"):
+        read(path, features, scan=False)
     assert read(path, features, quote=None)["text"] == texts
     assert len(tfr.CSVDataset(path, features, quote='"')) == above + 3
 
@@ -64,6 +68,18 @@ def test_other_ways_to_join_rows(tmp_path, lines, options):
         read(path, {"a": "str"}, **options)
 
 
+def runs_of_lines(path):
+    """How many lines Python's csv module takes for each row. After a broken quote it starts at the next line."""
+    lines = Path(path).read_text().splitlines(keepends=True)[1:]
+    while lines:
+        reader, count = csv.reader(lines, strict=True), 1
+        with contextlib.suppress(csv.Error):
+            next(reader)
+            count = reader.line_num
+        yield count
+        del lines[:count]
+
+
 @pytest.mark.parametrize("delimiter", ["\t", ","])
 @pytest.mark.parametrize("seed", range(10))
 def test_every_line_of_sentence_pairs_is_read_or_counted_as_skipped(tmp_path, delimiter, seed):
@@ -75,18 +91,51 @@ def test_every_line_of_sentence_pairs_is_read_or_counted_as_skipped(tmp_path, de
     dataset = tfr.CSVDataset(path, features, on_error="skip", batch_size=500)
     with pytest.warns(UserWarning, match=r"^Skipped: .*quote=None|skipped \d+ records"):
         found = columns(dataset)
-    assert len(found["id"]) + dataset.skipped == 400
+    assert len(found["id"]) + dataset.skipped == (400 if delimiter == "\t" else len(list(runs_of_lines(path))))
     assert [text.strip('"') for text in found["second"]] == [pairs[number][1].strip('"') for number in found["id"]]
     assert read(path, features, quote=None)["second"] == [second for _, second in pairs]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";"])
+@pytest.mark.parametrize("above", [1, 300])
+@pytest.mark.parametrize(
+    "row",
+    [
+        ["Hi,\nthanks for the help", "0"],
+        ["Dear Bob,\nthanks", "ann"],
+        ["Hello,\nI love it", "pos"],
+        ["bob", "Hi\nRegards,"],
+        ["pos", "Thanks\nBest,Ann"],
+        ["g", "def g():\n    return h(a,b)"],
+        ["int a,\nint b", "c"],
+    ],
+    ids=repr,
+)
+def test_letters_and_code_from_pythons_csv_module_are_one_cell(tmp_path, delimiter, above, row):
+    rows = [["pos", "pos"]] * above + [[cell.replace(",", delimiter) for cell in row]]
+    csv.writer(content := io.StringIO(), delimiter=delimiter).writerows([["a", "b"], *rows])
+    found = read(save(tmp_path, content.getvalue()), {"a": "str", "b": "str"})
+    assert list(map(list, zip(*found.values(), strict=True))) == rows
+
+
+@pytest.mark.parametrize("scan", [True, False])
+@pytest.mark.parametrize(("delimiter", "cell"), [(",", "a,1\nb,2\nc"), (";", "a;1\nb"), ("\t", "a\t\nb")])
+def test_skipping_delivers_no_piece_of_a_cell(tmp_path, scan, delimiter, cell):
+    rows = [["text", "n"], *[["above", 1]] * 20, [cell, 0], ["below", 1]]
+    csv.writer(content := io.StringIO(), delimiter=delimiter).writerows(rows)
+    with pytest.warns(UserWarning, match="Skipped: .*line 22: .*runs over"):
+        assert read(save(tmp_path, content.getvalue()), on_error="skip", scan=scan)["text"] == ["above"] * 20 + [
+            "below"
+        ]
 
 
 @pytest.mark.parametrize("lines", ['ham,"See you\nspam,Win a 42"', '1\t"a\nb\t2"'])
 def test_a_doubtful_row_that_is_not_prose_is_an_error(tmp_path, lines):
     delimiter = "," if "," in lines else "\t"
-    path = save(tmp_path, f"label{delimiter}text\n{lines}\n")
+    path = save(tmp_path, f"label{delimiter}text\n{lines}\n" + f"ham{delimiter}a\nspam{delimiter}b\n" * 2)
     with pytest.raises(tfr.CorruptRecordError, match=r"line 2: .*quote=None"):
         read(path, {"text": "str"})
-    assert [len(read(path, {"text": "str"}, quote=quote)["text"]) for quote in ('"', None)] == [1, 2]
+    assert [len(read(path, {"text": "str"}, quote=quote)["text"]) for quote in ('"', None)] == [5, 6]
 
 
 @pytest.mark.parametrize("text", ["It cost 1,000\nin all", 'A "5",5\nin all', "Sizes 4,5\nfit\nwell"])

@@ -10,7 +10,7 @@ import numpy as np
 
 from torch_tfrecord.columns import Column, Columns
 from torch_tfrecord.decoders.csv.dialect import BAD_QUOTE, ENCODING_FIX, Dialect
-from torch_tfrecord.decoders.csv.spelling import respell
+from torch_tfrecord.decoders.csv.spelling import may_be_ids, respell
 from torch_tfrecord.dtypes import INTEGERS, TEXT, Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
 from torch_tfrecord.features import Feature, Features
@@ -75,8 +75,13 @@ class Layout:
     fields: tuple[tuple[int, ...], ...]  # the columns of each feature
 
 
-def parse(dialect: Dialect, records: Records, types: bytes) -> tuple[list[Array], Array, list[int]]:
-    """As `Dialect.parse`, with a second look at cells that are not plain numbers, and each field's highest state."""
+def parse(
+    dialect: Dialect, records: Records, types: bytes, ungrouped: Collection[int] = ()
+) -> tuple[list[Array], Array, list[int]]:
+    """As `Dialect.parse`, with a second look at cells that are not plain numbers, and each field's highest state.
+
+    In the `ungrouped` fields, what may be a list of ids is no number.
+    """
     try:
         values, states = dialect.parse(records, types)
     except ValueError as error:
@@ -89,7 +94,8 @@ def parse(dialect: Dialect, records: Records, types: bytes) -> tuple[list[Array]
         fields = is_bad.any(axis=1)
         spans, _ = dialect.parse(records, np.where(fields, codes.AS_TEXT, codes.AS_NOTHING).astype(np.uint8).tobytes())
         for field in np.flatnonzero(fields).tolist():
-            rows, texts = _respelled(records.data, spans[field], np.flatnonzero(is_bad[field]), dialect, types[field])
+            bad = np.flatnonzero(is_bad[field])
+            rows, texts = _respelled(records.data, spans[field], bad, dialect, types[field], field in ungrouped)
             if rows:
                 again = replace(dialect, delimiter="\t").parse(Records.of(texts), types[field : field + 1])
                 values[field][rows], states[field, rows] = again[0][0], again[1][0]
@@ -97,7 +103,9 @@ def parse(dialect: Dialect, records: Records, types: bytes) -> tuple[list[Array]
     return values, states, highest
 
 
-def _respelled(data: Array, spans: Array, bad: Array, dialect: Dialect, kind: int) -> tuple[list[int], list[bytes]]:
+def _respelled(
+    data: Array, spans: Array, bad: Array, dialect: Dialect, kind: int, is_ungrouped: bool
+) -> tuple[list[int], list[bytes]]:
     rows: list[int] = []
     texts = []
     for tried, row in enumerate(bad.tolist()):
@@ -105,6 +113,8 @@ def _respelled(data: Array, spans: Array, bad: Array, dialect: Dialect, kind: in
             break
         start, length = spans[row].tolist()
         cell = data[start : start + length].tobytes().decode(errors="replace")
+        if is_ungrouped and may_be_ids(cell.strip()):
+            continue
         if text := respell(cell, dialect, kind in (codes.AS_INT64, codes.AS_BOOL), kind != codes.AS_PROBE):
             rows.append(row)
             texts.append(text.encode())
@@ -121,15 +131,15 @@ class _Reading(NamedTuple):
     is_inferred: bool
 
 
-def _refuse_rounding(is_large: Array, field: int) -> None:
-    if is_large.any():
-        cause = "its type was inferred as float32 from smaller numbers, and that would round those from 2^24 up."
-        raise BadCell(int(is_large.argmax()), field, "float32", False, f'{cause} Declare it as "float64" or "float32".')
-
-
 class RowDecoder:
-    def __init__(self, layout: Layout, features: Features, inferred: Collection[str] = ()) -> None:
-        """The features that are `inferred` to be numbers refuse what would have given them another type."""
+    def __init__(
+        self, layout: Layout, features: Features, inferred: Collection[str], ungrouped: Collection[str]
+    ) -> None:
+        """The features that are `inferred` to be numbers refuse what would have given them another type.
+
+        The `ungrouped` ones also refuse 101,205.
+        """
+        self._ungrouped = {fields[0] for name, fields in zip(features, layout.fields, strict=True) if name in ungrouped}
         self._dialect, self._width = replace(layout.dialect, strict=bool(inferred)), len(layout.names)
         # A column that two features read as different types is parsed once for each.
         self._passes: list[bytearray] = []
@@ -152,20 +162,20 @@ class RowDecoder:
         return self._pass_for(field, kind)
 
     def decode(self, records: Records) -> Columns:
-        passes = [parse(self._dialect, records, bytes(types)) for types in self._passes]
+        passes = [parse(self._dialect, records, bytes(types), self._ungrouped) for types in self._passes]
         columns: Columns = {}
         for name, shape, readings in self._plan:
             parts = []
             for reading in readings:
                 (values, states, highest), field = passes[reading.parse], reading.field
-                parts.append(self._convert(reading, records.data, values[field], states[field], highest[field]))
+                parts.append(self._convert(reading, records, values[field], states[field], highest[field]))
             columns[name] = _side_by_side(parts, shape) if shape else parts[0]
         return columns
 
-    def _convert(self, reading: _Reading, data: Array, values: Array, states: Array, worst: int) -> Any:
+    def _convert(self, reading: _Reading, records: Records, values: Array, states: Array, worst: int) -> Any:
         """`worst` is the highest of the states, which spares most columns a look at them."""
         _, field, item, default, is_inferred = reading
-        is_word, dtype = item.encoding == "text", item.item_dtype
+        data, is_word, dtype = records.data, item.encoding == "text", item.item_dtype
         is_required = default is None and not is_word
         if worst > codes.CELL_MISSING or (worst and is_required):
             is_refused = (states == codes.CELL_BAD) | ((states == codes.CELL_MISSING) & is_required)
@@ -177,7 +187,7 @@ class RowDecoder:
             padded.padded = True
             raise padded
         if is_inferred and dtype == "float32" and (is_large := np.abs(values) >= FLOAT32_EXACT).any():
-            _refuse_rounding(is_large & np.isfinite(values), field)
+            self._refuse_rounding(records, np.flatnonzero(is_large), values, field)
         gaps = states == codes.CELL_MISSING if worst and default is not None else None
         try:
             if is_word:
@@ -194,6 +204,14 @@ class RowDecoder:
         except BadRow as bad:
             raise BadCell(bad.row, field, dtype, False, bad.cause) from None
         return values if gaps is None or default == 0 else np.where(gaps, default, values)  # gaps are parsed as 0
+
+    def _refuse_rounding(self, records: Records, rows: Array, values: Array, field: int) -> None:
+        types = bytearray(self._width)
+        types[field] = codes.AS_FLOAT64
+        exact = parse(self._dialect, records.take(rows), bytes(types))[0][field]
+        if len(rounded := rows[exact != values[rows]]):
+            cause = "its type was inferred as float32 from smaller numbers, and that would round this one."
+            raise BadCell(int(rounded[0]), field, "float32", False, f'{cause} Declare it as "float64" or "float32".')
 
     def _ids(self, reading: _Reading, data: Array, spans: Array, escaped: Array | None, gaps: Array | None) -> Any:
         """`escaped` holds the states, if some cell's bytes are not yet its word."""

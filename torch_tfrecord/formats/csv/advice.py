@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 
 from torch_tfrecord.decoders.csv.dialect import ENCODING_FIX, WHITESPACE, Dialect, is_utf8
@@ -30,7 +31,8 @@ def width_fix(bad: BadWidth, row: bytes, dialect: Dialect) -> str:
         fixes.append("If rows differ in length, pass short_rows=True and names= for the longest.")
     else:
         fixes.append("If rows may lack their last cells, pass short_rows=True.")
-        fixes.append("Otherwise the row is cut short, or is a note. Mend it, or leave a footer out with skip_footer=.")
+        fixes.append("Otherwise the row is cut short, or is a note. Mend it.")
+        fixes.append("If every file has such a footer, leave it out with skip_footer=.")
     return " ".join(fixes)
 
 
@@ -41,9 +43,20 @@ def describe(bad: BadCell, cell: str, name: str, dialect: Dialect, inferred: boo
         return f"it is not UTF-8 text. {ENCODING_FIX}"
     found = "an empty cell" if not cell else f"the missing value {quote(cell)}" if bad.missing else quote(cell[:80])
     fix, spec = _fix(bad, cell, name, dialect, is_first_row)
+    if inferred and may_be_ids(cell) and dialect.delimiter not in ",;" and not bad.missing:
+        fix, spec = _list_fix(cell, dialect), '"str"'
     if inferred:
         fix += f" Its type was inferred. To choose it, pass features={{{quote(name)}: {spec}, ...}}."
     return f"expected {bad.dtype}, found {found}. {fix}"
+
+
+def _list_fix(cell: str, dialect: Dialect) -> str:
+    fixes = ['If it is a list, declare "str".']
+    if cell.count(",") == 1 and not dialect.is_decimal_sure:
+        fixes.append('If it is a fraction, pass decimal=",".')
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", cell):
+        fixes.append('If commas mark thousands, pass decimal=".".')
+    return " ".join(fixes)
 
 
 def _fix(bad: BadCell, cell: str, name: str, dialect: Dialect, is_first_row: bool) -> tuple[str, str]:
@@ -65,7 +78,7 @@ def _fix(bad: BadCell, cell: str, name: str, dialect: Dialect, is_first_row: boo
     if respell(cell, dialect, False, True):
         return "Its spaces may separate thousands, or several values.", '"float32"'
     if may_be_ids(cell) and dialect.delimiter not in ",;" and not dialect.is_decimal_sure:
-        return 'Pass decimal="," if it is a fraction, or decimal="." if it is a list.', '"str"'
+        return _list_fix(cell, dialect), '"str"'
     if number(cell) is not None:
         return f'The decimal mark is taken to be "{dialect.decimal}". Check decimal=, or declare "str".', '"str"'
     if is_nearly_number(cell):

@@ -12,10 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from torch_tfrecord.catalog.scan import walk
 from torch_tfrecord.columns import Columns, join_all, take_all
 from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.decoders.csv.rows import BadCell, BadWidth, Layout, RowDecoder, parse, takes_gaps
+from torch_tfrecord.decoders.csv.spelling import may_be_ids
 from torch_tfrecord.decoders.request import Request
+from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, as_features, picked_names
 from torch_tfrecord.formats.codec import Codec, spread
@@ -69,6 +72,8 @@ class CsvCodec(Codec):
         # Spreadsheets save empty rows as bare delimiters. They are data only to someone who gave all defaults.
         self._keep_bare = bool(self.features) and all(map(takes_gaps, self.features.values()))
         self._refuses_bare = False
+        self._joined: set[int] = set()  # the shards in which a quote has been seen to join rows
+        self._ungrouped: set[str] = set()  # the inferred features in which nothing shows that commas mark thousands
 
         first = next((shard for shard in shards if self._table(shard).has_rows), None)
         if first is None:
@@ -124,6 +129,7 @@ class CsvCodec(Codec):
         width, lines = len(table.names) if self._options.doubts_quotes else 0, self._options.skip_footer
         line_at = partial(self.line, shard)
         framer = RowFramer(table.start, table.dialect, self._limit, self._keep_bare, width, line_at, self._refuses_bare)
+        framer.labels, framer.on_joined = table.labels, partial(self._joined.add, shard.number)
         if table.end and (lines or table.end.notes):
             framer.stop, framer.size = table.end.stop, shard.size
         elif not table.end and lines != 0:
@@ -133,6 +139,9 @@ class CsvCodec(Codec):
     def refuse_early(self, tolerant: bool) -> None:
         super().refuse_early(tolerant)
         list(side_by_side(self._table, spread(self.shards, _FILES_OPENED)))
+        if self._joined and not tolerant:  # a scan passes over damage, so read up to it again
+            for _ in walk(self, self.shards[min(self._joined)], tolerant=False):
+                pass
 
     def layout(self, shard: Shard) -> dict[str, Any]:
         table, lines = self._table(shard), self._options.skip_footer
@@ -169,9 +178,14 @@ class CsvCodec(Codec):
             layout = self._layout(self.shards[number], self.features)
             if layout not in self._decoders:
                 inferred = self.features.keys() - self._overruled.keys() if self._inferred else ()
-                self._decoders[layout] = RowDecoder(layout, self.features, inferred)
+                ungrouped = self._ungrouped if self._doubts_lists(layout) else ()
+                self._decoders[layout] = RowDecoder(layout, self.features, inferred, ungrouped)
             self._decoder_of[number] = self._decoders[layout]
         return self._decoder_of[number]
+
+    def _doubts_lists(self, layout: Layout) -> bool:
+        """Whether 101,205 may be two ids, though the file's decimal mark is a point."""
+        return self._options.decimal is None and layout.dialect.delimiter not in ",;"
 
     def decode(self, records: Records, request: Request) -> Columns:
         if self._options.short_rows:  # a row of a few bytes may stand for many cells
@@ -211,12 +225,20 @@ class CsvCodec(Codec):
                 if not tolerant and tally.first_word:
                     raise tally.first_word
                 tally.states[codes.CELL_BAD] = 0
+            if name not in self._overruled and not tally.shows_thousands:
+                if tally.first_list and tally.feature().dtype != "str":
+                    raise tally.first_list
+                self._ungrouped.add(name)
         return {name: self._overruled.get(name) or tally.feature() for name, tally in tallies.items()}
 
     def _tally(self, records: Records, layout: Layout, tallies: list[Tally]) -> None:
         width = len(layout.names)
         is_wanted = np.isin(np.arange(width), layout.fields)
-        values, states, _ = parse(layout.dialect, records, (is_wanted * np.uint8(codes.AS_PROBE)).tobytes())
+        types = (is_wanted * np.uint8(codes.AS_PROBE)).tobytes()
+        values, states, _ = parse(layout.dialect, records, types)
+        if self._doubts_lists(layout) and (records.data == ord(",")).any():
+            is_respelled = (layout.dialect.parse(records, types)[1] == codes.CELL_BAD) & (states != codes.CELL_BAD)
+            self._tally_commas(records, layout, tallies, is_respelled)
         spans = None
         for tally, (field,) in zip(tallies, layout.fields, strict=True):
             tally.add(values[field], states[field])
@@ -226,6 +248,19 @@ class CsvCodec(Codec):
                 cells = layout.dialect.texts(records.data, spans[field][rows], states[field][rows])
                 tally.add_words([cell.decode(errors="replace") for cell in cells], layout.dialect)
                 tally.first_word = tally.first_word or self.locate(records, BadCell(rows[0], field, "float32", False))
+
+    def _tally_commas(self, records: Records, layout: Layout, tallies: list[Tally], is_respelled: Array) -> None:
+        if not is_respelled.any():
+            return
+        spans, states = layout.dialect.parse(records, bytes([codes.AS_TEXT]) * len(layout.names))
+        for tally, (field,) in zip(tallies, layout.fields, strict=True):
+            rows = np.flatnonzero(is_respelled[field])
+            cells = layout.dialect.texts(records.data, spans[field][rows], states[field][rows])
+            for row, cell in zip(rows.tolist(), cells, strict=True):
+                if may_be_ids(cell.decode().strip()):
+                    tally.first_list = tally.first_list or self.locate(records, BadCell(row, field, "int64", False))
+                elif b"," in cell:
+                    tally.shows_thousands = True
 
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
         line, table = self.line(shard, offset), self._table(shard)

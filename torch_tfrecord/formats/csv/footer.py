@@ -18,8 +18,10 @@ from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Stream
 
 _TOTAL = re.compile(r"(grand |sub[ -]?)?totals?\b|sum:?$", re.IGNORECASE)
+_STATISTIC = re.compile(r"(average|avg|mean|median|count|(min|max)(imum)?|std|st ?dev)\b", re.IGNORECASE)
 _LAST_LINES = 24  # in which a footer is looked for
 _READ_BYTES = 2**14
+_EVERY_FILE = "That applies to every file. If only some have a footer, delete it from those, or read them apart."
 
 
 class End(NamedTuple):
@@ -46,9 +48,7 @@ class Footer:
 
     def doubtful_from(self, tail: bytes) -> int:
         """What lies before this place is data, if the file ends with `tail` or goes on. 0 if more must be seen."""
-        if self.lines is None:
-            return start_of_last_lines(tail, _LAST_LINES, self.dialect.separators)
-        return start_of_last_lines(tail, self.lines)
+        return start_of_last_lines(tail, _LAST_LINES if self.lines is None else self.lines, self.dialect.separators)
 
     def end_in(self, tail: bytes, offset: int) -> End:
         """`tail` is the file from `offset` on."""
@@ -80,8 +80,10 @@ class Footer:
         first = end
         while first < len(rows) and not (rows[first].is_comment or has_gap(tail, rows[first - 1], rows[first], rows)):
             first += 1
-        for row in rows[max(end - 1, 0) : first]:
-            if _TOTAL.match(next(filter(None, row.cells), "")) and re.search(r"\d", "".join(row.cells)):
+        while end and _is_summary(rows[end - 1]):
+            end -= 1
+        for row in rows[end:first]:
+            if _TOTAL.match(_label(row)) and re.search(r"\d", "".join(row.cells)):
                 raise self._ask(tail, row, "a row of totals")
         notes = rows[first:]
         if any(self.dialect.short_rows or len(row.cells) >= self.width for row in notes):
@@ -107,17 +109,25 @@ class Footer:
                 if not 0 < self.dialect.width(text) <= MAX_COLUMNS:  # reading will report it
                     break
                 rows.insert(0, Row(start, start + len(text), self.dialect.cells(text)))
-                if sum(not row.is_note for row in rows) > 2:
+                if sum(not (row.is_note or _is_summary(row)) for row in rows) > 2:
                     break
             stop = start
         return rows
 
     def _ask(self, tail: bytes, row: Row, kind: str) -> DataError:
-        lines = count_lines(tail[row.start :].rstrip(b" \t\r\n")) + 1
+        lines = count_lines(tail[row.start :].rstrip(b" \t\r\n" + self.dialect.separators)) + 1
         place, them = ("the last line", "it") if lines == 1 else (f"line {lines} from the end", "those lines")
         cause = f"{place} ({quote(row.shown(tail))}) may be {kind}."
         fix = f"Pass skip_footer={lines} to leave {them} out, or skip_footer=0 if every line is data."
-        return DataError(f"{cause} {fix}", path=self.path)
+        return DataError(f"{cause} {fix} {_EVERY_FILE}", path=self.path)
+
+
+def _label(row: Row) -> str:
+    return next(filter(None, row.cells), "")
+
+
+def _is_summary(row: Row) -> bool:
+    return bool(_TOTAL.match(_label(row)) or _STATISTIC.match(_label(row)))
 
 
 class Shortened:

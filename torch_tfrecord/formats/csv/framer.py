@@ -40,6 +40,8 @@ class RowFramer(Framer):
     stop: int | None = None  # of the data, in a file of `size` bytes whose footer is known
     size: int = 0
     footer: Footer | None = None  # that is yet to be found
+    labels: tuple[frozenset[str], ...] = ()  # of each column: the words that its first rows repeat
+    on_joined: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         self._syntax = self.dialect.syntax._replace(
@@ -79,20 +81,29 @@ class RowFramer(Framer):
         return line_end(data, b"\r\n")
 
     def _doubt(self, row: bytes) -> None:
-        """The row's lines have a row's fields each. That is an error, unless it is what quoted prose looks like.
+        """The row's lines have a row's fields each. Between commas that is an error only if their cells are alike too.
 
         Prose has no tabs, but it has a comma in the right place now and then.
         """
         lines = row.splitlines()
-        if self.dialect.delimiter in (",", ";"):
-            first, last = map(replace(self.dialect, quote=None).cells, (lines[0], lines[-1]))
-            pairs = list(zip(first, last, strict=False))
-            agreeing = sum(above == below != "" or _kind(above) == _kind(below) == "number" for above, below in pairs)
-            clash = any({_kind(above), _kind(below)} == {"number", "text"} for above, below in pairs)
-            is_prose = _PROSE.search(row) or len({line.count(self.dialect.separators) for line in lines}) > 1
-            if (clash and not agreeing) or (is_prose and (clash or agreeing < 2)):
+        first, last = map(replace(self.dialect, quote=None).cells, (lines[0], lines[-1]))
+        pairs = list(zip(first, last, strict=False))
+        agreeing = sum(above == below != "" or _kind(above) == _kind(below) == "number" for above, below in pairs)
+        clash = any({_kind(above), _kind(below)} == {"number", "text"} for above, below in pairs)
+        are_rows = agreeing > 0 or any(set(pair) <= labels for pair, labels in zip(pairs, self.labels, strict=False))
+        is_standard = self.dialect.delimiter in (",", ";")
+        if is_standard:
+            if _PROSE.search(row) or len({line.count(self.dialect.separators) for line in lines}) > 1:
+                is_joined = agreeing > 1
+            else:
+                is_joined = are_rows or (len(lines) > 2 and all(len(cell) > 1 for cell in first + last))
+            if clash or not is_joined:
                 return
-        raise Damage(_JOINED.format(len(lines)), None)
+        if self.on_joined:
+            self.on_joined()
+        # Where the quotes may be real, the later lines are pieces of a cell, and skipping must take them too.
+        skip = None if are_rows and not is_standard else len(row)
+        raise Damage(_JOINED.format(len(lines)), skip, gap=skip is not None)
 
 
 def _kind(cell: str) -> str:

@@ -31,6 +31,8 @@ class Tally:
     has_lists: bool = False  # of ids, such as 3,4 where the comma is known to be no decimal mark
     words: dict[str, bool] = field(default_factory=dict)  # the first few, and whether each stands for a number
     first_word: DataError | None = None
+    first_list: DataError | None = None  # for a cell such as 101,205, which was counted as a number
+    shows_thousands: bool = False  # by a cell that is no list, such as 1,024 or 1,234.5
 
     def add(self, values: Array, states: Array) -> None:
         is_padded = states == codes.CELL_PADDED

@@ -36,6 +36,7 @@ class Table(NamedTuple):
     is_named: bool  # by a header or by names=
     has_rows: bool  # if only a header
     end: End | None = None  # unless that shows only when the file has been read
+    labels: tuple[frozenset[str], ...] = ()  # of each column: the words that its first rows repeat
 
 
 def column_names(features: Features) -> list[list[str]]:
@@ -79,7 +80,12 @@ def find_table(
         own if row else (),
         bool(row or options.names),
         bool(top.rows),
+        labels=tuple(map(_repeated_words, zip(*(row for row in body if len(row) >= len(cells)), strict=False))),
     )
+
+
+def _repeated_words(column: Sequence[str]) -> frozenset[str]:
+    return frozenset(cell for cell, count in Counter(column).items() if count > 1 and cell[:1].isalpha())
 
 
 def _missing_spellings(na_values: tuple[str, ...], decimal: str) -> tuple[str, ...]:

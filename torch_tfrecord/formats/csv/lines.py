@@ -36,7 +36,7 @@ def count_lines(data: bytes) -> int:
     return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
 
 
-def start_of_last_lines(data: bytes, count: int, padding: bytes = b"") -> int:
+def start_of_last_lines(data: bytes, count: int, padding: bytes) -> int:
     """Where the last `count` lines start, or 0. Those at the very end with only blanks or `padding` do not count."""
     start, stop = len(data), len(data.rstrip(b" \t\r\n" + padding))
     for _ in range(count):

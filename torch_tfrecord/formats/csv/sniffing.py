@@ -69,6 +69,11 @@ class Top:
     def read_with(self, **marks: Any) -> Top:
         return replace(self, dialect=replace(self.dialect, **marks))
 
+    def without_footer(self, lines: int | None, padding: bytes) -> Top:
+        if not (self.is_whole and lines):
+            return self
+        return replace(self, data=self.data[: max(start_of_last_lines(self.data, lines, padding), self.start)])
+
     def row(self, start: int, stop: int) -> Row:
         return Row(start, stop, self.dialect.cells(self.data[start:stop]))
 
@@ -137,11 +142,13 @@ def read_top(shard: Shard, opener: Opener, options: CsvOptions, limit: int, head
             raise CorruptRecordError(f"it is not CSV. {guess}", path=shard.path, record=0, offset=0)
         refuse_wide_encodings(data, shard.path)
         start, named = _start(data, options.skip_rows)
-        if whole and options.skip_footer:
-            data = data[: max(start_of_last_lines(data, options.skip_footer), start)]
         top = Top(shard.path, data, whole, start, dialect, limit, headless)
         if not dialect.delimiter:
-            top = top.read_with(delimiter=named) if named else _best_split(top.read_with(delimiter=","))
+            commas = top.read_with(delimiter=",").without_footer(options.skip_footer, f",{_OTHER_DELIMITERS}".encode())
+            top = top.read_with(delimiter=named) if named else _best_split(commas)
+        if whole and options.skip_footer:
+            top = replace(top, data=data).without_footer(options.skip_footer, top.dialect.separators)
+            data = top.data
         if len(top.rows) >= (10 if size < _WHOLE_BYTES else 2) or len(data) < size or size - start > 2 * limit:
             break
         size = min(8 * size, start + 2 * limit + 1)
