@@ -144,10 +144,12 @@ def _apply_indexes(folder: Folder, sidecars: Sidecars, layout: Callable[[Shard],
 
 def _keep_specs(folder: Folder, unlisted: list[Shard], sidecars: Sidecars) -> None:
     """Shards that were compressed or renamed after they were indexed still hold the same features."""
+    present = {shard.entry.base for shard in folder.shards}
     for _, index, _ in folder.indexes if unlisted else ():
         if index and index.features:
-            names, by_size = {plain_name(one.name) for one in index.listings}, defaultdict(list)
-            for listing in index.listings:
+            gone = [one for one in index.listings if one.name not in present]
+            names, by_size = {plain_name(one.name) for one in gone}, defaultdict(list)
+            for listing in gone:
                 by_size[listing.size].append(listing)
             for shard in unlisted:
                 if plain_name(shard.entry.base) in names or any(one.is_of(shard) for one in by_size[shard.size]):
