@@ -48,13 +48,15 @@ def test_a_split_takes_the_classes_of_those_beside_its_source(tmp_path, names):
 @pytest.mark.parametrize(
     "names", [("trainset", "testset"), ("trainSet", "testSet"), ("train", "holdout"), ("x_1", "val")]
 )
-def test_splits_are_known_by_their_classes_whatever_their_names(tmp_path, names):
+def test_what_may_be_a_split_by_its_classes_alone_is_asked_about(tmp_path, names):
     whole, part = split(tmp_path / names[0], "abcd"), split(tmp_path / names[1], "bd")
     split(tmp_path / "other_data", "0123456a")
     for name in "0abcd":
         (tmp_path / "notes" / name).mkdir(parents=True)
         (tmp_path / "notes" / name / "1.txt").write_text("no image")
-    assert converted(part, tmp_path / "1") == ({"b": 1, "d": 3}, "abcd")
+    with pytest.raises(tfr.DataError, match=f'"{names[0]}" beside it has more classes: "a", "c".*--classes'):
+        converted(part, tmp_path / "1")
+    assert converted(part, tmp_path / "1", classes=list("bd")) == ({"b": 0, "d": 1}, "bd")
     assert converted(whole, tmp_path / "2") == ({"a": 0, "b": 1, "c": 2, "d": 3}, "abcd")
 
 

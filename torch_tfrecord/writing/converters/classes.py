@@ -65,9 +65,9 @@ def _checked(given: Sequence[str], used: set[str], folder: str) -> list[str]:
 
 
 def _classes_of_splits(folder: str, has_images: Callable[[str], bool]) -> list[str]:
-    """The folder's own, and those of the other splits beside it.
+    """The folder's own, and those of the splits beside it that are named as `train` and `val` are, and share some.
 
-    A split has half of all their classes in common with it or, if the two are named as `train` and `val` are, any.
+    Any other folder of images that has half of all their classes in common with it may be a split too, or may not.
     """
     parent, own = os.path.split(os.path.abspath(folder))
     classes, beside = (
@@ -83,11 +83,16 @@ def _classes_of_splits(folder: str, has_images: Callable[[str], bool]) -> list[s
         is_close = 2 * len(shared) >= len(beside[base] | classes)
         return is_close and any(has_images(os.path.join(parent, base, name)) for name in shared)
 
-    while True:  # two splits may be linked only through a third
-        larger = [base for base in beside if not beside[base] <= classes]
-        if not (splits := list(filter(is_named_alike, larger)) or list(filter(overlaps, larger))):
-            return list(map(class_name, sorted(classes)))
+    for _ in beside:  # two splits may be linked only through a third
+        if not (splits := [base for base in beside if not beside[base] <= classes and is_named_alike(base)]):
+            break
         classes = classes.union(*(beside[base] for base in splits))
+    for base in sorted(beside):
+        if sorted(classes | beside[base])[: len(classes)] != sorted(classes) and overlaps(base):
+            cause = f"{quote(base)} beside it has more classes: {quote_some(sorted(beside[base] - classes), 5)}."
+            fix = "Pass --classes (classes=) with those of both if they are splits of one dataset, or its own."
+            raise DataError(f"{cause} {fix}", path=folder)
+    return list(map(class_name, sorted(classes)))
 
 
 def _subfolders(folder: str) -> set[str]:
