@@ -22,7 +22,7 @@ OTHERS = {
     "an empty name and a number": field(1) + UNKNOWN,
     "bare Features": wire.entry(b"h1", wire.feature([1])),
     "a string": wrappers_pb2.StringValue(value="hi").SerializeToString(),
-    "a Struct": struct_pb2.Struct(fields={"hi": {"number_value": 1}}).SerializeToString(),
+    "a Struct": struct_pb2.Struct(fields={"hi": struct_pb2.Value(number_value=1)}).SerializeToString(),
     "a Timestamp": timestamp_pb2.Timestamp(seconds=1).SerializeToString(),
     "descriptors": descriptor_pb2.FileDescriptorSet(file=[{"name": "hi", "package": "p"}]).SerializeToString(),
 }

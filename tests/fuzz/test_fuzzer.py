@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 import pytest
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
 
 from tests.fuzz.sanitizers import ROOT, SOURCE, NoSanitizers, runtime
 from tests.fuzz.targets import TARGETS
@@ -17,9 +19,19 @@ FAULTS = {
 }
 
 
+def takes_long_lengths():
+    try:
+        Empty.FromString(b"\x0a\x80\x80\x80\x80\x80\x00")
+    except DecodeError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_target_makes_valid_inputs_and_finds_nothing_in_the_installed_core(name):
     native = pytest.importorskip("torch_tfrecord.native._core", reason="the C core is not built")
+    if name == "examples" and takes_long_lengths():
+        pytest.skip("this protobuf takes lengths of over five bytes, which later ones and the C core call malformed")
     target, rng = TARGETS[name], random.Random(0)
     assert sum(target.check(native, *target.generate(rng)) for _ in range(200)) > 20
 
