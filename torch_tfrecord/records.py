@@ -77,6 +77,3 @@ class Records(NamedTuple):
 
 def new_table(rows: int) -> Array:
     return np.zeros((rows, WIDTH), np.int64)
-
-
-NO_RECORDS = Records(np.empty(0, np.uint8), new_table(0))

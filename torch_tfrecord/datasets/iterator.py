@@ -102,9 +102,9 @@ class ChainIterator(Iterator[Any]):
         batch_size = pipeline.batch_size if pipeline.batched else self._loaders_batch_size()
         if taken_with not in (None, batch_size) and seat.workers > 1:
             raise ValueError(f"The state was taken with batches of {taken_with}, not {batch_size}. {AFRESH}")
+        self._collated = internals.collating(self)
         self._refuse_slips()
         self._checkpoint = self._checkpoint._replace(batch_size=batch_size)
-        self._collated = internals.collating(self)
         job = Job(
             seat,
             epoch,
@@ -137,7 +137,7 @@ class ChainIterator(Iterator[Any]):
 
     def _refuse_slips(self) -> None:
         pipeline = self._pipeline
-        if pipeline.batched and internals.collating(self):
+        if pipeline.batched and self._collated:
             raise ValueError(BATCHED_TWICE)
         # Each resumed job counts its epochs from 0 again. An endless stream need never leave that one.
         has_later_epochs = not pipeline.head.endless or self._checkpoint.epoch.lap > 0

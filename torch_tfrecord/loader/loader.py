@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -103,7 +102,7 @@ class DataLoader(data.DataLoader[Any]):
                 self._require_ended(loaded)
                 loaded = None
             receiver, tally = self._start(loaded)
-            activity, self._is_under_ray = self._activity(), internals._called_by("ray.train.torch.train_loop_utils")
+            activity, self._is_under_ray = self._activity(), internals.called_by_ray()
             self._has_read, self._earlier_batches = activity.has_read, activity.batches
             self._epoch_then, self._receiver = shared.epoch, weakref.ref(receiver)
             self._loaded, self._tally, self._peeks = loaded, tally, peeks
@@ -237,7 +236,7 @@ class DataLoader(data.DataLoader[Any]):
         if loaded and (loaded.midway or shared.epoch is None) and not (tally and tally.asked):
             return loaded
         if tally:
-            lightning_is_ahead = _called_by_lightning() and not self.dataset._tfr_pipeline.has_length
+            lightning_is_ahead = internals.called_by_lightning() and not self.dataset._tfr_pipeline.has_length
             return tally.state(without_last=self._is_under_ray or lightning_is_ahead)
         pipeline, _ = self._pipeline()
         job = self._job(pipeline, shared.upcoming())
@@ -250,7 +249,7 @@ class DataLoader(data.DataLoader[Any]):
         On another layout it gives the records that the epoch still owes. A state that does not fit is a `ValueError`.
         """
         loaded, (pipeline, _) = parse_states(state), self._pipeline()
-        if loaded.midway and _called_by_lightning():
+        if loaded.midway and internals.called_by_lightning():
             raise ValueError(_NEEDS_RESUME)
         resuming.resume(loaded, pipeline, self._job(pipeline, loaded.next_epoch))
         self._loaded, self._tally, self._peeks = loaded, None, 0
@@ -268,9 +267,3 @@ class DataLoader(data.DataLoader[Any]):
             "seconds": seconds,
             "waiting": min(tally.waited / seconds, 1.0) if tally and seconds else 0.0,
         }
-
-
-def _called_by_lightning() -> bool:
-    """Whether it is saving or loading this loader's state by itself, as it does without `Resume`."""
-    packages = "lightning.pytorch", "pytorch_lightning"
-    return any(name in sys.modules and internals._called_by(f"{name}.utilities.combined_loader") for name in packages)

@@ -11,7 +11,7 @@ import torch
 from torch_tfrecord.columns import Columns, Ragged
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, quote_some
-from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
+from torch_tfrecord.padding import ZEROS, Padding, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.stages.chunk import Chunk, Chunks
 from torch_tfrecord.stages.job import Job
 from torch_tfrecord.tensors.arrays import to_array
@@ -19,7 +19,6 @@ from torch_tfrecord.tensors.padded import of_numbers
 from torch_tfrecord.tensors.sample import Block, padding_of
 
 ADDED = ("segment_ids", "positions")
-_NO_PAD = PadRule(0, 1, "int64", ())
 
 
 def as_tokens(job: Job, keys: tuple[str, ...] | None, padded: tuple[str, ...], chunks: Iterable[Chunk]) -> Chunks:
@@ -57,7 +56,7 @@ def _rules(rules: Padding, names: Sequence[str], padded: Sequence[str]) -> Paddi
     doubts = {name: doubt for name in names if (doubt := doubt_about(name, rules))}
     if doubts and len(names) > 1:
         raise ask_for_pads(doubts, "pack()")
-    return {name: rules.get(name) or _NO_PAD for name in names}
+    return {name: rules.get(name) or ZEROS for name in names}
 
 
 def lengths_of(columns: Columns) -> Array:

@@ -1,4 +1,4 @@
-"""Every private name of torch and Accelerate that we use, and every look at the call stack.
+"""Every private name of torch that we use, and all that datasets and loaders learn from the call stack.
 
 Each may vanish in a later release. Then a shortcut is lost or, where it would be a guarantee, there is an error.
 """
@@ -48,6 +48,17 @@ def called_by_accelerate() -> bool:
     """Nothing but the call stack tells a dataset that Accelerate has wrapped its loader."""
     # Should that module move, any call through Accelerate counts: a needless refusal is better than lost records.
     return _called_by(_ACCELERATE if _ACCELERATE in sys.modules else "accelerate.")
+
+
+def called_by_ray() -> bool:
+    """Whether Ray's `prepare_data_loader` has wrapped the loader. It fetches a batch ahead."""
+    return _called_by("ray.train.torch.train_loop_utils")
+
+
+def called_by_lightning() -> bool:
+    """Whether it is saving or loading a loader's state by itself, as it does without `Resume`."""
+    packages = "lightning.pytorch", "pytorch_lightning"
+    return any(name in sys.modules and _called_by(f"{name}.utilities.combined_loader") for name in packages)
 
 
 def in_worker_loop() -> bool:
