@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
-from torch_tfrecord import memory
+from torch_tfrecord import columns as memory
 
 SHAPE = (4, memory.LARGE_BYTES // 16)
 HOLDS = {

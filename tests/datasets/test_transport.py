@@ -14,7 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import torch_tfrecord as tfr
 from tests.payloads import noise, plain, typed
-from torch_tfrecord import memory
+from torch_tfrecord import columns as memory
 from torch_tfrecord.columns import Ragged
 from torch_tfrecord.padding import PadRule
 from torch_tfrecord.tensors import mailbox, transport

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord import memory
+from torch_tfrecord import columns as memory
 from torch_tfrecord.columns import PIECE_BYTES, Column, Pieces
 from torch_tfrecord.dtypes import COMPLEX, FLOATS, INTEGERS, Array, DoesNotFit, cast, dtype_name, numpy_dtype
 from torch_tfrecord.errors import BadRow, CorruptRecordError

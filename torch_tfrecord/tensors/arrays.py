@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_tfrecord import memory
+from torch_tfrecord import columns as memory
 from torch_tfrecord.dtypes import BFLOAT16, Array
 
 

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_tfrecord.columns import Column, Columns, Pieces, Ragged, cut, stack_if_alike
+from torch_tfrecord.columns import SMALL_BYTES, Column, Columns, Pieces, Ragged, cut, stack_if_alike
 from torch_tfrecord.dtypes import BFLOAT16, Array
 from torch_tfrecord.errors import BadRow
-from torch_tfrecord.memory import SMALL_BYTES
 from torch_tfrecord.padding import Padding, PadRule, require_known_names
 from torch_tfrecord.tensors.arrays import to_tensor, to_tensors
 from torch_tfrecord.tensors.padded import from_rows, in_batch, items_of

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_tfrecord import memory
+from torch_tfrecord import columns as memory
 from torch_tfrecord.dtypes import Array
 
 _MOST_BOXES = 128  # for a worker to have, and for a parent to hold: each takes a file descriptor or two

@@ -24,7 +24,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
-from torch_tfrecord import memory
+from torch_tfrecord import columns as memory
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.padding import Padding

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import PIL.Image
 
-from torch_tfrecord import memory
+from torch_tfrecord import columns as memory
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError
