@@ -1,13 +1,19 @@
 """The C core's twin on protobuf, crcmod and the standard library: the fallback, and the core's oracle."""
 
-from torch_tfrecord.native.reference.copies import Slots, gather, pad_rows, slices, to_planes
+from torch_tfrecord.native.reference.copies import (
+    Slots,
+    Vocabulary,
+    best_fit,
+    gather,
+    hash_buckets,
+    number_segments,
+    pad_rows,
+    slices,
+    to_planes,
+)
 from torch_tfrecord.native.reference.csv import parse_csv, split_csv
-from torch_tfrecord.native.reference.encoding import Rule, encode_columns, encode_example, frame
-from torch_tfrecord.native.reference.example import Parser
-from torch_tfrecord.native.reference.foreign import first_foreign
+from torch_tfrecord.native.reference.example import Parser, Rule, encode_columns, encode_example, first_foreign, frame
 from torch_tfrecord.native.reference.framing import crc32c, find_header, split_lines, split_tfrecords
-from torch_tfrecord.native.reference.packing import best_fit, number_segments
-from torch_tfrecord.native.reference.words import Vocabulary, hash_buckets
 
 __all__ = [
     "Parser",
