@@ -18,9 +18,8 @@ from torch_tfrecord.draw.lanes import Lanes
 from torch_tfrecord.formats.tfrecord import PayloadCodec
 from torch_tfrecord.native import codes
 from torch_tfrecord.order.hashing import BUFFER, derive
-from torch_tfrecord.order.mixing import Mixing
-from torch_tfrecord.order.plan import Run
-from torch_tfrecord.order.stripes import Stripe
+from torch_tfrecord.order.plan import Mixing, Run
+from torch_tfrecord.order.uncounted import Stripe
 from torch_tfrecord.records import NUMBER, PASS, SHARD, START, WIDTH, Records
 from torch_tfrecord.storage.patterns import find_shards
 

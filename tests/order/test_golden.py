@@ -9,8 +9,7 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.support import ids, open_numbered, worker_iterator, write_numbered
-from torch_tfrecord.order.mixing import choose_mixing
-from torch_tfrecord.order.plan import Plan
+from torch_tfrecord.order.plan import Plan, choose_mixing
 from torch_tfrecord.order.shares import Span
 
 CASES = {

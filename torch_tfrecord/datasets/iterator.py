@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from torch_tfrecord.datasets.seat import Placement
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.datasets.state import Checkpoint, dump_state, parse_state
-from torch_tfrecord.order.deal import Epoch
+from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Positions, Recutter
 from torch_tfrecord.stages.job import Job, Running

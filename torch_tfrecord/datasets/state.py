@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch_tfrecord.order.deal import Epoch
+from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages import release_1
 from torch_tfrecord.stages.chunk import State

@@ -14,8 +14,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.native import core
-from torch_tfrecord.order.mixing import MAX_LANES
-from torch_tfrecord.order.plan import Run
+from torch_tfrecord.order.plan import MAX_LANES, Run
 from torch_tfrecord.records import PASS, Records
 from torch_tfrecord.storage.fetching import Extent, Fetcher
 from torch_tfrecord.storage.readahead import side_by_side

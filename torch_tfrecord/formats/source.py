@@ -12,7 +12,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.order.mixing import Mixing, choose_mixing
+from torch_tfrecord.order.plan import Mixing, choose_mixing
 from torch_tfrecord.storage.shard import Shard
 
 HOW_TO_COUNT = (

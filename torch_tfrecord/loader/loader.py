@@ -19,7 +19,7 @@ from torch_tfrecord.loader import agreement, ranks, resuming
 from torch_tfrecord.loader.receiving import AgreeingReceiver, Receiver, Tally
 from torch_tfrecord.loader.sending import Sender, Start, unchanged
 from torch_tfrecord.loader.state import LoaderState, Report, parse_states
-from torch_tfrecord.order.deal import MOST_PEEKS, Epoch
+from torch_tfrecord.order.assignment import MOST_PEEKS, Epoch
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.stages import release_1
 from torch_tfrecord.stages.batch import Batch

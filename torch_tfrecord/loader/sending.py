@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.loader.reports import Encoder, Message, local_report
 from torch_tfrecord.loader.state import Report
-from torch_tfrecord.order.deal import Epoch
+from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.calls import Function

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch_tfrecord.datasets.state import VERSION, foreign, from_text, to_text, version_of
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.deal import Epoch
-from torch_tfrecord.order.owed import Drawn
-from torch_tfrecord.order.rotation import Demand
+from torch_tfrecord.order.assignment import Epoch
+from torch_tfrecord.order.resizing import Drawn
+from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.stages import origins, release_1
 from torch_tfrecord.stages.chunk import Position, State
 from torch_tfrecord.stages.job import Past

@@ -12,7 +12,7 @@ import numpy as np
 
 from torch_tfrecord.columns import Columns, Ragged, cut_all, join_all, take_all
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.owed import Drawn
+from torch_tfrecord.order.resizing import Drawn
 from torch_tfrecord.stages import origins
 from torch_tfrecord.tensors.sample import Block
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.deal import OWN
+from torch_tfrecord.order.assignment import OWN
 from torch_tfrecord.order.hashing import derive, permutation
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages import origins

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.formats.source import Source
-from torch_tfrecord.order.deal import OWN, Epoch
-from torch_tfrecord.order.rotation import Demand
+from torch_tfrecord.order.assignment import OWN, Epoch
 from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.background import Background

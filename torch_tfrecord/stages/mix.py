@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.deal import Deal
+from torch_tfrecord.order.assignment import Deal
 from torch_tfrecord.order.hashing import MIX, derive, hashes
 from torch_tfrecord.padding import Padding, common_rule
 from torch_tfrecord.stages import origins

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.owed import Drawn
+from torch_tfrecord.order.resizing import Drawn
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State, joined
 from torch_tfrecord.stages.stage import NothingKept
 

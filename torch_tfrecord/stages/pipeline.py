@@ -9,10 +9,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch_tfrecord.formats.source import Source
-from torch_tfrecord.order.deal import Deal, Epoch
+from torch_tfrecord.order.assignment import Deal, Epoch
 from torch_tfrecord.order.hashing import STAGE, derive
-from torch_tfrecord.order.rotation import Demand
 from torch_tfrecord.order.shares import Seat, Share, share_of
+from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages.background import Background
 from torch_tfrecord.stages.batch import Batch

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.order.deal import OWN, SPARE
+from torch_tfrecord.order.assignment import OWN, SPARE
 from torch_tfrecord.order.shares import Share
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State

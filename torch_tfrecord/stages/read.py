@@ -22,11 +22,11 @@ from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.sifting import Decoded, decode_tray
 from torch_tfrecord.formats.source import HOW_TO_COUNT, Source
 from torch_tfrecord.native import core
-from torch_tfrecord.order.deal import OWN, SPARE, Deal, Rules
+from torch_tfrecord.order.assignment import OWN, SPARE, Deal, Rules
 from torch_tfrecord.order.hashing import DECODER, derive
-from torch_tfrecord.order.mixing import IN_ORDER, unknown_mixing
-from torch_tfrecord.order.owed import Drawn, with_debt
-from torch_tfrecord.order.stripes import Shards
+from torch_tfrecord.order.plan import IN_ORDER, unknown_mixing
+from torch_tfrecord.order.resizing import Drawn, with_debt
+from torch_tfrecord.order.uncounted import Shards
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.records import DAMAGE, PASS, Records
 from torch_tfrecord.stages import origins

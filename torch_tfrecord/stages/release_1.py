@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.deal import OWN, Deal
-from torch_tfrecord.order.rotation import NO_ROTATION, Rotation, golden_step
+from torch_tfrecord.order.assignment import OWN, Deal
 from torch_tfrecord.order.shares import Seat, Span
+from torch_tfrecord.order.starts import NO_ROTATION, Rotation, golden_step
 from torch_tfrecord.padding import ZEROS, PadRule
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunk

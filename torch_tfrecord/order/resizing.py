@@ -18,12 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.deal import OWN, Deal, Debt
-from torch_tfrecord.order.mixing import Mixing
-from torch_tfrecord.order.plan import ENDS_LANE, START, STOP
-from torch_tfrecord.order.rotation import Demand
+from torch_tfrecord.order.assignment import OWN, Deal, Debt
+from torch_tfrecord.order.plan import ENDS_LANE, START, STOP, Mixing
 from torch_tfrecord.order.shares import Seat, endless_before, endless_pass
 from torch_tfrecord.order.shuffle import Picks
+from torch_tfrecord.order.starts import Demand
 
 _LONGEST_STAY = 60  # times its size, that a record rests in a buffer: longer has a chance of 1 in 10^26
 

@@ -10,9 +10,7 @@ from typing import NamedTuple, Protocol
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.hashing import BUFFER, DEAL, ORDER, derive
-from torch_tfrecord.order.mixing import Mixing
-from torch_tfrecord.order.plan import Plan
-from torch_tfrecord.order.rotation import NO_ROTATION, Demand, Rotation, golden_step
+from torch_tfrecord.order.plan import Mixing, Plan
 from torch_tfrecord.order.shares import (
     Seat,
     Share,
@@ -23,7 +21,8 @@ from torch_tfrecord.order.shares import (
     finite_spans,
     share_of,
 )
-from torch_tfrecord.order.stripes import Shards, Stripe, by_number, by_size, rotated, shuffled
+from torch_tfrecord.order.starts import NO_ROTATION, Demand, Rotation, golden_step
+from torch_tfrecord.order.uncounted import Shards, Stripe, by_number, by_size, rotated, shuffled
 
 # A reader delivers its own records first. If they leave it short of its quota, spare ones make up the rest.
 OWN, SPARE = range(2)

@@ -11,9 +11,9 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.hashing import hashes, permutation
-from torch_tfrecord.order.mixing import Mixing
-from torch_tfrecord.order.rotation import golden_step
+from torch_tfrecord.order.plan import Mixing
 from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.starts import golden_step
 
 NO_STOP = 2**62
 _SLACK = 8  # a reader's share may be off by this part of it at each end, if that saves cutting a shard
