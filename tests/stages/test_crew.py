@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from torch_tfrecord.stages.crew import Crew
+from torch_tfrecord.threads import Crew
 
 
 def numbers(count, fail_at=None, log=None):

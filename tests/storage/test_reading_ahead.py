@@ -17,7 +17,7 @@ from tests.conftest import ROOT
 from tests.storage.reading import opened, payloads, read, until_error
 from tests.support import FORMATS, ids, open_numbered, worker_iterator, write_numbered
 from torch_tfrecord.storage import fetching
-from torch_tfrecord.storage.readahead import FETCH_THREAD, STORE_THREAD, read_ahead, side_by_side
+from torch_tfrecord.threads import FETCH_THREAD, STORE_THREAD, read_ahead, side_by_side
 
 RECORDS = payloads(2000, size=1000)
 

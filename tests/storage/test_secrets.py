@@ -10,7 +10,7 @@ import torch_tfrecord as tfr
 from tests.order.test_golden import STATE
 from tests.storage.reading import flipped, frames, load, opened, payloads, read
 from tests.storage.servers import everything_said
-from torch_tfrecord.storage.urls import public
+from torch_tfrecord.storage.stores import public
 
 SECRET = "hunter2hunter2"
 RECORDS = payloads(9)

@@ -12,8 +12,8 @@ from torch_tfrecord.catalog import tfds
 from torch_tfrecord.catalog.index import BadIndex, Index, parse_index
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files, find_shards
-from torch_tfrecord.storage.readahead import side_by_side
 from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.threads import side_by_side
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -19,7 +19,7 @@ from torch_tfrecord.features import Features
 from torch_tfrecord.records import OFFSET, Records
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, open_store
 from torch_tfrecord.storage.shard import Shard, SparseOffsets
-from torch_tfrecord.storage.urls import is_http, public
+from torch_tfrecord.storage.stores import is_http, public
 
 _SERIES = re.compile(r"([^.].*?)[-_.]?\d+-of-\d+.*", re.DOTALL)
 ELSEWHERE = f"Pass --output FILE{INDEX_SUFFIX}, and give that file to the dataset as index=."

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torch_tfrecord.catalog.folders import Folder, IndexFile, fetch_each, load_index
 from torch_tfrecord.catalog.index import Listing
 from torch_tfrecord.errors import DataError, MissingShardError, printable
-from torch_tfrecord.storage.series import MEANT, plain_name, series_of
+from torch_tfrecord.storage.patterns import MEANT, plain_name, series_of
 from torch_tfrecord.storage.shard import Shard
 
 

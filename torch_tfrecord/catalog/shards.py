@@ -22,8 +22,9 @@ from torch_tfrecord.storage.patterns import (
     as_paths,
     find_shards,
     is_tfrecord_sidecar,
+    series_of,
+    series_problems,
 )
-from torch_tfrecord.storage.series import series_of, series_problems
 from torch_tfrecord.storage.shard import Shard
 
 

@@ -25,11 +25,9 @@ from torch_tfrecord.catalog.merging import merge_features
 from torch_tfrecord.catalog.missing import missing_shards
 from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError, printable
 from torch_tfrecord.features import Features, can_be_inferred
-from torch_tfrecord.storage.failures import Refused, StoreError
-from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files
-from torch_tfrecord.storage.series import plain_name
+from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files, plain_name
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stores import Entry, Store
+from torch_tfrecord.storage.stores import Entry, Refused, Store, StoreError
 
 RENEW = "Run `torch-tfrecord index` on the shards, or restore them if they should not have changed."
 

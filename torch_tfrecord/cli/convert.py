@@ -11,7 +11,7 @@ from torch_tfrecord.catalog.sidecars import read_sidecars
 from torch_tfrecord.cli.inputs import add_dialect, add_json, add_storage_options, at_least, dialect_of
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
 from torch_tfrecord.storage.patterns import find_shards
-from torch_tfrecord.storage.urls import public
+from torch_tfrecord.storage.stores import public
 from torch_tfrecord.writing.converters import convert_cifar10, convert_csv, convert_images, convert_mnist
 from torch_tfrecord.writing.sink import COMPRESSIONS
 

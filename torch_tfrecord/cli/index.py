@@ -12,8 +12,7 @@ from torch_tfrecord.cli.output import counted, say, say_json
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.tfrecord import all_hold
-from torch_tfrecord.storage.failures import Refused
-from torch_tfrecord.storage.urls import public
+from torch_tfrecord.storage.stores import Refused, public
 from torch_tfrecord.writing.files import write_file
 
 

@@ -19,8 +19,7 @@ from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec, starts_with_header
 from torch_tfrecord.storage import compression
-from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_sidecar
-from torch_tfrecord.storage.series import suspect_a_shell
+from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_sidecar, suspect_a_shell
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 from torch_tfrecord.writing.converters.csv import column_codec

@@ -18,7 +18,7 @@ from torch_tfrecord.features import Features
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.discovery import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
-from torch_tfrecord.storage.readahead import side_by_side
+from torch_tfrecord.threads import side_by_side
 
 _SHARDS_LISTED = 8
 _MOST_ASKED = 1024  # remote shards whose compression is looked up, at a request each

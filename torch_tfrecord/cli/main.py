@@ -15,7 +15,7 @@ from torch_tfrecord._version import __version__
 from torch_tfrecord.cli import convert, head, index, inspect, reshard, verify
 from torch_tfrecord.cli.output import PROGRAM, complain
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
-from torch_tfrecord.storage.diagnosis import NO_TFRECORD
+from torch_tfrecord.storage.damage import NO_TFRECORD
 
 _COMMANDS = {"inspect": inspect, "head": head, "verify": verify, "index": index, "convert": convert, "reshard": reshard}
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141

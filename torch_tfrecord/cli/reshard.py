@@ -10,8 +10,7 @@ from torch_tfrecord.catalog.sidecars import read_sidecars
 from torch_tfrecord.cli.convert import say_summary, summary
 from torch_tfrecord.cli.inputs import add_allow_missing, add_json, add_storage_options, at_least, unmeant
 from torch_tfrecord.cli.output import say_json
-from torch_tfrecord.storage.patterns import is_tfrecord_sidecar
-from torch_tfrecord.storage.series import suspect_a_shell
+from torch_tfrecord.storage.patterns import is_tfrecord_sidecar, suspect_a_shell
 from torch_tfrecord.writing.reshard import copy_records
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.sink import COMPRESSIONS

@@ -22,9 +22,11 @@ from torch_tfrecord.records import (
     Records,
     new_table,
 )
-from torch_tfrecord.storage.damage import REST, Damage, Garbled
-from torch_tfrecord.storage.diagnosis import (
+from torch_tfrecord.storage.damage import (
     LFS_POINTER,
+    REST,
+    Damage,
+    Garbled,
     foreign_file,
     other_records,
     unframed_file,

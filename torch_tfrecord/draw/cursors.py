@@ -17,9 +17,9 @@ from torch_tfrecord.native import core
 from torch_tfrecord.order.plan import MAX_LANES, Run
 from torch_tfrecord.records import PASS, Records
 from torch_tfrecord.storage.fetching import Extent, Fetcher
-from torch_tfrecord.storage.readahead import side_by_side
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
+from torch_tfrecord.threads import side_by_side
 
 _LANE, _ENDS_LANE = Run._fields.index("lane"), Run._fields.index("ends_lane")
 _FORESEEN = 3 * MAX_LANES

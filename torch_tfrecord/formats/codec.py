@@ -16,8 +16,7 @@ from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError
 from torch_tfrecord.features import Features
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, SHARD, Records
-from torch_tfrecord.storage.damage import REST
-from torch_tfrecord.storage.diagnosis import NO_TFRECORD, ONLY_ZEROS, OTHER_DATASETS
+from torch_tfrecord.storage.damage import NO_TFRECORD, ONLY_ZEROS, OTHER_DATASETS, REST
 from torch_tfrecord.storage.fetching import Fetcher
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener

@@ -17,9 +17,8 @@ from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.background import Background
 from torch_tfrecord.stages.chunk import Chunk, Chunks
-from torch_tfrecord.storage.readahead import may_wait
+from torch_tfrecord.threads import Background, may_wait
 
 
 class Past(NamedTuple):

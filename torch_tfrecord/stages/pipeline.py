@@ -14,7 +14,6 @@ from torch_tfrecord.order.hashing import STAGE, derive
 from torch_tfrecord.order.shares import Seat, Share, share_of
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.stages.background import Background
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.calls import FunctionStage
@@ -28,6 +27,7 @@ from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.stages.stage import Stage
 from torch_tfrecord.stages.start import FairStart
+from torch_tfrecord.threads import Background
 
 _ANY_JOB = Job(Seat(), Epoch())
 SIZE_IT = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.storage.compression import Chunks
 from torch_tfrecord.storage.damage import CHANGED, Damage
-from torch_tfrecord.storage.readahead import FETCH_THREAD, may_wait
 from torch_tfrecord.storage.remote import RemoteStore
 from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.threads import FETCH_THREAD, may_wait
 
 REQUEST_BYTES = 4 * 2**20
 REQUESTS_AHEAD = 32  # under way or waiting to be read: two for each lane, since lanes move in step

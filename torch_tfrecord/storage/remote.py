@@ -15,11 +15,23 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 from torch_tfrecord.errors import DataError, MissingShardError
-from torch_tfrecord.storage.failures import Refused, may_pass, translated
-from torch_tfrecord.storage.readahead import side_by_side
-from torch_tfrecord.storage.stores import UNLISTED, Entry, Store, as_in_shell
-from torch_tfrecord.storage.urls import is_http, public, signed_like, unsigned, without_secrets
-from torch_tfrecord.storage.versions import modified_at, tag_of
+from torch_tfrecord.storage.stores import (
+    UNLISTED,
+    Entry,
+    Refused,
+    Store,
+    as_in_shell,
+    is_http,
+    may_pass,
+    modified_at,
+    public,
+    signed_like,
+    tag_of,
+    translated,
+    unsigned,
+    without_secrets,
+)
+from torch_tfrecord.threads import side_by_side
 
 if TYPE_CHECKING:
     from torch_tfrecord.storage.connection import Connection

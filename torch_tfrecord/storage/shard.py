@@ -9,8 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.storage.stores import Entry, Store
-from torch_tfrecord.storage.urls import is_http
+from torch_tfrecord.storage.stores import Entry, Store, is_http
 
 
 @dataclass(slots=True, eq=False)

@@ -12,12 +12,11 @@ from typing import Protocol
 
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.storage.compression import HEAD_BYTES, Chunks, detect, inflate
-from torch_tfrecord.storage.damage import CHANGED, Damage
-from torch_tfrecord.storage.diagnosis import LFS_POINTER, other_compression
+from torch_tfrecord.storage.damage import CHANGED, LFS_POINTER, Damage, other_compression
 from torch_tfrecord.storage.fetching import Extent, Fetcher, fetch_in_turn
-from torch_tfrecord.storage.readahead import read_ahead
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import LocalStore
+from torch_tfrecord.threads import read_ahead
 
 _LOCAL_CHUNK = 2**19
 _SEAM = 2**14

@@ -14,8 +14,8 @@ from torch_tfrecord.errors import quote
 from torch_tfrecord.features import Feature
 from torch_tfrecord.features.base import Storage
 from torch_tfrecord.native import core
+from torch_tfrecord.threads import Promised, Workers
 from torch_tfrecord.writing.values import array_bytes, as_value, changed_by, put_list, put_shape, rule_for
-from torch_tfrecord.writing.workers import Promised, Workers
 
 FLOAT64_FIX = 'Declare it as Raw("float64"), with any nulls filled, or as VarLen(Raw("float64")) or "float32"'
 _BYTES = bytes | bytearray | memoryview

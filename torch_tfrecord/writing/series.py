@@ -17,12 +17,12 @@ from torch_tfrecord.errors import quote_some, require_int
 from torch_tfrecord.features import Features
 from torch_tfrecord.storage.compression import WINDOW_BITS, compression_name
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
-from torch_tfrecord.storage.urls import public
+from torch_tfrecord.storage.stores import public
+from torch_tfrecord.threads import Workers
 from torch_tfrecord.writing.files import PendingFile, hidden_beside, leftovers_beside, with_slashes
 from torch_tfrecord.writing.sink import Sink
 from torch_tfrecord.writing.spool import Spool
 from torch_tfrecord.writing.targets import open_target
-from torch_tfrecord.writing.workers import Workers
 
 SHARD_BYTES = 256 * 2**20
 

@@ -10,12 +10,12 @@ from typing import Any
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.features import Features, as_features
 from torch_tfrecord.storage.patterns import Path
+from torch_tfrecord.threads import Promised, Workers
 from torch_tfrecord.writing.copying import kept_specs, refuse_batches, refuse_rank_share
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.tables import NullsAndEmpties, is_table, parts
 from torch_tfrecord.writing.uneven import UnevenLists, UnevenTooLate
-from torch_tfrecord.writing.workers import Promised, Workers
 
 
 def write_shards(

@@ -12,8 +12,8 @@ from isal import isal_zlib
 
 from torch_tfrecord.native import core
 from torch_tfrecord.storage.shard import SparseOffsets
+from torch_tfrecord.threads import Promised, Workers, result
 from torch_tfrecord.writing.files import PendingFile
-from torch_tfrecord.writing.workers import Promised, Workers, result
 
 BLOCK_BYTES = 2**18  # stays in a core's cache from framing to writing
 COMPRESSIONS = ("gzip", "zlib", "none")

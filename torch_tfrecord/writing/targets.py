@@ -15,10 +15,9 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import IO, Any
 
 from torch_tfrecord.errors import printable
-from torch_tfrecord.storage.failures import StoreError
 from torch_tfrecord.storage.patterns import Path, open_store
 from torch_tfrecord.storage.remote import RemoteStore
-from torch_tfrecord.storage.stores import Store
+from torch_tfrecord.storage.stores import Store, StoreError
 
 _MOVES_AT_ONCE = 16
 COPY_SECONDS = 30  # that a store may take over a copy, and one more for each MB

@@ -10,10 +10,10 @@ from typing import Any, Self
 from torch_tfrecord.formats.tfrecord import FRAME_BYTES
 from torch_tfrecord.storage.compression import WINDOW_BITS, compression_name
 from torch_tfrecord.storage.patterns import Path
+from torch_tfrecord.threads import Workers, result
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.files import replacing
 from torch_tfrecord.writing.sink import BLOCK_BYTES, Sink
-from torch_tfrecord.writing.workers import Workers, result
 
 
 class TFRecordWriter:

@@ -35,8 +35,8 @@ from torch_tfrecord.formats.text import MAX_LINE_BYTES, recoding, text_opener
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import SHARD, Records
 from torch_tfrecord.storage.damage import Damage
-from torch_tfrecord.storage.readahead import side_by_side
 from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.threads import side_by_side
 
 _ENOUGH_BAD_ROWS = 20  # in one chunk, for inference to pass over the rest of it
 _FILES_OPENED = 64  # to find an error early, where no count opens them all

@@ -21,8 +21,7 @@ from torch_tfrecord.formats.csv.lines import Row, count_lines, start_of_last_lin
 from torch_tfrecord.formats.csv.options import CsvOptions
 from torch_tfrecord.formats.text import refuse_wide_encodings
 from torch_tfrecord.records import LENGTH, START, new_table
-from torch_tfrecord.storage.damage import Damage
-from torch_tfrecord.storage.diagnosis import foreign_file, unread_format
+from torch_tfrecord.storage.damage import Damage, foreign_file, unread_format
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 

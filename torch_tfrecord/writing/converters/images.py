@@ -21,14 +21,14 @@ from torch_tfrecord.features import Image, Raw, as_features
 from torch_tfrecord.features.images.decode import MAX_PIXELS, decode_one
 from torch_tfrecord.features.images.pictures import JPEG, PNG
 from torch_tfrecord.order.shuffle import shuffle
-from torch_tfrecord.storage.diagnosis import foreign_file
+from torch_tfrecord.storage.damage import foreign_file
 from torch_tfrecord.storage.patterns import Path
+from torch_tfrecord.threads import Workers, result
 from torch_tfrecord.writing.converters.classes import choose_classes, class_name
 from torch_tfrecord.writing.converters.sources import lacking, source_folder, visible
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.targets import open_target
-from torch_tfrecord.writing.workers import Workers, result
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pbm", ".pgm", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
 _UNSUPPORTED = (".avif", ".dcm", ".exr", ".heic", ".heif", ".j2k", ".jp2", ".jxl", ".pcx", ".psd", ".qoi", ".tga")

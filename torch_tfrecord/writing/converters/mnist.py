@@ -15,8 +15,7 @@ from torch_tfrecord.errors import CorruptRecordError, DataError, printable
 from torch_tfrecord.features import Raw
 from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
-from torch_tfrecord.storage.damage import Damage
-from torch_tfrecord.storage.diagnosis import foreign_file
+from torch_tfrecord.storage.damage import Damage, foreign_file
 from torch_tfrecord.storage.patterns import Path, find_shards
 from torch_tfrecord.storage.streams import Opener
 from torch_tfrecord.writing.converters.sources import (
