@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.workloads import DATA
 from torch_tfrecord import TFRecordDataset, write_shards
-from torch_tfrecord.catalog.index import dump_index, parse_index
+from torch_tfrecord.index.files import dump_index, parse_index
 
 SHARDS, RECORDS_PER_SHARD, RECORD_BYTES = 100_000, 10_000, 1000
 RANKS, WORKERS = 1024, 8

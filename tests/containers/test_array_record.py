@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import torch_tfrecord as tfr
-from tests.catalog.folders import write_array_record, write_folder
 from tests.cli.conftest import run  # noqa: F401
+from tests.index.folders import write_array_record, write_folder
 from tests.storage.reading import flipped, frames, load, no_warning, opened, read, until_error
 from tests.support import ids, worker_iterator
 from torch_tfrecord.containers import array_record

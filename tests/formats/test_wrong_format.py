@@ -7,8 +7,8 @@ import struct
 import pytest
 
 import torch_tfrecord as tfr
-from tests.catalog.folders import write_folder
 from tests.cli.conftest import run  # noqa: F401
+from tests.index.folders import write_folder
 from tests.support import encode, frame, ids
 
 OTHERS = {

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.catalog.scan import progress
 from torch_tfrecord.cli.contents import Contents, add_contents
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.errors import BadRow, DataError
@@ -18,6 +17,7 @@ from torch_tfrecord.features import Features
 from torch_tfrecord.formats.codec import INFER_ALL_BYTES, Codec
 from torch_tfrecord.formats.discovery import Inference
 from torch_tfrecord.formats.sifting import decode_tray
+from torch_tfrecord.index.scan import progress
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, SHARD, Records
 

@@ -7,9 +7,9 @@ import csv
 import os
 from typing import Any
 
-from torch_tfrecord.catalog.sidecars import read_sidecars
 from torch_tfrecord.cli.inputs import add_dialect, add_json, add_storage_options, at_least, dialect_of
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
+from torch_tfrecord.index.lookup import read_sidecars
 from torch_tfrecord.storage.patterns import find_shards
 from torch_tfrecord.storage.stores import public
 from torch_tfrecord.writing.converters import convert_cifar10, convert_csv, convert_images, convert_mnist

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.cli.contents import image_format
 from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, open_codec, sidecars_of
 from torch_tfrecord.cli.output import counted, say, say_json, say_table
@@ -21,6 +20,7 @@ from torch_tfrecord.dtypes import BFLOAT16, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.formats.discovery import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec
+from torch_tfrecord.index.lookup import Sidecars
 
 _VALUES, _ITEMS, _CHARACTERS, _BYTES = 8, 4, 80, 32  # shown of an array, a list, a str and bytes
 

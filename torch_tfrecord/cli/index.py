@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import warnings
 
-from torch_tfrecord.catalog.index import dump_index
-from torch_tfrecord.catalog.indexing import ELSEWHERE, list_shards, renewed, target_at, targets_in
 from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_text_formats, open_codec, sidecars_of, unmeant
 from torch_tfrecord.cli.output import counted, say, say_json
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.tfrecord import all_hold
+from torch_tfrecord.index.building import ELSEWHERE, list_shards, renewed, target_at, targets_in
+from torch_tfrecord.index.files import dump_index
 from torch_tfrecord.storage.stores import Refused, public
 from torch_tfrecord.writing.files import write_file
 

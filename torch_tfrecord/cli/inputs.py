@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from torch_tfrecord.catalog.shards import shard_problems, tfrecord_shards, whole_files
-from torch_tfrecord.catalog.sidecars import Sidecars, read_sidecars
 from torch_tfrecord.errors import DataError, MissingShardError, printable
 from torch_tfrecord.features import Raw
 from torch_tfrecord.formats.codec import Codec
@@ -18,6 +16,8 @@ from torch_tfrecord.formats.csv.options import CsvOptions
 from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec, starts_with_header
+from torch_tfrecord.index.lookup import Sidecars, read_sidecars
+from torch_tfrecord.index.shards import shard_problems, tfrecord_shards, whole_files
 from torch_tfrecord.storage import compression
 from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_sidecar, suspect_a_shell
 from torch_tfrecord.storage.shard import Shard

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 
-from torch_tfrecord.catalog.shards import tfrecord_shards
-from torch_tfrecord.catalog.sidecars import read_sidecars
 from torch_tfrecord.cli.convert import say_summary, summary
 from torch_tfrecord.cli.inputs import add_allow_missing, add_json, add_storage_options, at_least, unmeant
 from torch_tfrecord.cli.output import say_json
+from torch_tfrecord.index.lookup import read_sidecars
+from torch_tfrecord.index.shards import tfrecord_shards
 from torch_tfrecord.storage.patterns import is_tfrecord_sidecar, suspect_a_shell
 from torch_tfrecord.writing.reshard import copy_records
 from torch_tfrecord.writing.series import Series

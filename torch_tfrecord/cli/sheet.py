@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.cli.contents import in_place_of
 from torch_tfrecord.cli.samples import samples
 from torch_tfrecord.dtypes import Array
@@ -18,6 +17,7 @@ from torch_tfrecord.errors import FeatureError
 from torch_tfrecord.features import Feature, Features, Fixed, Image
 from torch_tfrecord.features.base import Storage
 from torch_tfrecord.formats.tfrecord import ExampleCodec
+from torch_tfrecord.index.lookup import Sidecars
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.writing.files import write_file
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 
-from torch_tfrecord.catalog.checks import check_shards
 from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_formats, open_codec, sidecars_of, unmeant
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
 from torch_tfrecord.errors import BadRow
 from torch_tfrecord.formats.sifting import decode_tray
+from torch_tfrecord.index.building import check_shards
 from torch_tfrecord.records import Records
 
 

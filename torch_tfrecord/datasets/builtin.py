@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from torch_tfrecord.catalog.labels import class_names
-from torch_tfrecord.catalog.shards import tfrecord_shards
-from torch_tfrecord.catalog.sidecars import read_sidecars
 from torch_tfrecord.datasets.base import RecordDataset
 from torch_tfrecord.datasets.options import OptionArguments
 from torch_tfrecord.formats.csv.codec import CsvCodec
@@ -15,6 +12,8 @@ from torch_tfrecord.formats.csv.options import USUAL_QUOTE, CsvOptions
 from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec, PayloadCodec
+from torch_tfrecord.index.lookup import read_sidecars
+from torch_tfrecord.index.shards import class_names, tfrecord_shards
 from torch_tfrecord.storage.patterns import Files, find_shards
 
 

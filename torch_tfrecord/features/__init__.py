@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch_tfrecord.errors import FeatureError, quote, quote_some
-from torch_tfrecord.features.base import Feature
+from torch_tfrecord.features.base import Feature, Features
 from torch_tfrecord.features.categories import Hashed, Lookup
-from torch_tfrecord.features.documents import from_json, to_json
 from torch_tfrecord.features.fixed import Fixed, as_feature
 from torch_tfrecord.features.images import CenterCrop, Depth, Image, Mask, RandomResizedCrop
 from torch_tfrecord.features.lists import Ragged, VarLen
@@ -18,6 +17,7 @@ from torch_tfrecord.features.sequence import Sequence
 from torch_tfrecord.features.serialized import Serialized
 from torch_tfrecord.features.shaped import Shaped
 from torch_tfrecord.features.stack import Stack
+from torch_tfrecord.features.stored import from_json, to_json
 from torch_tfrecord.features.tensorflow import from_tensorflow, is_tensorflows
 from torch_tfrecord.features.values import Key
 from torch_tfrecord.padding import PadRule
@@ -52,8 +52,6 @@ __all__ = [
     "stored_names",
     "to_json",
 ]
-
-Features: TypeAlias = dict[str, Feature]
 
 
 def as_features(features: Any, is_list: Callable[[str], bool] = lambda name: False) -> Features:

@@ -168,3 +168,6 @@ def spell(value: Any) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     return repr(value)
+
+
+Features = dict[str, Feature]

@@ -7,14 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing
 
-from torch_tfrecord.catalog.index import Layout
-from torch_tfrecord.catalog.scan import count_records, walk
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.containers.cursor import Cursor
 from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError
 from torch_tfrecord.features import Features
+from torch_tfrecord.index.files import Layout
+from torch_tfrecord.index.scan import count_records, walk
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, SHARD, Records
 from torch_tfrecord.storage.damage import NO_TFRECORD, ONLY_ZEROS, OTHER_DATASETS, REST
 from torch_tfrecord.storage.fetching import Fetcher

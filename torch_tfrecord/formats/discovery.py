@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from torch_tfrecord.catalog import tfds
-from torch_tfrecord.catalog.merging import merge_features
-from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.decoders.survey import Conflict, Survey
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, printable, quote, quote_some
 from torch_tfrecord.features import Features, can_be_inferred, stored_names
+from torch_tfrecord.features.stored import merge_features
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.tfds_features import tfds_features
+from torch_tfrecord.index import tfds
+from torch_tfrecord.index.lookup import Sidecars
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.shard import Shard

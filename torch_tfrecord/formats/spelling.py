@@ -9,11 +9,11 @@ from contextlib import suppress
 from google.protobuf.message import DecodeError
 
 from torch_tfrecord import proto
-from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.errors import DataError, FeatureError, quote
 from torch_tfrecord.features import Features, optional_keys, stored_names
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.discovery import StoredSpecs
+from torch_tfrecord.index.lookup import Sidecars
 from torch_tfrecord.native import core
 from torch_tfrecord.records import Records
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.catalog.tfds import unwrap
 from torch_tfrecord.dtypes import FLOATS, INTEGERS
 from torch_tfrecord.features import Deflated, Depth, Feature, Features, Fixed, Image, Raw, Shaped, Unsigned, VarLen
+from torch_tfrecord.index.tfds import unwrap
 
 _MODES = {-1: None, 1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _SIMPLE = {"classLabel": Fixed("int64"), "text": Fixed("str"), "boundingBox": Fixed("float32", (4,))}

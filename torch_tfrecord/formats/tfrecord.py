@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch_tfrecord.catalog.shards import require_indexed_records, tfrecord_shards
-from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.containers.array_record import ArrayRecordCursor, ArrayRecords, is_array_record
 from torch_tfrecord.containers.cursor import Cursor
@@ -22,6 +20,8 @@ from torch_tfrecord.features.images import refuse_shifted_masks
 from torch_tfrecord.formats.codec import Codec
 from torch_tfrecord.formats.discovery import Inference, StoredSpecs
 from torch_tfrecord.formats.spelling import refuse_misspelt
+from torch_tfrecord.index.lookup import Sidecars
+from torch_tfrecord.index.shards import require_indexed_records, tfrecord_shards
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.compression import compression_name

@@ -7,13 +7,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from torch_tfrecord.catalog.labels import class_names
-from torch_tfrecord.catalog.scan import progress
-from torch_tfrecord.catalog.shards import tfrecord_shards
-from torch_tfrecord.catalog.sidecars import Sidecars, read_sidecars
 from torch_tfrecord.errors import printable, require_int
 from torch_tfrecord.formats.discovery import stored_features
 from torch_tfrecord.formats.tfrecord import PayloadCodec
+from torch_tfrecord.index.lookup import Sidecars, read_sidecars
+from torch_tfrecord.index.scan import progress
+from torch_tfrecord.index.shards import class_names, tfrecord_shards
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.storage.patterns import Files, Path
 from torch_tfrecord.storage.shard import Shard

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import Any, Self
 
-from torch_tfrecord.catalog.index import Index, Listing, dump_index
 from torch_tfrecord.errors import quote_some, require_int
 from torch_tfrecord.features import Features
+from torch_tfrecord.index.files import Index, Listing, dump_index
 from torch_tfrecord.storage.compression import WINDOW_BITS, compression_name
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
 from torch_tfrecord.storage.stores import public

@@ -6,7 +6,6 @@ import numpy as np
 
 from tests.fuzz.documents import check_specs, disturb
 from tests.fuzz.tools import mutate
-from torch_tfrecord.catalog.index import BadIndex, Index, Listing, dump_index, parse_index, parse_offset_list
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.features import (
     Fixed,
@@ -21,6 +20,7 @@ from torch_tfrecord.features import (
     Stack,
     VarLen,
 )
+from torch_tfrecord.index.files import BadIndex, Index, Listing, dump_index, parse_index, parse_offset_list
 
 _SPECS = (
     Fixed("float32", (2,), float("inf")),

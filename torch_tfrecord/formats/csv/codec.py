@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.catalog.scan import walk
 from torch_tfrecord.columns import Columns, join_all, take_all
 from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.decoders.csv.rows import BadCell, BadWidth, Layout, RowDecoder, parse, takes_gaps
@@ -32,6 +31,7 @@ from torch_tfrecord.formats.csv.lines import count_lines
 from torch_tfrecord.formats.csv.options import CsvOptions
 from torch_tfrecord.formats.csv.sniffing import Top, read_top
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, recoding, text_opener
+from torch_tfrecord.index.scan import walk
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import SHARD, Records
 from torch_tfrecord.storage.damage import Damage

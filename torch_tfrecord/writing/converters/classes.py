@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from torch_tfrecord.catalog.folders import load_index
-from torch_tfrecord.catalog.sidecars import Sidecars
 from torch_tfrecord.errors import DataError, quote, quote_some
 from torch_tfrecord.formats.tfrecord import ExampleCodec
+from torch_tfrecord.index.folders import load_index
+from torch_tfrecord.index.lookup import Sidecars
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.writing.converters.sources import decoded_with_progress, visible

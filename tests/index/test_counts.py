@@ -16,7 +16,7 @@ import tqdm
 import torch_tfrecord as tfr
 from tests.storage.reading import frames, no_warning, opened, payloads, read
 from tests.support import worker_iterator
-from torch_tfrecord.catalog import folders, scan
+from torch_tfrecord.index import folders, scan
 
 RECORDS = [b"%d" % number * (number % 5 + 1) for number in range(30)]
 VERSION_1 = Path(__file__).parents[1] / "storage" / "version_1"

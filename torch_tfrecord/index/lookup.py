@@ -10,9 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch_tfrecord.catalog import tfds
-from torch_tfrecord.catalog.folders import Folder, fetch_each, find_folders, find_indexes, read_whole
-from torch_tfrecord.catalog.index import (
+from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError, printable
+from torch_tfrecord.features import Features, can_be_inferred
+from torch_tfrecord.features.stored import merge_features
+from torch_tfrecord.index import tfds
+from torch_tfrecord.index.files import (
     UNKNOWN_FEATURES,
     BadIndex,
     Index,
@@ -21,10 +23,7 @@ from torch_tfrecord.catalog.index import (
     is_plausible,
     parse_offset_list,
 )
-from torch_tfrecord.catalog.merging import merge_features
-from torch_tfrecord.catalog.missing import missing_shards
-from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError, printable
-from torch_tfrecord.features import Features, can_be_inferred
+from torch_tfrecord.index.folders import Folder, fetch_each, find_folders, find_indexes, missing_shards, read_whole
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files, plain_name
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import Entry, Refused, Store, StoreError

@@ -12,7 +12,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import torch_tfrecord as tfr
-from tests.catalog.folders import write_folder
+from tests.index.folders import write_folder
 from tests.storage.reading import frames, no_warning, opened, read
 from tests.storage.test_remote import server  # noqa: F401
 from tests.support import encode, ids, open_numbered

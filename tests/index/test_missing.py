@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import torch_tfrecord as tfr
-from tests.catalog.folders import write_folder
+from tests.index.folders import write_folder
 from tests.storage.reading import frames, no_warning, opened, payloads, read
 from tests.storage.test_patterns import found, lay  # noqa: F401
 from tests.support import FORMATS, encode, ids, open_numbered, write_numbered

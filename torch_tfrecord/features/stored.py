@@ -1,12 +1,58 @@
-"""One set of specs for parts that were written apart, each of which saw only its own samples."""
+"""One set of specs for parts that were written apart, each of which saw only its own samples.
+
+Specs as the JSON that index files hold.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from torch_tfrecord.features import Feature, Features, Fixed, Image, Raw, Sequence, Shaped, VarLen
+from torch_tfrecord.features.base import CLASSES, Feature, Features
+from torch_tfrecord.features.fixed import Fixed
+from torch_tfrecord.features.images import Image
+from torch_tfrecord.features.lists import VarLen
+from torch_tfrecord.features.raw import Raw
+from torch_tfrecord.features.sequence import Sequence
+from torch_tfrecord.features.shaped import Shaped
+
+
+def to_json(spec: Feature) -> dict[str, Any]:
+    values = vars(spec)
+    fields = {one.name: values[one.name] for one in dataclasses.fields(spec) if values[one.name] != one.default}
+    return {"type": type(spec).__name__} | {key: _field_to_json(value) for key, value in fields.items()}
+
+
+def from_json(stored: Mapping[str, Any]) -> Feature:
+    fields = {key: _field_from_json(value) for key, value in stored.items() if key != "type"}
+    return CLASSES[stored["type"]](**fields)
+
+
+def _field_to_json(value: Any) -> Any:
+    if isinstance(value, Feature):
+        return to_json(value)
+    if isinstance(value, tuple):
+        return [_field_to_json(item) for item in value]
+    if isinstance(value, bytes):
+        return {"hex": value.hex()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    return value
+
+
+def _field_from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_field_from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "type" in value:
+        return from_json(value)
+    return bytes.fromhex(value["hex"]) if "hex" in value else float(value["float"])
+
 
 _IN_INT64_LISTS = {"int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"}
 _NO_VALUES = VarLen("int64")  # what a writer says of a feature that was always empty

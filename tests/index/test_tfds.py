@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 import torch_tfrecord as tfr
-from tests.catalog.folders import write_folder
+from tests.index.folders import write_folder
 from tests.storage.reading import no_warning
 from tests.support import encode, ids, worker_iterator
 

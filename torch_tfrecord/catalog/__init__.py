@@ -1,1 +1,0 @@
-"""All counting: indexes, TFDS metadata, and scans."""
