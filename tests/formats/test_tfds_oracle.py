@@ -5,7 +5,7 @@ import PIL.Image
 import pytest
 
 import torch_tfrecord as tfr
-from tests.images.files import RGB, SMOOTH, VARIANTS
+from tests.features.files import RGB, SMOOTH, VARIANTS
 from tests.index.conftest import tfds  # noqa: F401
 from tests.payloads import encoded, noise, one_batch
 

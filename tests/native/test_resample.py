@@ -12,8 +12,8 @@ import pytest
 
 from tests.fuzz.sanitizers import SOURCE
 from tests.fuzz.targets import jpegs
-from torch_tfrecord.features.images import pictures
-from torch_tfrecord.features.images.windows import KEPT
+from torch_tfrecord.features import image_files as pictures
+from torch_tfrecord.features.image_decoding import KEPT
 
 
 class Bytes(ctypes.Structure):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.features import Feature, Fixed, Image, Mask, Raw, Sequence, Serialized, VarLen
+from torch_tfrecord.features import image_files as pictures
 from torch_tfrecord.features.base import Storage
-from torch_tfrecord.features.images import pictures
-from torch_tfrecord.features.serialized import parse_tensor
+from torch_tfrecord.features.raw import parse_tensor
 from torch_tfrecord.features.values import Parsed, Values
 from torch_tfrecord.native import codes, core
 

@@ -8,15 +8,11 @@ from typing import Any
 from torch_tfrecord.errors import FeatureError, quote, quote_some
 from torch_tfrecord.features.base import Feature, Features
 from torch_tfrecord.features.categories import Hashed, Lookup
-from torch_tfrecord.features.fixed import Fixed, as_feature
+from torch_tfrecord.features.fixed import Fixed, Stack, Unsigned, as_feature
 from torch_tfrecord.features.images import CenterCrop, Depth, Image, Mask, RandomResizedCrop
-from torch_tfrecord.features.lists import Ragged, VarLen
-from torch_tfrecord.features.plain import Unsigned
-from torch_tfrecord.features.raw import Deflated, Raw
-from torch_tfrecord.features.sequence import Sequence
-from torch_tfrecord.features.serialized import Serialized
+from torch_tfrecord.features.lists import Ragged, Sequence, VarLen
+from torch_tfrecord.features.raw import Deflated, Raw, Serialized
 from torch_tfrecord.features.shaped import Shaped
-from torch_tfrecord.features.stack import Stack
 from torch_tfrecord.features.stored import from_json, to_json
 from torch_tfrecord.features.tensorflow import from_tensorflow, is_tensorflows
 from torch_tfrecord.features.values import Key

@@ -1,4 +1,7 @@
-"""Arrays that are stored as their bytes."""
+"""Arrays that are stored as their bytes.
+
+The `TensorProto` messages that `tf.io.serialize_tensor` makes.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from torch_tfrecord import columns as memory
-from torch_tfrecord.columns import PIECE_BYTES, Column, Pieces
-from torch_tfrecord.dtypes import COMPLEX, FLOATS, INTEGERS, Array, DoesNotFit, cast, dtype_name, numpy_dtype
+from torch_tfrecord import proto
+from torch_tfrecord.columns import PIECE_BYTES, Column, Pieces, Ragged, stack_if_alike
+from torch_tfrecord.dtypes import COMPLEX, FLOATS, INTEGERS, TEXT, Array, DoesNotFit, cast, dtype_name, numpy_dtype
 from torch_tfrecord.errors import BadRow, CorruptRecordError
-from torch_tfrecord.features.arguments import checked_shape
-from torch_tfrecord.features.base import Item
-from torch_tfrecord.features.values import Values
+from torch_tfrecord.features.base import Item, checked_shape
+from torch_tfrecord.features.values import Values, decode_text
 from torch_tfrecord.native import core
+from torch_tfrecord.padding import PadRule
 from torch_tfrecord.records import Records
 
 MAX_INFLATED_BYTES = 2**28  # where the shape does not give the size
@@ -151,3 +156,154 @@ def _inflate(item: bytes, limit: int, row: int) -> bytes:
     if not stream.eof or stream.unused_data:
         raise BadRow(row, f"the zlib stream is cut, or has bytes after it. {fix}", CorruptRecordError)
     return inflated
+
+
+# TensorFlow's number for each dtype; the list that may hold the values in place of `content`, and its own dtype.
+_TYPES = {
+    "float32": (1, "floats", "f4"),
+    "float64": (2, "doubles", "f8"),
+    "int32": (3, "ints", "i4"),
+    "uint8": (4, "ints", "u1"),
+    "int16": (5, "ints", "i2"),
+    "int8": (6, "ints", "i1"),
+    "bytes": (7, "strings", "O"),
+    "str": (7, "strings", "O"),
+    "complex64": (8, "float_pairs", "f4"),
+    "int64": (9, "longs", "i8"),
+    "bool": (10, "bools", "?"),
+    "bfloat16": (14, "halves", "u2"),
+    "uint16": (17, "ints", "u2"),
+    "complex128": (18, "double_pairs", "f8"),
+    "float16": (19, "halves", "u2"),
+    "uint32": (22, "unsigned_ints", "u4"),
+    "uint64": (23, "unsigned_longs", "u8"),
+}
+_NAMES = {number: name for name, (number, _, _) in _TYPES.items() if name != "str"}
+
+
+@dataclass(frozen=True, repr=False)
+class Serialized(Item):
+    """A value from `tf.io.serialize_tensor`, in its stored shape: `Serialized("float32")`.
+
+    `shape` is checked, and may hold -1 or None for any size. Where only the first size is open, a batch is padded
+    as for `VarLen`.
+    """
+
+    dtype: Any
+    shape: Any = None
+    encoding = "tensor"
+
+    def __post_init__(self) -> None:
+        self._set(dtype=dtype_name(self.dtype, tuple(_TYPES)))
+        if self.shape is not None:
+            sizes = self.shape if np.iterable(self.shape) else [self.shape]
+            self._set(shape=tuple(-1 if size in (None, -1) else checked_shape([size])[0] for size in sizes))
+
+    @property
+    def item_dtype(self) -> str:
+        return str(self.dtype)
+
+    @property
+    def item_shape(self) -> tuple[int, ...] | None:
+        return None if self.dtype in TEXT else self.shape
+
+    def pad_rule(self) -> PadRule | None:
+        if self.dtype in TEXT or not self.shape or self.shape[0] != -1 or -1 in self.shape[1:]:
+            return None
+        return PadRule(0, 1, self.dtype, self.shape[1:])
+
+    def decode(self, values: Values) -> Column:
+        arrays: Any = super().decode(values)
+        if self.pad_rule() is None:
+            return arrays  # type: ignore[no-any-return]
+        nothing = np.empty((0, *self.shape[1:]), numpy_dtype(self.dtype))
+        return Ragged(np.concatenate([nothing, *arrays]), np.array([len(array) for array in arrays], np.int64))
+
+    def decode_items(self, values: Values) -> Column:
+        alike = self._alike(values.data, values.flat) if len(values.flat) and self.dtype not in TEXT else None
+        if alike is not None:
+            return alike
+        arrays = [self._array(item, row) for row, item in enumerate(core.slices(values.data, values.flat))]
+        return [array.tolist() for array in arrays] if self.dtype in TEXT else stack_if_alike(arrays)
+
+    def encode(self, array: Array) -> bytes:
+        message = proto._Tensor(dtype=_TYPES[self.dtype][0], shape={"dim": [{"size": size} for size in array.shape]})
+        if self.dtype in TEXT:
+            message.strings.extend(item.encode() if isinstance(item, str) else item for item in array.flat)
+        else:
+            message.content = array.tobytes()
+        return bytes(message.SerializeToString())
+
+    def _alike(self, data: Array, spans: Array) -> Column | None:
+        """The common case: one header before every item's values, so that only the first need be parsed."""
+        (item,) = core.slices(data, spans[:1])
+        first = self._array(item, 0)
+        header = len(item) - first.nbytes
+        if not first.size or (spans[:, 1] != len(item)).any() or self.encode(first) != item:
+            return None
+        if (data[spans[:, :1] + np.arange(header)] != np.frombuffer(item, np.uint8, header)).any():
+            return None
+        try:
+            return Raw(self.dtype, first.shape).arrays(data, spans + np.array([header, -header]), {})
+        except BadRow:  # its advice is for a Raw
+            return None
+
+    def _array(self, item: bytes, row: int) -> Array:
+        try:
+            array, dtype = _tensor(item) or (None, None)
+        except DoesNotFit as error:
+            cause = f"{error}, so tf.io.serialize_tensor did not write this tensor."
+            raise BadRow(row, f'{cause} Declare it as "bytes" to get it as it is stored.') from None
+        if array is None:
+            found = f"{len(item)} bytes that start {item[:8]!r}"
+            fix = 'Declare an array\'s bare bytes as Raw, and others as "bytes".'
+            raise BadRow(row, f"expected a value of tf.io.serialize_tensor, found {found}. {fix}")
+        if dtype != ("bytes" if self.dtype == "str" else self.dtype):
+            raise BadRow(row, f'expected a tensor of {self.dtype}, found {dtype}. Declare it as Serialized("{dtype}").')
+        if self.shape is not None and not _suits(array.shape, self.shape):
+            raise BadRow(row, f"expected shape {self.shape}, found {array.shape}. Put -1 for a size that varies.")
+        if self.dtype != "str":
+            return array
+        try:
+            words = decode_text(list(array.flat), 'Declare it as Serialized("bytes").')
+        except BadRow as bad:
+            raise BadRow(row, bad.cause) from None
+        return np.array(words, object).reshape(array.shape)
+
+
+def _suits(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return len(found) == len(shape) and all(size in (-1, other) for size, other in zip(shape, found, strict=True))
+
+
+def parse_tensor(item: bytes) -> tuple[Array, str] | None:
+    """The array and the name of its dtype, or None if the bytes are anything else."""
+    try:
+        return _tensor(item)
+    except DoesNotFit:
+        return None
+
+
+def _tensor(item: bytes) -> tuple[Array, str] | None:
+    try:
+        message = proto._Tensor.FromString(item)
+        dtype, shape = _NAMES[message.dtype], [dim.size for dim in message.shape.dim]
+        _, field, listed = _TYPES[dtype]
+        # Beside a size of 0, any others suit no values, and nested lists of absurd sizes would fill the memory.
+        if not message.HasField("shape") or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > 2**40:
+            return None
+        if dtype == "bytes":
+            fits = math.prod(filter(None, shape)) <= max(len(item), 2**16)
+            return (np.array(list(message.strings), object).reshape(shape), dtype) if fits else None
+        content = message.content or _listed_bytes(list(getattr(message, field)), listed)
+        values = np.frombuffer(bytearray(content), np.uint8 if dtype == "bool" else numpy_dtype(dtype))
+        return cast(values, dtype).reshape(shape), dtype
+    except DoesNotFit:
+        raise
+    except (DecodeError, KeyError, ValueError, OverflowError):
+        return None
+
+
+def _listed_bytes(values: list[Any], dtype: str) -> bytes:
+    """The types of under 32 bits are listed as int32."""
+    narrow = np.dtype(dtype).itemsize < 4
+    return (cast(np.array(values, np.int32), np.dtype(dtype).name) if narrow else np.array(values, dtype)).tobytes()

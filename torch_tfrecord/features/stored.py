@@ -15,9 +15,8 @@ from typing import Any
 from torch_tfrecord.features.base import CLASSES, Feature, Features
 from torch_tfrecord.features.fixed import Fixed
 from torch_tfrecord.features.images import Image
-from torch_tfrecord.features.lists import VarLen
+from torch_tfrecord.features.lists import Sequence, VarLen
 from torch_tfrecord.features.raw import Raw
-from torch_tfrecord.features.sequence import Sequence
 from torch_tfrecord.features.shaped import Shaped
 
 

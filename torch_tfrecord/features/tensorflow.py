@@ -9,8 +9,7 @@ from typing import Any
 from torch_tfrecord.columns import Column
 from torch_tfrecord.features.base import Feature, Storage
 from torch_tfrecord.features.fixed import Fixed
-from torch_tfrecord.features.lists import Ragged, VarLen
-from torch_tfrecord.features.sequence import Sequence
+from torch_tfrecord.features.lists import Ragged, Sequence, VarLen
 from torch_tfrecord.features.values import Key, Parsed
 from torch_tfrecord.padding import PadRule
 

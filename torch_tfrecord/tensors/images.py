@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from torch_tfrecord.errors import BadRow
+from torch_tfrecord.features.image_decoding import decode_one
 from torch_tfrecord.features.images import Image
-from torch_tfrecord.features.images.decode import decode_one
 
 
 def decode_image(data: bytes, mode: str | None = "RGB", size: int | tuple[int, int] | None = None) -> torch.Tensor:

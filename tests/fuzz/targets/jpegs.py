@@ -7,8 +7,8 @@ import numpy as np
 import PIL.Image
 
 from tests.fuzz.tools import exact, mutate
-from torch_tfrecord.features.images import pictures
-from torch_tfrecord.features.images.windows import KEPT
+from torch_tfrecord.features import image_files as pictures
+from torch_tfrecord.features.image_decoding import KEPT
 
 _WILD = (-1, 0, -(2**63), 2**31, 2**62, 2**63 - 1)
 

@@ -17,8 +17,8 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printable, quote_some
 from torch_tfrecord.features import Image, Raw, as_features
-from torch_tfrecord.features.images.decode import MAX_PIXELS, decode_one
-from torch_tfrecord.features.images.pictures import JPEG, PNG
+from torch_tfrecord.features.image_decoding import MAX_PIXELS, decode_one
+from torch_tfrecord.features.image_files import JPEG, PNG
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.order.shuffle import shuffle
 from torch_tfrecord.storage.damage import foreign_file

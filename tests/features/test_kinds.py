@@ -10,9 +10,9 @@ import PIL.Image
 import pytest
 
 import torch_tfrecord as tfr
-from tests.images.files import RGB, SMOOTH, VARIANTS, distance, planes
+from tests.features.files import RGB, SMOOTH, VARIANTS, distance, planes
 from tests.payloads import encoded, noise, one_batch, write
-from torch_tfrecord.features.images import jpeg_xl
+from torch_tfrecord.features import image_files as jpeg_xl
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 IMPORTS_IN_THREADS = """

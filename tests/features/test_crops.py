@@ -8,10 +8,11 @@ import torch
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
-from tests.images.files import RGB, VARIANTS, distance, planes
+from tests.features.files import RGB, VARIANTS, distance, planes
 from tests.payloads import encoded, noise, one_batch, write
-from torch_tfrecord.features.images import decode, windows
-from torch_tfrecord.features.images.windows import FLIP, LENGTH, START
+from torch_tfrecord.features import image_decoding as decode
+from torch_tfrecord.features import image_decoding as windows
+from torch_tfrecord.features.image_decoding import FLIP, LENGTH, START
 
 LAW = {"scale": (0.08, 1.0), "ratio": (3 / 4, 4 / 3)}
 NOISE = PIL.Image.fromarray(noise(90, 120, 3))

@@ -13,10 +13,9 @@ import numpy as np
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import INTEGERS, dtype_name
 from torch_tfrecord.errors import quote, require_int
-from torch_tfrecord.features.arguments import checked_shape
-from torch_tfrecord.features.base import Feature, Item
-from torch_tfrecord.features.images import windows
-from torch_tfrecord.features.images.decode import Images, Size
+from torch_tfrecord.features import image_decoding as windows
+from torch_tfrecord.features.base import Feature, Item, checked_shape
+from torch_tfrecord.features.image_decoding import Images, Size
 from torch_tfrecord.features.values import Values
 from torch_tfrecord.order.hashing import fold
 

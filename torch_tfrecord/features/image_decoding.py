@@ -1,24 +1,129 @@
-"""Many encoded images to one column. The C core takes the common JPEGs, and `pictures` the rest."""
+"""Many encoded images to one column. The C core takes the common JPEGs, and `pictures` the rest.
+
+Which part of each image is wanted, and at what size. Arithmetic only.
+
+A window has a row for each axis, down and across: `length` pixels from `start` are resized to `resized`, and `kept`
+of those, from `offset`, are the output, which `flip` reverses. native/src/resample.h declares the same layout.
+
+Whether the C core may call the libjpeg-turbo that Pillow has loaded.
+"""
 
 from __future__ import annotations
 
+import functools
+import io
 import math
+import os
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
+import PIL._imaging
 import PIL.Image
+import PIL.PpmImagePlugin  # saving an image would import it, perhaps in one of our threads
 
 from torch_tfrecord import columns as memory
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError
-from torch_tfrecord.features.images import jpeg_xl, libjpeg, pictures
-from torch_tfrecord.features.images.windows import whole
-from torch_tfrecord.native import core
+from torch_tfrecord.features import image_files as jpeg_xl
+from torch_tfrecord.features import image_files as pictures
+from torch_tfrecord.native import backend, core
+from torch_tfrecord.order.hashing import fold
+
+START, LENGTH, RESIZED, OFFSET, KEPT, FLIP = range(6)
+_TRIES = 10
+_LONGEST_STRIP = 100  # times its shorter side
+
+
+def whole(sizes: Array) -> Array:
+    """`sizes` holds each image's height and width."""
+    windows = np.zeros((len(sizes), 2, 6), np.int64)
+    windows[..., LENGTH] = windows[..., RESIZED] = windows[..., KEPT] = sizes
+    return windows
+
+
+def at_random(
+    sizes: Array, keys: Array, size: tuple[int, int], scale: tuple[float, float], ratio: tuple[float, float], flip: bool
+) -> Array:
+    """Torchvision's law: the first of ten tries that fits, or else the middle, at the nearest allowed ratio."""
+    draws = (fold(0, keys[:, None], np.arange(2 * _TRIES + 3)) >> np.uint64(11)) / 2**53
+    for_area, for_aspect, for_place, for_flip = np.split(draws, [_TRIES, 2 * _TRIES, 2 * _TRIES + 2], axis=1)
+    heights, widths = sizes.T
+    areas = (heights * widths)[:, None] * (scale[0] + (scale[1] - scale[0]) * for_area)
+    aspects = ratio[0] * (ratio[1] / ratio[0]) ** for_aspect
+    tries = np.rint(np.sqrt(np.stack([areas / aspects, areas * aspects], axis=2)))
+    fits = ((tries > 0) & (tries <= sizes[:, None])).all(axis=2)
+    found = fits.any(axis=1, keepdims=True)
+    middles = np.rint(np.stack([widths / ratio[0], heights * ratio[1]], axis=1)).clip(1, sizes)
+
+    windows = whole(np.where(found, tries[np.arange(len(sizes)), fits.argmax(axis=1)], middles))
+    spare = sizes - windows[..., LENGTH]
+    windows[..., START] = np.where(found, for_place * (spare + 1), spare // 2)
+    windows[..., RESIZED] = windows[..., KEPT] = size
+    windows[:, 1:, FLIP] = flip & (for_flip < 0.5)
+    return windows
+
+
+def central(sizes: Array, size: tuple[int, int], resize: int | None) -> Array:
+    """Rounds as torchvision does. An offset is negative where the image is too small, and is padded."""
+    windows = whole(sizes)
+    if resize is not None:
+        shorter = sizes.min(axis=1, keepdims=True)
+        # A thin strip would be enlarged to gigabytes, of which only the middle is kept.
+        windows[..., START] = np.maximum(sizes - shorter * (_LONGEST_STRIP + max(size) // resize), 0) // 2
+        windows[..., LENGTH] -= 2 * windows[..., START]
+        windows[..., RESIZED] = resize * windows[..., LENGTH] // shorter
+    spare = windows[..., RESIZED] - size
+    windows[..., OFFSET] = np.where(spare < 0, -(-spare // 2), np.rint(spare / 2))
+    windows[..., KEPT] = size
+    return windows
+
+
+_HEIGHT, _WIDTH = 56, 72  # so that the middle starts past the first block of 16 by 16
+
+
+def link() -> bool:
+    return backend() == "native" and core.link_libjpeg(os.fsencode(getattr(PIL._imaging, "__file__", "")))
+
+
+@functools.cache
+def agrees_with_pillow() -> bool:
+    """The library's struct is declared by hand, and the library checks only its size. So known images are tried."""
+    pattern = (np.arange(_HEIGHT * _WIDTH * 3) ** 2 % 251).astype(np.uint8).reshape(_HEIGHT, _WIDTH, 3)
+    for progressive in (False, True):
+        file = io.BytesIO()
+        PIL.Image.fromarray(pattern).save(file, "JPEG", progressive=progressive)
+        if not _decodes_alike(file.getbuffer()):
+            cause = "The C core and Pillow decode a known JPEG differently, so Pillow decodes all of them, more slowly."
+            warnings.warn(f"{cause} Pillow's own wheels have a libjpeg that suits.", RuntimeWarning, stacklevel=2)
+            return False
+    return True
+
+
+def _decodes_alike(image: memoryview) -> bool:
+    """Its size, the whole of it in colour and in grey, and a resized crop."""
+    data, spans, sizes = (
+        np.frombuffer(image, np.uint8),
+        np.array([[0, len(image)]], np.int64),
+        np.zeros((1, 2), np.int64),
+    )
+    core.jpeg_sizes(data, spans, sizes)
+    if sizes.tolist() != [[_HEIGHT, _WIDTH]]:
+        return False
+    uncropped, middle = whole(sizes), central(sizes, (8, 8), 40)
+    for mode, window in ("RGB", uncropped), ("L", uncropped), ("RGB", middle):
+        expected = np.atleast_3d(pictures.through(pictures.in_mode(image, mode), window[0])).transpose(2, 0, 1)
+        found, done = np.zeros(expected.shape, np.uint8), np.zeros(1, bool)
+        core.decode_jpegs(data, spans, window, len(mode), found, done)
+        if not (done[0] and np.array_equal(found, expected)):
+            return False
+    return True
+
 
 MAX_PIXELS = 2**26
-IN_C = libjpeg.link()
+IN_C = link()
 
 Size: TypeAlias = tuple[int, int]
 
@@ -29,7 +134,7 @@ class Images:
     def __init__(self, data: Array, spans: Array, spend: Callable[[int], None]) -> None:
         self._data, self._spans, self._spend = data, spans, spend
         self.sizes = np.zeros((len(spans), 2), np.int64)
-        self._in_c = IN_C and libjpeg.agrees_with_pillow()
+        self._in_c = IN_C and agrees_with_pillow()
         if self._in_c:
             core.jpeg_sizes(data, spans, self.sizes)
         self._each(np.flatnonzero(self.sizes[:, 0] == 0), self._measure)

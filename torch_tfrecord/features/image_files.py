@@ -1,4 +1,7 @@
-"""One encoded image of any kind, opened with Pillow and brought to TensorFlow's pixels."""
+"""One encoded image of any kind, opened with Pillow and brought to TensorFlow's pixels.
+
+JPEG XL, through the extra `jxl`. The library tells no size before it allocates, so the header is read here.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,60 @@ import PIL.TiffImagePlugin  # Pillow would import it at the first EXIF, perhaps 
 from PIL import BmpImagePlugin, GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.features.images import jpeg_xl
+
+try:
+    from imagecodecs import jpegxl_decode
+
+    INSTALLED = True
+except ImportError:
+    INSTALLED = False
+
+SIGNATURES = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
+_ASPECTS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
+
+
+def jpeg_xl_size(image: memoryview) -> tuple[int, int]:
+    bits = int.from_bytes(_codestream(image)[2:14], "little")
+
+    def take(count: int) -> int:
+        nonlocal bits
+        bits, value = divmod(bits, 1 << count)
+        return value
+
+    def side() -> int:
+        return 8 * (1 + take(5)) if small else 1 + take((9, 13, 18, 30)[take(2)])
+
+    small = take(1)
+    height, aspect = side(), take(3)
+    width = height * _ASPECTS[aspect - 1][0] // _ASPECTS[aspect - 1][1] if aspect else side()
+    all_default, has_orientation, orientation = take(1), take(1), take(3)
+    return (width, height) if not all_default and has_orientation and orientation >= 4 else (height, width)
+
+
+def _codestream(image: memoryview) -> memoryview:
+    """The image itself, or what the container's first box of code holds."""
+    if image[:2] == SIGNATURES[0]:
+        return image
+    while True:
+        size, kind = struct.unpack_from(">I4s", image)
+        body = image[16:] if size == 1 else image[8:]
+        if kind in (b"jxlc", b"jxlp"):
+            return body[4:] if kind == b"jxlp" else body
+        image = image[max(int.from_bytes(image[8:16]) if size == 1 else size, 8) :]
+
+
+def decode_jpeg_xl(image: memoryview) -> Any:
+    """The first frame, as a Pillow image."""
+    try:
+        pixels = jpegxl_decode(bytes(image), index=0)
+    except RuntimeError as error:
+        raise ValueError(error) from None
+    if pixels.dtype.kind == "f":
+        pixels = np.rint(np.nan_to_num(pixels).clip(0, 1) * 255).astype(np.uint8)
+    elif pixels.dtype == np.uint16 and pixels.ndim == 3:
+        pixels = (pixels >> 8).astype(np.uint8)
+    return PIL.Image.fromarray(pixels)
+
 
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 KINDS = "a JPEG, PNG, GIF, BMP, WebP or JPEG XL"
@@ -46,7 +102,7 @@ def image_format(image: bytes | memoryview) -> str | None:
         return "BMP"
     if start.startswith(b"RIFF") and start[8:12] == b"WEBP":
         return "WebP"
-    return "JPEG XL" if start.startswith(jpeg_xl.SIGNATURES) else None
+    return "JPEG XL" if start.startswith(SIGNATURES) else None
 
 
 def is_mask(image: bytes) -> bool:
@@ -57,7 +113,7 @@ def is_mask(image: bytes) -> bool:
 def size_of(image: memoryview) -> tuple[int, int]:
     """Height and width, from the header."""
     if image_format(image) == "JPEG XL":
-        return jpeg_xl.size_of(image)
+        return jpeg_xl_size(image)
     width, height = open_picture(image).size
     return height, width
 
@@ -65,7 +121,7 @@ def size_of(image: memoryview) -> tuple[int, int]:
 def open_picture(image: memoryview) -> Any:
     kind = image_format(image)
     if kind == "JPEG XL":
-        return jpeg_xl.decode(image)
+        return decode_jpeg_xl(image)
     if kind == "JPEG":
         return _PLUGINS[kind](io.BytesIO(_bare_jpeg(image)))
     return _PLUGINS[str(kind)](io.BytesIO(_bare_png(image) if kind == "PNG" else image))

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import torch_tfrecord as tfr
-from tests.images.files import RGB, grey_png
+from tests.features.files import RGB, grey_png
 from tests.payloads import encoded, noise, one_batch, write
-from torch_tfrecord.features.images.pictures import is_mask
+from torch_tfrecord.features.image_files import is_mask
 
 CLASSES = noise(6, 9) % 21
 
