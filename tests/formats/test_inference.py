@@ -6,7 +6,7 @@ import torch_tfrecord as tfr
 from tests import wire
 from tests.payloads import one_batch, plain, write
 from torch_tfrecord import FeatureError, Fixed, Sequence, VarLen
-from torch_tfrecord.formats import codec
+from torch_tfrecord.formats import base as codec
 
 EVENT = wire.tag(1, wire.FIXED64) + bytes(8) + wire.field(3, b"brain.Event:2")
 

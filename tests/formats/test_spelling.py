@@ -4,7 +4,7 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.payloads import one_batch, plain, write
-from torch_tfrecord.formats import codec
+from torch_tfrecord.formats import base as codec
 
 DEFAULT = tfr.Fixed("int64", default=-1)
 

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from torch_tfrecord.decoders.example import ExampleDecoder
+from torch_tfrecord.formats.example import ExampleDecoder
 
 _ODD = (
     None,

@@ -14,9 +14,8 @@ from torch_tfrecord.cli.contents import Contents, add_contents
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.errors import BadRow, DataError
 from torch_tfrecord.features import Features
-from torch_tfrecord.formats.codec import INFER_ALL_BYTES, Codec
-from torch_tfrecord.formats.discovery import Inference
-from torch_tfrecord.formats.sifting import decode_tray
+from torch_tfrecord.formats.base import INFER_ALL_BYTES, Codec, decode_tray
+from torch_tfrecord.formats.inference import Inference
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, SHARD, Records

@@ -18,7 +18,7 @@ from torch_tfrecord.cli.output import counted, say, say_json, say_table
 from torch_tfrecord.cli.samples import samples
 from torch_tfrecord.dtypes import BFLOAT16, widen
 from torch_tfrecord.errors import FeatureError, quote
-from torch_tfrecord.formats.discovery import StoredSpecs
+from torch_tfrecord.formats.inference import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec
 from torch_tfrecord.index.lookup import Sidecars
 

@@ -8,7 +8,7 @@ import warnings
 from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_text_formats, open_codec, sidecars_of, unmeant
 from torch_tfrecord.cli.output import counted, say, say_json
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.base import Codec
 from torch_tfrecord.formats.tfrecord import all_hold
 from torch_tfrecord.index.building import ELSEWHERE, list_shards, renewed, target_at, targets_in
 from torch_tfrecord.index.files import dump_index

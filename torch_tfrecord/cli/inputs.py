@@ -11,8 +11,8 @@ from typing import Any
 
 from torch_tfrecord.errors import DataError, MissingShardError, printable
 from torch_tfrecord.features import Raw
-from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.csv.options import CsvOptions
+from torch_tfrecord.formats.base import Codec
+from torch_tfrecord.formats.csv.dialect import CsvOptions
 from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec, starts_with_header

@@ -15,8 +15,8 @@ from torch_tfrecord.cli.sheet import draw_sheet
 from torch_tfrecord.cli.snippet import features_code
 from torch_tfrecord.errors import FeatureError
 from torch_tfrecord.features import Features
-from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.discovery import StoredSpecs
+from torch_tfrecord.formats.base import Codec
+from torch_tfrecord.formats.inference import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.threads import side_by_side
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_tfrecord.columns import Column, Ragged, cut, stack_if_alike
-from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.errors import BadRow
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.base import Codec, Request
 from torch_tfrecord.records import NUMBER, SHARD
 
 

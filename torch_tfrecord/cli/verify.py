@@ -7,7 +7,7 @@ import argparse
 from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_formats, open_codec, sidecars_of, unmeant
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
 from torch_tfrecord.errors import BadRow
-from torch_tfrecord.formats.sifting import decode_tray
+from torch_tfrecord.formats.base import decode_tray
 from torch_tfrecord.index.building import check_shards
 from torch_tfrecord.records import Records
 

@@ -15,9 +15,8 @@ from torch_tfrecord.datasets.seat import Placement
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.errors import quote
 from torch_tfrecord.features import Features
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.base import HOW_TO_COUNT, Codec, Source
 from torch_tfrecord.formats.custom import CustomCodec, Format
-from torch_tfrecord.formats.source import HOW_TO_COUNT, Source
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.stages.read import Read
 from torch_tfrecord.storage.patterns import Files, find_shards

@@ -7,8 +7,8 @@ from typing import Any, Unpack
 
 from torch_tfrecord.datasets.base import RecordDataset
 from torch_tfrecord.datasets.options import OptionArguments
-from torch_tfrecord.formats.csv.codec import CsvCodec
-from torch_tfrecord.formats.csv.options import USUAL_QUOTE, CsvOptions
+from torch_tfrecord.formats.csv.dialect import USUAL_QUOTE, CsvOptions
+from torch_tfrecord.formats.csv.format import CsvCodec
 from torch_tfrecord.formats.fixed import FixedCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec, PayloadCodec

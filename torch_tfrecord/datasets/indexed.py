@@ -13,9 +13,8 @@ from torch.utils.data import Dataset
 
 from torch_tfrecord.datasets.options import Options
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
-from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.formats.sifting import decode_tray
+from torch_tfrecord.formats.base import Request, decode_tray
 from torch_tfrecord.index.scan import Places
 from torch_tfrecord.order.hashing import hashes
 from torch_tfrecord.records import Records

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch_tfrecord.datasets.chain import Chain
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.errors import require_int
-from torch_tfrecord.formats.source import HOW_TO_COUNT
+from torch_tfrecord.formats.base import HOW_TO_COUNT
 from torch_tfrecord.stages.alike import require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.flat_map import FlatMap

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.features import padding
-from torch_tfrecord.formats.source import Source
+from torch_tfrecord.formats.base import Source
 from torch_tfrecord.order.assignment import Rules
 from torch_tfrecord.padding import with_pads
 from torch_tfrecord.stages.batch import Batch

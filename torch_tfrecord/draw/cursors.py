@@ -12,7 +12,7 @@ import numpy as np
 from torch_tfrecord.containers.cursor import Cursor
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.base import Codec
 from torch_tfrecord.native import core
 from torch_tfrecord.order.plan import MAX_LANES, Run
 from torch_tfrecord.records import PASS, Records

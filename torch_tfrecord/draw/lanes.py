@@ -12,7 +12,7 @@ import numpy as np
 
 from torch_tfrecord.draw.cursors import Cursors
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.base import Codec
 from torch_tfrecord.native import backend, core
 from torch_tfrecord.order.plan import START, Run
 from torch_tfrecord.storage.streams import Opener

@@ -8,18 +8,16 @@ from contextlib import suppress
 from typing import Any
 
 from torch_tfrecord.columns import Columns
-from torch_tfrecord.containers.array_record import ArrayRecordCursor, ArrayRecords, is_array_record
 from torch_tfrecord.containers.cursor import Cursor
 from torch_tfrecord.containers.framer import Framer, Framing
-from torch_tfrecord.decoders.example import ExampleDecoder
-from torch_tfrecord.decoders.request import NoRoom, Request
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError, quote
 from torch_tfrecord.features import Features, Fixed, as_features, pick, picked_names
 from torch_tfrecord.features.images import refuse_shifted_masks
-from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.discovery import Inference, StoredSpecs
-from torch_tfrecord.formats.spelling import refuse_misspelt
+from torch_tfrecord.formats.array_record import ArrayRecordCursor, ArrayRecords, is_array_record
+from torch_tfrecord.formats.base import Codec, NoRoom, Request
+from torch_tfrecord.formats.example import ExampleDecoder
+from torch_tfrecord.formats.inference import Inference, StoredSpecs, refuse_misspelt
 from torch_tfrecord.index.lookup import Sidecars
 from torch_tfrecord.index.shards import require_indexed_records, tfrecord_shards
 from torch_tfrecord.native import codes, core

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.base import Codec
 from torch_tfrecord.index.scan import walk
 from torch_tfrecord.tensors import internals
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
-from torch_tfrecord.formats.source import Source
+from torch_tfrecord.formats.base import Source
 from torch_tfrecord.order.assignment import OWN, Epoch
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.order.starts import Demand

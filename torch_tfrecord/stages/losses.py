@@ -7,8 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.codec import Codec
-from torch_tfrecord.formats.sifting import Decoded
+from torch_tfrecord.formats.base import Codec, Decoded
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.records import DAMAGE, ONE_RECORD, SHORTFALL
 

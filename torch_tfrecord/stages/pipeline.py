@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from torch_tfrecord.formats.source import Source
+from torch_tfrecord.formats.base import Source
 from torch_tfrecord.order.assignment import Deal, Epoch
 from torch_tfrecord.order.hashing import STAGE, derive
 from torch_tfrecord.order.shares import Seat, Share, share_of

@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.columns import nbytes
-from torch_tfrecord.decoders.request import ANY_SIZE, NoRoom, Request
 from torch_tfrecord.draw.buffer import ShuffleBuffer
 from torch_tfrecord.draw.feeds import EMPTY_DATASET, CountedFeed, Feed, StripedFeed
 from torch_tfrecord.draw.lanes import Lanes
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.sifting import Decoded, decode_tray
-from torch_tfrecord.formats.source import HOW_TO_COUNT, Source
+from torch_tfrecord.formats.base import ANY_SIZE, HOW_TO_COUNT, Decoded, NoRoom, Request, Source, decode_tray
 from torch_tfrecord.native import core
 from torch_tfrecord.order.assignment import OWN, SPARE, Deal, Rules
 from torch_tfrecord.order.hashing import DECODER, derive

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_tfrecord.errors import printable, require_int
-from torch_tfrecord.formats.discovery import stored_features
+from torch_tfrecord.formats.inference import stored_features
 from torch_tfrecord.formats.tfrecord import PayloadCodec
 from torch_tfrecord.index.lookup import Sidecars, read_sidecars
 from torch_tfrecord.index.scan import progress

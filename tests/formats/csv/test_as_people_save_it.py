@@ -187,7 +187,7 @@ def test_a_column_may_show_that_its_commas_mark_thousands(tmp_path, proof):
 
 
 def test_a_list_after_the_sample_is_not_taken_for_thousands(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 1000)
     path = save(tmp_path, "ids\tx\n" + "100\t0.5\n" * 6000 + "101,205\t0.5\n")
     with pytest.raises(tfr.FeatureError, match=r'line 6002, column 1 .*list, declare "str"'):
         read(path)

@@ -48,7 +48,7 @@ def test_small_data_is_judged_by_every_row_of_every_file(tmp_path):
     [("7.4", '"float32"'), ("", 'tfr.Fixed("float32", default=float("nan"))'), ("seven", '"str"')],
 )
 def test_a_surprise_after_the_sample_shows_the_spec_to_pass(tmp_path, monkeypatch, cell, spec):
-    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 1000)
     path = save(tmp_path, "a,b\n" + "7,1\n" * 6000 + f"{cell},1\n")
     assert dtypes(path)["a"] == "int64"
     with pytest.raises(tfr.FeatureError, match=r'data.csv, record 6000 .*line 6002, column 1 \("a"\)') as error:
@@ -104,7 +104,7 @@ def test_numbers_with_leading_zeros_are_text(tmp_path):
 @pytest.mark.parametrize("usual", ["94110,0", "9.5,0", '"94110",0'])
 @pytest.mark.parametrize("below", [0, 40])
 def test_leading_zeros_after_the_sample_are_an_error(tmp_path, monkeypatch, usual, below):
-    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 1000)
     path = save(tmp_path, "zip,n\n" + f"{usual}\n" * 6000 + "00501,0\n" + f"{usual}\n" * below)
     with pytest.raises(tfr.FeatureError, match=r'line 6002, column 1 .*"00501".*leading zeros.*{"zip": "str"'):
         read(path)
@@ -112,7 +112,7 @@ def test_leading_zeros_after_the_sample_are_an_error(tmp_path, monkeypatch, usua
 
 
 def test_a_number_after_the_sample_that_float32_would_round_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 1000)
     path = save(tmp_path, "id,n\n,0\ninf,0\n" + "7,0\n" * 20_000 + "16777217,0\n")
     with pytest.raises(tfr.FeatureError, match=r'line 20004, column 1 .*"float64"'):
         read(path)
@@ -120,7 +120,7 @@ def test_a_number_after_the_sample_that_float32_would_round_is_an_error(tmp_path
 
 
 def test_a_large_number_after_the_sample_that_float32_holds_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch_tfrecord.formats.codec.INFER_ALL_BYTES", 1000)
+    monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 1000)
     path = save(tmp_path, "x,n\n" + "0.5,0\n" * 20_000 + "20000000,0\n-2e7,0\n16777216,0\n")
     assert dtypes(path)["x"] == "float32"
     assert read(path)["x"][-3:] == [2e7, -2e7, 2**24]

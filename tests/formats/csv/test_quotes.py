@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import torch_tfrecord as tfr
 from tests.formats.csv.reading import columns, read, save
-from torch_tfrecord.decoders.csv.dialect import Dialect
+from torch_tfrecord.formats.csv.dialect import Dialect
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

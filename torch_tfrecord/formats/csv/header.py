@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from torch_tfrecord.decoders.csv.dialect import USUAL_MISSING
-from torch_tfrecord.decoders.csv.spelling import is_nearly_number, number
 from torch_tfrecord.errors import quote
-from torch_tfrecord.formats.csv.framer import RowFramer
-from torch_tfrecord.formats.csv.lines import Row, has_gap
+from torch_tfrecord.formats.csv.cells import Row, has_gap, is_nearly_number, number
+from torch_tfrecord.formats.csv.dialect import USUAL_MISSING
+from torch_tfrecord.formats.csv.framing import RowFramer
 from torch_tfrecord.formats.csv.sniffing import Top
 
 _NUMERIC_WORDS = re.compile(r"[+-]?(inf|infinity)|true|false", re.IGNORECASE)

@@ -13,12 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.decoders.csv.dialect import BAD_QUOTE, MAX_COLUMNS, WHITESPACE, Dialect
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import CorruptRecordError, DataError, quote
-from torch_tfrecord.formats.csv.framer import RowFramer
-from torch_tfrecord.formats.csv.lines import Row, count_lines, start_of_last_lines
-from torch_tfrecord.formats.csv.options import CsvOptions
+from torch_tfrecord.formats.csv.cells import Row, count_lines, start_of_last_lines
+from torch_tfrecord.formats.csv.dialect import BAD_QUOTE, MAX_COLUMNS, WHITESPACE, CsvOptions, Dialect
+from torch_tfrecord.formats.csv.framing import RowFramer
 from torch_tfrecord.formats.text import refuse_wide_encodings
 from torch_tfrecord.records import LENGTH, START, new_table
 from torch_tfrecord.storage.damage import Damage, foreign_file, unread_format

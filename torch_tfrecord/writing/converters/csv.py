@@ -9,8 +9,8 @@ from typing import Any
 
 from torch_tfrecord.errors import FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, Raw
-from torch_tfrecord.formats.csv.codec import CsvCodec
-from torch_tfrecord.formats.csv.options import CsvOptions
+from torch_tfrecord.formats.csv.dialect import CsvOptions
+from torch_tfrecord.formats.csv.format import CsvCodec
 from torch_tfrecord.formats.text import MAX_LINE_BYTES
 from torch_tfrecord.storage.patterns import Files, Path, find_shards
 from torch_tfrecord.storage.shard import Shard

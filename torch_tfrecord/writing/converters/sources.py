@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterator
 
 from torch_tfrecord.columns import Columns
-from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.errors import BadRow, MissingShardError, quote_some
-from torch_tfrecord.formats.codec import Codec
+from torch_tfrecord.formats.base import Codec, Request
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.patterns import Path

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torch_tfrecord.decoders.parsing import NotExample, as_parsed, describe, make_parser, not_example, parse
-from torch_tfrecord.decoders.request import Request
 from torch_tfrecord.errors import BadRow, FeatureError, quote
 from torch_tfrecord.features import Feature, Features, Fixed, Sequence, VarLen
 from torch_tfrecord.features.values import Parsed
+from torch_tfrecord.formats.base import Request
+from torch_tfrecord.formats.example import NotExample, as_parsed, describe, make_parser, not_example, parse
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 

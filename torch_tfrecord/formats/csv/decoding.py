@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.columns import Column, Columns
-from torch_tfrecord.decoders.csv.dialect import BAD_QUOTE, ENCODING_FIX, Dialect
-from torch_tfrecord.decoders.csv.spelling import may_be_ids, respell
 from torch_tfrecord.dtypes import INTEGERS, TEXT, Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
 from torch_tfrecord.features import Feature, Features
 from torch_tfrecord.features.values import decode_text, shaped
+from torch_tfrecord.formats.csv.cells import may_be_ids, respell
+from torch_tfrecord.formats.csv.dialect import BAD_QUOTE, ENCODING_FIX, Dialect
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import Records
 

@@ -12,7 +12,7 @@ from tests.cli.conftest import run  # noqa: F401
 from tests.index.folders import write_array_record, write_folder
 from tests.storage.reading import flipped, frames, load, no_warning, opened, read, until_error
 from tests.support import ids, worker_iterator
-from torch_tfrecord.containers import array_record
+from torch_tfrecord.formats import array_record
 
 RECORDS = [b"", *(random.Random(number).randbytes(number % 50 + 8) for number in range(299))]
 

@@ -1,1 +1,0 @@
-"""From records to columns. A decoder knows no file."""

@@ -1,1 +1,0 @@
-"""CSV rows to cells, and cells to columns."""
