@@ -12,7 +12,7 @@ from torch.utils.data import ChainDataset, DataLoader
 
 import torch_tfrecord as tfr
 from tests.support import FORMATS, ids, open_numbered, steps, write_numbered
-from torch_tfrecord.draw import buffer
+from torch_tfrecord.reading import buffer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

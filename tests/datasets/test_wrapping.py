@@ -212,7 +212,7 @@ def test_a_loader_that_only_collates_makes_no_samples(files, monkeypatch):
 @pytest.mark.skipif(tfr.backend() != "native", reason="the twin has no conveyor")
 @pytest.mark.parametrize("format", ["tfrecord", "fixed", "csv"])
 def test_plain_local_files_go_by_the_conveyor(tmp_path, monkeypatch, format):
-    from torch_tfrecord.containers.cursor import Cursor
+    from torch_tfrecord.reading.cursor import Cursor
 
     dataset = open_numbered(write_numbered(tmp_path, [500] * 2, format), format, min_after_dequeue=20)
     by_cursor, read = [], Cursor.read

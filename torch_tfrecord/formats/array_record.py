@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.containers.cursor import Cursor
-from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
+from torch_tfrecord.reading.cursor import Cursor, Framer
 from torch_tfrecord.records import DAMAGE, NUMBER, OFFSET, ONE_RECORD, SHARD, SHORTFALL, Records
 from torch_tfrecord.storage.damage import too_large
 from torch_tfrecord.storage.shard import Shard

@@ -21,8 +21,6 @@ from functools import cached_property
 import numpy as np
 
 from torch_tfrecord.columns import Columns, join_all
-from torch_tfrecord.containers.cursor import Cursor
-from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError
 from torch_tfrecord.features import Features
@@ -30,6 +28,7 @@ from torch_tfrecord.index.files import Layout
 from torch_tfrecord.index.scan import count_records, walk
 from torch_tfrecord.order.hashing import fold
 from torch_tfrecord.order.plan import Mixing, choose_mixing
+from torch_tfrecord.reading.cursor import Cursor, Framer
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, PASS, SHARD, Records
 from torch_tfrecord.storage.damage import NO_TFRECORD, ONLY_ZEROS, OTHER_DATASETS, REST
 from torch_tfrecord.storage.fetching import Fetcher

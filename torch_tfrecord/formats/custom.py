@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.columns import Column, Columns, stack_if_alike
-from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
 from torch_tfrecord.formats.base import Codec, Request
 from torch_tfrecord.native import core
+from torch_tfrecord.reading.cursor import Framer
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.damage import REST, Damage, too_large
 from torch_tfrecord.storage.shard import Shard

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.columns import Columns
-from torch_tfrecord.containers.framer import Framer, Framing
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, require_int
 from torch_tfrecord.features import Raw, as_features
 from torch_tfrecord.formats.base import Codec, Request
 from torch_tfrecord.native import codes
+from torch_tfrecord.reading.cursor import Framer, Framing
 from torch_tfrecord.records import LENGTH, OFFSET, START, Records
 from torch_tfrecord.storage.damage import Damage, Garbled
 from torch_tfrecord.storage.shard import Shard

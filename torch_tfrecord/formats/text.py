@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_tfrecord.columns import Columns
-from torch_tfrecord.containers.cursor import Cursor
-from torch_tfrecord.containers.framer import Framer, Framing
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError, require_int
 from torch_tfrecord.features import Fixed
@@ -17,6 +15,7 @@ from torch_tfrecord.features.values import decode_text
 from torch_tfrecord.formats.base import Codec, Request
 from torch_tfrecord.formats.csv.dialect import ENCODING_FIX
 from torch_tfrecord.native import codes, core
+from torch_tfrecord.reading.cursor import Cursor, Framer, Framing
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.damage import Damage, too_large
 from torch_tfrecord.storage.shard import Shard

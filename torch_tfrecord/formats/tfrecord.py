@@ -8,8 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from torch_tfrecord.columns import Columns
-from torch_tfrecord.containers.cursor import Cursor
-from torch_tfrecord.containers.framer import Framer, Framing
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError, quote
 from torch_tfrecord.features import Features, Fixed, as_features, pick, picked_names
@@ -21,6 +19,7 @@ from torch_tfrecord.formats.inference import Inference, StoredSpecs, refuse_miss
 from torch_tfrecord.index.lookup import Sidecars
 from torch_tfrecord.index.shards import require_indexed_records, tfrecord_shards
 from torch_tfrecord.native import codes, core
+from torch_tfrecord.reading.cursor import Cursor, Framer, Framing
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.compression import compression_name
 from torch_tfrecord.storage.damage import Damage, too_large

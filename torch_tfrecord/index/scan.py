@@ -17,10 +17,10 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from torch_tfrecord.containers.cursor import Cursor
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.index.files import Layout
+from torch_tfrecord.reading.cursor import Cursor
 from torch_tfrecord.records import DAMAGE, LENGTH, OFFSET, ONE_RECORD, Records
 from torch_tfrecord.storage.fetching import Fetcher
 from torch_tfrecord.storage.shard import Shard, SparseOffsets

@@ -13,9 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.columns import nbytes
-from torch_tfrecord.draw.buffer import ShuffleBuffer
-from torch_tfrecord.draw.feeds import EMPTY_DATASET, CountedFeed, Feed, StripedFeed
-from torch_tfrecord.draw.lanes import Lanes
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.base import ANY_SIZE, HOW_TO_COUNT, Decoded, NoRoom, Request, Source, decode_tray
@@ -26,6 +23,9 @@ from torch_tfrecord.order.plan import IN_ORDER, unknown_mixing
 from torch_tfrecord.order.resizing import Drawn, with_debt
 from torch_tfrecord.order.uncounted import Shards
 from torch_tfrecord.padding import Padding
+from torch_tfrecord.reading.buffer import ShuffleBuffer
+from torch_tfrecord.reading.interleave import EMPTY_DATASET, CountedFeed, Feed, StripedFeed
+from torch_tfrecord.reading.open_shards import Lanes
 from torch_tfrecord.records import DAMAGE, PASS, Records
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, State

@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.columns import Columns, join_all, take_all
-from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.dtypes import INTEGERS, Array
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, as_features, picked_names
@@ -42,6 +41,7 @@ from torch_tfrecord.formats.csv.sniffing import Top, read_top
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, recoding, text_opener
 from torch_tfrecord.index.scan import walk
 from torch_tfrecord.native import codes
+from torch_tfrecord.reading.cursor import Framer
 from torch_tfrecord.records import SHARD, Records
 from torch_tfrecord.storage.damage import Damage
 from torch_tfrecord.storage.shard import Shard

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch_tfrecord.containers.framer import Framer, Framing
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError, quote
 from torch_tfrecord.formats.csv.cells import Row, count_lines, has_gap, number, start_of_last_lines
 from torch_tfrecord.formats.csv.dialect import BAD_QUOTE, MAX_COLUMNS, USUAL_MISSING, Dialect
 from torch_tfrecord.formats.text import line_end
 from torch_tfrecord.native import codes, core
+from torch_tfrecord.reading.cursor import Framer, Framing
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.damage import Damage, too_large
 from torch_tfrecord.storage.shard import Shard

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.draw.lanes import Lanes
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.native import core
 from torch_tfrecord.order.plan import NO_RUNS, START, STOP, Mixing, Run
 from torch_tfrecord.order.uncounted import NO_STOP, Stripe
+from torch_tfrecord.reading.open_shards import Lanes
 
 EMPTY_DATASET = "The dataset has no records, so it cannot fill epoch_size= or run without end. Check the files."
 DROP = -1  # the pick of a record that is not wanted

@@ -7,11 +7,11 @@ import warnings
 
 import numpy as np
 
-from torch_tfrecord.draw.feeds import DROP, CountedFeed, Feed
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.native import core
 from torch_tfrecord.order.shuffle import Picks
+from torch_tfrecord.reading.interleave import DROP, CountedFeed, Feed
 from torch_tfrecord.records import WIDTH, Records
 
 WARNING_BYTES = 2 * 2**30

@@ -11,15 +11,15 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.support import example, frame, ids, write_numbered
-from torch_tfrecord.containers.framer import Framing
-from torch_tfrecord.draw.buffer import ShuffleBuffer
-from torch_tfrecord.draw.feeds import CountedFeed, StripedFeed
-from torch_tfrecord.draw.lanes import Lanes
 from torch_tfrecord.formats.tfrecord import PayloadCodec
 from torch_tfrecord.native import codes
 from torch_tfrecord.order.hashing import BUFFER, derive
 from torch_tfrecord.order.plan import Mixing, Run
 from torch_tfrecord.order.uncounted import Stripe
+from torch_tfrecord.reading.buffer import ShuffleBuffer
+from torch_tfrecord.reading.cursor import Framing
+from torch_tfrecord.reading.interleave import CountedFeed, StripedFeed
+from torch_tfrecord.reading.open_shards import Lanes
 from torch_tfrecord.records import NUMBER, PASS, SHARD, START, WIDTH, Records
 from torch_tfrecord.storage.patterns import find_shards
 

@@ -1,16 +1,21 @@
-"""Reading one shard's records in order, and noticing whatever is not as it should be."""
+"""Reading one shard's records in order, and noticing whatever is not as it should be.
+
+What a format must do for a cursor: say where its records start and end.
+"""
 
 from __future__ import annotations
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.containers.framer import Framer
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
+from torch_tfrecord.native.codes import Syntax
 from torch_tfrecord.records import (
     DAMAGE,
     LENGTH,
@@ -35,6 +40,47 @@ from torch_tfrecord.storage.damage import (
 )
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener, Stream
+
+
+class Framing(NamedTuple):
+    """A framer as the C core's conveyor knows it."""
+
+    kind: int  # see native/codes.py
+    start: int
+    footer: int
+    limit: int  # of a record's length, or that length itself if it is fixed
+    hop: int = 1
+    csv: Syntax = Syntax()
+
+
+class Framer(ABC):
+    start: int  # the bytes before the first record
+
+    @property
+    def framing(self) -> Framing | None:
+        """None if only `split` can find these records."""
+        return None
+
+    @abstractmethod
+    def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
+        """Fill rows of `table` with the whole records at the start of `data`; return the rows and bytes used.
+
+        `final` says that the shard ends with `data`. Without `check` the records are only being passed over.
+        Raises `Damage` only for the very first byte, so the records before a damage come first.
+        """
+
+    def without_footer(self, stream: Stream, offset: int) -> Stream:
+        """A shard's bytes from `offset` on, less any at its end that `split` could not tell from records."""
+        return stream
+
+    def resync(self, data: Array) -> tuple[int, bool]:
+        """How many bytes of `data` belong to a damage, and whether a record may start after them."""
+        return len(data), False
+
+    def where(self, offset: int) -> str:
+        """What to put before the cause of an error at this offset."""
+        return ""
+
 
 _CHUNK = 2**18  # fits in a core's own cache, where it is checksummed and copied on
 _LARGE = 2**25  # from which the buffer grows gently, since what it overshoots by matters

@@ -1,1 +1,0 @@
-"""Moving runs of records out of a shard, however it holds them."""
