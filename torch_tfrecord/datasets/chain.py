@@ -13,17 +13,16 @@ from torch_tfrecord.datasets.seat import ParentsRanks, Placement
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.features import Features
+from torch_tfrecord.stages.base import Stage
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
-from torch_tfrecord.stages.calls import Function
 from torch_tfrecord.stages.filter import Filter
 from torch_tfrecord.stages.flat_map import FlatMap
+from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.pack import Pack
-from torch_tfrecord.stages.pipeline import Pipeline
-from torch_tfrecord.stages.refusals import require_chosen_remainder, require_true_mask
+from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_true_mask
 from torch_tfrecord.stages.shuffle import Shuffle
-from torch_tfrecord.stages.stage import Stage
 
 
 class Chain(IterableDataset[Any]):

@@ -15,11 +15,10 @@ from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.datasets.state import Checkpoint, dump_state, parse_state
 from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.stages.base import Job, Running
 from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Positions, Recutter
-from torch_tfrecord.stages.job import Job, Running
-from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.stages.pipeline import Pipeline, require_equal_steps
 from torch_tfrecord.stages.read import AFRESH
-from torch_tfrecord.stages.refusals import require_equal_steps
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import Unseen, Wrapped
 from torch_tfrecord.tensors.sample import Block

@@ -9,11 +9,10 @@ from torch_tfrecord.datasets.chain import Chain
 from torch_tfrecord.datasets.shared_epoch import SharedEpoch
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.formats.base import HOW_TO_COUNT
-from torch_tfrecord.stages.alike import require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.map import Map
-from torch_tfrecord.stages.mix import Mix
+from torch_tfrecord.stages.mix import Mix, require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import Read

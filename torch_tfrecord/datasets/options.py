@@ -12,14 +12,13 @@ from torch_tfrecord.features import padding
 from torch_tfrecord.formats.base import Source
 from torch_tfrecord.order.assignment import Rules
 from torch_tfrecord.padding import with_pads
+from torch_tfrecord.stages.base import spell
 from torch_tfrecord.stages.batch import Batch
-from torch_tfrecord.stages.calls import Function
-from torch_tfrecord.stages.counts import LateCounts
 from torch_tfrecord.stages.filter import Filter
+from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.pipeline import Pipeline
-from torch_tfrecord.stages.read import Read
-from torch_tfrecord.stages.stage import spell
+from torch_tfrecord.stages.read import LateCounts, Read
 from torch_tfrecord.storage.compression import compression_name
 from torch_tfrecord.storage.patterns import Files
 

@@ -22,11 +22,10 @@ from torch_tfrecord.loader.state import LoaderState, Report, parse_states
 from torch_tfrecord.order.assignment import MOST_PEEKS, Epoch
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.stages import release_1
+from torch_tfrecord.stages.base import Job
 from torch_tfrecord.stages.batch import Batch
-from torch_tfrecord.stages.calls import Function
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.pipeline import Pipeline
-from torch_tfrecord.stages.refusals import require_chosen_remainder, require_equal_steps
+from torch_tfrecord.stages.functions import Function
+from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_equal_steps
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import collate
 from torch_tfrecord.tensors.transport import Bundle

@@ -8,8 +8,8 @@ from torch_tfrecord.datasets.state import OWN_STATE_NEEDED, differences, require
 from torch_tfrecord.loader.state import Common, LoaderState, Report, Standing
 from torch_tfrecord.order.resizing import Drawn, layout_of, shortened
 from torch_tfrecord.stages import release_1
+from torch_tfrecord.stages.base import Job, Past
 from torch_tfrecord.stages.flat_map import FlatMap
-from torch_tfrecord.stages.job import Job, Past
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH, Read
 

@@ -17,9 +17,9 @@ from torch_tfrecord.loader.state import Report
 from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.base import Job, Past, Running
 from torch_tfrecord.stages.chunk import Chunk
-from torch_tfrecord.stages.job import Job, Past, Running
+from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.tensors.transport import Bundle
 

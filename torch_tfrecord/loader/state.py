@@ -12,8 +12,8 @@ from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.resizing import Drawn
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.stages import origins, release_1
+from torch_tfrecord.stages.base import Past
 from torch_tfrecord.stages.chunk import Position, State
-from torch_tfrecord.stages.job import Past
 
 
 class Report(NamedTuple):

@@ -12,10 +12,9 @@ import numpy as np
 from torch_tfrecord.errors import BadRow, require_int
 from torch_tfrecord.padding import Padding, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.calls import Function
+from torch_tfrecord.stages.base import Job, Stage, Upstream, spelled
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Stage, Upstream, spelled
+from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.tensors.collation import require_keys_alike, stack_samples
 from torch_tfrecord.tensors.conversion import to_batches
 from torch_tfrecord.tensors.sample import Block

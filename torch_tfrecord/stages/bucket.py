@@ -17,10 +17,9 @@ from torch_tfrecord.errors import BadRow, quote, quote_some, require_int
 from torch_tfrecord.order.hashing import derive, fold, permutation
 from torch_tfrecord.padding import ZEROS, Padding, PadRule, with_pads
 from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.base import Job, Stage, Upstream, spelled
 from torch_tfrecord.stages.batch import require_same_keys, stacked
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Stage, Upstream, spelled
 from torch_tfrecord.stages.windows import windows
 from torch_tfrecord.tensors.sample import Block, padding_of
 

@@ -21,10 +21,9 @@ from torch_tfrecord.order.assignment import OWN
 from torch_tfrecord.order.hashing import derive, permutation
 from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.base import Job, NothingKept
 from torch_tfrecord.stages.chunk import Chunks, Position, Positions, State
-from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.mix import Mix
-from torch_tfrecord.stages.stage import NothingKept
 
 if TYPE_CHECKING:
     from torch_tfrecord.stages.pipeline import Pipeline

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.stages.calls import FunctionStage, results
+from torch_tfrecord.stages.base import Job, Upstream, without_empty
 from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunk, Chunks, State
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Upstream, without_empty
-from torch_tfrecord.stages.start import Gap
+from torch_tfrecord.stages.fair_start import Gap
+from torch_tfrecord.stages.functions import FunctionStage, results
 from torch_tfrecord.tensors.sample import Block
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.stages import origins, replay
-from torch_tfrecord.stages.calls import FunctionStage
+from torch_tfrecord.stages import origins
+from torch_tfrecord.stages import windows as replay
+from torch_tfrecord.stages.base import Job, Upstream, without_empty
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Upstream, without_empty
-from torch_tfrecord.stages.start import Gap
+from torch_tfrecord.stages.fair_start import Gap
+from torch_tfrecord.stages.functions import FunctionStage
 from torch_tfrecord.tensors.inheritance import adopt, parent_of
 
 _NUMBERS_AT_ONCE = 64

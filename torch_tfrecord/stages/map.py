@@ -7,10 +7,9 @@ from typing import Any
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.calls import FunctionStage, results
+from torch_tfrecord.stages.base import Job, Upstream
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Upstream
+from torch_tfrecord.stages.functions import FunctionStage, results
 from torch_tfrecord.tensors.inheritance import transformed
 
 _FEWEST_FOR_A_THREAD = 16

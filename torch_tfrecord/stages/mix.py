@@ -1,25 +1,168 @@
-"""The first stage of a mix: each item comes from one of several endless chains, by weight."""
+"""The first stage of a mix: each item comes from one of several endless chains, by weight.
+
+The parts of a mix share batches, so they must agree in the dtype and the pad of each key.
+
+The open parts of a mix, from which items are taken in a chosen order.
+"""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torch_tfrecord.dtypes import Array
+from torch_tfrecord.errors import quote
 from torch_tfrecord.order.assignment import Deal
 from torch_tfrecord.order.hashing import MIX, derive, hashes
-from torch_tfrecord.padding import Padding, common_rule
+from torch_tfrecord.order.resizing import Drawn
+from torch_tfrecord.padding import ZEROS, Padding, common_rule, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.alike import require_alike_items
-from torch_tfrecord.stages.chunk import Chunks, Position, Positions, State
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.parts import Parts
+from torch_tfrecord.stages.base import Job, NothingKept
+from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State, joined
+from torch_tfrecord.stages.fair_start import Search
 from torch_tfrecord.stages.read import Read
-from torch_tfrecord.stages.start import Search
+from torch_tfrecord.tensors.sample import padding_of
+
+# Python's numbers have no width, so they agree with any of these.
+_WIDTHS = {"int": ("int", "uint"), "float": ("float", "bfloat")}
+
+
+def require_same_dtypes(parts: Iterable[Mapping[str, str]]) -> None:
+    seen: dict[str, set[str]] = {}
+    for dtypes in parts:
+        for name, dtype in dtypes.items():
+            for other in seen.setdefault(name, set()):
+                if not _agree(dtype, other) and not _agree(other, dtype):
+                    cause = f"The mixed datasets give {quote(name)} as {other} and as {dtype}, but a batch has one."
+                    raise ValueError(f"{cause} Declare one dtype, or convert it in map() before mixing.")
+            seen[name].add(dtype)
+
+
+def _agree(dtype: str, other: str) -> bool:
+    return dtype == other or other.startswith(_WIDTHS.get(dtype, ()))
+
+
+def require_same_pads(parts: Iterable[Mapping[str, Any]]) -> None:
+    """Each part has a rule, or None, for each of its keys."""
+    seen: dict[str, Any] = {}
+    for rules in parts:
+        for name, rule in rules.items():
+            if seen.setdefault(name, (rule or ZEROS).effect) != (rule or ZEROS).effect:
+                cause = f"The mixed datasets pad {quote(str(name))} differently, and a batch can have only one pad."
+                raise ValueError(f"{cause} Give them all the same spec and pad= for it.")
+
+
+def require_alike_items(job: Job, firsts: Sequence[Chunk]) -> None:
+    """`firsts` has one item of each part. They show what functions make, which nobody knows when the mix is made."""
+    items = [item for chunk in firsts for item in chunk.as_list()]
+    require_same_dtypes(dict(_dtypes(item, "")) for item in items)
+    dicts = [item for item in items if isinstance(item, Mapping)]
+    paddings = [with_pads(padding_of([item]), job.pad) for item in dicts]
+    require_same_pads({name: rules.get(name) for name in item} for item, rules in zip(dicts, paddings, strict=True))
+    if job.try_joining:
+        job.try_joining(list(firsts))
+
+
+def _dtypes(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    """The name and dtype of each tensor, number and text in an item. What is empty may have any dtype by chance."""
+    if isinstance(value, Mapping | tuple):
+        for key in value if isinstance(value, Mapping) else range(len(value)):
+            yield from _dtypes(value[key], f"{name}/{key}" if name else str(key))
+    elif isinstance(value, list):
+        yield from _dtypes(value[0], name) if value else ()
+    elif isinstance(value, bool | int | float | bytes | str) and not isinstance(value, np.number):
+        yield name or "the item", type(value).__name__.rstrip("_")
+    elif isinstance(value, torch.Tensor) and value.numel():
+        yield name or "the item", str(value.dtype).removeprefix("torch.")
+    elif isinstance(value, np.ndarray | np.generic) and value.size and value.dtype.kind in "biufc":
+        yield name or "the item", value.dtype.name
+
+
+_ALL_DRAWN = Drawn(2**47)
+
+
+class Parts:
+    """`datasets` has the numbers of each part's datasets. Only the parts that are `drawn_from` count for sweeps."""
+
+    def __init__(
+        self, chunks: Sequence[Chunks], states: Sequence[State], datasets: Sequence[range], drawn_from: Sequence[bool]
+    ) -> None:
+        self._parts = list(map(Recutter, chunks))
+        self._sweeps = [0.0 if used else np.inf for used in drawn_from]
+        self._places: list[Positions] = []
+        for part, state, numbers in zip(self._parts, states, datasets, strict=True):
+            if state and part.available():  # what a part holds is known only once it is open
+                self._places.append(part.rest().position)
+            else:
+                self._places.append(
+                    partial(_fixed, Position(state, dict.fromkeys(numbers, _ALL_DRAWN) if state else {}))
+                )
+
+    def firsts(self, numbers: Sequence[int]) -> list[Chunk]:
+        """The next item of each of these parts that has one, without taking it."""
+        firsts = []
+        for number in numbers:
+            try:
+                if self._parts[number].available():
+                    firsts.append(self._parts[number].rest().cut(0, 1))
+            except NothingKept as error:  # the mix may do without this part, so that comes in its turn
+                self._parts[number] = Recutter(_failing(error))
+        return firsts
+
+    def take(self, choices: Array) -> Chunk | None:
+        """An item of each of the first few chosen parts, or None if the very first has ended.
+
+        The state of its positions is `{"parts": [...]}`.
+        """
+        chosen = choices[: self._count_in_hand(choices)]
+        taken, before = {}, self._places.copy()
+        for number, count in enumerate(np.bincount(chosen).tolist()):
+            if chunk := self._parts[number].take(count):
+                taken[number], self._sweeps[number] = chunk, chunk.sweeps
+                self._places[number] = partial(_ended, chunk.position, chunk.size)
+        if not taken:
+            return None
+        position = partial(_state_of_parts, chosen, before, {number: chunk.position for number, chunk in taken.items()})
+        mixed = joined(list(taken.values()))._replace(position=position, sweeps=min(self._sweeps))
+        return mixed.take(np.argsort(np.argsort(chosen, kind="stable")), position) if len(taken) > 1 else mixed
+
+    def _count_in_hand(self, choices: Array) -> int:
+        """How many choices can be met by drawing for the first alone, so that nothing is drawn before its time."""
+        self._parts[choices[0]].available()
+        left = [part.in_hand for part in self._parts]
+        for count, number in enumerate(choices.data):
+            if not left[number]:
+                return count
+            left[number] -= 1
+        return len(choices)
+
+
+def _failing(error: Exception) -> Chunks:
+    yield from ()
+    raise error
+
+
+def _fixed(position: Position, count: int) -> Position:
+    return position
+
+
+def _ended(position: Positions, size: int, count: int) -> Position:
+    return position(size)
+
+
+def _state_of_parts(chosen: Array, before: list[Positions], taken: dict[int, Positions], count: int) -> Position:
+    counts = np.bincount(chosen[:count], minlength=len(before)).tolist()
+    parts = [taken[number](own) if own else before[number](0) for number, own in enumerate(counts)]
+    drawn = {dataset: steps for part in parts for dataset, steps in part.drawn.items()}
+    held = tuple(one for part in parts for one in part.held)
+    return Position({"parts": [part.state for part in parts]}, drawn, held)
+
 
 if TYPE_CHECKING:
     from torch_tfrecord.stages.pipeline import Pipeline

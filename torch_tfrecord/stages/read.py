@@ -1,13 +1,21 @@
-"""The first stage: one reader's records, drawn through the shuffle buffer and decoded to columns."""
+"""The first stage: one reader's records, drawn through the shuffle buffer and decoded to columns.
+
+Counting single shards of an uncounted dataset, for a reader that has to start in the middle of one.
+
+Keeping account of what `on_error="skip"` skips, and knowing when to give up.
+"""
 
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
-from collections.abc import Generator, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from multiprocessing.sharedctypes import RawArray
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,26 +23,121 @@ import numpy as np
 from torch_tfrecord.columns import nbytes
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.base import ANY_SIZE, HOW_TO_COUNT, Decoded, NoRoom, Request, Source, decode_tray
+from torch_tfrecord.formats.base import ANY_SIZE, HOW_TO_COUNT, Codec, Decoded, NoRoom, Request, Source, decode_tray
+from torch_tfrecord.index.scan import walk
 from torch_tfrecord.native import core
 from torch_tfrecord.order.assignment import OWN, SPARE, Deal, Rules
 from torch_tfrecord.order.hashing import DECODER, derive
 from torch_tfrecord.order.plan import IN_ORDER, unknown_mixing
 from torch_tfrecord.order.resizing import Drawn, with_debt
+from torch_tfrecord.order.shares import Seat
 from torch_tfrecord.order.uncounted import Shards
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.reading.buffer import ShuffleBuffer
 from torch_tfrecord.reading.interleave import EMPTY_DATASET, CountedFeed, Feed, StripedFeed
 from torch_tfrecord.reading.open_shards import Lanes
-from torch_tfrecord.records import DAMAGE, PASS, Records
+from torch_tfrecord.records import DAMAGE, ONE_RECORD, PASS, SHORTFALL, Records
 from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.base import Job, without_empty
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, State
-from torch_tfrecord.stages.counts import LateCounts
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.losses import Losses
-from torch_tfrecord.stages.stage import without_empty
-from torch_tfrecord.stages.start import Search
+from torch_tfrecord.stages.fair_start import Search
+from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.sample import Block
+
+
+class LateCounts:
+    """Each shard is counted once. The counts are in shared memory, so they outlive an epoch's workers."""
+
+    def __init__(self, shards: int) -> None:
+        self._counts = RawArray("q", shards)  # each plus 1, so that 0 is unknown
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return super().__reduce_ex__(protocol) if internals.is_spawning() else (LateCounts, (len(self._counts),))
+
+    def of(self, codec: Codec, require_running: Callable[[], None], number: int) -> int:
+        shard = codec.shards[number]
+        if shard.count is not None:
+            return shard.count
+        if not self._counts[number]:
+            count = 0
+            for records in walk(codec, shard.uncounted(), tolerant=True, check=False):
+                require_running()
+                count += records.size
+            self._counts[number] = count + 1
+        return int(self._counts[number]) - 1
+
+    def estimate(self, codec: Codec, require_running: Callable[[], None]) -> int:
+        """Of all shards' records, from the one that holds the middle byte when they are ordered by size."""
+        shards = sorted(codec.shards, key=lambda shard: shard.size)
+        ends = list(itertools.accumulate(shard.size for shard in shards))
+        middling = shards[bisect.bisect_left(ends, ends[-1] / 2)]
+        return self.of(codec, require_running, middling.number) * ends[-1] // max(middling.size, 1)
+
+
+MAX_WARNINGS = 10
+# How many bad places it takes to give up before the end of an epoch: half the records, within these bounds.
+FEWEST_TO_JUDGE = 1000
+MOST_TO_JUDGE = 100_000
+FEWEST_BYTES_TO_JUDGE = 4096
+
+
+class Losses:
+    """`publish` takes this reader's count of skipped records, and returns that of its whole rank."""
+
+    def __init__(self, codec: Codec, seen: int, lost: int, publish: Callable[[int], int]) -> None:
+        self._codec, self._publish = codec, publish
+        self._from_start, self._seen, self.lost = not seen, seen, lost
+        self._places = self._gap_bytes = self._bytes = 0
+        self._first: DataError | None = None
+        publish(lost)
+
+    def add(self, decoded: Decoded) -> None:
+        tray = decoded.tray
+        self._seen += tray.size
+        self._bytes += tray.payload_bytes
+        for bad in decoded.bad:
+            damage = int(tray.table[bad.row, DAMAGE])
+            self.lost += 1
+            self._places += damage != SHORTFALL
+            self._gap_bytes += damage if damage > ONE_RECORD else 0
+            if self._first is None or (damage != SHORTFALL and self._places <= MAX_WARNINGS):
+                error = self._codec.locate(tray, bad)
+                self._first = self._first or error
+                warnings.warn(f"Skipped: {error.finding}", stacklevel=2)
+        if decoded.bad:
+            self._publish(self.lost)
+            records, size, unreadable = self._totals
+            enough = min(max(records // 2, FEWEST_TO_JUDGE), MOST_TO_JUDGE)
+            if self._places >= enough and 2 * self._places > self._seen:
+                raise self._give_up(f"{self.lost} of the first {self._seen} records")
+            # A gap counts as one record however many it hides, so only its bytes tell.
+            if unreadable > max(size // 2, FEWEST_BYTES_TO_JUDGE):
+                raise self._give_up(f"{unreadable} of {size} bytes")
+
+    @cached_property
+    def _totals(self) -> tuple[int, int, int]:
+        shards = self._codec.shards
+        return sum(s.count or 0 for s in shards), sum(s.size for s in shards), sum(s.unreadable for s in shards)
+
+    def finish(self, seat: Seat, rank_records: int | None) -> None:
+        """Judge by the whole rank where its records are counted. A few records are too few to judge a part by."""
+        if self._first is None:
+            return
+        lost, seen = (self._publish(self.lost), rank_records) if rank_records else (self.lost, self._seen)
+        sees_all = seat.world_size == 1 if rank_records else seat.readers == 1
+        if 2 * lost > seen and (sees_all or lost >= 10):
+            raise self._give_up(f"{lost} of {seen} records")
+        unscanned = not rank_records and seat.readers == 1 and self._from_start
+        if unscanned and self._gap_bytes > max(self._bytes, FEWEST_BYTES_TO_JUDGE):
+            raise self._give_up(f"{self._gap_bytes} of {self._gap_bytes + self._bytes} bytes")
+        if self.lost > min(self._places, MAX_WARNINGS):
+            warnings.warn(f"This reader skipped {self.lost} records in all. See dataset.skipped.", stacklevel=2)
+
+    def _give_up(self, amount: str) -> DataError:
+        assert self._first
+        cause = f'Most of the data is bad ({amount}), so on_error="skip" gives up.'
+        return type(self._first)(f"{cause} The first was: {self._first.finding}")
+
 
 AFRESH = "Resume with what it was taken with, or leave the loader's state out to start the epoch afresh."
 _CHANGED = "The data has changed since the state was taken: the records are not those that were read then."

@@ -16,15 +16,14 @@ from torch_tfrecord.order.assignment import OWN, Deal
 from torch_tfrecord.order.shares import Seat, Span
 from torch_tfrecord.order.starts import NO_ROTATION, Rotation, golden_step
 from torch_tfrecord.padding import ZEROS, PadRule
+from torch_tfrecord.stages.base import Job, Stage
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunk
 from torch_tfrecord.stages.even_mix import EvenMix
-from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.mix import Mix
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import Read
-from torch_tfrecord.stages.stage import Stage
 
 T = TypeVar("T")
 _MARK = {"order": 1}  # in the setting of a state from such an epoch

@@ -19,11 +19,11 @@ import numpy as np
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shuffle import Picks
-from torch_tfrecord.stages import origins, replay
+from torch_tfrecord.stages import origins
+from torch_tfrecord.stages import windows as replay
+from torch_tfrecord.stages.base import Job, Stage, Upstream, spelled
 from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, Recutter, State
-from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.origins import Held, Waiting
-from torch_tfrecord.stages.stage import Stage, Upstream, spelled
 from torch_tfrecord.tensors.sample import opened
 
 _TURNS = 64  # in which a buffer's worth of items passes. Each turn copies the origins of all that rest.

@@ -94,7 +94,7 @@ def making_one_item() -> bool:
         size = _batch_size(fetch)
         if size == 0 or (size and len(fetch["data"]) == size) or getattr(fetch["self"], "ended", False):
             return True
-    return _called_by("torch_tfrecord.stages.calls")
+    return _called_by("torch_tfrecord.stages.functions")
 
 
 def collating(iterator: Iterator[Any]) -> int:

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from torch_tfrecord.stages.base import Job, Stage, Upstream
 from torch_tfrecord.stages.chunk import Chunks, State
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Stage, Upstream
 
 
 class _NothingHere(Exception):

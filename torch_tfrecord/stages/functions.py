@@ -14,9 +14,8 @@ import torch
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.base import Job, Stage, spelled
 from torch_tfrecord.stages.chunk import Chunk, Chunks
-from torch_tfrecord.stages.job import Job
-from torch_tfrecord.stages.stage import Stage, spelled
 
 _Items: TypeAlias = Callable[[Chunk], list[Any]]
 

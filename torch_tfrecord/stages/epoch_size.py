@@ -11,10 +11,9 @@ import numpy as np
 from torch_tfrecord.order.assignment import OWN, SPARE
 from torch_tfrecord.order.shares import Share
 from torch_tfrecord.stages import origins
+from torch_tfrecord.stages.base import Job, Stage, Upstream
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State
-from torch_tfrecord.stages.job import Job
 from torch_tfrecord.stages.read import Progress
-from torch_tfrecord.stages.stage import Stage, Upstream
 from torch_tfrecord.tensors.arrays import to_tensor
 from torch_tfrecord.tensors.sample import Block
 
