@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from torch_tfrecord.order.shuffle import shuffle
     from torch_tfrecord.padding import Pad
     from torch_tfrecord.tensors.collation import collate
-    from torch_tfrecord.tensors.images import decode_image
+    from torch_tfrecord.tensors.conversion import decode_image
     from torch_tfrecord.tensors.sample import Sample
     from torch_tfrecord.writing.reshard import reshard
     from torch_tfrecord.writing.shards import write_shards
@@ -92,7 +92,7 @@ _HOMES = {
     "datasets.base": ("RecordDataset",),
     "datasets.builtin": ("CSVDataset", "FixedLengthDataset", "TextLineDataset", "TFRecordDataset"),
     "tensors.collation": ("collate",),
-    "tensors.images": ("decode_image",),
+    "tensors.conversion": ("decode_image",),
     "datasets.chain": ("Chain",),
     "datasets.mix": ("mix",),
     "tensors.sample": ("Sample",),

@@ -19,8 +19,7 @@ from torch_tfrecord.index.scan import Places
 from torch_tfrecord.order.hashing import hashes
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages.read import Read
-from torch_tfrecord.tensors.inheritance import transformed
-from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.sample import Block, transformed
 
 
 class _DrawnAnew(Request):

@@ -14,7 +14,7 @@ from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Job, Stage, Upstream
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State
 from torch_tfrecord.stages.read import Progress
-from torch_tfrecord.tensors.arrays import to_tensor
+from torch_tfrecord.tensors.conversion import to_tensor
 from torch_tfrecord.tensors.sample import Block
 
 _ENDLESS = 2**62

@@ -17,7 +17,7 @@ from torch_tfrecord.stages.base import Job, Upstream, without_empty
 from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State
 from torch_tfrecord.stages.fair_start import Gap
 from torch_tfrecord.stages.functions import FunctionStage
-from torch_tfrecord.tensors.inheritance import adopt, parent_of
+from torch_tfrecord.tensors.sample import adopt, parent_of
 
 _NUMBERS_AT_ONCE = 64
 _END = object()

@@ -10,7 +10,7 @@ from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Job, Upstream
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.functions import FunctionStage, results
-from torch_tfrecord.tensors.inheritance import transformed
+from torch_tfrecord.tensors.sample import transformed
 
 _FEWEST_FOR_A_THREAD = 16
 

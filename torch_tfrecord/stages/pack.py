@@ -25,8 +25,7 @@ from torch_tfrecord.stages import windows as replay
 from torch_tfrecord.stages.base import Job, Stage, Upstream, spelled, without_empty
 from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, Positions, State, joined
 from torch_tfrecord.stages.windows import windows
-from torch_tfrecord.tensors.arrays import to_array
-from torch_tfrecord.tensors.padded import fill_ends, of_numbers, unfit_pad
+from torch_tfrecord.tensors.conversion import fill_ends, of_numbers, to_array, unfit_pad
 from torch_tfrecord.tensors.sample import Block, padding_of
 
 ADDED = ("segment_ids", "positions")

@@ -16,9 +16,7 @@ from torch_tfrecord import columns
 from torch_tfrecord.errors import BadRow, quote, quote_some
 from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.conversion import to_batch
-from torch_tfrecord.tensors.inheritance import is_dict
-from torch_tfrecord.tensors.padded import (
+from torch_tfrecord.tensors.conversion import (
     Number,
     as_tensor,
     from_rows,
@@ -26,8 +24,9 @@ from torch_tfrecord.tensors.padded import (
     list_as_tensor,
     other_axis,
     require_exact,
+    to_batch,
 )
-from torch_tfrecord.tensors.sample import Block, Sample, opened, padding_of
+from torch_tfrecord.tensors.sample import Block, Sample, is_dict, opened, padding_of
 from torch_tfrecord.tensors.transport import for_parent
 
 # For each key that has gained an axis, its rule and the shape of the last batch's samples whose first axis was 1.

@@ -29,9 +29,8 @@ from torch_tfrecord.columns import Columns
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.arrays import to_array, to_tensor
-from torch_tfrecord.tensors.conversion import assemble, prepare
-from torch_tfrecord.tensors.mailbox import Address, Mailbox, collect, recent_mappings
+from torch_tfrecord.tensors.conversion import assemble, prepare, to_array, to_tensor
+from torch_tfrecord.tensors.shared_memory import Address, Mailbox, collect, recent_mappings
 
 _PIPE_BYTES = 2**15  # up to which the pipe is quicker than a box
 

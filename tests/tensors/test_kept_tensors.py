@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
-from torch_tfrecord.tensors import mailbox
+from torch_tfrecord.tensors import shared_memory as mailbox
 
 FEATURES = {"label": "int64", "image": tfr.Raw("uint8", (3000,)), "tokens": tfr.VarLen("int64")}
 WAYS = {"by the dataset": (20, None), "by the loader": (None, 20), "samples": (None, None)}

@@ -17,7 +17,8 @@ from tests.payloads import noise, plain, typed
 from torch_tfrecord import columns as memory
 from torch_tfrecord.columns import Ragged
 from torch_tfrecord.padding import PadRule
-from torch_tfrecord.tensors import mailbox, transport
+from torch_tfrecord.tensors import shared_memory as mailbox
+from torch_tfrecord.tensors import transport
 from torch_tfrecord.tensors.conversion import to_batches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="mailboxes need /proc")

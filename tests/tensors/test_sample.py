@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate, default_convert
 
 import torch_tfrecord as tfr
 from tests.payloads import plain, write
-from torch_tfrecord.tensors.inheritance import adopt, parent_of, transformed
+from torch_tfrecord.tensors.sample import adopt, parent_of, transformed
 
 FEATURES = {"image": tfr.Raw("uint8", (1, 1, 2)), "tokens": tfr.VarLen("int64", pad=-1), "name": "str"}
 FIRST = {"image": [[[0, 9]]], "tokens": [1], "name": "a"}

@@ -16,8 +16,7 @@ from torch_tfrecord import Pad, columns
 from torch_tfrecord.errors import BadRow
 from torch_tfrecord.padding import PadRule, with_pads
 from torch_tfrecord.tensors.conversion import to_batch, to_batches
-from torch_tfrecord.tensors.inheritance import transformed
-from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.sample import Block, transformed
 
 ROWS = [[1, 2, 3], [4], [5, 6], [7, 8]]
 RULES = {"ids": PadRule(0, 1, "int64", ())}
