@@ -17,7 +17,7 @@ import torch_tfrecord as tfr
 from benchmarks.comparing import add_method_options
 from benchmarks.report import markdown
 from benchmarks.workloads import DATA
-from torch_tfrecord.loader.agreement import Agreement
+from torch_tfrecord.pytorch.agreement import Agreement
 
 STEPS, STEP_SECONDS, BATCH_SIZE = 300, 0.010, 32
 RECORDS = 2 * STEPS * BATCH_SIZE

@@ -10,15 +10,6 @@ from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError
 
 if TYPE_CHECKING:
     from torch_tfrecord import proto, queues
-    from torch_tfrecord.datasets.base import RecordDataset
-    from torch_tfrecord.datasets.builtin import (
-        CSVDataset,
-        FixedLengthDataset,
-        TextLineDataset,
-        TFRecordDataset,
-    )
-    from torch_tfrecord.datasets.chain import Chain
-    from torch_tfrecord.datasets.mix import mix
     from torch_tfrecord.features import (
         CenterCrop,
         Fixed,
@@ -36,10 +27,18 @@ if TYPE_CHECKING:
     )
     from torch_tfrecord.formats.custom import Format
     from torch_tfrecord.formats.tfrecord import read_records
-    from torch_tfrecord.loader.loader import DataLoader
     from torch_tfrecord.native import backend
     from torch_tfrecord.order.shuffle import shuffle
     from torch_tfrecord.padding import Pad
+    from torch_tfrecord.pytorch.chain import Chain, mix
+    from torch_tfrecord.pytorch.datasets import (
+        CSVDataset,
+        FixedLengthDataset,
+        RecordDataset,
+        TextLineDataset,
+        TFRecordDataset,
+    )
+    from torch_tfrecord.pytorch.loader import DataLoader
     from torch_tfrecord.tensors.collation import collate
     from torch_tfrecord.tensors.conversion import decode_image
     from torch_tfrecord.tensors.sample import Sample
@@ -89,18 +88,16 @@ __all__ = [
 
 # Names load on first use, so that writing, `read_records` and the command never import torch.
 _HOMES = {
-    "datasets.base": ("RecordDataset",),
-    "datasets.builtin": ("CSVDataset", "FixedLengthDataset", "TextLineDataset", "TFRecordDataset"),
+    "pytorch.datasets": ("CSVDataset", "FixedLengthDataset", "RecordDataset", "TextLineDataset", "TFRecordDataset"),
     "tensors.collation": ("collate",),
     "tensors.conversion": ("decode_image",),
-    "datasets.chain": ("Chain",),
-    "datasets.mix": ("mix",),
+    "pytorch.chain": ("Chain", "mix"),
     "tensors.sample": ("Sample",),
     "features": ("Fixed", "Hashed", "Lookup", "Ragged", "Raw", "Sequence", "Serialized", "Stack", "VarLen"),
     "features.images": ("CenterCrop", "Image", "Mask", "RandomResizedCrop"),
     "formats.custom": ("Format",),
     "formats.tfrecord": ("read_records",),
-    "loader.loader": ("DataLoader",),
+    "pytorch.loader": ("DataLoader",),
     "native": ("backend",),
     "order.shuffle": ("shuffle",),
     "padding": ("Pad",),

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from torch_tfrecord.datasets.chain import Chain
-from torch_tfrecord.loader.loader import DataLoader
-from torch_tfrecord.loader.resuming import one_rank_serves
+from torch_tfrecord.pytorch.chain import Chain
+from torch_tfrecord.pytorch.loader import DataLoader
+from torch_tfrecord.pytorch.resuming import one_rank_serves
 
 # Each of the two packages takes only subclasses of its own Callback.
 _PACKAGES = [name for name in ("lightning", "pytorch_lightning") if find_spec(name)] or ["lightning"]

@@ -11,10 +11,10 @@ import torch
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
 from transformers import Trainer, TrainerCallback, __version__
 
-from torch_tfrecord.datasets.chain import Chain
-from torch_tfrecord.loader.loader import DataLoader
-from torch_tfrecord.loader.state import LoaderState
 from torch_tfrecord.order.hashing import derive
+from torch_tfrecord.pytorch.chain import Chain
+from torch_tfrecord.pytorch.loader import DataLoader
+from torch_tfrecord.pytorch.state import LoaderState
 from torch_tfrecord.tensors.sample import Sample
 
 __all__ = ["Resume"]

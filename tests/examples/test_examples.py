@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
-from tests.engines.harness import private_network
+from tests.trainers.harness import private_network
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.conftest import ROOT
-from tests.engines.harness import run
+from tests.trainers.harness import run
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.order.release_1_0 import cases
 from tests.support import steps
-from torch_tfrecord.stages import release_1
+from torch_tfrecord.pytorch import old_states as release_1
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PINS = {pin["case"]: pin for pin in map(json.loads, cases.PINS.read_text().splitlines())}

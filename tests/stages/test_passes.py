@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_tfrecord as tfr
-from tests.loader.cluster import run
+from tests.pytorch.cluster import run
 from tests.stages import chains
 from tests.stages.test_turns import write
 from tests.support import ids, steps, worker_iterator

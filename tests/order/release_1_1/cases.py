@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 
 import torch_tfrecord as tfr
-from tests.loader import cluster
 from tests.order.release_1_0.cases import digest
+from tests.pytorch import cluster
 from tests.stages import chains
 from tests.support import encode, worker_iterator
 

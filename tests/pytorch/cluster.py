@@ -1,0 +1,108 @@
+"""A whole job in one process. Property tests cannot afford real workers, so they take turns here."""
+
+import copy
+import itertools
+import json
+import threading
+import time
+import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import torch.distributed as dist
+
+import torch_tfrecord as tfr
+from tests.support import as_worker
+from torch_tfrecord.pytorch import agreement
+
+
+def _taking_turns(loader):
+    """What torch's loader does with its workers, each of which has a copy of the dataset."""
+    if not loader.num_workers:
+        yield from loader.dataset
+    streams = []
+    for worker in range(loader.num_workers):
+        with as_worker(worker, loader.num_workers):
+            streams.append((worker, iter(copy.copy(loader.dataset))))
+    while streams:
+        for worker, stream in list(streams):
+            with as_worker(worker, loader.num_workers):
+                bundle = next(stream, None)
+            if bundle is None:
+                streams.remove((worker, stream))
+            else:
+                yield bundle
+
+
+def simulated_workers():
+    """Stand-ins for batches become tensors only on the way to a real parent, so none are made."""
+    return (
+        mock.patch("torch.utils.data.DataLoader.__iter__", _taking_turns),
+        mock.patch("torch_tfrecord.stages.pipeline.Pipeline.deferring", lambda pipeline: pipeline),
+    )
+
+
+def run(make, ranks, workers, batch_size, state=None, steps=None, epoch=0):
+    """Each rank's batches, up to `steps`, and each rank's state after them. `make(rank, ranks)` gives a chain."""
+    turns, undeferred = simulated_workers()
+    batches, states = [], []
+    with turns, undeferred, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create|Skipped|This reader")
+        for rank in range(ranks):
+            loader = tfr.DataLoader(make(rank, ranks), batch_size, num_workers=workers)
+            if state is not None:
+                loader.load_state_dict(state)
+            loader.set_epoch(epoch)
+            batches.append(list(itertools.islice(loader, steps)))
+            states.append(json.loads(json.dumps(loader.state_dict())))
+    return batches, states
+
+
+@contextmanager
+def shared_store():
+    """Stands in for a process group, and gives a function that calls `function(rank)` for all ranks side by side.
+
+    They are threads, of which one runs at a time: another gets its turn whenever that one waits or ends."""
+    store, turn = dist.HashStore(), threading.Lock()
+
+    def sleep(seconds):
+        turn.release()
+        time.sleep(seconds)
+        turn.acquire()
+
+    def side_by_side(function, ranks):
+        def in_turn(rank):
+            with turn:
+                return function(rank)
+
+        with ThreadPoolExecutor(ranks) as pool:
+            return list(pool.map(in_turn, range(ranks)))
+
+    turns, undeferred = simulated_workers()
+    with (
+        turns,
+        undeferred,
+        mock.patch.object(agreement, "is_possible", lambda world_size: True),
+        mock.patch.object(agreement, "time", types.SimpleNamespace(monotonic=time.monotonic, sleep=sleep)),
+        mock.patch.object(agreement.internals, "group_store", lambda prefix: dist.PrefixStore(prefix, store)),
+        mock.patch.dict(agreement._iterations, clear=True),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        yield side_by_side, store
+
+
+def run_together(make, ranks, workers, batch_size, state=None, steps=None, epoch=0):
+    """As `run`, for ranks that must hear from each other."""
+
+    def one_rank(rank):
+        loader = tfr.DataLoader(make(rank, ranks), batch_size, num_workers=workers)
+        if state is not None:
+            loader.load_state_dict(state)
+        loader.set_epoch(epoch)
+        return list(itertools.islice(loader, steps)), json.loads(json.dumps(loader.state_dict()))
+
+    with shared_store() as (side_by_side, _):
+        return tuple(map(list, zip(*side_by_side(one_rank, ranks), strict=True)))

@@ -1,1 +1,0 @@
-"""`DataLoader`, which tells a chain its job, and resumes it on any layout."""
