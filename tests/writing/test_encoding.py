@@ -16,7 +16,9 @@ from hypothesis import strategies as st
 
 import torch_tfrecord as tfr
 from tests.support import frame
-from torch_tfrecord.writing import declared, encoding, history, sink
+from torch_tfrecord.writing import encoding, sink
+from torch_tfrecord.writing import specs as declared
+from torch_tfrecord.writing import specs as history
 
 _SCALARS = [0, 1, -(2**63), 2**63, 0.5, 2.0**24 + 1, 1e39, True, "é", b"a", None, np.float32(2), np.int8(-1)]
 _VALUES = st.sampled_from(

@@ -17,7 +17,7 @@ from tests.conftest import ROOT
 from tests.storage.test_remote import client_options, server  # noqa: F401
 from tests.support import frame
 from torch_tfrecord.cli.main import main
-from torch_tfrecord.writing import targets
+from torch_tfrecord.writing import files as targets
 
 OLD, NEW = ([b"%s %d" % (age, number) for number in range(6)] for age in (b"old", b"new"))
 

@@ -13,7 +13,8 @@ import torch_tfrecord as tfr
 from tests.storage.clouds import Azure, WebHdfs, running
 from tests.storage.reading import no_warning, opened, payloads, read
 from tests.support import frame
-from torch_tfrecord.writing import files, series, targets
+from torch_tfrecord.writing import files, series
+from torch_tfrecord.writing import files as targets
 
 OLD, NEW = payloads(4), payloads(4, 4)
 

@@ -22,7 +22,7 @@ from torch_tfrecord.storage import compression
 from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_sidecar, suspect_a_shell
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
-from torch_tfrecord.writing.converters.csv import column_codec
+from torch_tfrecord.writing.converters import column_codec
 
 COMPRESSIONS = ("gzip", "zlib", "none")  # that shards are written with
 _BY_SUFFIX = {"csv": r"\.(csv|tsv|data)", "text": r"\.(txt|jsonl)"}

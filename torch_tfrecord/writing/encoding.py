@@ -17,10 +17,8 @@ from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature, Features, VarLen
 from torch_tfrecord.native import core
 from torch_tfrecord.threads import Promised, Workers
-from torch_tfrecord.writing.declared import FLOAT64_FIX, Draft, declared_rule, require_writable
-from torch_tfrecord.writing.history import History
-from torch_tfrecord.writing.tables import Table
-from torch_tfrecord.writing.uneven import UnevenTooLate
+from torch_tfrecord.writing.specs import FLOAT64_FIX, Draft, History, declared_rule, require_writable
+from torch_tfrecord.writing.tables import Table, UnevenTooLate
 from torch_tfrecord.writing.values import as_value, flatten, is_numpy_tensor, parents_of
 
 _LOT_BYTES = 2**20  # of a table's rows, which are encoded at once

@@ -17,9 +17,9 @@ from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.storage.patterns import Files, Path
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.threads import Workers
-from torch_tfrecord.writing.converters.sources import decoded_with_progress
 from torch_tfrecord.writing.series import Series
-from torch_tfrecord.writing.spool import shuffled
+from torch_tfrecord.writing.sink import shuffled
+from torch_tfrecord.writing.sources import decoded_with_progress
 
 _ANY_LENGTH = 2**60
 

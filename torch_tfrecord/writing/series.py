@@ -19,10 +19,8 @@ from torch_tfrecord.storage.compression import WINDOW_BITS, compression_name
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
 from torch_tfrecord.storage.stores import public
 from torch_tfrecord.threads import Workers
-from torch_tfrecord.writing.files import PendingFile, hidden_beside, leftovers_beside, with_slashes
-from torch_tfrecord.writing.sink import Sink
-from torch_tfrecord.writing.spool import Spool
-from torch_tfrecord.writing.targets import open_target
+from torch_tfrecord.writing.files import PendingFile, hidden_beside, leftovers_beside, open_target, with_slashes
+from torch_tfrecord.writing.sink import Sink, Spool
 
 SHARD_BYTES = 256 * 2**20
 
