@@ -117,7 +117,7 @@ def test_a_sheet_of_no_images_is_an_error(run, tmp_path):
 
 
 def test_large_data_is_sampled_and_says_so(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("torch_tfrecord.cli.census.INFER_ALL_BYTES", 0)
+    monkeypatch.setattr("torch_tfrecord.cli.inspect.INFER_ALL_BYTES", 0)
     monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 0)
     for shard in range(20):
         write(tmp_path / f"{shard:02}", [{"id": shard, "rare": 1 if shard == 1 else None}])

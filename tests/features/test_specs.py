@@ -6,7 +6,7 @@ import torch
 
 import torch_tfrecord as tfr
 from torch_tfrecord import Fixed, Hashed, Image, Lookup, Ragged, Raw, Sequence, Serialized, Stack, VarLen
-from torch_tfrecord.cli.snippet import features_code
+from torch_tfrecord.cli.output import features_code
 from torch_tfrecord.features import Deflated, Depth, as_features, from_json, to_json
 
 SPECS = [

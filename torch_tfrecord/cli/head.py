@@ -15,7 +15,7 @@ import numpy as np
 from torch_tfrecord.cli.contents import image_format
 from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, open_codec, sidecars_of
 from torch_tfrecord.cli.output import counted, say, say_json, say_table
-from torch_tfrecord.cli.samples import samples
+from torch_tfrecord.cli.preview import samples
 from torch_tfrecord.dtypes import BFLOAT16, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.formats.inference import StoredSpecs

@@ -1,4 +1,7 @@
-"""Writing to a terminal or a script. Whatever comes from the data is escaped here."""
+"""Writing to a terminal or a script. Whatever comes from the data is escaped here.
+
+Features as Python code to paste.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from torch_tfrecord.errors import printable
+from torch_tfrecord.errors import printable, quote
+from torch_tfrecord.features import Feature, Features
 
 PROGRAM = "torch-tfrecord"
 
@@ -49,3 +53,13 @@ def span_text(least: int, most: int) -> str:
 
 def bytes_text(least: int, most: int) -> str:
     return counted(most, "byte") if least == most else f"{span_text(least, most)} bytes"
+
+
+def features_code(features: Features) -> str:
+    return "\n".join(["features = {", *(f"    {_entry(*item)}" for item in features.items()), "}"])
+
+
+def _entry(name: str, spec: Feature) -> str:
+    if private := spec.private or spec.storage.item.private:
+        return f"# {quote(name)} {private}."
+    return f"{quote(name)}: {spec.short_code()},"

@@ -1,4 +1,7 @@
-"""A contact sheet of the first images."""
+"""A contact sheet of the first images.
+
+Samples as a dataset with no `features` would give them, in NumPy arrays since torch is slow to load.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +14,40 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.cli.contents import in_place_of
-from torch_tfrecord.cli.samples import samples
+from torch_tfrecord.columns import Column, Ragged, cut, stack_if_alike
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import FeatureError
+from torch_tfrecord.errors import BadRow, FeatureError
 from torch_tfrecord.features import Feature, Features, Fixed, Image
 from torch_tfrecord.features.base import Storage
+from torch_tfrecord.formats.base import Codec, Request
 from torch_tfrecord.formats.tfrecord import ExampleCodec
 from torch_tfrecord.index.lookup import Sidecars
+from torch_tfrecord.records import NUMBER, SHARD
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.writing.files import write_file
+
+
+def samples(codec: Codec) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each sample with its key. They are decoded one by one, so nothing after the last one taken can fail."""
+    for records in codec.walk(ahead=False):
+        for row, (shard, number) in enumerate(records.table[:, [SHARD, NUMBER]].tolist()):
+            record = records.take([row])
+            try:
+                columns = codec.decode(record, Request())
+            except BadRow as bad:
+                raise codec.locate(record, bad) from None
+            yield f"{codec.shards[shard].path}:{number}", {name: _rows(column)[0] for name, column in columns.items()}
+
+
+def _rows(column: Column) -> Any:
+    if not isinstance(column, Ragged):
+        return column
+    bounds = column.bounds()
+    rows = [_rows(cut(column.items, bounds[row], bounds[row + 1])) for row in range(len(column))]
+    return [
+        stack_if_alike(row) if isinstance(row, list) and not isinstance(column.items, Ragged) else row for row in rows
+    ]
+
 
 _IMAGES, _RECORDS = 64, 1000  # drawn at most, and searched for them
 _TILE, _CAPTION, _GAP = 128, 14, 4  # pixels
