@@ -9,7 +9,7 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.support import ids, open_numbered, worker_iterator, write_numbered
-from torch_tfrecord.order.plan import Plan, choose_mixing
+from torch_tfrecord.order.plan import Plan, choose_interleaving
 from torch_tfrecord.order.shares import Span
 
 CASES = {
@@ -40,7 +40,7 @@ def test_a_datasets_order(tmp_path, name):
 
 
 def large_digest(streamed, remote):
-    mixing = choose_mixing(10**7, 3 * 10**10, 1000, 10_000, 8, streamed, remote)
+    mixing = choose_interleaving(10**7, 3 * 10**10, 1000, 10_000, 8, streamed, remote)
     plan = Plan(np.zeros(1000, np.int64), np.full(1000, 10_000), mixing, 1, 2)
     runs = itertools.chain.from_iterable(plan.runs([Span(0, 10**6, 2 * 10**6, 10**6)]))
     return zlib.crc32(json.dumps([run[1:4].tolist() for run in itertools.islice(runs, 500)]).encode())

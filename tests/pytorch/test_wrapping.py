@@ -201,9 +201,9 @@ def test_a_small_dev_shm_is_enough_without_workers(files):
 
 
 def test_a_loader_that_only_collates_makes_no_samples(files, monkeypatch):
-    from torch_tfrecord.tensors.sample import Block
+    from torch_tfrecord.tensors.sample import SampleColumns
 
-    monkeypatch.delattr(Block, "samples")
+    monkeypatch.delattr(SampleColumns, "samples")
     assert ids(DataLoader(open_numbered(files), 16)) == ids(tfr.DataLoader(open_numbered(files), 16)) == [*range(200)]
     with pytest.raises(AttributeError):
         list(DataLoader(open_numbered(files), 16, collate_fn=torch.utils.data.default_convert))

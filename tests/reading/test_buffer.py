@@ -11,15 +11,15 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.support import example, frame, ids, write_numbered
-from torch_tfrecord.formats.tfrecord import PayloadCodec
+from torch_tfrecord.formats.tfrecord import TFRecordFormat
 from torch_tfrecord.native import codes
 from torch_tfrecord.order.hashing import BUFFER, derive
-from torch_tfrecord.order.plan import Mixing, Run
+from torch_tfrecord.order.plan import Interleaving, Run
 from torch_tfrecord.order.uncounted import Stripe
 from torch_tfrecord.reading.buffer import ShuffleBuffer
 from torch_tfrecord.reading.cursor import Framing
-from torch_tfrecord.reading.interleave import CountedFeed, StripedFeed
-from torch_tfrecord.reading.open_shards import Lanes
+from torch_tfrecord.reading.interleave import CountedInterleave, UncountedInterleave
+from torch_tfrecord.reading.open_shards import OpenShards
 from torch_tfrecord.records import NUMBER, PASS, SHARD, START, WIDTH, Records
 from torch_tfrecord.storage.patterns import find_shards
 
@@ -28,9 +28,9 @@ SIZES = [700, 0, 450, 1, 900]
 
 
 def lanes_over(files, scan=True):
-    codec = PayloadCodec(find_shards(files))
-    codec.count(scan)
-    return Lanes(codec, codec.opener.for_pass(), False)
+    format = TFRecordFormat(find_shards(files))
+    format.count(scan)
+    return OpenShards(format, format.opener.for_pass(), False)
 
 
 def rest_of(buffer, rng):
@@ -57,7 +57,7 @@ def test_a_buffer_resumes_anywhere_in_a_plan_of_scattered_records(tmp_path, comp
         return (np.array(runs[start : start + 64], np.int64) for start in range(skip, len(runs), 64))
 
     for step in (0, 1, 130, 349, 350, 499, 500):
-        with closing(CountedFeed(plan, len(runs), len(runs), lanes_over(files))) as feed:
+        with closing(CountedInterleave(plan, len(runs), len(runs), lanes_over(files))) as feed:
             buffer = ShuffleBuffer(feed, KEY, slots)
             buffer.seek(step)
             assert rest_of(buffer, rng) == expected[step:]
@@ -86,7 +86,9 @@ def test_uncounted_shards_take_turns_and_stripes_keep_their_own_records(tmp_path
     whole = [Stripe(shard, 0, 1) for shard in rng.sample(range(len(SIZES)), len(SIZES))]
     passes = [whole, [Stripe(0, rng.randrange(3), 3)], [Stripe(4, 600, 70_000)], whole[:2]]
     inputs = [place for number, stripes in enumerate(passes) for place in in_turns(stripes, lanes, run, number)]
-    feed = StripedFeed(iter(passes), Mixing(0, lanes, run, True), lanes_over(files, scan=False), None, size)
+    feed = UncountedInterleave(
+        iter(passes), Interleaving(0, lanes, run, True), lanes_over(files, scan=False), None, size
+    )
     with closing(feed):
         assert rest_of(ShuffleBuffer(feed, KEY, 20), rng) == list(tfr.shuffle(inputs[:size], 20))
 

@@ -6,7 +6,7 @@ import PIL.Image
 import pytest
 
 import torch_tfrecord as tfr
-from torch_tfrecord.formats.tfrecord import ExampleCodec
+from torch_tfrecord.formats.tfrecord import ExampleFormat
 
 
 def png(side):
@@ -20,14 +20,14 @@ def png(side):
 def test_large_images_are_decoded_one_at_a_time_even_after_small_ones(tmp_path, monkeypatch, threads, small):
     images = [png(4)] * small + [png(2048)] * 16
     paths = tfr.write_shards(tmp_path / "a", ({"image": image} for image in images))
-    large, decode = [], ExampleCodec.decode
+    large, decode = [], ExampleFormat.decode
 
-    def counting(codec, records, request):
-        columns = decode(codec, records, request)
+    def counting(format, records, request):
+        columns = decode(format, records, request)
         large.extend(None for image in columns["image"] if image.shape[-1] > 4)
         return columns
 
-    monkeypatch.setattr(ExampleCodec, "decode", counting)
+    monkeypatch.setattr(ExampleFormat, "decode", counting)
     samples = iter(tfr.TFRecordDataset(paths, {"image": tfr.Image()}, threads=threads))
     assert [next(samples)["image"].shape[-1] for _ in range(small + 1)] == [4] * small + [2048]
     assert 1 <= len(large) <= 1 + 2 * threads

@@ -8,7 +8,7 @@ import torch
 
 import torch_tfrecord as tfr
 from tests.stages import chains
-from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.sample import SampleColumns
 
 DOCUMENTS = [[1, 2, 3], [], [4, 5, 6, 7, 8, 9, 10], [11], [12, 13]]
 
@@ -99,8 +99,8 @@ def test_raw_token_arrays_are_packed(tmp_path):
     ],
 )
 def test_columns_make_no_samples(tmp_path, monkeypatch, lengthen):
-    made, samples = [], Block.samples
-    monkeypatch.setattr(Block, "samples", lambda block, count: made.append(count) or samples(block, count))
+    made, samples = [], SampleColumns.samples
+    monkeypatch.setattr(SampleColumns, "samples", lambda block, count: made.append(count) or samples(block, count))
     dataset = tfr.TFRecordDataset(chains.write_tokens(tmp_path, [500]), chains.SPECS)
     assert len(chains.all_tokens(chains.plain(lengthen(tfr.mix([dataset, dataset], [1, 1]))))) > 3000
     assert sum(made) < 10  # the first of each part, which show their keys

@@ -18,7 +18,7 @@ from torch_tfrecord.storage.streams import Opener
 EPOCHS = 40
 
 
-class Job(NamedTuple):
+class Context(NamedTuple):
     sizes: list
     compressed: bool
     counted: bool
@@ -36,7 +36,7 @@ class Job(NamedTuple):
         names += [draw.choice(some) for some in (["pack", "best fit"], ["batch", "bucket"]) if draw.random() < 0.3]
         shuffling = [{}, {}, {"min_after_dequeue": 6}, {"min_after_dequeue": 400}, {"shuffle_files": True}]
         shuffling += [{"min_after_dequeue": 6, "shuffle_files": False}]
-        return Job(
+        return Context(
             sizes=draw.choice([[240], [60] * 4, [50, 70, 0, 55, 65], [12] * 20]),
             compressed=draw.random() < 0.5,
             counted=draw.random() < 0.6,
@@ -59,7 +59,7 @@ def write(folder, sizes, compressed):
 @pytest.mark.parametrize("seed", range(40))
 def test_short_epochs_give_every_record_and_about_equally_often(tmp_path, seed):
     """Each epoch takes a quarter of the items. Every token in the data is different, so tokens are counted."""
-    job = Job.drawn(seed)
+    job = Context.drawn(seed)
     files, other = write(tmp_path, job.sizes, job.compressed), chains.write_tokens(tmp_path, [240], 1000, "other")
 
     def chain(files, **options):

@@ -16,7 +16,7 @@ from torch_tfrecord import Pad, columns
 from torch_tfrecord.errors import BadRow
 from torch_tfrecord.padding import PadRule, with_pads
 from torch_tfrecord.tensors.conversion import to_batch, to_batches
-from torch_tfrecord.tensors.sample import Block, transformed
+from torch_tfrecord.tensors.sample import SampleColumns, transformed
 
 ROWS = [[1, 2, 3], [4], [5, 6], [7, 8]]
 RULES = {"ids": PadRule(0, 1, "int64", ())}
@@ -123,7 +123,7 @@ def test_a_misspelt_key_is_an_error_where_another_would_get_its_default(read):
 
 
 def test_a_name_in_pad_wins_over_the_feature_whose_tensor_it_holds():
-    samples = Block({"ids": ragged(ROWS)}, with_pads(RULES, {"labels": -100})).samples(2)
+    samples = SampleColumns({"ids": ragged(ROWS)}, with_pads(RULES, {"labels": -100})).samples(2)
     batch = tfr.collate([transformed(lambda sample: sample | {"labels": sample["ids"]}, one) for one in samples])
     assert (batch["ids"][1].tolist(), batch["labels"][1].tolist()) == ([4, 0, 0], [4, -100, -100])
 
@@ -131,7 +131,7 @@ def test_a_name_in_pad_wins_over_the_feature_whose_tensor_it_holds():
 @pytest.mark.parametrize("rows", [[[1, 2], [], [3]], [[], []]])
 @pytest.mark.parametrize("transform", [None, lambda sample: {"ids": sample["ids"] + 0}])
 def test_offsets_go_into_an_embedding_bag(rows, transform):
-    samples = Block({"ids": ragged(rows)}, {"ids": RULES["ids"]._replace(offsets=True)}).samples(len(rows))
+    samples = SampleColumns({"ids": ragged(rows)}, {"ids": RULES["ids"]._replace(offsets=True)}).samples(len(rows))
     batch = tfr.collate([transformed(transform, sample) for sample in samples] if transform else samples)
     bag = torch.nn.EmbeddingBag.from_pretrained(torch.arange(4.0)[:, None], mode="sum", include_last_offset=True)
     assert list(batch) == ["ids", "ids_offsets"] and batch["ids_offsets"].dtype == torch.int64

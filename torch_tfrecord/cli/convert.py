@@ -9,7 +9,7 @@ from typing import Any
 
 from torch_tfrecord.cli.inputs import add_dialect, add_json, add_storage_options, at_least, dialect_of
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
-from torch_tfrecord.index.lookup import read_sidecars
+from torch_tfrecord.index.lookup import read_indexes
 from torch_tfrecord.storage.patterns import find_shards
 from torch_tfrecord.storage.stores import public
 from torch_tfrecord.writing.converters import convert_cifar10, convert_csv, convert_images, convert_mnist
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 def summary(paths: list[str], storage_options: dict[str, Any] | None) -> dict[str, Any]:
     """Of a whole series, which one listing finds."""
     shards = find_shards(f"{paths[0].rsplit('-', 3)[0]}@{len(paths)}", storage_options)
-    read_sidecars(shards, None, storage_options)
+    read_indexes(shards, None, storage_options)
     records, size = sum(shard.count or 0 for shard in shards), sum(shard.size for shard in shards)
     return {"shards": [public(path) for path in paths], "records": records, "bytes": size}
 

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.cli.contents import image_format
-from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, open_codec, sidecars_of
+from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, indexes_of, open_format
 from torch_tfrecord.cli.output import counted, say, say_json, say_table
 from torch_tfrecord.cli.preview import samples
 from torch_tfrecord.dtypes import BFLOAT16, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.formats.inference import StoredSpecs
-from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec
-from torch_tfrecord.index.lookup import Sidecars
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat
+from torch_tfrecord.index.lookup import Indexes
 
 _VALUES, _ITEMS, _CHARACTERS, _BYTES = 8, 4, 80, 32  # shown of an array, a list, a str and bytes
 
@@ -33,16 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    codec = open_codec(arguments, tolerant=False)
+    format = open_format(arguments, tolerant=False)
     if arguments.format == "tfrecord":
-        sidecars = sidecars_of(codec, arguments)
-        sidecars.check(tolerant=True)
+        indexes = indexes_of(format, arguments)
+        indexes.check(tolerant=True)
         try:
-            stored, limit = StoredSpecs(codec, sidecars).features(), arguments.max_record_bytes or MAX_RECORD_BYTES
-            codec = ExampleCodec(codec.shards, stored, Sidecars(), limit, True)
+            stored, limit = StoredSpecs(format, indexes).features(), arguments.max_record_bytes or MAX_RECORD_BYTES
+            format = ExampleFormat(format.shards, stored, Indexes(), limit, True)
         except FeatureError as error:  # the payloads are then shown as bytes
             warnings.warn(str(error), stacklevel=1)
-    for number, (key, sample) in enumerate(itertools.islice(samples(codec), arguments.count)):
+    for number, (key, sample) in enumerate(itertools.islice(samples(format), arguments.count)):
         if arguments.json:
             say_json({"_key": key} | {name: _as_json(value) for name, value in sample.items()})
             continue

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import warnings
 
-from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_text_formats, open_codec, sidecars_of, unmeant
+from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_text_formats, indexes_of, open_format, unmeant
 from torch_tfrecord.cli.output import counted, say, say_json
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.base import Codec
+from torch_tfrecord.formats.base import BaseFormat
 from torch_tfrecord.formats.tfrecord import all_hold
 from torch_tfrecord.index.building import ELSEWHERE, list_shards, renewed, target_at, targets_in
 from torch_tfrecord.index.files import dump_index
@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    codec = open_codec(arguments, tolerant=True, whole=True)
+    format = open_format(arguments, tolerant=True, whole=True)
     written = []
-    if codec.counts_itself:
+    if format.counts_itself:
         warnings.warn("ArrayRecord shards hold their own counts, so they need no index.", stacklevel=1)
     else:
-        written = _write(codec, arguments)
+        written = _write(format, arguments)
     if arguments.json:
         say_json({"indexes": [dict(zip(("path", "shards", "records"), one, strict=True)) for one in written]})
         return 0
@@ -40,19 +40,19 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _write(codec: Codec, arguments: argparse.Namespace) -> list[tuple[str, int, int]]:
+def _write(format: BaseFormat, arguments: argparse.Namespace) -> list[tuple[str, int, int]]:
     """Each index's path, with how many shards and records it was renewed for."""
-    sidecars, options = sidecars_of(codec, arguments), arguments.storage_options
-    for problem in unmeant(codec.shards, sidecars, arguments):
+    indexes, options = indexes_of(format, arguments), arguments.storage_options
+    for problem in unmeant(format.shards, indexes, arguments):
         raise problem
     if arguments.output:
-        targets = [target_at(arguments.output, codec.shards, options)]
+        targets = [target_at(arguments.output, format.shards, options)]
     else:
-        targets = [target for folder in sidecars.folders for target in targets_in(folder)]
-    listings = list_shards(codec.variants(), arguments.allow_damage)
+        targets = [target for folder in indexes.folders for target in targets_in(folder)]
+    listings = list_shards(format.variants(), arguments.allow_damage)
     for target in targets:
         try:
-            write_file(target.path, dump_index(renewed(target, listings, sidecars, all_hold)), options)
+            write_file(target.path, dump_index(renewed(target, listings, indexes, all_hold)), options)
         except Refused as error:
             raise DataError(f"{error} {ELSEWHERE}") from None
     return [

@@ -11,18 +11,18 @@ from typing import Any
 
 from torch_tfrecord.errors import DataError, MissingShardError, printable
 from torch_tfrecord.features import Raw
-from torch_tfrecord.formats.base import Codec
+from torch_tfrecord.formats.base import BaseFormat
 from torch_tfrecord.formats.csv.dialect import CsvOptions
-from torch_tfrecord.formats.fixed import FixedCodec
-from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
-from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, PayloadCodec, starts_with_header
-from torch_tfrecord.index.lookup import Sidecars, read_sidecars
+from torch_tfrecord.formats.fixed import FixedLengthFormat
+from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextFormat
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, TFRecordFormat, starts_with_header
+from torch_tfrecord.index.lookup import Indexes, read_indexes
 from torch_tfrecord.index.shards import shard_problems, tfrecord_shards, whole_files
 from torch_tfrecord.storage import compression
-from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_sidecar, suspect_a_shell
+from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_metadata, suspect_a_shell
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
-from torch_tfrecord.writing.converters import column_codec
+from torch_tfrecord.writing.converters import column_format
 
 COMPRESSIONS = ("gzip", "zlib", "none")  # that shards are written with
 _BY_SUFFIX = {"csv": r"\.(csv|tsv|data)", "text": r"\.(txt|jsonl)"}
@@ -109,9 +109,9 @@ def add_allow_missing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-missing", action="store_true", help="go on though a series or an index lacks shards")
 
 
-def unmeant(shards: list[Shard], sidecars: Sidecars, arguments: argparse.Namespace) -> list[DataError]:
+def unmeant(shards: list[Shard], indexes: Indexes, arguments: argparse.Namespace) -> list[DataError]:
     """Two series under one prefix, and missing shards unless they are allowed."""
-    problems = shard_problems(shards, sidecars)
+    problems = shard_problems(shards, indexes)
     return [one for one in problems if not (arguments.allow_missing and isinstance(one, MissingShardError))]
 
 
@@ -166,15 +166,15 @@ def format_by_name(shards: list[Shard]) -> str:
     return "tfrecord"
 
 
-def sidecars_of(codec: Codec, arguments: argparse.Namespace) -> Sidecars:
-    """Give the shards of a codec from `open_codec` what their indexes say."""
+def indexes_of(format: BaseFormat, arguments: argparse.Namespace) -> Indexes:
+    """Give the shards of a codec from `open_format` what their indexes say."""
     if arguments.format == "fixed":
-        return Sidecars()
-    layout = None if arguments.format == "tfrecord" else codec.layout
-    return read_sidecars(codec.shards, arguments.index, arguments.storage_options, layout)
+        return Indexes()
+    layout = None if arguments.format == "tfrecord" else format.layout
+    return read_indexes(format.shards, arguments.index, arguments.storage_options, layout)
 
 
-def open_codec(arguments: argparse.Namespace, tolerant: bool, whole: bool = False) -> Codec:
+def open_format(arguments: argparse.Namespace, tolerant: bool, whole: bool = False) -> BaseFormat:
     """For TFRecord, a codec of payloads. Sets `arguments.format` to the format that was chosen.
 
     With `whole`, a slice of a split stands for all of each file that it touches, and gaps are left to `unmeant`.
@@ -187,7 +187,7 @@ def open_codec(arguments: argparse.Namespace, tolerant: bool, whole: bool = Fals
     else:
         shards = find_shards(arguments.files, options, compression=arguments.compression, complete=not whole)
     if whole and not arguments.split:
-        suspect_a_shell(shards, is_tfrecord_sidecar)
+        suspect_a_shell(shards, is_tfrecord_metadata)
     arguments.format = format = format or format_by_name(shards)
     for name, formats in _FLAG_FORMATS.items():
         if format not in formats and getattr(arguments, name, None) is not None:
@@ -196,17 +196,17 @@ def open_codec(arguments: argparse.Namespace, tolerant: bool, whole: bool = Fals
     limit = arguments.max_record_bytes or (MAX_LINE_BYTES if format in ("csv", "text") else MAX_RECORD_BYTES)
     limit = min(limit, 2**60)
     if format == "csv":
-        return column_codec(shards, CsvOptions(**dialect_of(arguments)), dict(arguments.dtype or ()), tolerant, limit)
+        return column_format(shards, CsvOptions(**dialect_of(arguments)), dict(arguments.dtype or ()), tolerant, limit)
     if format == "text":
-        return TextCodec(shards, arguments.skip_rows or 0, arguments.encoding or "utf-8", limit)
+        return TextFormat(shards, arguments.skip_rows or 0, arguments.encoding or "utf-8", limit)
     if format == "tfrecord":
-        return PayloadCodec(shards, limit)
+        return TFRecordFormat(shards, limit)
     if not arguments.record_bytes:
         raise ValueError("--format fixed needs --record-bytes.")
     features = {"record": Raw("uint8", arguments.record_bytes)}
     sizes = arguments.header_bytes or 0, arguments.footer_bytes or 0, None, limit
-    codec = FixedCodec(shards, features, None, *sizes, bool(arguments.drop_partial))
+    fixed = FixedLengthFormat(shards, features, None, *sizes, bool(arguments.drop_partial))
     if not tolerant:  # or the first records would be shown misaligned
-        codec.count(scan=None)
-        codec.refuse_early(tolerant)
-    return codec
+        fixed.count(scan=None)
+        fixed.refuse_early(tolerant)
+    return fixed

@@ -17,13 +17,13 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.cli.contents import Contents, add_contents
-from torch_tfrecord.cli.inputs import add_files, add_formats, open_codec, sidecars_of
+from torch_tfrecord.cli.inputs import add_files, add_formats, indexes_of, open_format
 from torch_tfrecord.cli.output import bytes_text, counted, features_code, say, say_json, say_table, size_text, span_text
 from torch_tfrecord.cli.preview import draw_sheet
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.errors import BadRow, DataError, FeatureError
 from torch_tfrecord.features import Features
-from torch_tfrecord.formats.base import INFER_ALL_BYTES, Codec, decode_tray
+from torch_tfrecord.formats.base import INFER_ALL_BYTES, BaseFormat, decode_records
 from torch_tfrecord.formats.inference import Inference, StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.index.scan import progress
@@ -50,10 +50,10 @@ class Column:
 class Census:
     """Reads every record if `everything` or if the data is small, and otherwise the sample that datasets infer from."""
 
-    def __init__(self, codec: Codec, everything: bool) -> None:
-        shards = codec.shards
+    def __init__(self, format: BaseFormat, everything: bool) -> None:
+        shards = format.shards
         small = sum(shard.size for shard in shards) <= INFER_ALL_BYTES and not any(s.store.remote for s in shards)
-        self._codec, self.whole = codec, everything or small
+        self._format, self.whole = format, everything or small
         self.examined = self.bad = self._good = 0
         self.has_lists = False
         self.sizes: Span | None = None  # of the records
@@ -63,7 +63,7 @@ class Census:
         """With the specs to paste: those `stored`, or else the best. Raises if the payloads are not Examples."""
         survey, contents = Inference(), dict[str, Contents]()
         survey.watch = functools.partial(add_contents, contents)
-        survey.read(self._codec, True, self._intact())
+        survey.read(self._format, True, self._intact())
         features = stored or {
             name: contents.get(name, Contents()).best_spec(spec) for name, spec in survey.checked_features().items()
         }
@@ -81,7 +81,7 @@ class Census:
 
     def of_cells(self) -> list[Column]:
         """For CSV, where a missing cell reads as NaN or as the empty string."""
-        specs: dict[str, Any] = self._codec.features
+        specs: dict[str, Any] = self._format.features
         missing = dict.fromkeys(specs, 0)
         for columns in self._decoded():
             for name, cells in columns.items():
@@ -92,7 +92,7 @@ class Census:
         """For records that have no parts."""
         for _ in self._decoded():
             pass
-        specs: dict[str, Any] = self._codec.features
+        specs: dict[str, Any] = self._format.features
         return [
             Column(name, spec.dtype if spec.dtype == "str" else "bytes", 0, bytes=self.sizes)
             for name, spec in specs.items()
@@ -111,7 +111,7 @@ class Census:
             warnings.warn(f"{self._first_bad}{more}", stacklevel=1)
 
     def _intact(self) -> Iterator[Records]:
-        for chunk in self._everything() if self.whole else self._codec.sample():
+        for chunk in self._everything() if self.whole else self._format.sample():
             records = self._without_holes(chunk)
             if records.size:
                 lengths = records.table[:, LENGTH]
@@ -121,16 +121,16 @@ class Census:
 
     def _decoded(self) -> Iterator[Columns]:
         for records in self._intact():
-            decoded = decode_tray(records, self._codec, True, False)
+            decoded = decode_records(records, self._format, True, False)
             self._note(records, decoded.bad)
             self._good += len(decoded.rows)
             yield decoded.columns
 
     def _everything(self) -> Iterator[Records]:
-        shards = self._codec.shards
+        shards = self._format.shards
         counts = [0] * len(shards)
         with progress(None, "Reading", " records") as advance:
-            for records in self._codec.walk(tolerant=True):
+            for records in self._format.walk(tolerant=True):
                 counts[records.table[-1, SHARD]] = int(records.table[-1, NUMBER]) + 1
                 yield records
                 advance(records.size)
@@ -144,7 +144,7 @@ class Census:
     def _note(self, records: Records, bad: list[BadRow]) -> None:
         self.bad += len(bad)
         if bad and not self._first_bad:
-            self._first_bad = self._codec.locate(records, bad[0])
+            self._first_bad = self._format.locate(records, bad[0])
 
 
 _SHARDS_LISTED = 8
@@ -161,34 +161,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.images is not None and not arguments.images.lower().endswith(".png"):
         raise ValueError("--images takes the PNG file to write, such as sheet.png.")
-    codec = open_codec(arguments, tolerant=False)
-    sidecars, limit = sidecars_of(codec, arguments), arguments.max_record_bytes or MAX_RECORD_BYTES
-    sidecars.check(tolerant=True)
-    if codec.counts_itself:
-        codec.count(scan=None)
-    census = Census(codec, arguments.all)
+    format = open_format(arguments, tolerant=False)
+    indexes, limit = indexes_of(format, arguments), arguments.max_record_bytes or MAX_RECORD_BYTES
+    indexes.check(tolerant=True)
+    if format.counts_itself:
+        format.count(scan=None)
+    census = Census(format, arguments.all)
     if arguments.format == "tfrecord":
-        kind = "ArrayRecord" if codec.counts_itself else "TFRecord"
+        kind = "ArrayRecord" if format.counts_itself else "TFRecord"
         try:
-            columns, features = census.of_examples(StoredSpecs(codec, sidecars).features())
+            columns, features = census.of_examples(StoredSpecs(format, indexes).features())
             if columns:
                 kind += ", SequenceExample" if census.has_lists else ", Example"
         except FeatureError as error:
             warnings.warn(str(error), stacklevel=1)
-            census = Census(codec, arguments.all)
+            census = Census(format, arguments.all)
             kind, columns, features = f"{kind}, other payloads", census.of_sizes(), {}
     elif arguments.format == "csv":
-        kind, columns, features = "CSV rows", census.of_cells(), codec.features
+        kind, columns, features = "CSV rows", census.of_cells(), format.features
     else:
         kind, columns, features = "lines" if arguments.format == "text" else "fixed-length", census.of_sizes(), {}
     census.report_damage()
     if not census.whole:
-        codec.count(scan=None)
-    report = _report(codec, census, kind, columns, features)
+        format.count(scan=None)
+    report = _report(format, census, kind, columns, features)
     if arguments.images:
         report["sheet"] = {
             "path": arguments.images,
-            "images": draw_sheet(codec.shards, features, limit, arguments.images),
+            "images": draw_sheet(format.shards, features, limit, arguments.images),
         }
     if arguments.json:
         say_json(report)
@@ -197,11 +197,11 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _report(codec: Codec, census: Census, kind: str, columns: list[Column], features: Features) -> dict[str, Any]:
-    shards = codec.shards
+def _report(format: BaseFormat, census: Census, kind: str, columns: list[Column], features: Features) -> dict[str, Any]:
+    shards = format.shards
     counts = [shard.part[1] - shard.part[0] if shard.part else shard.count for shard in shards]
     known = [shard for shard in shards if shard.compression or not shard.store.remote or shard.number < _MOST_ASKED]
-    found = side_by_side(codec.opener.compression, known)
+    found = side_by_side(format.opener.compression, known)
     compressions = {shard.number: compression for shard, compression in zip(known, found, strict=True)}
     return {
         "format": kind,

@@ -19,24 +19,24 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError
 from torch_tfrecord.features import Feature, Features, Fixed, Image
 from torch_tfrecord.features.base import Storage
-from torch_tfrecord.formats.base import Codec, Request
-from torch_tfrecord.formats.tfrecord import ExampleCodec
-from torch_tfrecord.index.lookup import Sidecars
+from torch_tfrecord.formats.base import BaseFormat, Request
+from torch_tfrecord.formats.tfrecord import ExampleFormat
+from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.records import NUMBER, SHARD
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.writing.files import write_file
 
 
-def samples(codec: Codec) -> Iterator[tuple[str, dict[str, Any]]]:
+def samples(format: BaseFormat) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each sample with its key. They are decoded one by one, so nothing after the last one taken can fail."""
-    for records in codec.walk(ahead=False):
+    for records in format.walk(ahead=False):
         for row, (shard, number) in enumerate(records.table[:, [SHARD, NUMBER]].tolist()):
             record = records.take([row])
             try:
-                columns = codec.decode(record, Request())
+                columns = format.decode(record, Request())
             except BadRow as bad:
-                raise codec.locate(record, bad) from None
-            yield f"{codec.shards[shard].path}:{number}", {name: _rows(column)[0] for name, column in columns.items()}
+                raise format.locate(record, bad) from None
+            yield f"{format.shards[shard].path}:{number}", {name: _rows(column)[0] for name, column in columns.items()}
 
 
 def _rows(column: Column) -> Any:
@@ -82,8 +82,8 @@ def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tupl
     if not pictured:
         return
     labels = {name: spec for name, spec in features.items() if name.endswith("label") and spec == Fixed("int64")}
-    codec = ExampleCodec(shards, labels | pictured, Sidecars(), limit)
-    for number, (_, sample) in enumerate(itertools.islice(samples(codec), _RECORDS)):
+    format = ExampleFormat(shards, labels | pictured, Indexes(), limit)
+    for number, (_, sample) in enumerate(itertools.islice(samples(format), _RECORDS)):
         caption = f"#{number}" + "".join(f"  label {sample[name]}" for name in list(labels)[:1])
         for name, spec in pictured.items():
             if (pixels := _first_image(sample[name], spec.storage)) is not None:

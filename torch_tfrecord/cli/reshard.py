@@ -8,9 +8,9 @@ import os
 from torch_tfrecord.cli.convert import say_summary, summary
 from torch_tfrecord.cli.inputs import add_allow_missing, add_json, add_storage_options, at_least, unmeant
 from torch_tfrecord.cli.output import say_json
-from torch_tfrecord.index.lookup import read_sidecars
+from torch_tfrecord.index.lookup import read_indexes
 from torch_tfrecord.index.shards import tfrecord_shards
-from torch_tfrecord.storage.patterns import is_tfrecord_sidecar, suspect_a_shell
+from torch_tfrecord.storage.patterns import is_tfrecord_metadata, suspect_a_shell
 from torch_tfrecord.writing.reshard import copy_records
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.sink import COMPRESSIONS
@@ -38,12 +38,12 @@ def run(arguments: argparse.Namespace) -> int:
     options = arguments.storage_options
     series = Series(arguments.prefix, arguments.num_shards, arguments.records_per_shard, arguments.compression, options)
     shards = tfrecord_shards(arguments.files, None, options, complete=False)
-    suspect_a_shell(shards, is_tfrecord_sidecar)
-    sidecars = read_sidecars(shards, None, options)
-    for problem in unmeant(shards, sidecars, arguments):
+    suspect_a_shell(shards, is_tfrecord_metadata)
+    indexes = read_indexes(shards, None, options)
+    for problem in unmeant(shards, indexes, arguments):
         raise problem
-    sidecars.missing.clear()  # any that remain are allowed
-    found = summary(copy_records(shards, sidecars, series, arguments.shuffle, arguments.seed), options)
+    indexes.missing.clear()  # any that remain are allowed
+    found = summary(copy_records(shards, indexes, series, arguments.shuffle, arguments.seed), options)
     if arguments.json:
         say_json(found)
     else:

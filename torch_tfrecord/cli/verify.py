@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_formats, open_codec, sidecars_of, unmeant
+from torch_tfrecord.cli.inputs import add_allow_missing, add_files, add_formats, indexes_of, open_format, unmeant
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
 from torch_tfrecord.errors import BadRow
-from torch_tfrecord.formats.base import decode_tray
+from torch_tfrecord.formats.base import decode_records
 from torch_tfrecord.index.building import check_shards
 from torch_tfrecord.records import Records
 
@@ -19,15 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    codec = open_codec(arguments, tolerant=True, whole=True)
+    format = open_format(arguments, tolerant=True, whole=True)
 
     def undecodable(records: Records) -> list[BadRow]:
-        return decode_tray(records, codec, True, False).bad
+        return decode_records(records, format, True, False).bad
 
-    sidecars = sidecars_of(codec, arguments)
-    intact, problems = check_shards(codec, sidecars, None if arguments.format == "tfrecord" else undecodable)
-    problems = unmeant(codec.shards, sidecars, arguments) + problems
-    shards, size = codec.shards, sum(shard.size for shard in codec.shards)
+    indexes = indexes_of(format, arguments)
+    intact, problems = check_shards(format, indexes, None if arguments.format == "tfrecord" else undecodable)
+    problems = unmeant(format.shards, indexes, arguments) + problems
+    shards, size = format.shards, sum(shard.size for shard in format.shards)
     used = sorted({shard.counted_by for shard in shards if shard.counted_by})
     if arguments.json:
         listed = [{"path": p.path, "record": p.record, "offset": p.offset, "message": str(p)} for p in problems]

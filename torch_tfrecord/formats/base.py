@@ -27,7 +27,7 @@ from torch_tfrecord.features import Features
 from torch_tfrecord.index.files import Layout
 from torch_tfrecord.index.scan import count_records, walk
 from torch_tfrecord.order.hashing import fold
-from torch_tfrecord.order.plan import Mixing, choose_mixing
+from torch_tfrecord.order.plan import Interleaving, choose_interleaving
 from torch_tfrecord.reading.cursor import Cursor, Framer
 from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, PASS, SHARD, Records
 from torch_tfrecord.storage.damage import NO_TFRECORD, ONLY_ZEROS, OTHER_DATASETS, REST
@@ -74,7 +74,7 @@ def spread(shards: list[Shard], count: int) -> list[Shard]:
     return shards if len(shards) <= count else [shards[i * (len(shards) - 1) // (count - 1)] for i in range(count)]
 
 
-class Codec(ABC):
+class BaseFormat(ABC):
     """One format, bound to a dataset's shards. `decode` may run in several threads at once."""
 
     features: Features
@@ -150,7 +150,7 @@ class Codec(ABC):
         """Whatever options and guesses decide about a shard's records. An index holds only for the same."""
         return {}
 
-    def variants(self) -> list[Codec]:
+    def variants(self) -> list[BaseFormat]:
         """This codec, and those whose layouts differ from it by what only a dataset's features say."""
         return [self]
 
@@ -185,26 +185,26 @@ class Decoded:
     bad: list[BadRow]  # by row. Unless errors are skipped there is at most one, and `rows` stops before it.
 
 
-def decode_tray(
-    tray: Records, codec: Codec, tolerant: bool, with_keys: bool, request: Request | None = None
+def decode_records(
+    tray: Records, format: BaseFormat, tolerant: bool, with_keys: bool, request: Request | None = None
 ) -> Decoded:
     request = request or Request()
     if tolerant and tray.table[:, DAMAGE].any():
-        decoded = _sift(tray, codec, tolerant, request)
+        decoded = _sift(tray, format, tolerant, request)
     else:
         try:
-            decoded = Decoded(tray, codec.decode(tray, replace(request)), range(tray.size), [])
+            decoded = Decoded(tray, format.decode(tray, replace(request)), range(tray.size), [])
         except BadRow:
-            decoded = _sift(tray, codec, tolerant, request)
+            decoded = _sift(tray, format, tolerant, request)
     if with_keys:
         if "_key" in decoded.columns:  # of a format of the user's, whose features no constructor can know
             raise ValueError('with_keys=True adds "_key", and would overwrite the feature of that name. Rename that.')
         places = tray.table[decoded.rows][:, [SHARD, NUMBER]].tolist()
-        decoded.columns["_key"] = [f"{codec.shards[shard].path}:{number}" for shard, number in places]
+        decoded.columns["_key"] = [f"{format.shards[shard].path}:{number}" for shard, number in places]
     return decoded
 
 
-def _sift(tray: Records, codec: Codec, tolerant: bool, request: Request) -> Decoded:
+def _sift(tray: Records, format: BaseFormat, tolerant: bool, request: Request) -> Decoded:
     """Halve what follows each bad row, so that many bad rows do not take quadratic time."""
     damage = tray.table[:, DAMAGE]
     bad = [BadRow(row, tray.payload(row).decode(), CorruptRecordError) for row in np.flatnonzero(damage).tolist()]
@@ -214,7 +214,7 @@ def _sift(tray: Records, codec: Codec, tolerant: bool, request: Request) -> Deco
         if not len(rows):
             continue
         try:
-            parts.append(codec.decode(tray.take(rows), replace(request)))
+            parts.append(format.decode(tray.take(rows), replace(request)))
             good.append(rows)
         except BadRow as failure:
             place, failure.row = failure.row, int(rows[failure.row])
@@ -245,7 +245,7 @@ def _digest_of(shards: list[Shard], bases: list[str]) -> bytes:
 class Source:
     """Shard i gives records `starts[i]:stops[i]`. Both are empty where counts are unknown."""
 
-    codec: Codec
+    format: BaseFormat
     starts: Array
     stops: Array
     size: int
@@ -254,8 +254,8 @@ class Source:
     shards_digest: bytes
 
     @staticmethod
-    def of(codec: Codec) -> Source:
-        shards = codec.shards
+    def of(format: BaseFormat) -> Source:
+        shards = format.shards
         counted = all(shard.count is not None for shard in shards)
         if not counted and (sliced := next((shard for shard in shards if shard.part), None)):
             cause = "split= takes a part of this shard, but the counts in dataset_info.json do not match the files."
@@ -263,7 +263,7 @@ class Source:
         parts = [np.minimum(s.part, s.count or 0) if s.part else (0, s.count) for s in shards] if counted else []
         starts, stops = np.array(parts, np.int64).reshape(-1, 2).T
         return Source(
-            codec,
+            format,
             starts,
             stops,
             size=sum(map(_size_of_part, shards)),
@@ -288,7 +288,7 @@ class Source:
 
     def signed_fingerprint(self) -> str:
         """As version 1 of a state has it, for which a URL's signature was part of a shard's name."""
-        shards = self.codec.shards
+        shards = self.format.shards
         bases = [os.path.basename(shard.store.signed(shard.entry.name)) for shard in shards]
         return replace(self, shards_digest=_digest_of(shards, bases)).fingerprint
 
@@ -303,9 +303,9 @@ class Source:
         starts, stops = (self.starts + np.clip(edge - before, 0, counts) for edge in (first, last))
         return replace(self, starts=starts, stops=stops, size=self.size * (last - first) // (self.records or 1))
 
-    def mixing(self, min_after_dequeue: int, world_size: int) -> Mixing:
+    def interleaving(self, min_after_dequeue: int, world_size: int) -> Interleaving:
         shards = int(np.count_nonzero(self.stops > self.starts))
-        return choose_mixing(
+        return choose_interleaving(
             self.records or 0,
             self.size,
             shards,

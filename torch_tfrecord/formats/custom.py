@@ -12,7 +12,7 @@ import numpy as np
 from torch_tfrecord.columns import Column, Columns, stack_if_alike
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
-from torch_tfrecord.formats.base import Codec, Request
+from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.native import core
 from torch_tfrecord.reading.cursor import Framer
 from torch_tfrecord.records import Records
@@ -76,7 +76,7 @@ class _CustomFramer(Framer):
         return len(rows), used
 
 
-class CustomCodec(Codec):
+class CustomFormat(BaseFormat):
     calls_user = True
 
     def __init__(self, shards: list[Shard], format: Format, limit: int) -> None:

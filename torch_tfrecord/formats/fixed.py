@@ -12,7 +12,7 @@ from torch_tfrecord.columns import Columns
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, require_int
 from torch_tfrecord.features import Raw, as_features
-from torch_tfrecord.formats.base import Codec, Request
+from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.native import codes
 from torch_tfrecord.reading.cursor import Framer, Framing
 from torch_tfrecord.records import LENGTH, OFFSET, START, Records
@@ -79,7 +79,7 @@ class _LeftOut(Framer):
         raise Damage(f"the whole file is left out, because {self.cause}")
 
 
-class FixedCodec(Codec):
+class FixedLengthFormat(BaseFormat):
     def __init__(
         self,
         shards: list[Shard],

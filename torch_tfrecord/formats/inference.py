@@ -16,11 +16,11 @@ from torch_tfrecord import proto
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, printable, quote, quote_some
 from torch_tfrecord.features import Features, can_be_inferred, optional_keys, stored_names
 from torch_tfrecord.features.stored import merge_features
-from torch_tfrecord.formats.base import Codec
+from torch_tfrecord.formats.base import BaseFormat
 from torch_tfrecord.formats.statistics import Conflict, Survey
 from torch_tfrecord.formats.tfds_features import tfds_features
 from torch_tfrecord.index import tfds
-from torch_tfrecord.index.lookup import Sidecars
+from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.shard import Shard
@@ -37,16 +37,16 @@ class Inference(Survey):
         self.first_failure: DataError | None = None
         self._no_values: DataError | None = None
 
-    def read(self, codec: Codec, tolerant: bool, chunks: Iterable[Records] | None = None) -> Inference:
+    def read(self, format: BaseFormat, tolerant: bool, chunks: Iterable[Records] | None = None) -> Inference:
         """Take in `chunks`, or else the sample. Unless `tolerant`, a record that conflicts with others is an error."""
-        for records in codec.sample() if chunks is None else chunks:
+        for records in format.sample() if chunks is None else chunks:
             if self._no_values is None and records.size:
-                self._no_values = codec.locate(records, BadRow(0, _NO_VALUES))
+                self._no_values = format.locate(records, BadRow(0, _NO_VALUES))
             for bad in self.add(records):
                 if isinstance(bad, Conflict) and not tolerant:
-                    raise codec.locate(records, bad)
+                    raise format.locate(records, bad)
                 self.failures += 1
-                self.first_failure = self.first_failure or codec.locate(records, bad)
+                self.first_failure = self.first_failure or format.locate(records, bad)
             if self.failures > max(self.records, 100):
                 break
         return self
@@ -63,7 +63,7 @@ class Inference(Survey):
 class StoredSpecs:
     """The specs that our indexes and TFDS's metadata give for some shards, merged over all of them."""
 
-    def __init__(self, payloads: Codec, sidecars: Sidecars) -> None:
+    def __init__(self, payloads: BaseFormat, indexes: Indexes) -> None:
         self._payloads = payloads
         self._parts: list[tuple[Shard, Features]] = []  # each different set of specs, and the first shard that has it
         self._without: list[Shard] = []  # shards with no stored specs
@@ -71,7 +71,7 @@ class StoredSpecs:
         filled = [shard for shard in payloads.shards if shard.size and shard.count != 0]
         known: set[int | str] = set()
         for shard in filled or payloads.shards:
-            indexed, file = sidecars.features.get(shard.number), sidecars.tfds_features.get(shard.number)
+            indexed, file = indexes.features.get(shard.number), indexes.tfds_features.get(shard.number)
             if indexed and id(indexed) not in known:
                 known.add(id(indexed))
                 self._parts.append((shard, indexed))
@@ -129,9 +129,9 @@ class StoredSpecs:
         return FeatureError(f"{cause} Read them as separate datasets, or pass features=.", path=shard.path)
 
 
-def stored_features(payloads: Codec, sidecars: Sidecars) -> Features | None:
+def stored_features(payloads: BaseFormat, indexes: Indexes) -> Features | None:
     """The stored specs that hold for all the shards, if there are any. Raises where the shards' specs disagree."""
-    stored = StoredSpecs(payloads, sidecars)
+    stored = StoredSpecs(payloads, indexes)
     stored.refuse_differences()
     return stored.features()
 
@@ -142,13 +142,13 @@ _TFDS_SUFFIXES = ("/ragged_flat_values", "/value")  # what its records add to a 
 _MOST_SPARSE_NAMES = 100
 
 
-def refuse_misspelt(declared: Features, sidecars: Sidecars, payloads: Codec) -> None:
+def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) -> None:
     """Raise if the data lacks a feature that may be absent, and has an undeclared one of nearly the same name."""
     optional = {name for name, _ in optional_keys(declared)}
     held: set[str] = set()
     if optional:
         with suppress(DataError):  # declared features need no metadata
-            held |= StoredSpecs(payloads, sidecars).names()
+            held |= StoredSpecs(payloads, indexes).names()
     if optional <= held:
         return
     in_first: set[str] = set()

@@ -12,7 +12,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError, require_int
 from torch_tfrecord.features import Fixed
 from torch_tfrecord.features.values import decode_text
-from torch_tfrecord.formats.base import Codec, Request
+from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.formats.csv.dialect import ENCODING_FIX
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.reading.cursor import Cursor, Framer, Framing
@@ -67,7 +67,7 @@ class LineFramer(Framer):
         return line_end(data, b"\n")
 
 
-class TextCodec(Codec):
+class TextFormat(BaseFormat):
     def __init__(self, shards: list[Shard], skip_header_lines: int, encoding: str, limit: int) -> None:
         super().__init__(shards, text_opener(encoding))
         require_int("skip_header_lines", skip_header_lines, 0)

@@ -13,10 +13,10 @@ from torch_tfrecord.errors import BadRow, FeatureError, quote
 from torch_tfrecord.features import Features, Fixed, as_features, pick, picked_names
 from torch_tfrecord.features.images import refuse_shifted_masks
 from torch_tfrecord.formats.array_record import ArrayRecordCursor, ArrayRecords, is_array_record
-from torch_tfrecord.formats.base import Codec, NoRoom, Request
+from torch_tfrecord.formats.base import BaseFormat, NoRoom, Request
 from torch_tfrecord.formats.example import ExampleDecoder
 from torch_tfrecord.formats.inference import Inference, StoredSpecs, refuse_misspelt
-from torch_tfrecord.index.lookup import Sidecars
+from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.shards import require_indexed_records, tfrecord_shards
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.reading.cursor import Cursor, Framer, Framing
@@ -64,7 +64,7 @@ class TFRecordFramer(Framer):
         return (found, True) if found >= 0 else (max(len(data) - HEADER_BYTES + 1, 0), False)
 
 
-class PayloadCodec(Codec):
+class TFRecordFormat(BaseFormat):
     """Gives each payload as it is, from TFRecord or ArrayRecord shards. The first shard tells which."""
 
     def __init__(self, shards: list[Shard], limit: int = MAX_RECORD_BYTES) -> None:
@@ -104,7 +104,7 @@ def read_records(
     """Yield the payloads of one TFRecord file, or of several, in order and with both checksums checked."""
     shards = tfrecord_shards(path, None, storage_options, compression_name(compression))
     require_indexed_records(shards, storage_options)
-    chunks = PayloadCodec(shards, max_record_bytes).walk()
+    chunks = TFRecordFormat(shards, max_record_bytes).walk()
     return (payload for records in chunks for payload in core.slices(records.data, records.spans))
 
 
@@ -113,7 +113,7 @@ def all_hold(shards: list[Shard], features: Features) -> bool:
     decoder = ExampleDecoder(features, strict=True)
     try:
         for shard in shards:
-            for records in PayloadCodec([shard.uncounted()]).sample():
+            for records in TFRecordFormat([shard.uncounted()]).sample():
                 with suppress(NoRoom):  # the names and kinds have been checked by then
                     decoder.decode(records.take(slice(16)), Request(room=2**26))
                 break
@@ -122,27 +122,27 @@ def all_hold(shards: list[Shard], features: Features) -> bool:
     return True
 
 
-class ExampleCodec(PayloadCodec):
+class ExampleFormat(TFRecordFormat):
     """With no `features` or only their names, takes them from our index, TFDS's metadata, or the records."""
 
     def __init__(
         self,
         shards: list[Shard],
         features: Mapping[str, Any] | Sequence[str] | None,
-        sidecars: Sidecars,
+        indexes: Indexes,
         limit: int = MAX_RECORD_BYTES,
         tolerant: bool = False,
     ) -> None:
         super().__init__(shards, limit)
-        payloads, names = PayloadCodec(shards, limit), picked_names(features)
+        payloads, names = TFRecordFormat(shards, limit), picked_names(features)
         self._inferred_from: Inference | None = None
         if features is not None and names is None:
             seen = functools.cache(lambda: Inference().read(payloads, tolerant=True).seen)
             found = as_features(features, lambda name: (name, True) in seen() and (name, False) not in seen())
             refuse_shifted_masks(found)
-            refuse_misspelt(found, sidecars, payloads)
+            refuse_misspelt(found, indexes, payloads)
         else:
-            stored = StoredSpecs(payloads, sidecars)
+            stored = StoredSpecs(payloads, indexes)
             stored.refuse_differences(names)
             found = stored.features() or self._infer(payloads, names, tolerant)
             if names:
@@ -152,7 +152,7 @@ class ExampleCodec(PayloadCodec):
         self.features, self.slow = found, any(spec.storage.item.slow for spec in found.values())
         self._decoder = ExampleDecoder(found, strict=self._inferred_from is not None and not names)
 
-    def _infer(self, payloads: PayloadCodec, names: list[str] | None, tolerant: bool) -> Features:
+    def _infer(self, payloads: TFRecordFormat, names: list[str] | None, tolerant: bool) -> Features:
         """Features that are not among `names` can do no harm, but must be listed if one of those is missing."""
         self._inferred_from = Inference(names).read(payloads, tolerant)
         if names is None:

@@ -19,8 +19,9 @@ from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printab
 from torch_tfrecord.features import Features
 from torch_tfrecord.index.files import UNKNOWN_FEATURES, BadIndex, Index, Listing, is_plausible, listing_of
 from torch_tfrecord.index.folders import Folder, IndexFile, load_index
-from torch_tfrecord.index.lookup import RENEW, Sidecars
-from torch_tfrecord.index.scan import Readable, read_in_parallel
+from torch_tfrecord.index.lookup import RENEW, Indexes
+from torch_tfrecord.index.scan import read_in_parallel
+from torch_tfrecord.reading.cursor import Readable
 from torch_tfrecord.records import NUMBER, OFFSET, Records
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, open_store
 from torch_tfrecord.storage.shard import Shard, SparseOffsets
@@ -109,17 +110,17 @@ def list_shards(variants: Sequence[Readable], allow_damage: bool) -> list[list[L
     return listings
 
 
-def _listing(codec: Readable, allow_damage: bool, shard: Shard, chunks: Iterator[Records]) -> Listing:
+def _listing(format: Readable, allow_damage: bool, shard: Shard, chunks: Iterator[Records]) -> Listing:
     offsets, damaged = SparseOffsets(), False
     for records in chunks:
         offsets.add(records.table[:, OFFSET])
         if not damaged and (bad := records.holes()):
-            damaged, error = True, codec.locate(records, bad[0])
+            damaged, error = True, format.locate(records, bad[0])
             if not allow_damage:
                 raise CorruptRecordError(f"{error} No index was written: --allow-damage writes one all the same.")
             warnings.warn(str(error), stacklevel=1)
-    listing = listing_of(shard, offsets, codec.layout(shard))
-    if not codec.opener.can_enter(shard):
+    listing = listing_of(shard, offsets, format.layout(shard))
+    if not format.opener.can_enter(shard):
         listing.offsets = None
     if not (listing.layouts or is_plausible(listing.records, listing.size, listing.compression)):
         raise CorruptRecordError("it holds no records to index. Restore it, or leave it out.", path=shard.path)
@@ -127,15 +128,15 @@ def _listing(codec: Readable, allow_damage: bool, shard: Shard, chunks: Iterator
 
 
 def renewed(
-    target: Target, listings: list[list[Listing]], sidecars: Sidecars, all_hold: Callable[[list[Shard], Features], bool]
+    target: Target, listings: list[list[Listing]], indexes: Indexes, all_hold: Callable[[list[Shard], Features], bool]
 ) -> Index:
     """`all_hold` says whether features that were stored for other files, or earlier versions, read these shards."""
     fresh = [listing for shard in target.shards for listing in listings[shard.number]]
-    known = [shard for shard in target.shards if shard.number in sidecars.features]
-    merged, clashing = sidecars.merged_features(known) or ({}, [])
+    known = [shard for shard in target.shards if shard.number in indexes.features]
+    merged, clashing = indexes.merged_features(known) or ({}, [])
     features = target.kept.features or merged
-    vouched = [shard for shard in target.shards if shard.counted_by and shard.number in sidecars.features]
-    sure = {shard for shard in vouched if sidecars.features[shard.number] == features}
+    vouched = [shard for shard in target.shards if shard.counted_by and shard.number in indexes.features]
+    sure = {shard for shard in vouched if indexes.features[shard.number] == features}
     unsure = [shard for shard in target.shards if shard not in sure and not fresh[0].layouts]
     if (features or clashing) and (clashing or not all_hold(unsure, features)):
         path = public(target.path)
@@ -152,17 +153,17 @@ _MAX_BAD_ROWS = 100  # listed for one CSV or text file, which is read again to f
 
 
 def check_shards(
-    codec: Readable, sidecars: Sidecars, undecodable: Callable[[Records], list[BadRow]] | None
+    format: Readable, indexes: Indexes, undecodable: Callable[[Records], list[BadRow]] | None
 ) -> tuple[int, list[DataError]]:
     """How many records are intact, and all that is wrong in them. Without `undecodable`, only frames are checked."""
-    problems = [*sidecars.shrunk, *sidecars.problems]
-    problems += [problem for folder in sidecars.folders for problem in _check_indexes(folder)]
-    results = read_in_parallel(codec, codec.shards, partial(_check, codec, undecodable), "Verifying")
+    problems = [*indexes.shrunk, *indexes.problems]
+    problems += [problem for folder in indexes.folders for problem in _check_indexes(folder)]
+    results = read_in_parallel(format, format.shards, partial(_check, format, undecodable), "Verifying")
     return sum(count for count, _ in results), problems + [problem for _, found in results for problem in found]
 
 
 def _check(
-    codec: Readable, undecodable: Callable[[Records], list[BadRow]] | None, shard: Shard, chunks: Iterator[Records]
+    format: Readable, undecodable: Callable[[Records], list[BadRow]] | None, shard: Shard, chunks: Iterator[Records]
 ) -> tuple[int, list[DataError]]:
     intact, bad_rows, misplaced = 0, 0, None
     problems: list[DataError] = []
@@ -170,7 +171,7 @@ def _check(
         for records in chunks:
             bad = undecodable(records) if undecodable else records.holes()
             room = max(_MAX_BAD_ROWS - bad_rows, 0) if undecodable else len(bad)
-            problems += [codec.locate(records, one) for one in bad[:room]]
+            problems += [format.locate(records, one) for one in bad[:room]]
             intact, bad_rows = intact + records.size - len(bad), bad_rows + len(bad)
             misplaced = misplaced or _misplaced(shard, records)
     except DataError as error:

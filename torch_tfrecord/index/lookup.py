@@ -40,7 +40,7 @@ class _Claim(NamedTuple):
 
 
 @dataclass
-class Sidecars:
+class Indexes:
     """What was learned, beyond the counts and offsets that are set on the shards."""
 
     folders: list[Folder] = field(default_factory=list)  # with their indexes
@@ -76,38 +76,38 @@ class Sidecars:
         return merge_features(list(parts.values())) if found and all(found) else None
 
 
-def read_sidecars(
+def read_indexes(
     shards: list[Shard],
     index: Files | None,
     storage_options: dict[str, Any] | None,
     layout: Callable[[Shard], Layout] | None = None,
-) -> Sidecars:
+) -> Indexes:
     """Fill in `shards` from the given index files, or else from those in their own folders.
 
     Shards of text need `layout`, since options decide what their records are.
     """
     beside = find_folders(shards)
-    sidecars = Sidecars(find_indexes(beside, index, storage_options))
-    for folder in sidecars.folders:
-        if not _apply_indexes(folder, sidecars, layout) and folder.given:
+    indexes = Indexes(find_indexes(beside, index, storage_options))
+    for folder in indexes.folders:
+        if not _apply_indexes(folder, indexes, layout) and folder.given:
             cause = "index= lists none of the shards. Run `torch-tfrecord index` on them, or leave index= out."
             raise DataError(cause, path=folder.files[0].path)
-    sidecars.missing += missing_shards(shards, sidecars.folders, layout is not None)
+    indexes.missing += missing_shards(shards, indexes.folders, layout is not None)
     if layout is None:
         described = [folder for folder in beside + find_folders(shards, of_tfds=True) if folder.file(tfds.INFO)]
         for folder in described:
-            _apply_tfds(folder, sidecars)
-    return sidecars
+            _apply_tfds(folder, indexes)
+    return indexes
 
 
 def _distrust(file: Shard, cause: str, fix: str = RENEW) -> DataError:
     return DataError(f"this index is ignored, because {cause}. {fix}", path=file.path)
 
 
-def _apply_indexes(folder: Folder, sidecars: Sidecars, layout: Callable[[Shard], Layout] | None) -> bool:
+def _apply_indexes(folder: Folder, indexes: Indexes, layout: Callable[[Shard], Layout] | None) -> bool:
     """Returns whether any file spoke of any shard."""
-    problems, shards = len(sidecars.problems), folder.shards
-    claims = _claims(folder, sidecars, layout is not None)
+    problems, shards = len(indexes.problems), folder.shards
+    claims = _claims(folder, indexes, layout is not None)
     lists = _pair(folder) if layout is None else {}
 
     def apply(shard: Shard) -> _Claim | DataError | None:
@@ -125,21 +125,21 @@ def _apply_indexes(folder: Folder, sidecars: Sidecars, layout: Callable[[Shard],
     for shard, outcome in zip(shards, outcomes, strict=True):
         has_shrunk = isinstance(outcome, CorruptRecordError)
         if isinstance(outcome, DataError):
-            (sidecars.shrunk if has_shrunk else sidecars.problems).append(outcome)
+            (indexes.shrunk if has_shrunk else indexes.problems).append(outcome)
             for _, file, features in claims.get(shard.entry.base, []):
                 # One shard that was cut must not cost the series its dtypes and shapes. Decoding checks them anyway.
                 if features and (has_shrunk or file.path in trusted):
-                    sidecars.features[shard.number] = features
+                    indexes.features[shard.number] = features
                 elif features and not all(map(can_be_inferred, features.values())):
-                    sidecars.lost_features = outcome
+                    indexes.lost_features = outcome
         elif outcome and outcome.features:
-            sidecars.features[shard.number] = outcome.features
+            indexes.features[shard.number] = outcome.features
     if layout is None:
-        _keep_specs(folder, [shard for shard in shards if shard.entry.base not in claims], sidecars)
-    return len(sidecars.problems) > problems or any(outcomes)
+        _keep_specs(folder, [shard for shard in shards if shard.entry.base not in claims], indexes)
+    return len(indexes.problems) > problems or any(outcomes)
 
 
-def _keep_specs(folder: Folder, unlisted: list[Shard], sidecars: Sidecars) -> None:
+def _keep_specs(folder: Folder, unlisted: list[Shard], indexes: Indexes) -> None:
     """Shards that were compressed or renamed after they were indexed still hold the same features."""
     present = {shard.entry.base for shard in folder.shards}
     for _, index, _ in folder.indexes if unlisted else ():
@@ -150,10 +150,10 @@ def _keep_specs(folder: Folder, unlisted: list[Shard], sidecars: Sidecars) -> No
                 by_size[listing.size].append(listing)
             for shard in unlisted:
                 if plain_name(shard.entry.base) in names or any(one.is_of(shard) for one in by_size[shard.size]):
-                    sidecars.features[shard.number] = index.features
+                    indexes.features[shard.number] = index.features
 
 
-def _claims(folder: Folder, sidecars: Sidecars, of_text: bool) -> dict[str, list[_Claim]]:
+def _claims(folder: Folder, indexes: Indexes, of_text: bool) -> dict[str, list[_Claim]]:
     """What our indexes say, by the shard's name."""
     claims, names = defaultdict(list), {shard.entry.base for shard in folder.shards}
     for file, index, flaw in folder.indexes:
@@ -163,15 +163,15 @@ def _claims(folder: Folder, sidecars: Sidecars, of_text: bool) -> dict[str, list
             is_needed = folder.given or any(name.startswith(stem) for name in names)
             if is_needed and isinstance(flaw, DataError):
                 raise flaw
-            sidecars.problems.append(flaw if isinstance(flaw, DataError) else _distrust(file, str(flaw)))
+            indexes.problems.append(flaw if isinstance(flaw, DataError) else _distrust(file, str(flaw)))
             if is_needed:
-                sidecars.lost_features = sidecars.problems[-1]
+                indexes.lost_features = indexes.problems[-1]
         elif index:
             _refuse_unfinished(index, file, names)
             listings = [one for one in index.listings if one.name in names and bool(one.layouts) == of_text]
             if index.unknown_features and listings:
-                sidecars.problems.append(DataError(f"{UNKNOWN_FEATURES}.", path=file.path))
-                sidecars.lost_features = sidecars.problems[-1]
+                indexes.problems.append(DataError(f"{UNKNOWN_FEATURES}.", path=file.path))
+                indexes.lost_features = indexes.problems[-1]
             for listing in listings:
                 claims[listing.name].append(_Claim(listing, file, None if of_text else index.features))
     return claims
@@ -257,7 +257,7 @@ def _mismatch(shard: Shard, claim: _Claim, layout: Layout | None, contested: boo
     return None
 
 
-def _apply_tfds(folder: Folder, sidecars: Sidecars) -> None:
+def _apply_tfds(folder: Folder, indexes: Indexes) -> None:
     info, features = folder.file(tfds.INFO), folder.file(tfds.FEATURES)
     assert info is not None
     try:
@@ -265,17 +265,17 @@ def _apply_tfds(folder: Folder, sidecars: Sidecars) -> None:
     except DataError as error:  # the shards were named without its help
         if isinstance(error, StoreError) and not isinstance(error, Refused):
             raise  # a passing failure must not leave the ranks with different counts
-        sidecars.problems.append(error)
+        indexes.problems.append(error)
         if features:
-            sidecars.lost_features = error
+            indexes.lost_features = error
         return
     names = {shard: shard.entry.name.removeprefix(folder.name or "").lstrip("/" + os.sep) for shard in folder.shards}
     for split in (split for splits in formats for split in splits.values()):
         members = {shard: split.counts[name] for shard, name in names.items() if name in split.counts}
-        if members and folder not in sidecars.tfds_folders:
-            sidecars.tfds_folders.append(folder)
+        if members and folder not in indexes.tfds_folders:
+            indexes.tfds_folders.append(folder)
         if features:
-            sidecars.tfds_features |= {shard.number: (features.store, features.entry) for shard in members}
+            indexes.tfds_features |= {shard.number: (features.store, features.entry) for shard in members}
         sizes = {names[shard]: shard.size for shard in members}
         size, frames = sum(sizes.values()), 16 * sum(split.counts.values())
         # TFDS has counted numBytes both with and without the frames. Where the files have fewer bytes, the counts
@@ -283,10 +283,10 @@ def _apply_tfds(folder: Folder, sidecars: Sidecars) -> None:
         if len(sizes) == len(split.counts) and split.size and size > split.size + frames:
             if any(shard.count is None for shard in members):
                 cause = f"it gives the split {split.size + frames} bytes, and the files have {size}"
-                sidecars.problems.append(_distrust(info, cause))
+                indexes.problems.append(_distrust(info, cause))
             continue
         for shard, count in members.items():
             if shard.count is None and is_plausible(count, shard.size, "gzip"):
                 shard.count, shard.counted_by = count, info.path
             elif count and not shard.size and shard.count is None:
-                sidecars.shrunk.append(_shrunk(shard, info, f"{count} records"))
+                indexes.shrunk.append(_shrunk(shard, info, f"{count} records"))

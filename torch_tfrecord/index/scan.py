@@ -18,9 +18,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import BadRow, DataError, printable
-from torch_tfrecord.index.files import Layout
-from torch_tfrecord.reading.cursor import Cursor
+from torch_tfrecord.errors import DataError, printable
+from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import DAMAGE, LENGTH, OFFSET, ONE_RECORD, Records
 from torch_tfrecord.storage.fetching import Fetcher
 from torch_tfrecord.storage.shard import Shard, SparseOffsets
@@ -32,35 +31,22 @@ PLAIN_LIMIT = 2 * 2**30
 COMPRESSED_LIMIT = 128 * 2**20
 
 
-class Readable(Protocol):
-    """The part of a codec that the catalog needs."""
-
-    shards: list[Shard]
-    opener: Opener
-
-    def cursor(self, shard: Shard, opener: Opener, tolerant: bool) -> Cursor: ...
-
-    def layout(self, shard: Shard) -> Layout: ...
-
-    def locate(self, records: Records, bad: BadRow) -> DataError: ...
-
-
 def walk(
-    codec: Readable, shard: Shard, tolerant: bool, fetcher: Fetcher | None = None, check: bool = True
+    format: Readable, shard: Shard, tolerant: bool, fetcher: Fetcher | None = None, check: bool = True
 ) -> Iterator[Records]:
     """A whole shard's records. If `tolerant`, they are what it holds whatever its index says, with damage as holes."""
-    opener = replace(codec.opener.for_pass(), fetcher=fetcher)
-    with codec.cursor(shard.uncounted() if tolerant else shard, opener, tolerant) as cursor:
+    opener = replace(format.opener.for_pass(), fetcher=fetcher)
+    with format.cursor(shard.uncounted() if tolerant else shard, opener, tolerant) as cursor:
         yield from cursor.chunks(check)
     shard.garbled = cursor.shard.garbled
 
 
-def count_records(codec: Readable, scan: bool | None) -> None:
+def count_records(format: Readable, scan: bool | None) -> None:
     """Scan the shards that lack a count or could have offsets: if `scan` says so, or if they are small.
 
     The choice rests on the files alone, so all ranks make the same one. Damage is left for reading to report.
     """
-    shards, opener = codec.shards, codec.opener
+    shards, opener = format.shards, format.opener
     lacking = [shard for shard in shards if shard.count is None]
     unmapped = [s for s in shards if s.count is None or (s.offsets is None and s.compression in (None, "none"))]
     if scan is None:
@@ -85,7 +71,7 @@ def count_records(codec: Readable, scan: bool | None) -> None:
         if opener.can_enter(shard):
             shard.offsets, shard.stride = offsets.offsets(), offsets.stride
 
-    read_in_parallel(codec, chosen, count, "Counting records", check=False)
+    read_in_parallel(format, chosen, count, "Counting records", check=False)
     _compare(claims)
 
 
@@ -110,7 +96,7 @@ def _is_small(shards: list[Shard], opener: Opener) -> bool:
 
 
 def read_in_parallel(
-    codec: Readable,
+    format: Readable,
     shards: list[Shard],
     consume: Callable[[Shard, Iterator[Records]], T],
     label: str,
@@ -120,8 +106,8 @@ def read_in_parallel(
     stopping, fetcher = threading.Event(), Fetcher()
 
     def chunks(shard: Shard, advance: Callable[[int], object]) -> Iterator[Records]:
-        shown, plain = 0, codec.opener.compression(shard) == "none"
-        for records in walk(codec, shard, True, fetcher, check):
+        shown, plain = 0, format.opener.compression(shard) == "none"
+        for records in walk(format, shard, True, fetcher, check):
             if stopping.is_set():
                 raise InterruptedError
             yield records
@@ -155,7 +141,7 @@ def progress(total: int | None, label: str, unit: str = "B") -> Iterator[Callabl
 
 class _Source(Protocol):
     @property
-    def codec(self) -> Readable: ...
+    def format(self) -> Readable: ...
 
     @property
     def starts(self) -> Array: ...
@@ -168,11 +154,11 @@ class Places:
     """Learns the offsets between an index's sparse ones as it needs them, at 8 bytes a record."""
 
     def __init__(self, source: _Source) -> None:
-        self._codec, self._starts = source.codec, source.starts
+        self._format, self._starts = source.format, source.starts
         self._edges = np.concatenate([[0], np.cumsum(source.stops - source.starts)])
         self._dense: dict[int, Shard] = {}
-        for shard in self._codec.shards:
-            if shard.count and shard.offsets is None and not self._codec.opener.can_enter(shard):
+        for shard in self._format.shards:
+            if shard.count and shard.offsets is None and not self._format.opener.can_enter(shard):
                 cause = "indexed() seeks to each record, which a compressed or recoded shard does not allow."
                 raise DataError(f"{cause} Store it plain, or iterate over the dataset.", path=shard.path)
 
@@ -180,7 +166,7 @@ class Places:
         parts = []
         for place, number in zip(places, np.searchsorted(self._edges, places, "right") - 1, strict=True):
             record = int(self._starts[number] + place - self._edges[number])
-            with self._cursor(self._with_offset(self._codec.shards[number], record)) as cursor:
+            with self._cursor(self._with_offset(self._format.shards[number], record)) as cursor:
                 cursor.seek(record, record + 1)
                 found = cursor.read(1)
                 assert found is not None
@@ -188,7 +174,7 @@ class Places:
         return Records.join(parts)
 
     def _cursor(self, shard: Shard, tolerant: bool = False) -> Cursor:
-        return self._codec.cursor(shard, self._codec.opener.for_pass(), tolerant)
+        return self._format.cursor(shard, self._format.opener.for_pass(), tolerant)
 
     def _with_offset(self, shard: Shard, record: int) -> Shard:
         if shard.offsets is not None and shard.stride == 1:

@@ -19,7 +19,7 @@ from torch_tfrecord.errors import DataError
 from torch_tfrecord.index import tfds
 from torch_tfrecord.index.files import BadIndex
 from torch_tfrecord.index.folders import Folder, fetch_each, one_index_lists, read_whole
-from torch_tfrecord.index.lookup import Sidecars, read_sidecars
+from torch_tfrecord.index.lookup import Indexes, read_indexes
 from torch_tfrecord.index.tfds import INFO, SplitArgument, split_shards
 from torch_tfrecord.storage.patterns import (
     INDEX_SUFFIX,
@@ -27,7 +27,7 @@ from torch_tfrecord.storage.patterns import (
     Files,
     as_paths,
     find_shards,
-    is_tfrecord_sidecar,
+    is_tfrecord_metadata,
     series_of,
     series_problems,
 )
@@ -46,20 +46,20 @@ def tfrecord_shards(
     files = as_paths(files)  # it may be an iterator
     if found := split_shards(files, split, storage_options):
         return [replace(shard, number=number, compression=compression) for number, shard in enumerate(found)]
-    shards = find_shards(files, storage_options, is_tfrecord_sidecar, compression, complete=False)
+    shards = find_shards(files, storage_options, is_tfrecord_metadata, compression, complete=False)
     first = shards[0]
     if first.entry.base.endswith((INDEX_SUFFIX, *OFFSET_LIST_SUFFIXES)) and re.match(rb'{\s*"|0 \d', first.head(16)):
         raise DataError("it is an index, not data. Pass the shards as files, and this as index=.", path=first.path)
     if complete and next(series_problems(shards), None):
-        sidecars = read_sidecars([replace(shard) for shard in shards], index, storage_options)  # a killed writer raises
-        for problem in series_problems(shards, partial(one_index_lists, sidecars.folders)):
+        indexes = read_indexes([replace(shard) for shard in shards], index, storage_options)  # a killed writer raises
+        for problem in series_problems(shards, partial(one_index_lists, indexes.folders)):
             raise problem
     return shards
 
 
-def shard_problems(shards: list[Shard], sidecars: Sidecars) -> list[DataError]:
+def shard_problems(shards: list[Shard], indexes: Indexes) -> list[DataError]:
     """Each shard that is missing, by its series or an index, or is of a second series."""
-    found = *series_problems(shards, partial(one_index_lists, sidecars.folders)), *sidecars.missing
+    found = *series_problems(shards, partial(one_index_lists, indexes.folders)), *indexes.missing
     return list({problem.path: problem for problem in found}.values())
 
 
@@ -67,8 +67,8 @@ def require_indexed_records(shards: list[Shard], storage_options: dict[str, Any]
     """For readers that need no index. One file by its name is worth a listing of its folder if empty or of TFDS."""
     first = shards[0]
     if len(shards) > 1 or first.patterns or not first.size or _is_of_tfds(first):
-        sidecars = read_sidecars(shards, None, storage_options)
-        for loss in (*sidecars.missing, *sidecars.shrunk):
+        indexes = read_indexes(shards, None, storage_options)
+        for loss in (*indexes.missing, *indexes.shrunk):
             raise loss
 
 
@@ -88,12 +88,12 @@ def whole_files(shards: list[Shard]) -> list[Shard]:
 _MOST_NUMBERED = 2**20
 
 
-def class_names(sidecars: Sidecars) -> dict[str, list[str]]:
+def class_names(indexes: Indexes) -> dict[str, list[str]]:
     """By feature, for those on which the shards' indexes, or else their TFDS folders, agree."""
-    used = {shard.counted_by for folder in sidecars.folders for shard in folder.shards}
-    indexes = [index for folder in sidecars.folders for file, index, _ in folder.indexes if index and file.path in used]
-    stored = [index.class_names or {} for index in indexes]
-    first, *rest = stored if any(stored) else list(map(_of_folder, sidecars.tfds_folders)) or [{}]
+    used = {shard.counted_by for folder in indexes.folders for shard in folder.shards}
+    read = [index for folder in indexes.folders for file, index, _ in folder.indexes if index and file.path in used]
+    stored = [index.class_names or {} for index in read]
+    first, *rest = stored if any(stored) else list(map(_of_folder, indexes.tfds_folders)) or [{}]
     return {name: own for name, own in first.items() if all(other.get(name) == own for other in rest)}
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch_tfrecord.errors import DataError, MissingShardError, quote, quote_some
-from torch_tfrecord.storage.patterns import Files, as_paths, is_tfrecord_sidecar, open_store, require_all
+from torch_tfrecord.storage.patterns import Files, as_paths, is_tfrecord_metadata, open_store, require_all
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import Entry, Store
 
@@ -198,7 +198,7 @@ def _find_info(store: Store, folder: str, surely_tfds: bool) -> tuple[str, Entry
 
 
 def _holds_no_shards(store: Store, folder: str) -> bool:
-    return all(entry.is_folder for entry in store.children(folder, lambda base: not is_tfrecord_sidecar(base)))
+    return all(entry.is_folder for entry in store.children(folder, lambda base: not is_tfrecord_metadata(base)))
 
 
 def _selections(split: SplitArgument, splits: dict[str, Split], path: str) -> list[Selection]:

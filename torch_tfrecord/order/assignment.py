@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.hashing import BUFFER, DEAL, ORDER, derive
-from torch_tfrecord.order.plan import Mixing, Plan
+from torch_tfrecord.order.hashing import ASSIGNMENT, BUFFER, ORDER, derive
+from torch_tfrecord.order.plan import Interleaving, Plan
 from torch_tfrecord.order.shares import (
-    Seat,
+    ReaderId,
     Share,
     Span,
     endless_before,
@@ -25,7 +25,7 @@ from torch_tfrecord.order.starts import NO_ROTATION, Demand, Rotation, golden_st
 from torch_tfrecord.order.uncounted import Shards, Stripe, by_number, by_size, rotated, shuffled
 
 # A reader delivers its own records first. If they leave it short of its quota, spare ones make up the rest.
-OWN, SPARE = range(2)
+ASSIGNED, REPEATED = range(2)
 # An epoch that stops in a later pass than these has given every record this often, and none more than once more.
 _ROTATED_PASSES = 4
 # So many iterations that are left early may pass for peeks. More are taken for epochs, or data would never move on.
@@ -37,21 +37,21 @@ _FAIR_BATCHES = 4  # with as many for each worker, none takes more than a quarte
 
 
 class Epoch(NamedTuple):
-    """`deal` decides which records a rank gets, and all ranks must agree on it. `lap` decides only their order and
-    where reading starts, so it may count a rank's own iterations."""
+    """`assignment` decides which records a rank gets, and all ranks must agree on it. `iteration` decides only their
+    order and where reading starts, so it may count a rank's own iterations."""
 
-    deal: int = 0
-    lap: int = 0
+    assignment: int = 0
+    iteration: int = 0
     finished: int = 0  # how many of the earlier laps ran to their end
 
     @property
-    def agreed_lap(self) -> int:
+    def agreed_iteration(self) -> int:
         """A count of laps that is the same on all ranks, also if one of them has peeked at the data a few times."""
-        return max(self.finished, self.lap - MOST_PEEKS)
+        return max(self.finished, self.iteration - MOST_PEEKS)
 
     def next(self, was_set: bool) -> Epoch:
         """After this one has run to its end."""
-        return Epoch(self.deal + was_set, self.lap + 1, self.finished + 1)
+        return Epoch(self.assignment + was_set, self.iteration + 1, self.finished + 1)
 
 
 class Rules(NamedTuple):
@@ -77,7 +77,7 @@ class Rules(NamedTuple):
         return self.uneven or (self.epoch_size or 0) > (records or 0)
 
 
-class Debt(Protocol):
+class Remaining(Protocol):
     """The records that an epoch still owed when its layout changed: see owed.py."""
 
     @property
@@ -95,22 +95,22 @@ class Debt(Protocol):
 
 
 @dataclass(frozen=True)
-class Deal:
+class Assignment:
     """Shard i gives records `starts[i]:stops[i]`. Both are empty where counts are unknown."""
 
     rules: Rules
     starts: Array
     stops: Array
     records: int | None
-    mixing: Mixing
-    seat: Seat
+    interleaving: Interleaving
+    reader_id: ReaderId
     epoch: Epoch
     batch_size: int = 1  # workers get their records in whole multiples of it
     preceding: int = 0  # items that this rank has had from other datasets
     head_start: int = 0  # records of an endless, counted stream that earlier epochs have had, where that is known
     demand: Demand = Demand()  # noqa: RUF009 (a tuple)
     attempt: int = 0  # how many places to start at were tried in vain: see stages/start.py
-    debt: Debt | None = None
+    remaining: Remaining | None = None
 
     @cached_property
     def share(self) -> Share | None:
@@ -119,29 +119,32 @@ class Deal:
         total = rules.total(self.records)
         if total is None:
             return None
-        total, seat = self.debt.size if self.debt else total, self.seat_in(OWN) if rules.uneven else self.seat
-        return share_of(total, seat, rules.remainder, self.batch_size, self.preceding)
+        total, reader_id = (
+            self.remaining.size if self.remaining else total,
+            self.reader_id_in(ASSIGNED) if rules.uneven else self.reader_id,
+        )
+        return share_of(total, reader_id, rules.remainder, self.batch_size, self.preceding)
 
     def is_endless(self, phase: int) -> bool:
-        return phase == SPARE or self.rules.num_epochs is None
+        return phase == REPEATED or self.rules.num_epochs is None
 
     def size(self, phase: int) -> int | None:
-        return self.share.real if self.share and phase == OWN else None
+        return self.share.real if self.share and phase == ASSIGNED else None
 
     def slots(self, phase: int) -> int:
         """Padding is a record or two. Spare records that stand in for filtered ones are worth shuffling."""
         rules = self.rules
-        is_tiny = 0 < (self.records or 0) < min(_HANDFUL, rules.min_after_dequeue) * self.seat.readers
+        is_tiny = 0 < (self.records or 0) < min(_HANDFUL, rules.min_after_dequeue) * self.reader_id.readers
         if is_tiny and rules.in_mix and rules.shuffle_files and self.separates_passes:
             return 0  # to fill and drain a buffer for each handful of records would cost far more than it mixes
-        return rules.min_after_dequeue if phase == OWN or rules.uneven else 0
+        return rules.min_after_dequeue if phase == ASSIGNED or rules.uneven else 0
 
     def buffer_key(self, phase: int) -> int:
-        key = self._key(BUFFER, phase, self.epoch.lap)
-        return derive(key, self.debt.changes) if self.debt else key
+        key = self._key(BUFFER, phase, self.epoch.iteration)
+        return derive(key, self.remaining.changes) if self.remaining else key
 
-    def _key(self, use: int, phase: int, lap: int) -> int:
-        return derive(use, self.rules.seed, lap, self.seat.rank, self.seat.worker, phase)
+    def _key(self, use: int, phase: int, iteration: int) -> int:
+        return derive(use, self.rules.seed, iteration, self.reader_id.rank, self.reader_id.worker, phase)
 
     @property
     def separates_passes(self) -> bool:
@@ -151,21 +154,21 @@ class Deal:
 
     def passes(self, phase: int, step: int) -> Iterator[tuple[int, int | None]]:
         """The start and size of each stretch of the input after which the buffer drains, from that of `step` on."""
-        if not (self.separates_passes and self.slots(phase) and self.records) or (self.debt and self.size(phase)):
+        if not (self.separates_passes and self.slots(phase) and self.records) or (self.remaining and self.size(phase)):
             yield 0, self.size(phase)
         elif not self.is_endless(phase):
             sizes = (span.take for span in self._finite_spans() if span.take)
             edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
             yield from ((start, stop - start) for start, stop in edges if stop > step)
         else:
-            inherited = self.inherited.real if phase == OWN else 0
+            inherited = self.inherited.real if phase == ASSIGNED else 0
             if step < inherited:
                 yield 0, inherited
-            seat, origin = self.seat_in(phase), (self.endless_start if phase == OWN else 0) - inherited
+            reader_id, origin = self.reader_id_in(phase), (self.endless_start if phase == ASSIGNED else 0) - inherited
             place = origin + max(step, inherited)
             while True:
-                number = endless_pass(seat, self.records, place)
-                start, place = (endless_before(seat, self.records, edge) for edge in (number, number + 1))
+                number = endless_pass(reader_id, self.records, place)
+                start, place = (endless_before(reader_id, self.records, edge) for edge in (number, number + 1))
                 yield start - origin, place - start
 
     def rotation(self, phase: int) -> Rotation:
@@ -175,17 +178,21 @@ class Deal:
         - Any other unshuffled, endless stream starts within its own first span, so that ranks never overlap.
         - All others rotate each pass that they may stop in, unless shuffling has already made all places alike.
         """
-        rules, (deal, lap, _), seat = self.rules, self.epoch, self.seat
-        is_open_ended = rules.uneven or (phase == OWN and self.cycles(OWN) and not (self.share and self.records))
-        if not lap or not is_open_ended:
+        rules, (assignment, iteration, _), reader_id = self.rules, self.epoch, self.reader_id
+        is_open_ended = rules.uneven or (
+            phase == ASSIGNED and self.cycles(ASSIGNED) and not (self.share and self.records)
+        )
+        if not iteration or not is_open_ended:
             return NO_ROTATION
-        step = derive(lap, self.attempt, seat.reader) if self.attempt else lap
-        turns = 0 if self.debt else lap - deal if rules.shuffle_files else lap  # a new deal moves everything anyway
+        step = derive(iteration, self.attempt, reader_id.reader) if self.attempt else iteration
+        turns = (
+            0 if self.remaining else iteration - assignment if rules.shuffle_files else iteration
+        )  # a new deal moves everything anyway
         if self._goes_round and rules.in_mix:
             moved_on = self.head_start if self.demand.exact else 0
-            return Rotation(step, skip=0 if self.debt else moved_on or golden_step(step, self.records or 0))
+            return Rotation(step, skip=0 if self.remaining else moved_on or golden_step(step, self.records or 0))
         if self._goes_round:
-            skip = 0 if self.debt else golden_step(step, (self.records or 0) // seat.readers)
+            skip = 0 if self.remaining else golden_step(step, (self.records or 0) // reader_id.readers)
             return Rotation(step, skip=skip, turns=turns)
         return Rotation(step, self._passes_to_stop_in(phase) if self._place_matters else range(0), turns=turns)
 
@@ -193,12 +200,14 @@ class Deal:
         """How many places an `attempt` may choose from. Each reads `streamed` shards from their heads, so there
         are only as many as make one more pass over the shards at most."""
         rotation = self.rotation(phase)
-        if not rotation.step or self.debt or not (self._goes_round or 0 in rotation.passes):
+        if not rotation.step or self.remaining or not (self._goes_round or 0 in rotation.passes):
             return 1
         if not streamed:
             return _MOST_STARTS
-        anywhere = not self.rules.shuffle_files and (phase == SPARE or (self._goes_round and self.rules.in_mix))
-        return max(min(shards // self.mixing.lanes // (1 if anywhere else self.seat.readers), _MOST_STARTS), 1)
+        anywhere = not self.rules.shuffle_files and (phase == REPEATED or (self._goes_round and self.rules.in_mix))
+        return max(
+            min(shards // self.interleaving.lanes // (1 if anywhere else self.reader_id.readers), _MOST_STARTS), 1
+        )
 
     @property
     def _goes_round(self) -> bool:
@@ -209,14 +218,14 @@ class Deal:
 
     def _passes_to_stop_in(self, phase: int) -> range:
         """All but those that this reader will be through with, which then cost no more than in a whole epoch."""
-        if phase == SPARE or not self.records:
+        if phase == REPEATED or not self.records:
             return range(_ROTATED_PASSES)
-        taken = self.demand.records(self.seat)
+        taken = self.demand.records(self.reader_id)
         if self.rules.num_epochs is None:
-            whole, rest = divmod(taken * self.seat.readers / self.records, 1)
+            whole, rest = divmod(taken * self.reader_id.readers / self.records, 1)
             ends_with_one = self.demand.exact and whole and rest < _NEGLIGIBLE
             return range(0) if ends_with_one else range(int(whole), _ROTATED_PASSES)
-        own = share_of(self.records * self.rules.num_epochs, self.seat, "keep", self.batch_size, self.preceding)
+        own = share_of(self.records * self.rules.num_epochs, self.reader_id, "keep", self.batch_size, self.preceding)
         return range(0 if taken >= own.real and not self._workers_differ else _ROTATED_PASSES)
 
     @property
@@ -226,62 +235,66 @@ class Deal:
         own = (self.records or 0) * (self.rules.num_epochs or 0)
         if records_each == 1 and 0 < own <= items:
             return False  # the records and the items are divided alike
-        return self.seat.workers > 1 and items < _FAIR_BATCHES * batch_size * self.seat.readers
+        return self.reader_id.workers > 1 and items < _FAIR_BATCHES * batch_size * self.reader_id.readers
 
-    def seat_in(self, phase: int) -> Seat:
+    def reader_id_in(self, phase: int) -> ReaderId:
         """The seat whose records this reader starts with."""
-        seat, rotation = self.seat, self.rotation(phase)
+        reader_id, rotation = self.reader_id, self.rotation(phase)
         if rotation.turns and self._workers_differ:
-            seat = seat._replace(worker=(seat.worker + rotation.turns) % seat.workers)
-        if phase == OWN or not self.rules.uneven:
-            return seat
-        return seat.moved(1 if self.rules.shuffle_files else 1 + rotation.step % max(seat.readers - 1, 1))
+            reader_id = reader_id._replace(worker=(reader_id.worker + rotation.turns) % reader_id.workers)
+        if phase == ASSIGNED or not self.rules.uneven:
+            return reader_id
+        return reader_id.moved(1 if self.rules.shuffle_files else 1 + rotation.step % max(reader_id.readers - 1, 1))
 
     @property
     def inherited(self) -> Share:
         """This reader's part of the debt, which it reads before anything else."""
-        return self.share or share_of(self.debt.size if self.debt else 0, self.seat, "keep")
+        return self.share or share_of(self.remaining.size if self.remaining else 0, self.reader_id, "keep")
 
     @property
     def endless_start(self) -> int:
         """Where this reader's own endless spans begin."""
-        paid = endless_before(self.seat, self.records or 0, self.debt.next_pass if self.debt else 0)
-        return self.rotation(OWN).skip + paid
+        paid = endless_before(self.reader_id, self.records or 0, self.remaining.next_pass if self.remaining else 0)
+        return self.rotation(ASSIGNED).skip + paid
 
     def runs(self, phase: int, skip: int) -> Iterator[Array]:
         """Tables of the runs of counted records, from record `skip` on."""
-        if self.debt and phase == OWN:
+        if self.remaining and phase == ASSIGNED:
             _, start, size, _ = self.inherited
-            yield from self.debt.runs(start + skip, start + size)
+            yield from self.remaining.runs(start + skip, start + size)
             skip = max(skip - size, 0)
         if self.is_endless(phase):
-            yield from self._endless_runs(phase, skip + (self.endless_start if phase == OWN else 0))
-        elif not self.debt:
+            yield from self._endless_runs(phase, skip + (self.endless_start if phase == ASSIGNED else 0))
+        elif not self.remaining:
             yield from self._finite_runs(skip)
 
     def _runs(self, phase: int, epoch: Epoch, spans: Iterable[Span], skip: int) -> Iterator[Array]:
-        deal_key = derive(DEAL, self.rules.seed, epoch.deal, phase) if self.rules.shuffle_files else None
-        plan = Plan(self.starts, self.stops, self.mixing, deal_key, self._key(ORDER, phase, epoch.lap))
+        assignment_key = (
+            derive(ASSIGNMENT, self.rules.seed, epoch.assignment, phase) if self.rules.shuffle_files else None
+        )
+        plan = Plan(
+            self.starts, self.stops, self.interleaving, assignment_key, self._key(ORDER, phase, epoch.iteration)
+        )
         return plan.runs(map(self.rotation(phase).shifted, spans), skip)
 
     def _endless_runs(self, phase: int, skip: int) -> Iterator[Array]:
         assert self.records
-        seat = self.seat_in(phase)
-        first = endless_pass(seat, self.records, skip)
-        spans = endless_spans(seat, self.records, first)
-        return self._runs(phase, self.epoch, spans, skip - endless_before(seat, self.records, first))
+        reader_id = self.reader_id_in(phase)
+        first = endless_pass(reader_id, self.records, skip)
+        spans = endless_spans(reader_id, self.records, first)
+        return self._runs(phase, self.epoch, spans, skip - endless_before(reader_id, self.records, first))
 
     def _finite_spans(self) -> Iterator[Span]:
         assert self.share and self.records is not None
-        return finite_spans(self.share, self.records, self.epoch.lap if self.rules.epoch_size else 0)
+        return finite_spans(self.share, self.records, self.epoch.iteration if self.rules.epoch_size else 0)
 
     def _finite_runs(self, skip: int) -> Iterator[Array]:
         assert self.share and self.records is not None
         epoch, total = self.epoch, self.share.total
         if self.rules.epoch_size and total < self.records:
             # Short epochs move on through one order, and get another only once they have been through it.
-            epoch = Epoch(epoch.deal * total // self.records, epoch.lap * total // self.records)
-        return self._runs(OWN, epoch, map(self._out_of_rhythm, self._finite_spans()), skip)
+            epoch = Epoch(epoch.assignment * total // self.records, epoch.iteration * total // self.records)
+        return self._runs(ASSIGNED, epoch, map(self._out_of_rhythm, self._finite_spans()), skip)
 
     def _out_of_rhythm(self, span: Span) -> Span:
         """Epochs that divide the records would begin at the same few places for ever, and whatever leaves out the end
@@ -297,11 +310,11 @@ class Deal:
         ):
             return span
         size = span.stop - span.start
-        return span._replace(shift=(span.shift + golden_step(self.epoch.lap * total // records, size)) % size)
+        return span._replace(shift=(span.shift + golden_step(self.epoch.iteration * total // records, size)) % size)
 
     @property
     def _place_matters(self) -> bool:
-        return not self.mixing.hides_places(self.rules.min_after_dequeue)
+        return not self.interleaving.hides_places(self.rules.min_after_dequeue)
 
     def cycles(self, phase: int) -> bool:
         """Whether uncounted shards are read round and round, up to `size` if there is one."""
@@ -309,12 +322,21 @@ class Deal:
 
     def stripes(self, phase: int, shards: Shards) -> Iterator[list[Stripe]]:
         """This reader's part of each pass over uncounted shards."""
-        rules, seat, cycles, rotation = self.rules, self.seat_in(phase), self.cycles(phase), self.rotation(phase)
-        divide = by_size if rotation.step and self.epoch.agreed_lap else by_number
+        rules, reader_id, cycles, rotation = (
+            self.rules,
+            self.reader_id_in(phase),
+            self.cycles(phase),
+            self.rotation(phase),
+        )
+        divide = by_size if rotation.step and self.epoch.agreed_iteration else by_number
         for number in itertools.count() if cycles else range(rules.num_epochs or 1):
-            deal, own = (number // seat.readers, seat.moved(number)) if cycles else (number, seat)
-            deal_key = derive(DEAL, rules.seed, self.epoch.deal, phase, deal) if rules.shuffle_files else None
-            dealt = divide(shards, own, deal_key)
+            assignment, own = (number // reader_id.readers, reader_id.moved(number)) if cycles else (number, reader_id)
+            assignment_key = (
+                derive(ASSIGNMENT, rules.seed, self.epoch.assignment, phase, assignment)
+                if rules.shuffle_files
+                else None
+            )
+            assigned = divide(shards, own, assignment_key)
             if rules.shuffle_files:
-                dealt = shuffled(dealt, derive(self._key(ORDER, phase, self.epoch.lap), number))
-            yield rotated(dealt, rotation.step, self.mixing, shards) if number in rotation.passes else dealt
+                assigned = shuffled(assigned, derive(self._key(ORDER, phase, self.epoch.iteration), number))
+            yield rotated(assigned, rotation.step, self.interleaving, shards) if number in rotation.passes else assigned

@@ -9,7 +9,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 
 # What a key is used for, so that no two uses share a stream.
-DEAL, ORDER, BUFFER, DRAIN, MIX, STAGE, DECODER = range(7)
+ASSIGNMENT, ORDER, BUFFER, DRAIN, MIX, STAGE, DECODER = range(7)
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15

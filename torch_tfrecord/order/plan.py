@@ -24,7 +24,7 @@ MAX_LANES = 16  # shards or blocks open at once
 _SOURCES = 32  # how many places of the data a full buffer should hold records from
 
 
-class Mixing(NamedTuple):
+class Interleaving(NamedTuple):
     block: int  # records that are dealt to readers, and permuted, as one
     lanes: int  # blocks or shards that are read side by side
     run: int  # records taken from one lane at a time
@@ -35,18 +35,18 @@ class Mixing(NamedTuple):
         return not self.streamed and 2 * (self.block - 1) * self.lanes <= min_after_dequeue
 
 
-IN_ORDER = Mixing(_WHOLE_SHARD, 1, _WHOLE_SHARD, True)
+IN_ORDER = Interleaving(_WHOLE_SHARD, 1, _WHOLE_SHARD, True)
 
 
 def run_length(min_after_dequeue: int) -> int:
     return max(4, min_after_dequeue // _SOURCES)
 
 
-def unknown_mixing(min_after_dequeue: int) -> Mixing:
-    return Mixing(_WHOLE_SHARD, MAX_LANES, run_length(min_after_dequeue), True)
+def uncounted_interleaving(min_after_dequeue: int) -> Interleaving:
+    return Interleaving(_WHOLE_SHARD, MAX_LANES, run_length(min_after_dequeue), True)
 
 
-def choose_mixing(
+def choose_interleaving(
     records: int,
     size: int,
     shards: int,
@@ -54,7 +54,7 @@ def choose_mixing(
     world_size: int,
     streamed: bool,
     remote: bool,
-) -> Mixing:
+) -> Interleaving:
     """Blocks are small for small data and about 1 MiB for large. Nothing here depends on the workers, so
     ranks agree even if their worker counts differ."""
     run = run_length(min_after_dequeue)
@@ -68,9 +68,9 @@ def choose_mixing(
         # With small blocks every reader inflates every shard. That is cheap for small data, and no worse
         # than skipping to one's own part where shards are too few to go round.
         cheap = (size <= 256 * _MIB and not remote) or shards < max(2, world_size)
-        return Mixing(block if cheap else _WHOLE_SHARD, MAX_LANES, run, True)
+        return Interleaving(block if cheap else _WHOLE_SHARD, MAX_LANES, run, True)
     lanes = min(MAX_LANES, -(-block // run))
-    return Mixing(block, lanes, run if lanes > 1 else block, False)
+    return Interleaving(block, lanes, run if lanes > 1 else block, False)
 
 
 def _floor_power(number: int) -> int:
@@ -112,14 +112,14 @@ class _Pieces(NamedTuple):
 class Plan:
     """The order of one reader's input, where counts are known. Shard i gives records `starts[i]:stops[i]`.
 
-    `deal_key` decides which records a span holds, and is the same for all readers. `order_key` decides their
+    `assignment_key` decides which records a span holds, and is the same for all readers. `order_key` decides their
     order within the span. With no keys, records keep their order in the files.
     """
 
     starts: Array
     stops: Array
-    mixing: Mixing
-    deal_key: int | None = None
+    interleaving: Interleaving
+    assignment_key: int | None = None
     order_key: int = 0
 
     def runs(self, spans: Iterable[Span], skip: int = 0) -> Iterator[Array]:
@@ -129,26 +129,28 @@ class Plan:
             if skip >= take:
                 skip -= take
                 continue
-            pieces, lanes = self._lanes(self._deal(group))
+            pieces, lanes = self._lanes(self._assignment(group))
             size, first, last = int(pieces.sizes.sum()), shift + skip, shift + take
             yield from self._interleave(pieces, lanes, first, min(last, size))
             yield from self._interleave(pieces, lanes, max(first - size, 0), last - size)
             skip = 0
 
-    def _deal(self, spans: list[Span]) -> _Pieces:
+    def _assignment(self, spans: list[Span]) -> _Pieces:
         """Cut all shards into blocks, permute them for each deal, and keep what falls inside the spans."""
-        block = self.mixing.block
+        block = self.interleaving.block
         first = self.starts // block
         blocks = np.where(self.stops > self.starts, (self.stops - 1) // block + 1 - first, 0)
         shards = np.repeat(np.arange(len(blocks)), blocks)
         edges = (np.arange(len(shards)) - (np.cumsum(blocks) - blocks - first)[shards]) * block
         starts = np.maximum(edges, self.starts[shards])
         sizes = np.minimum(edges + block, self.stops[shards]) - starts
-        deals, lows, highs, passes = np.array([(span.deal, span.start, span.stop, span.number) for span in spans]).T
-        deals, places = np.unique(deals, return_inverse=True)
-        order = np.tile(np.arange(len(sizes)), (len(deals), 1))
-        if self.deal_key is not None:
-            order = np.argsort(hashes(fold(derive(self.deal_key), deals)[:, None], order))
+        assignments, lows, highs, passes = np.array(
+            [(span.assignment, span.start, span.stop, span.number) for span in spans]
+        ).T
+        assignments, places = np.unique(assignments, return_inverse=True)
+        order = np.tile(np.arange(len(sizes)), (len(assignments), 1))
+        if self.assignment_key is not None:
+            order = np.argsort(hashes(fold(derive(self.assignment_key), assignments)[:, None], order))
         # The deals' orders lie end to end.
         order, lows, highs = order.ravel(), lows + places * sizes.sum(), highs + places * sizes.sum()
         ends = np.cumsum(sizes[order])
@@ -161,11 +163,11 @@ class Plan:
 
     def _lanes(self, pieces: _Pieces) -> tuple[_Pieces, Array]:
         """Order each pass's pieces. Returns them, and the piece at which each lane starts, then their number."""
-        if self.deal_key is not None:
-            names = pieces.shards if self.mixing.streamed else pieces.shards << 40 | pieces.starts
+        if self.assignment_key is not None:
+            names = pieces.shards if self.interleaving.streamed else pieces.shards << 40 | pieces.starts
             keys = fold(derive(self.order_key), pieces.passes)
             pieces = pieces.take(np.lexsort((pieces.starts, hashes(keys, names), pieces.passes)))
-        if not self.mixing.streamed:
+        if not self.interleaving.streamed:
             return pieces, np.arange(len(pieces.shards) + 1)
         return pieces, np.union1d(_edges(pieces.shards), _edges(pieces.passes))
 
@@ -174,8 +176,8 @@ class Plan:
         if first >= last:
             return
         bounds = np.concatenate([[0], np.cumsum(pieces.sizes)])
-        lane_edges, leaders = bounds[lanes], _leaders(pieces.passes[lanes[:-1]], self.mixing.lanes)
-        for lane, side, lows, highs in _turns(lane_edges, leaders, self.mixing.run, first, last):
+        lane_edges, leaders = bounds[lanes], _leaders(pieces.passes[lanes[:-1]], self.interleaving.lanes)
+        for lane, side, lows, highs in _turns(lane_edges, leaders, self.interleaving.run, first, last):
             # A turn is one run for each piece that it touches.
             starts, stops = np.searchsorted(bounds, lows, "right") - 1, np.searchsorted(bounds, highs)
             piece, turn = ranges(starts, stops - starts), np.repeat(np.arange(len(lows)), stops - starts)

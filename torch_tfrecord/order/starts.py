@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_tfrecord.order.shares import Seat, Span, share_of
+from torch_tfrecord.order.shares import ReaderId, Span, share_of
 
 
 def golden_step(step: int, size: int) -> int:
@@ -42,6 +42,6 @@ class Demand(NamedTuple):
         """The demand on something of which each record stands for `factor`."""
         return self._replace(records_each=self.records_each * factor, exact=self.exact and exact)
 
-    def records(self, seat: Seat) -> float:
+    def records(self, reader_id: ReaderId) -> float:
         """How many a reader takes at least."""
-        return share_of(self.items, seat, "pad", self.batch_size).quota * self.records_each
+        return share_of(self.items, reader_id, "pad", self.batch_size).epoch_size * self.records_each

@@ -218,10 +218,10 @@ class Order:
     """What decides a rank's order and may differ among ranks: its workers and, until `set_epoch` is called, how often
     it has iterated. Ranks leave that in the process group's store, so one can compare itself with no collective."""
 
-    def __init__(self, common: Common, rank: int, lap: int | None) -> None:
+    def __init__(self, common: Common, rank: int, iteration: int | None) -> None:
         self._name = "/".join(["torch_tfrecord/order", *common.identities, str(common.world_size)])
         self._keys = [str(other) for other in range(common.world_size)]
-        self.lap, self._own, self._is_shared = lap, f"{common.workers} {lap}", common.world_size == 1
+        self.iteration, self._own, self._is_shared = iteration, f"{common.workers} {iteration}", common.world_size == 1
         if self._has_store():
             with suppress(RuntimeError):  # the store is gone, and reading can do without it
                 internals.group_store(self._name).set(str(rank), self._own)

@@ -142,9 +142,9 @@ class Chain(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """How many items this rank gets. `TypeError` where that is not known."""
-        seat = self._tfr_placement.rank_seat()
-        require_chosen_remainder(self._tfr_pipeline, seat.world_size)
-        return self._tfr_pipeline.length(seat)
+        reader_id = self._tfr_placement.rank_id()
+        require_chosen_remainder(self._tfr_pipeline, reader_id.world_size)
+        return self._tfr_pipeline.length(reader_id)
 
     def __getitem__(self, index: Any) -> Any:
         raise NotImplementedError("A dataset is a stream. Use indexed() to pick records, or subset() for a part.")
@@ -170,19 +170,19 @@ class Chain(IterableDataset[Any]):
 
         Until it is first called, each iteration takes a new order by itself.
         """
-        self._tfr_placement.rank_seat()  # Accelerate calls this on every rank
+        self._tfr_placement.rank_id()  # Accelerate calls this on every rank
         self._shared_epoch.set_epoch(epoch)
 
     def _head_features(self) -> Features:
         """The specs of the records that the chain starts from, unless it is a mix."""
         first, *others = self._tfr_pipeline.sources
-        return {} if others else dict(first.codec.features)
+        return {} if others else dict(first.format.features)
 
     def _makes_batches(self) -> bool:
         return self._tfr_pipeline.ends_with_stacking
 
     def _tfr_world_size(self) -> int:
-        return self._tfr_placement.rank_seat().world_size
+        return self._tfr_placement.rank_id().world_size
 
 
 def is_plain(dataset: Any) -> TypeGuard[Chain]:
@@ -278,7 +278,7 @@ def _require_whole_epochs(pipelines: Sequence[Pipeline]) -> None:
 
 
 def _require_alike_features(pipelines: Sequence[Pipeline]) -> None:
-    parts = [(read.source.codec.features, read.padding) for pipeline in pipelines for read in _as_stored(pipeline)]
+    parts = [(read.source.format.features, read.padding) for pipeline in pipelines for read in _as_stored(pipeline)]
     require_same_dtypes({name: spec.storage.item.item_dtype for name, spec in specs.items()} for specs, _ in parts)
     require_same_pads({name: padding.get(name) for name in specs} for specs, padding in parts)
 

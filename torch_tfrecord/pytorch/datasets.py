@@ -14,14 +14,14 @@ from torch.utils.data import Dataset, get_worker_info
 
 from torch_tfrecord.errors import quote
 from torch_tfrecord.features import Features
-from torch_tfrecord.formats.base import HOW_TO_COUNT, Codec, Source
+from torch_tfrecord.formats.base import HOW_TO_COUNT, BaseFormat, Source
 from torch_tfrecord.formats.csv.dialect import USUAL_QUOTE, CsvOptions
-from torch_tfrecord.formats.csv.format import CsvCodec
-from torch_tfrecord.formats.custom import CustomCodec, Format
-from torch_tfrecord.formats.fixed import FixedCodec
-from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextCodec
-from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleCodec, PayloadCodec
-from torch_tfrecord.index.lookup import read_sidecars
+from torch_tfrecord.formats.csv.format import CsvFormat
+from torch_tfrecord.formats.custom import CustomFormat, Format
+from torch_tfrecord.formats.fixed import FixedLengthFormat
+from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextFormat
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat, TFRecordFormat
+from torch_tfrecord.index.lookup import read_indexes
 from torch_tfrecord.index.shards import class_names, tfrecord_shards
 from torch_tfrecord.pytorch.chain import Chain
 from torch_tfrecord.pytorch.indexed import IndexedView
@@ -56,7 +56,7 @@ class RecordDataset(Chain):
 
     def __init__(self, files: Files, format: Format, **options: Unpack[OptionArguments]) -> None:
         chosen = self._check(options)
-        self._adopt(CustomCodec(self._find(files, chosen), format, chosen.limit(MAX_RECORD_BYTES)), chosen)
+        self._adopt(CustomFormat(self._find(files, chosen), format, chosen.limit(MAX_RECORD_BYTES)), chosen)
 
     def _check(self, options: OptionArguments) -> Options:
         for name in sorted(options.keys() - OptionArguments.__optional_keys__):
@@ -72,11 +72,11 @@ class RecordDataset(Chain):
             raise ValueError("index= is for TFRecord, CSV and text files. To count other records, pass scan=True.")
         return find_shards(files, options.storage_options, compression=options.compression)
 
-    def _adopt(self, codec: Codec, options: Options) -> None:
-        codec.count(options.scan)
-        codec.refuse_early(options.tolerant)
+    def _adopt(self, format: BaseFormat, options: Options) -> None:
+        format.count(options.scan)
+        format.refuse_early(options.tolerant)
         self._tfr_options = options
-        self._begin_chain(Source.of(codec), _call_text(type(self).__name__, codec.shards, options), SharedEpoch())
+        self._begin_chain(Source.of(format), _call_text(type(self).__name__, format.shards, options), SharedEpoch())
 
     def _begin_chain(self, source: Source, text: str, shared: SharedEpoch) -> None:
         options = self._tfr_options
@@ -96,12 +96,12 @@ class RecordDataset(Chain):
     @property
     def features(self) -> Features:
         """The specs in use, whether given, stored or inferred."""
-        return dict(self._tfr_read.source.codec.features)
+        return dict(self._tfr_read.source.format.features)
 
     @cached_property  # and not a property, which would keep a subclass from having an attribute of this name
     def class_names(self) -> dict[str, list[str]]:
         """For each feature whose classes TFDS or our index names, those names."""
-        return dict(self._tfr_read.source.codec.class_names)
+        return dict(self._tfr_read.source.format.class_names)
 
     def subset(self, start: float, stop: float) -> Self:
         """The records between two fractions of the way through the files, with the same options.
@@ -155,14 +155,14 @@ class TFRecordDataset(RecordDataset):
         if not parse and features is not None:
             raise ValueError("parse=False gives each payload as it is, so it takes no features.")
         shards = tfrecord_shards(files, split, chosen.storage_options, chosen.compression, index=chosen.index)
-        sidecars = read_sidecars(shards, chosen.index, chosen.storage_options)
-        sidecars.check(chosen.tolerant, needs_features=parse and not isinstance(features, Mapping))
+        indexes = read_indexes(shards, chosen.index, chosen.storage_options)
+        indexes.check(chosen.tolerant, needs_features=parse and not isinstance(features, Mapping))
         limit = chosen.limit(MAX_RECORD_BYTES)
-        codec = (
-            ExampleCodec(shards, features, sidecars, limit, chosen.tolerant) if parse else PayloadCodec(shards, limit)
+        format = (
+            ExampleFormat(shards, features, indexes, limit, chosen.tolerant) if parse else TFRecordFormat(shards, limit)
         )
-        codec.class_names = class_names(sidecars)
-        self._adopt(codec, chosen)
+        format.class_names = class_names(indexes)
+        self._adopt(format, chosen)
 
 
 class FixedLengthDataset(RecordDataset):
@@ -189,7 +189,7 @@ class FixedLengthDataset(RecordDataset):
     ) -> None:
         chosen = self._check(options)
         sizes = record_bytes, header_bytes, footer_bytes, hop_bytes, chosen.limit(MAX_RECORD_BYTES)
-        self._adopt(FixedCodec(self._find(files, chosen), features, *sizes, drop_partial), chosen)
+        self._adopt(FixedLengthFormat(self._find(files, chosen), features, *sizes, drop_partial), chosen)
 
 
 class CSVDataset(RecordDataset):
@@ -232,9 +232,9 @@ class CSVDataset(RecordDataset):
             header, names, delimiter, decimal, skip_rows, na_values, encoding, quote, escape, short_rows, skip_footer
         )
         shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
-        codec = CsvCodec(shards, features, record_defaults, dialect, chosen.limit(MAX_LINE_BYTES), chosen.tolerant)
-        read_sidecars(shards, chosen.index, chosen.storage_options, codec.layout).check(chosen.tolerant)
-        self._adopt(codec, chosen)
+        format = CsvFormat(shards, features, record_defaults, dialect, chosen.limit(MAX_LINE_BYTES), chosen.tolerant)
+        read_indexes(shards, chosen.index, chosen.storage_options, format.layout).check(chosen.tolerant)
+        self._adopt(format, chosen)
 
 
 class TextLineDataset(RecordDataset):
@@ -250,6 +250,6 @@ class TextLineDataset(RecordDataset):
     ) -> None:
         chosen = self._check(options)
         shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
-        codec = TextCodec(shards, skip_header_lines, encoding, chosen.limit(MAX_LINE_BYTES))
-        read_sidecars(shards, chosen.index, chosen.storage_options, codec.layout).check(chosen.tolerant)
-        self._adopt(codec, chosen)
+        format = TextFormat(shards, skip_header_lines, encoding, chosen.limit(MAX_LINE_BYTES))
+        read_indexes(shards, chosen.index, chosen.storage_options, format.layout).check(chosen.tolerant)
+        self._adopt(format, chosen)

@@ -12,14 +12,14 @@ import torch
 from torch.utils.data import Dataset
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.formats.base import Request, decode_tray
+from torch_tfrecord.formats.base import Request, decode_records
 from torch_tfrecord.index.scan import Places
 from torch_tfrecord.order.hashing import hashes
 from torch_tfrecord.pytorch.options import Options
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages.read import Read
-from torch_tfrecord.tensors.sample import Block, transformed
+from torch_tfrecord.tensors.sample import SampleColumns, transformed
 
 
 class _DrawnAnew(Request):
@@ -67,8 +67,8 @@ class IndexedView(Dataset[Any]):
         read, tray = self._read, self._places.fetch([place % self._size for place in places])
         epoch = self._shared.latest
         request = _DrawnAnew() if epoch is None else Request(read.decoder_key(epoch))
-        decoded = decode_tray(tray, read.source.codec, False, read.with_keys, request)
+        decoded = decode_records(tray, read.source.format, False, read.with_keys, request)
         if decoded.bad:
-            raise read.source.codec.locate(tray, decoded.bad[0])
-        samples = Block(decoded.columns, read.padding).samples(tray.size)
+            raise read.source.format.locate(tray, decoded.bad[0])
+        samples = SampleColumns(decoded.columns, read.padding).samples(tray.size)
         return samples if self._transform is None else [transformed(self._transform, sample) for sample in samples]

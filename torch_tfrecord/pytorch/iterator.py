@@ -11,17 +11,17 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from torch_tfrecord.order.assignment import Epoch
-from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.shares import ReaderId
 from torch_tfrecord.pytorch.placement import Placement
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
-from torch_tfrecord.pytorch.state import Checkpoint, dump_state, parse_state
-from torch_tfrecord.stages.base import Job, Running
-from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Positions, Recutter
+from torch_tfrecord.pytorch.state import IteratorState, dump_state, parse_state
+from torch_tfrecord.stages.base import Context, Running
+from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Recutter, StateAfter
 from torch_tfrecord.stages.pipeline import Pipeline, require_equal_steps
 from torch_tfrecord.stages.read import AFRESH
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import Unseen, Wrapped
-from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.sample import SampleColumns
 from torch_tfrecord.tensors.transport import for_parent
 
 BATCHED_TWICE = (
@@ -44,24 +44,24 @@ class ChainIterator(Iterator[Any]):
     def __init__(self, pipeline: Pipeline, placement: Placement, shared: SharedEpoch, preceding: int = 0) -> None:
         self._pipeline = self._chains_pipeline = pipeline
         self._shared, self._preceding = shared, preceding
-        self._seat, self._asked_for = Seat(), shared.epoch
+        self._reader_id, self._asked_for = ReaderId(), shared.epoch
         self._failure: BaseException | None = None
-        self._rewind(Checkpoint(self._seat, Epoch()))
+        self._rewind(IteratorState(self._reader_id, Epoch()))
         try:
-            self._seat = placement.seat()
-            require_equal_steps(pipeline, self._seat.world_size)
-            self._rewind(Checkpoint(self._seat, shared.begin()))
+            self._reader_id = placement.reader_id()
+            require_equal_steps(pipeline, self._reader_id.world_size)
+            self._rewind(IteratorState(self._reader_id, shared.begin()))
         except ValueError as error:
             if not get_worker_info():
                 raise
             self._failure = error  # raised from __iter__, it would kill a persistent worker
 
-    def _rewind(self, checkpoint: Checkpoint) -> None:
+    def _rewind(self, checkpoint: IteratorState) -> None:
         self._checkpoint, self._running = checkpoint, Running()
         self._setting: dict[str, Any] | None = None  # torchdata asks for a state after every batch
         self._items: Recutter | None = None
         self._collated = 0  # the size of the loader's batches, if torch's own function collates them
-        self._position: Positions | None = None  # of the current items
+        self._position: StateAfter | None = None  # of the current items
         self._count, self._ended = 0, False
         self._unread: Iterator[Any] = iter(())
 
@@ -97,39 +97,39 @@ class ChainIterator(Iterator[Any]):
         return next(self._unread)
 
     def _start(self) -> Recutter:
-        pipeline, seat, (taken_by, epoch, taken_with, stages) = self._pipeline, self._seat, self._checkpoint
+        pipeline, reader_id, (taken_by, epoch, taken_with, stages) = self._pipeline, self._reader_id, self._checkpoint
         batch_size = pipeline.batch_size if pipeline.batched else self._loaders_batch_size()
-        if taken_with not in (None, batch_size) and seat.workers > 1:
+        if taken_with not in (None, batch_size) and reader_id.workers > 1:
             raise ValueError(f"The state was taken with batches of {taken_with}, not {batch_size}. {AFRESH}")
         self._collated = internals.collating(self)
         self._refuse_slips()
         self._checkpoint = self._checkpoint._replace(batch_size=batch_size)
-        job = Job(
-            seat,
+        context = Context(
+            reader_id,
             epoch,
             batch_size,
             self._preceding,
             collated=bool(self._collated) and pipeline.keeps_columns,
-            borrowed=taken_by.rank != seat.rank,
+            borrowed=taken_by.rank != reader_id.rank,
             sources=pipeline.sources,
             report_skipped=partial(self._shared.report_skipped, {}),
             running=self._running,
         )
         self._running.close_with(self)
-        self._items = Recutter(pipeline.open(job, stages))
-        if self._asked_for is None or self._asked_for <= epoch.lap:
+        self._items = Recutter(pipeline.open(context, stages))
+        if self._asked_for is None or self._asked_for <= epoch.iteration:
             return self._items
         # A state that was taken after an epoch's last batch leads on to a later epoch, as does any of an endless one.
         if not pipeline.head.endless and self._items.available():
-            raise unfinished_epoch(epoch.lap, self._asked_for)
+            raise unfinished_epoch(epoch.iteration, self._asked_for)
         self._running.close()
         self._pipeline = self._chains_pipeline
-        self._rewind(Checkpoint(seat, Epoch(self._asked_for, self._asked_for, self._asked_for)))
+        self._rewind(IteratorState(reader_id, Epoch(self._asked_for, self._asked_for, self._asked_for)))
         return self._start()
 
     def _loaders_batch_size(self) -> int:
         size = internals.loader_batch_size()
-        if size is None and self._seat.workers > 1 and internals.in_worker_loop() and self._pipeline.head.total:
+        if size is None and self._reader_id.workers > 1 and internals.in_worker_loop() and self._pipeline.head.total:
             cause = "The DataLoader's batch size is hidden from this dataset, so each worker may end on a short batch"
             warnings.warn(f"{cause}, past len(loader). Use tfr.DataLoader, or batch() on the dataset.", stacklevel=2)
         return size or 1
@@ -139,7 +139,7 @@ class ChainIterator(Iterator[Any]):
         if pipeline.batched and self._collated:
             raise ValueError(BATCHED_TWICE)
         # Each resumed job counts its epochs from 0 again. An endless stream need never leave that one.
-        has_later_epochs = not pipeline.head.endless or self._checkpoint.epoch.lap > 0
+        has_later_epochs = not pipeline.head.endless or self._checkpoint.epoch.iteration > 0
         if self._asked_for is None and pipeline.varies_by_epoch and has_later_epochs and internals.resumed_by_replay():
             cause = "StatefulDataLoader cannot reach this dataset's state through its wrapper, so it would resume any"
             fix = "Call set_epoch() before each epoch, or give the wrapper state_dict() and load_state_dict()."
@@ -158,7 +158,7 @@ class ChainIterator(Iterator[Any]):
         checkpoint = self._checkpoint
         if self._position:
             stages = self._position(self._count - length_hint(self._unread)).state
-            checkpoint = checkpoint._replace(seat=self._seat, stages=stages)
+            checkpoint = checkpoint._replace(reader_id=self._reader_id, stages=stages)
         self._setting = self._setting or self._pipeline.setting()
         return dump_state(checkpoint, self._pipeline, self._setting)
 
@@ -166,12 +166,12 @@ class ChainIterator(Iterator[Any]):
         """Go on from `state`, in the epoch that it was taken in. Other data, options or layout is an error."""
         if self._failure is not None and self._items is None:
             raise self._failure
-        checkpoint, self._pipeline = parse_state(state, self._chains_pipeline, self._seat)
+        checkpoint, self._pipeline = parse_state(state, self._chains_pipeline, self._reader_id)
         self._running.close()
         self._rewind(checkpoint)
         self._failure = None
         self._shared.resume(checkpoint.epoch)
 
 
-def _stand_ins(block: Block, count: int) -> list[Any]:
+def _stand_ins(block: SampleColumns, count: int) -> list[Any]:
     return [Unseen(block.columns, block.padding, count)] * count

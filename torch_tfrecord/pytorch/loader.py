@@ -22,8 +22,8 @@ from torch_tfrecord.pytorch.iterator import BATCHED_TWICE, unfinished_epoch
 from torch_tfrecord.pytorch.receiving import AgreeingReceiver, Receiver, Tally
 from torch_tfrecord.pytorch.sending import Sender, Start, unchanged
 from torch_tfrecord.pytorch.shared_epoch import MAX_WORKERS
-from torch_tfrecord.pytorch.state import LoaderState, Report, parse_states
-from torch_tfrecord.stages.base import Job
+from torch_tfrecord.pytorch.state import LoaderState, ReaderState, parse_states
+from torch_tfrecord.stages.base import Context
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_equal_steps
@@ -82,7 +82,7 @@ class DataLoader(data.DataLoader[Any]):
         self._has_read = False  # in any of those
         self._is_under_ray = False  # whose prepare_data_loader() fetches a batch ahead
         self._order: ranks.Order | None = None  # of that iteration
-        self._sure_lap = 0  # that all ranks have come to, as long as every iteration runs to its end
+        self._sure_iteration = 0  # that all ranks have come to, as long as every iteration runs to its end
         self._kept: tuple[Sender, data.DataLoader[Any]] | None = None  # with its persistent workers
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class DataLoader(data.DataLoader[Any]):
         shared, loaded = self.dataset._shared_epoch, self._pending()
         peeks = self._peeks + bool(loaded and self._tally and self._tally.asked)
         with shared.undone_on_error():
-            if loaded and loaded.midway and (shared.epoch or 0) > loaded.next_epoch.lap:
+            if loaded and loaded.midway and (shared.epoch or 0) > loaded.next_epoch.iteration:
                 self._require_ended(loaded)
                 loaded = None
             receiver, tally = self._start(loaded)
@@ -115,39 +115,54 @@ class DataLoader(data.DataLoader[Any]):
         rest, _ = self._start(loaded)
         try:
             for _ in rest:
-                raise unfinished_epoch(loaded.next_epoch.lap, self.dataset._shared_epoch.epoch or 0)
+                raise unfinished_epoch(loaded.next_epoch.iteration, self.dataset._shared_epoch.epoch or 0)
         finally:
             rest.close()
             self._kept = None
 
     def _start(self, loaded: LoaderState | None) -> tuple[Receiver, Tally]:
         (pipeline, finish), shared = self._pipeline(), self.dataset._shared_epoch
-        job, was_set = self._job(pipeline, shared.begin()), shared.epoch is not None
-        world_size = job.seat.world_size
+        context, was_set = self._context(pipeline, shared.begin()), shared.epoch is not None
+        world_size = context.reader_id.world_size
         require_equal_steps(pipeline, world_size, agreement.is_possible(world_size))
-        if self._tally and self._tally.ended and self._tally.start.lap == self._sure_lap:
-            self._sure_lap += 1
-        standing = resuming.at_start(pipeline, job)
+        if self._tally and self._tally.ended and self._tally.start.iteration == self._sure_iteration:
+            self._sure_iteration += 1
+        standing = resuming.at_start(pipeline, context)
         if loaded and (loaded.midway or not was_set):
-            pipeline, past, standing = resuming.resume(loaded, pipeline, job)
-            job = replace(job, epoch=Epoch(loaded.next_epoch.deal, standing.lap, standing.finished), past=past)
+            pipeline, earlier_layouts, standing = resuming.resume(loaded, pipeline, context)
+            context = replace(
+                context,
+                epoch=Epoch(loaded.next_epoch.assignment, standing.iteration, standing.finished),
+                earlier_layouts=earlier_layouts,
+            )
             was_set = loaded.common.epoch_was_set
-            shared.resume(job.epoch)
-            self._sure_lap = -1 if loaded.laps_differ else standing.lap
-        common = resuming.describe(pipeline, job, was_set, self._in_order)
-        if loaded and loaded.midway and job.past == loaded.common.past:
+            shared.resume(context.epoch)
+            self._sure_iteration = -1 if loaded.iterations_differ else standing.iteration
+        common = resuming.describe(pipeline, context, was_set, self._in_order)
+        if loaded and loaded.midway and context.earlier_layouts == loaded.common.earlier_layouts:
             common = loaded.common
-        lap_matters = not was_set and (pipeline.varies_by_epoch or pipeline.head.endless)
-        self._order = ranks.Order(common, job.seat.rank, standing.lap if lap_matters else None)
-        tally, agrees = Tally(common, job.seat.rank, standing), pipeline.ranks_may_differ(world_size)
-        start = Start(job.seat, job.batch_size, job.epoch, job.past, standing.readers if loaded else None, agrees)
+        iteration_matters = not was_set and (pipeline.varies_by_epoch or pipeline.head.endless)
+        self._order = ranks.Order(common, context.reader_id.rank, standing.iteration if iteration_matters else None)
+        tally, agrees = Tally(common, context.reader_id.rank, standing), pipeline.ranks_may_differ(world_size)
+        start = Start(
+            context.reader_id,
+            context.batch_size,
+            context.epoch,
+            context.earlier_layouts,
+            standing.readers if loaded else None,
+            agrees,
+        )
         bundles = self._bundles(pipeline, finish, start)
         if not agrees:
             return Receiver(bundles, tally, self._in_order, shared.finish), tally
-        name = derive(*(int(one, 16) for one in common.identities), world_size, common.deal, was_set, bool(loaded))
-        join = partial(agreement.Agreement, f"{name:x}", job.seat.rank, world_size)
-        readers = [Report(job.seat.rank, [], stages=stages) for stages in standing.repeats]
-        repeats = partial(self._bundles, pipeline, finish, start._replace(past=None, readers=readers, repeating=True))
+        name = derive(
+            *(int(one, 16) for one in common.identities), world_size, common.assignment, was_set, bool(loaded)
+        )
+        join = partial(agreement.Agreement, f"{name:x}", context.reader_id.rank, world_size)
+        readers = [ReaderState(context.reader_id.rank, [], stages=stages) for stages in standing.repeats]
+        repeats = partial(
+            self._bundles, pipeline, finish, start._replace(earlier_layouts=None, readers=readers, repeating=True)
+        )
         return AgreeingReceiver(bundles, tally, self._in_order, shared.finish, join, repeats), tally
 
     @property
@@ -166,15 +181,15 @@ class DataLoader(data.DataLoader[Any]):
             return pipeline.deferring() if self.num_workers else pipeline, None
         return pipeline, finish
 
-    def _job(self, pipeline: Pipeline, epoch: Epoch) -> Job:
-        seat = self.dataset._tfr_placement.reading_rank()._replace(workers=self.num_workers or 1)
+    def _context(self, pipeline: Pipeline, epoch: Epoch) -> Context:
+        reader_id = self.dataset._tfr_placement.reading_rank()._replace(workers=self.num_workers or 1)
         own = self.dataset._tfr_pipeline
-        return Job(seat, epoch, own.batch_size if own.batched else pipeline.batch_size)
+        return Context(reader_id, epoch, own.batch_size if own.batched else pipeline.batch_size)
 
     def _bundles(self, pipeline: Pipeline, finish: Function | None, start: Start) -> Iterator[Bundle]:
         if start.repeating and not pipeline.shuffles and not all(read.remainder_chosen for read in pipeline.head.reads):
-            warnings.warn(f"Rank {start.seat.rank} {_UNMARKED_REPEATS}", stacklevel=4)
-        if self._kept and not start.readers and self._kept[0].start.seat == start.seat:
+            warnings.warn(f"Rank {start.reader_id.rank} {_UNMARKED_REPEATS}", stacklevel=4)
+        if self._kept and not start.readers and self._kept[0].start.reader_id == start.reader_id:
             sender, loader = self._kept
             sender.go_again(start.epoch, start.repeating)
             return iter(loader)
@@ -196,7 +211,9 @@ class DataLoader(data.DataLoader[Any]):
         if not (loaded and tally and tally.asked):
             return loaded
         is_peek = tally.batches <= 1 and self._peeks < MOST_PEEKS
-        return loaded if not tally.ended and (is_peek if epoch is None else epoch == loaded.next_epoch.lap) else None
+        return (
+            loaded if not tally.ended and (is_peek if epoch is None else epoch == loaded.next_epoch.iteration) else None
+        )
 
     def state_dict(self, all_ranks: bool = False, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
         """Where this rank stands after the batches that were handed over, as plain data. Its "epoch" is the one to
@@ -213,7 +230,7 @@ class DataLoader(data.DataLoader[Any]):
         return state._replace(own_order=state.own_order or self._has_own_order(state)).as_dict()
 
     def _gathered(self, state: LoaderState, group: dist.ProcessGroup | None = None) -> LoaderState:
-        return ranks.gathered(state, self.dataset._tfr_placement.rank_seat().rank, self._activity(), group)
+        return ranks.gathered(state, self.dataset._tfr_placement.rank_id().rank, self._activity(), group)
 
     def _activity(self) -> ranks.Activity:
         epoch, batches = self.dataset._shared_epoch.epoch, self._tally.batches if self._tally else 0
@@ -228,7 +245,7 @@ class DataLoader(data.DataLoader[Any]):
         is_shared = order.is_shared()
         if is_shared or (is_shared is False and tally.batches > 1):  # before a step, others may not have begun
             return not is_shared
-        return order.lap not in (None, self._sure_lap)
+        return order.iteration not in (None, self._sure_iteration)
 
     def _state(self) -> LoaderState:
         shared = self.dataset._shared_epoch
@@ -239,9 +256,9 @@ class DataLoader(data.DataLoader[Any]):
             lightning_is_ahead = internals.called_by_lightning() and not self.dataset._tfr_pipeline.has_length
             return tally.state(without_last=self._is_under_ray or lightning_is_ahead)
         pipeline, _ = self._pipeline()
-        job = self._job(pipeline, shared.upcoming())
-        common = resuming.describe(pipeline, job, shared.epoch is not None, self._in_order)
-        return LoaderState(common, {job.seat.rank: resuming.at_start(pipeline, job)})
+        context = self._context(pipeline, shared.upcoming())
+        common = resuming.describe(pipeline, context, shared.epoch is not None, self._in_order)
+        return LoaderState(common, {context.reader_id.rank: resuming.at_start(pipeline, context)})
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next iteration go on from one rank's state, the whole job's, or a list of every rank's.
@@ -251,7 +268,7 @@ class DataLoader(data.DataLoader[Any]):
         loaded, (pipeline, _) = parse_states(state), self._pipeline()
         if loaded.midway and internals.called_by_lightning():
             raise ValueError(_NEEDS_RESUME)
-        resuming.resume(loaded, pipeline, self._job(pipeline, loaded.next_epoch))
+        resuming.resume(loaded, pipeline, self._context(pipeline, loaded.next_epoch))
         self._loaded, self._tally, self._peeks = loaded, None, 0
         self._has_read, self._earlier_batches = False, 0
 

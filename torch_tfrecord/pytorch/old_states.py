@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import OWN, Deal
-from torch_tfrecord.order.shares import Seat, Span
+from torch_tfrecord.order.assignment import ASSIGNED, Assignment
+from torch_tfrecord.order.shares import ReaderId, Span
 from torch_tfrecord.order.starts import NO_ROTATION, Rotation, golden_step
 from torch_tfrecord.padding import ZEROS, PadRule
-from torch_tfrecord.stages.base import Job, Stage
+from torch_tfrecord.stages.base import Context, Stage
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunk
 from torch_tfrecord.stages.even_mix import EvenMix
@@ -29,7 +29,7 @@ T = TypeVar("T")
 _MARK = {"order": 1}  # in the setting of a state from such an epoch
 
 
-class _Deal(Deal):
+class _Assignment(Assignment):
     """Passes blend. An epoch starts at the head of its order, unless it is an unshuffled part of a mix."""
 
     @property
@@ -45,24 +45,24 @@ class _Deal(Deal):
     def _out_of_rhythm(self, span: Span) -> Span:
         return span
 
-    def seat_in(self, phase: int) -> Seat:
-        return self.seat.moved(1) if phase != OWN and self.rules.uneven else self.seat
+    def reader_id_in(self, phase: int) -> ReaderId:
+        return self.reader_id.moved(1) if phase != ASSIGNED and self.rules.uneven else self.reader_id
 
 
-class _RotatingDeal(_Deal):
+class _RotatingAssignment(_Assignment):
     """Of unshuffled records that go through `flat_map`, `pack` or `bucket`."""
 
     def rotation(self, phase: int) -> Rotation:
-        if self.records is None or phase != OWN:
+        if self.records is None or phase != ASSIGNED:
             return NO_ROTATION
         if self.rules.uneven:
-            return Rotation(self.epoch.lap, range(1))
-        return Rotation(skip=golden_step(self.epoch.lap, self.records) if self.head_start else 0)
+            return Rotation(self.epoch.iteration, range(1))
+        return Rotation(skip=golden_step(self.epoch.iteration, self.records) if self.head_start else 0)
 
 
 class _Mix(Mix):
-    def _epoch_of_draws(self, job: Job) -> int:
-        return job.epoch.lap if job.seat.world_size == 1 else job.epoch.deal
+    def _epoch_of_draws(self, context: Context) -> int:
+        return context.epoch.iteration if context.reader_id.world_size == 1 else context.epoch.assignment
 
 
 class _Bucket(Bucket):
@@ -115,7 +115,7 @@ def _as_it_was(pipeline: Pipeline, stopping_early: tuple[Stage, ...]) -> Pipelin
         shuffled = head.rules.shuffle_files and (head.shuffle_chosen or head.rules.min_after_dequeue > 0)
         rotates = not shuffled and not all(stage.one_for_each_record for stage in stopping_early)
         rules = head.rules._replace(shuffle_files=shuffled)
-        head = replace(head, rules=rules, deal_class=_RotatingDeal if rotates else _Deal)
+        head = replace(head, rules=rules, assignment_class=_RotatingAssignment if rotates else _Assignment)
     elif not isinstance(head, EvenMix):  # which no old state fits
         parts = tuple(_as_it_was(part, part.stages) for part in head.pipelines)
         head = _recast(replace(head, pipelines=parts, by_rank=bool(head.by_rank)), _Mix)

@@ -131,7 +131,7 @@ class Options:
     def pipeline(self, source: Source) -> Pipeline:
         added = {"_key": self.with_keys and "with_keys=True", "_valid": self.remainder == "mask" and 'remainder="mask"'}
         for name, option in added.items():
-            if option and name in source.codec.features:
+            if option and name in source.format.features:
                 cause = f'{option} adds "{name}", and would overwrite the feature of that name.'
                 raise ValueError(f"{cause} Pass features= without it, or leave the option out.")
         filters = () if self.filter is None else (Filter(Function(self.filter, "filter=")),)
@@ -141,13 +141,13 @@ class Options:
         read = Read(
             source,
             Rules(*order, self.remainder or "pad", uneven),
-            with_pads(padding(source.codec.features), self.pad),
+            with_pads(padding(source.format.features), self.pad),
             self.tolerant,
             self.with_keys,
             self.threads,
             shuffle_chosen=self.shuffle_files is not None,
             remainder_chosen=self.remainder is not None,
-            late_counts=LateCounts(len(source.codec.shards)) if source.records is None else None,
+            late_counts=LateCounts(len(source.format.shards)) if source.records is None else None,
         )
         pipeline = Pipeline(read, before=filters) if uneven else Pipeline(read, after=filters)
         if self.transform is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.shares import ReaderId
 from torch_tfrecord.tensors import internals
 
 # Launchers that start several tasks and tell them nothing that torch.distributed would read. SLURM_NTASKS is not
@@ -82,7 +82,7 @@ class Placement(NamedTuple):
     split_workers: bool | None
     made_in_worker: bool
 
-    def rank_seat(self) -> Seat:
+    def rank_id(self) -> ReaderId:
         """This rank, as if it had no workers."""
         found = _find_ranks()
         under_accelerate = bool(found and found.under_accelerate)
@@ -102,24 +102,24 @@ class Placement(NamedTuple):
                 "dataset splitting too, most records would never be seen. Pass rank=0, world_size=1 to the dataset, "
                 "or keep the loader out of accelerator.prepare()."
             )
-        return Seat(rank, world_size)
+        return ReaderId(rank, world_size)
 
-    def reading_rank(self) -> Seat:
-        """`rank_seat` for an iteration, by when a job that has ranks must have told us."""
+    def reading_rank(self) -> ReaderId:
+        """`rank_id` for an iteration, by when a job that has ranks must have told us."""
         if not (self.world_size or _find_ranks() or _parents_ranks.get(os.getpid())):
             _require_sole_task()
-        return self.rank_seat()
+        return self.rank_id()
 
-    def seat(self) -> Seat:
-        seat, worker = self.reading_rank(), get_worker_info()
+    def reader_id(self) -> ReaderId:
+        reader_id, worker = self.reading_rank(), get_worker_info()
         if not worker or self.split_workers is False:
-            return seat
+            return reader_id
         if self.split_workers is None and worker.num_workers > 1:
             # Only the stream that a loader draws from is split. One that is read to make a single item is not.
             if _is_map_style(getattr(worker, "dataset", None)) or internals.making_one_item():
-                return seat
+                return reader_id
             if self.made_in_worker:
                 cause = f"This dataset was made inside a worker, and would give it 1 in {worker.num_workers} records."
                 fix = "Pass split_workers=False if each worker has files of its own, or True if all have the same."
                 raise ValueError(f"{cause} {fix}")
-        return seat._replace(worker=worker.id, workers=worker.num_workers)
+        return reader_id._replace(worker=worker.id, workers=worker.num_workers)

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 from torch_tfrecord.pytorch.agreement import Agreement
 from torch_tfrecord.pytorch.sending import Decoder, Message
-from torch_tfrecord.pytorch.state import Common, LoaderState, Report, Standing
+from torch_tfrecord.pytorch.state import Common, LoaderState, RankState, ReaderState
 from torch_tfrecord.tensors.transport import Bundle
 
-_Reports: TypeAlias = list[Report | Callable[[], Report]]
+_Reports: TypeAlias = list[ReaderState | Callable[[], ReaderState]]
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Tally:
 
     common: Common
     rank: int
-    start: Standing
+    start: RankState
     asked: bool = False  # for a batch
     ended: bool = False
     batches: int = 0
@@ -33,7 +33,7 @@ class Tally:
 
     def __post_init__(self) -> None:
         self.reports: _Reports = list(self.start.readers)
-        self.repeats: _Reports = [Report(self.rank, [], stages=stages) for stages in self.start.repeats]
+        self.repeats: _Reports = [ReaderState(self.rank, [], stages=stages) for stages in self.start.repeats]
         self.turn, self.started = self.start.turn, perf_counter()
         self.before_last: tuple[_Reports, _Reports, int] | None = None  # those three, a batch ago
 
@@ -54,7 +54,7 @@ class Tally:
         return (self.stopped or perf_counter()) - self.started
 
 
-def _made(reports: _Reports) -> list[Report]:
+def _made(reports: _Reports) -> list[ReaderState]:
     return [report() if callable(report) else report for report in reports]
 
 
@@ -176,7 +176,7 @@ class AgreeingReceiver(Receiver):
             return batch
         if not self._is_repeating:
             bundles, self._is_repeating = self._start_repeats(), True
-            tally.repeats = tally.repeats or [Report(tally.rank, [])] * len(tally.reports)
+            tally.repeats = tally.repeats or [ReaderState(tally.rank, [])] * len(tally.reports)
             turns = self._turns = _Turns(bundles, tally, tally.repeats, self._in_order)
         return turns.take()
 

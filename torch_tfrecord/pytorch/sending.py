@@ -19,21 +19,21 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.assignment import Epoch
-from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.shares import ReaderId
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
-from torch_tfrecord.pytorch.state import Report
+from torch_tfrecord.pytorch.state import ReaderState
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Job, Past, Running
-from torch_tfrecord.stages.chunk import Chunk, Position, Positions
+from torch_tfrecord.stages.base import Context, EarlierLayouts, Running
+from torch_tfrecord.stages.chunk import ChainState, Chunk, StateAfter
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.origins import Held, Waiting
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.tensors.transport import Bundle
 
 
-def local_report(rank: int, datasets: int, positions: Positions, count: int) -> Report:
+def local_report(rank: int, datasets: int, positions: StateAfter, count: int) -> ReaderState:
     position = positions(count)
-    return Report.of(rank, datasets, position, [held.tags for held in position.held])
+    return ReaderState.of(rank, datasets, position, [held.tags for held in position.held])
 
 
 class Message(NamedTuple):
@@ -41,7 +41,7 @@ class Message(NamedTuple):
 
     rank: int
     datasets: int
-    position: Position  # without what is held
+    position: ChainState  # without what is held
     held: list[tuple[int, int]]  # the name of each table of tags, and how many of its items have been delivered
     tables: dict[int, Array]  # by name, those that the last message did not refer to
 
@@ -52,7 +52,7 @@ class Encoder:
     def __init__(self) -> None:
         self._sent: dict[int, Waiting] = {}  # an id is a name only as long as its object lives
 
-    def message(self, rank: int, datasets: int, positions: Positions, count: int) -> Message:
+    def message(self, rank: int, datasets: int, positions: StateAfter, count: int) -> Message:
         position = positions(count)
         current = {id(held.waiting): held.waiting for held in position.held}
         tables = {name: Held(waiting).tags for name, waiting in current.items() if name not in self._sent}
@@ -67,11 +67,11 @@ class Decoder:
     def __init__(self) -> None:
         self._tables: dict[int, Array] = {}
 
-    def report(self, message: Message) -> Callable[[], Report]:
+    def report(self, message: Message) -> Callable[[], ReaderState]:
         tables = self._tables | message.tables
         self._tables = {name: tables[name] for name, _ in message.held}
         tags = [tables[name][delivered:] for name, delivered in message.held]
-        return partial(Report.of, message.rank, message.datasets, message.position, tags)
+        return partial(ReaderState.of, message.rank, message.datasets, message.position, tags)
 
 
 _BUNDLE_BYTES = 2**22  # of stored records
@@ -81,12 +81,12 @@ _MOST_IN_A_BUNDLE = 16
 class Start(NamedTuple):
     """All that the readers of a rank are told for one iteration."""
 
-    seat: Seat
+    reader_id: ReaderId
     batch_size: int
     epoch: Epoch
-    past: Past | None = None
-    readers: list[Report] | None = None
-    unpadded: bool = False  # these two as in `Job`
+    earlier_layouts: EarlierLayouts | None = None
+    readers: list[ReaderState] | None = None
+    unpadded: bool = False  # these two as in `Context`
     repeating: bool = False
 
 
@@ -95,7 +95,7 @@ class Note(NamedTuple):
 
     worker: int
     samples: list[int]  # in each batch
-    reports: list[Message | Callable[[], Report]]
+    reports: list[Message | Callable[[], ReaderState]]
     last: bool = False
 
 
@@ -118,7 +118,7 @@ class Sender(IterableDataset[Bundle]):
         start = self.start
         if self._used:
             *epoch, repeating = self._later
-            start = start._replace(epoch=Epoch(*epoch), past=None, readers=None, repeating=bool(repeating))
+            start = start._replace(epoch=Epoch(*epoch), earlier_layouts=None, readers=None, repeating=bool(repeating))
         self._used = True
         running = Running()
         bundles = self._bundles(start, running)
@@ -127,17 +127,17 @@ class Sender(IterableDataset[Bundle]):
 
     def _bundles(self, start: Start, running: Running) -> Iterator[Bundle]:
         info, pipeline = get_worker_info(), self._pipeline
-        worker = info.id if info and start.seat.workers > 1 else 0
-        report = start.readers[worker] if start.readers else Report(start.seat.rank, [])
-        job = Job(
-            start.seat._replace(worker=worker),
+        worker = info.id if info and start.reader_id.workers > 1 else 0
+        report = start.readers[worker] if start.readers else ReaderState(start.reader_id.rank, [])
+        context = Context(
+            start.reader_id._replace(worker=worker),
             start.epoch,
             start.batch_size,
-            borrowed=report.rank != start.seat.rank,
+            borrowed=report.rank != start.reader_id.rank,
             unpadded=start.unpadded,
             repeating=start.repeating,
             timed=self._timed,
-            past=start.past,
+            earlier_layouts=start.earlier_layouts,
             sources=pipeline.sources,
             report_skipped=partial(self._shared.report_skipped, {}),
             running=running,
@@ -148,8 +148,8 @@ class Sender(IterableDataset[Bundle]):
         encoder = Encoder() if info else None
         with closing(running):
             try:
-                for chunk in self._chunks(job, report):
-                    _add(bundle, chunk, job, encoder)
+                for chunk in self._chunks(context, report):
+                    _add(bundle, chunk, context, encoder)
                     owed -= chunk.size
                     while owed <= 0:
                         yield bundle
@@ -160,31 +160,31 @@ class Sender(IterableDataset[Bundle]):
                 raise
         yield replace(bundle, extra=bundle.extra._replace(last=True))
 
-    def _chunks(self, job: Job, report: Report) -> Iterator[Chunk]:
-        pipeline = self._pipeline.repeats() if job.repeating else self._pipeline
-        for chunk in pipeline.open(job, report.stages):
+    def _chunks(self, context: Context, report: ReaderState) -> Iterator[Chunk]:
+        pipeline = self._pipeline.repeats() if context.repeating else self._pipeline
+        for chunk in pipeline.open(context, report.stages):
             if not self._finish:
                 yield chunk
                 continue
             for single in chunk.singles():
-                yield single._replace(items=[self._finish.call(job, single.origins[0], *single.as_list())])
+                yield single._replace(items=[self._finish.call(context, single.origins[0], *single.as_list())])
 
     def _bundle_size(self) -> int:
         """A message costs about as much as a small batch. What a user's function makes may be of any size."""
         pipeline = self._pipeline
         if self._timed or self._finish or not all(one.keeps_columns or one.makes_batches for one in pipeline.stages):
             return 1
-        if any(source.codec.slow or not source.records for source in pipeline.sources):
+        if any(source.format.slow or not source.records for source in pipeline.sources):
             return 1
         record_bytes = max(source.size // (source.records or 1) for source in pipeline.sources) + 1
         return min(max(_BUNDLE_BYTES // (record_bytes * pipeline.item_size), 1), _MOST_IN_A_BUNDLE)
 
 
-def _add(bundle: Bundle, chunk: Chunk, job: Job, encoder: Encoder | None) -> None:
+def _add(bundle: Bundle, chunk: Chunk, context: Context, encoder: Encoder | None) -> None:
     bundle.items.extend(chunk.as_list())
     bundle.extra.samples.extend(chunk.origins[:, origins.SAMPLES].tolist())
     for count in range(1, chunk.size + 1):
-        place = job.seat.rank, len(job.sources), chunk.position, count
+        place = context.reader_id.rank, len(context.sources), chunk.position, count
         bundle.extra.reports.append(encoder.message(*place) if encoder else partial(local_report, *place))
 
 

@@ -124,7 +124,7 @@ class SharedEpoch:
 
     def resume(self, epoch: Epoch) -> None:
         """The iteration that has begun is that one."""
-        self._count(epoch.lap + 1, epoch.finished)
+        self._count(epoch.iteration + 1, epoch.finished)
 
     def finish(self) -> None:
         """An iteration has run to its end."""

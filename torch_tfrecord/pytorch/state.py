@@ -12,38 +12,41 @@ from typing import Any, NamedTuple
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.assignment import Epoch
-from torch_tfrecord.order.resizing import Drawn
-from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.resizing import BufferState
+from torch_tfrecord.order.shares import ReaderId
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.pytorch import old_states as release_1
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Past
-from torch_tfrecord.stages.chunk import Position, State
+from torch_tfrecord.stages.base import EarlierLayouts
+from torch_tfrecord.stages.chunk import ChainState, State
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH
 
 VERSION = 3
+_STORED_AS = {"assignment": "deal", "earlier_layouts": "past"}
 OWN_STATE_NEEDED = (
     'With filter, flat_map, pack, bucket, a mix that draws by rank, shuffle() on records that cycle, on_error="skip", '
     'remainder="keep" or in_order=False, ranks stand at different places'
 )
 
 
-class Checkpoint(NamedTuple):
-    seat: Seat
+class IteratorState(NamedTuple):
+    reader_id: ReaderId
     epoch: Epoch
     batch_size: int | None = None  # None before the first item
     stages: State = None
 
 
-def dump_state(checkpoint: Checkpoint, pipeline: Pipeline, setting: dict[str, Any]) -> dict[str, Any]:
+def dump_state(checkpoint: IteratorState, pipeline: Pipeline, setting: dict[str, Any]) -> dict[str, Any]:
     """All is in one string under the rank's own key, since torch.distributed.checkpoint takes apart whatever it
     can, and keeps one rank's value for each key."""
-    stored = checkpoint._asdict() | {"setting": setting, "in_step": pipeline.in_step}
-    return {"version": VERSION, f"rank {checkpoint.seat.rank}": to_text(stored)}
+    reader_id, epoch, batch_size, stages = checkpoint
+    stored = {"seat": reader_id, "epoch": epoch, "batch_size": batch_size, "stages": stages}
+    stored |= {"setting": setting, "in_step": pipeline.in_step}
+    return {"version": VERSION, f"rank {checkpoint.reader_id.rank}": to_text(stored)}
 
 
-def parse_state(state: Any, pipeline: Pipeline, seat: Seat) -> tuple[Checkpoint, Pipeline]:
+def parse_state(state: Any, pipeline: Pipeline, reader_id: ReaderId) -> tuple[IteratorState, Pipeline]:
     """Also returns the pipeline that goes on from there, which differs for the state of an earlier release."""
     if (version := version_of(state, "iterator")) == 1:
         stored = _from_version_1(state)
@@ -54,24 +57,24 @@ def parse_state(state: Any, pipeline: Pipeline, seat: Seat) -> tuple[Checkpoint,
                 dataset["data"] = source.fingerprint
     else:
         others = (text for key, text in state.items() if str(key).startswith("rank "))
-        stored = from_text(state.get(f"rank {seat.rank}") or next(others, None), "iterator")
+        stored = from_text(state.get(f"rank {reader_id.rank}") or next(others, None), "iterator")
     if version < VERSION:
-        deal, lap = stored["epoch"]
-        stored |= {"setting": release_1.marked(stored["setting"]), "epoch": (deal, lap, lap)}
+        assignment, iteration = stored["epoch"]
+        stored |= {"setting": release_1.marked(stored["setting"]), "epoch": (assignment, iteration, iteration)}
     pipeline = release_1.for_setting(pipeline, stored["setting"])
     setting = pipeline.setting()
     if ("weights" in stored["setting"]) != ("weights" in setting):
         raise foreign("iterator")
-    taken = Seat(*stored["seat"])
-    require_same(stored["setting"] | _layout(taken), setting | _layout(seat))
-    if taken.rank != seat.rank and not stored["in_step"]:
-        cause = f"The state is rank {taken.rank}'s, and this is rank {seat.rank}."
+    taken = ReaderId(*stored["seat"])
+    require_same(stored["setting"] | _layout(taken), setting | _layout(reader_id))
+    if taken.rank != reader_id.rank and not stored["in_step"]:
+        cause = f"The state is rank {taken.rank}'s, and this is rank {reader_id.rank}."
         raise ValueError(f"{cause} {OWN_STATE_NEEDED}, so each rank must save and load its own.")
-    return Checkpoint(taken, Epoch(*stored["epoch"]), stored["batch_size"], stored["stages"]), pipeline
+    return IteratorState(taken, Epoch(*stored["epoch"]), stored["batch_size"], stored["stages"]), pipeline
 
 
-def _layout(seat: Seat) -> dict[str, int]:
-    return {"world_size": seat.world_size, "num_workers": seat.workers, "worker": seat.worker}
+def _layout(reader_id: ReaderId) -> dict[str, int]:
+    return {"world_size": reader_id.world_size, "num_workers": reader_id.workers, "worker": reader_id.worker}
 
 
 def to_text(stored: dict[str, Any]) -> str:
@@ -164,39 +167,39 @@ def _dataset_from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class Report(NamedTuple):
-    """Where one reader stands: `Position` as plain data."""
+class ReaderState(NamedTuple):
+    """Where one reader stands: `ChainState` as plain data."""
 
     rank: int  # that took it
-    drawn: list[Drawn]  # for each dataset
+    buffer_state: list[BufferState]  # for each dataset
     given: int = 0
     held: int = 0  # items
     stages: State = None
 
     @staticmethod
-    def of(rank: int, datasets: int, position: Position, tags: Sequence[Array]) -> Report:
+    def of(rank: int, datasets: int, position: ChainState, tags: Sequence[Array]) -> ReaderState:
         """`tags` are those of the items that are held."""
-        records = [position.drawn.get(dataset, Drawn()) for dataset in range(datasets)]
+        records = [position.buffer_state.get(dataset, BufferState()) for dataset in range(datasets)]
         if tags:
             records = [one.holding(origins.steps_of(tags, dataset)) for dataset, one in enumerate(records)]
-        return Report(rank, records, position.given, sum(map(len, tags)), position.state)
+        return ReaderState(rank, records, position.given, sum(map(len, tags)), position.state)
 
 
-class Standing(NamedTuple):
+class RankState(NamedTuple):
     """Where one rank stands."""
 
-    readers: list[Report]
-    lap: int  # until `set_epoch` is called, a rank that has iterated more often is ahead
+    readers: list[ReaderState]
+    iteration: int  # until `set_epoch` is called, a rank that has iterated more often is ahead
     head_starts: list[int]  # for each dataset
     turn: int = 0  # the worker whose batch is next
     ended: bool = False
-    preceding: Sequence[int] = ()  # for each dataset, as in its `Deal`
+    preceding: Sequence[int] = ()  # for each dataset, as in its `Assignment`
     finished: int = 0  # as in `Epoch`
     repeats: Sequence[State] = ()  # of each reader, once the rank has run out of its own batches
 
     @property
     def progress(self) -> Any:
-        return [(reader.drawn, reader.given) for reader in self.readers], *self[1:]
+        return [(reader.buffer_state, reader.given) for reader in self.readers], *self[1:]
 
 
 class Common(NamedTuple):
@@ -204,7 +207,7 @@ class Common(NamedTuple):
 
     setting: dict[str, Any]
     identities: list[str]  # of the datasets' records, wherever they are kept
-    deal: int
+    assignment: int
     epoch_was_set: bool
     world_size: int
     workers: int
@@ -212,12 +215,12 @@ class Common(NamedTuple):
     total: int | None  # of the quotas
     counted_as_one: int  # samples, by the quota
     in_step: bool
-    past: Past | None
+    earlier_layouts: EarlierLayouts | None
 
 
 class LoaderState(NamedTuple):
     common: Common
-    ranks: dict[int, Standing]
+    ranks: dict[int, RankState]
     alike: bool = False  # all ranks were seen to stand where the one in `ranks` does
     own_order: bool = False  # the ranks that it lacks may have been reading in another order
 
@@ -228,27 +231,30 @@ class LoaderState(NamedTuple):
     @property
     def midway(self) -> bool:
         begun = (one.repeats or any(reader.stages for reader in one.readers) for one in self.ranks.values())
-        return not self.ended and (self.common.past is not None or any(begun))
+        return not self.ended and (self.common.earlier_layouts is not None or any(begun))
 
     @property
     def has_all_ranks(self) -> bool:
         return self.alike or len(self.ranks) == self.common.world_size
 
     @property
-    def laps_differ(self) -> bool:
-        return self.own_order or len({standing.lap for standing in self.ranks.values()}) > 1
+    def iterations_differ(self) -> bool:
+        return self.own_order or len({standing.iteration for standing in self.ranks.values()}) > 1
 
     @property
     def next_epoch(self) -> Epoch:
         """The one to go on with."""
-        epoch = min(Epoch(self.common.deal, standing.lap, standing.finished) for standing in self.ranks.values())
+        epoch = min(
+            Epoch(self.common.assignment, standing.iteration, standing.finished) for standing in self.ranks.values()
+        )
         return epoch.next(self.common.epoch_was_set) if self.ended else epoch
 
     def as_dict(self) -> dict[str, Any]:
         """The keys are the same on any layout, and the rest is one string, as torch.distributed.checkpoint needs."""
-        stored = {"common": self.common._asdict(), "ranks": list(self.ranks.items()), "alike": self.alike}
+        common = {_STORED_AS.get(name, name): value for name, value in self.common._asdict().items()}
+        stored = {"common": common, "ranks": list(self.ranks.items()), "alike": self.alike}
         stored |= {"own_order": True} if self.own_order else {}
-        return {"version": VERSION, "epoch": self.next_epoch.lap, "loader": to_text(stored)}
+        return {"version": VERSION, "epoch": self.next_epoch.iteration, "loader": to_text(stored)}
 
 
 def parse_states(states: Any) -> LoaderState:
@@ -256,13 +262,12 @@ def parse_states(states: Any) -> LoaderState:
     if not isinstance(states, Sequence) or isinstance(states, str) or not states:
         return _parse(states)
     first, *others = parsed = _without_idle(list(map(_parse, states)))
-    if not any(state.midway for state in parsed) and len({state.next_epoch.deal for state in parsed}) == 1:
+    if not any(state.midway for state in parsed) and len({state.next_epoch.assignment for state in parsed}) == 1:
         return first
     if different := next((state.common for state in others if state.common != first.common), None):
         name = next(name for name in Common._fields if getattr(different, name) != getattr(first.common, name))
-        raise ValueError(
-            f"These are not the states of one job at one time: they differ in their {name.replace('deal', 'epoch')}."
-        )
+        name = name.replace("assignment", "epoch").replace("_", " ")
+        raise ValueError(f"These are not the states of one job at one time: they differ in their {name}.")
     ranks = {rank: standing for state in parsed for rank, standing in state.ranks.items()}
     alike, own_order = any(state.alike for state in parsed), any(state.own_order for state in parsed)
     merged = LoaderState(first.common, dict(sorted(ranks.items())), alike, own_order)
@@ -285,7 +290,7 @@ def _without_idle(states: list[LoaderState]) -> list[LoaderState]:
         if state.midway and other.midway and places[0] != places[1]:
             cause = f"The list has several states of rank {min(state.ranks)}, and they stand at different places."
             raise ValueError(f"{cause} Keep that of the process that reads, or save state_dict(all_ranks=True).")
-        kept[whose] = max(other, state, key=lambda one: (one.next_epoch.lap, one.midway))
+        kept[whose] = max(other, state, key=lambda one: (one.next_epoch.iteration, one.midway))
     return list(kept.values())
 
 
@@ -297,8 +302,8 @@ def _parse(state: Any) -> LoaderState:
     try:
         if version < VERSION:
             _upgrade(stored)
-        common = Common(**stored["common"])
-        common = common._replace(past=common.past and Past(*common.past))
+        common = Common(*(stored["common"][_STORED_AS.get(name, name)] for name in Common._fields))
+        common = common._replace(earlier_layouts=common.earlier_layouts and EarlierLayouts(*common.earlier_layouts))
         ranks = {rank: _standing(*standing) for rank, standing in stored["ranks"]}
         return LoaderState(common, ranks, stored["alike"], stored.get("own_order", False))
     except (KeyError, TypeError, ValueError):
@@ -309,15 +314,17 @@ def _upgrade(stored: dict[str, Any]) -> None:
     """Give a state of version 2 the fields that it lacks."""
     common = stored["common"]
     common["setting"] = release_1.marked(common["setting"])
-    past = Past(*common["past"]).layouts if common["past"] else []
-    for layout in (*common["layouts"], *itertools.chain.from_iterable(past)):
+    earlier_layouts = EarlierLayouts(*common["past"]).layouts if common["past"] else []
+    for layout in (*common["layouts"], *itertools.chain.from_iterable(earlier_layouts)):
         layout["demand"] = list(Demand())
         for start in layout.get("starts", ()):
             start.append(0)
     for _, standing in stored["ranks"]:
-        standing += [[0] * len(common["layouts"]), Standing(*standing).lap, []]
+        standing += [[0] * len(common["layouts"]), RankState(*standing).iteration, []]
 
 
-def _standing(readers: list[Any], *others: Any) -> Standing:
-    reports = [Report(rank, [Drawn(*one) for one in drawn], *rest) for rank, drawn, *rest in readers]
-    return Standing(reports, *others)
+def _standing(readers: list[Any], *others: Any) -> RankState:
+    reports = [
+        ReaderState(rank, [BufferState(*one) for one in buffer_state], *rest) for rank, buffer_state, *rest in readers
+    ]
+    return RankState(reports, *others)

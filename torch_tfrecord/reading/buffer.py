@@ -11,7 +11,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.native import core
 from torch_tfrecord.order.shuffle import Picks
-from torch_tfrecord.reading.interleave import DROP, CountedFeed, Feed
+from torch_tfrecord.reading.interleave import DROP, CountedInterleave, Interleave
 from torch_tfrecord.records import WIDTH, Records
 
 WARNING_BYTES = 2 * 2**30
@@ -20,7 +20,7 @@ _PICKS_AT_ONCE = 4096
 
 
 class ShuffleBuffer:
-    def __init__(self, feed: Feed, key: int, min_after_dequeue: int) -> None:
+    def __init__(self, feed: Interleave, key: int, min_after_dequeue: int) -> None:
         self.step = 0  # how many records have left
         self.record_bytes = 0  # lately, on average
         self._feed, self._capacity = feed, min_after_dequeue
@@ -34,7 +34,7 @@ class ShuffleBuffer:
     def seek(self, step: int) -> None:
         """Bring a new buffer to where it was after `step` records."""
         feed = self._feed
-        if step and isinstance(feed, CountedFeed):
+        if step and isinstance(feed, CountedInterleave):
             start, size = feed.enter(step - 1)
             self._begin_pass(start)
             self.step = step if size is None else min(step, start + max(size - self._capacity, 0))
@@ -48,7 +48,7 @@ class ShuffleBuffer:
     def _begin_pass(self, start: int) -> None:
         self._start, self._picks, self._draining = start, self._first_picks.after(start), None
 
-    def _restore(self, feed: CountedFeed) -> None:
+    def _restore(self, feed: CountedInterleave) -> None:
         """Go through the feed from the oldest resident on. That reads no run that the first reading did not."""
         residents = self._picks.residents(self.step - self._start) + self._start
         places = np.argsort(residents)

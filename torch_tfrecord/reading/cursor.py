@@ -9,12 +9,12 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import CorruptRecordError, DataError, printable
+from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printable
 from torch_tfrecord.native.codes import Syntax
 from torch_tfrecord.records import (
     DAMAGE,
@@ -384,3 +384,18 @@ class Cursor:
     def _mismatch(self, cause: str, offset: int) -> DataError:
         cause = f"the shard does not match its count or index: {cause}. {self._advice()}"
         return DataError(cause, path=self.shard.path, record=self.number, offset=int(offset))
+
+
+class Readable(Protocol):
+    """The part of a format that reading and counting need. `formats.base.BaseFormat` has it all."""
+
+    shards: list[Shard]
+    opener: Opener
+
+    def cursor(self, shard: Shard, opener: Opener, tolerant: bool) -> Cursor: ...
+
+    def layout(self, shard: Shard) -> dict[str, Any]: ...
+
+    def locate(self, records: Records, bad: BadRow) -> DataError: ...
+
+    def framer(self, shard: Shard) -> Framer: ...

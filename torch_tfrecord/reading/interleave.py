@@ -13,9 +13,9 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.native import core
-from torch_tfrecord.order.plan import NO_RUNS, START, STOP, Mixing, Run
+from torch_tfrecord.order.plan import NO_RUNS, START, STOP, Interleaving, Run
 from torch_tfrecord.order.uncounted import NO_STOP, Stripe
-from torch_tfrecord.reading.open_shards import Lanes
+from torch_tfrecord.reading.open_shards import OpenShards
 
 EMPTY_DATASET = "The dataset has no records, so it cannot fill epoch_size= or run without end. Check the files."
 DROP = -1  # the pick of a record that is not wanted
@@ -25,10 +25,10 @@ _ROUNDS = 64  # of turns, in one table of runs
 _RECORDS_AT_ONCE = 2**16
 
 
-class Feed(ABC):
+class Interleave(ABC):
     size: int | None = None  # how many records it will give, where that is known and finite
     cycle: int | None = None  # how many an endless feed gives before it has been through all the data
-    _lanes: Lanes
+    _lanes: OpenShards
 
     @abstractmethod
     def pour(self, slots: core.Slots, picks: Array) -> int | None:
@@ -45,7 +45,7 @@ class Feed(ABC):
         self._lanes.close()
 
 
-class CountedFeed(Feed):
+class CountedInterleave(Interleave):
     """Follows a plan. `plan(n)` gives its tables of runs from record n on.
 
     `passes(n)` gives the start and size of each pass that is to be kept apart, from that of record n on.
@@ -56,7 +56,7 @@ class CountedFeed(Feed):
         plan: Callable[[int], Iterator[Array]],
         size: int | None,
         cycle: int,
-        lanes: Lanes,
+        lanes: OpenShards,
         passes: Callable[[int], Iterator[tuple[int, int | None]]] | None = None,
     ) -> None:
         self.size, self.cycle, self._plan, self._lanes = size, cycle, plan, lanes
@@ -111,19 +111,19 @@ class _Place(NamedTuple):
     start: int
 
 
-class StripedFeed(Feed):
+class UncountedInterleave(Interleave):
     """Reads shards of unknown length in turns. An endless one has seen all shards after `period` passes."""
 
     def __init__(
         self,
         passes: Iterator[list[Stripe]],
-        mixing: Mixing,
-        lanes: Lanes,
+        interleaving: Interleaving,
+        lanes: OpenShards,
         period: int | None,
         size: int | None,
         separates_passes: bool = False,
     ) -> None:
-        self._passes, self._mixing, self._lanes, self._period, self.size = passes, mixing, lanes, period, size
+        self._passes, self._mixing, self._lanes, self._period, self.size = passes, interleaving, lanes, period, size
         self._separates_passes = separates_passes
         self._waiting: deque[Stripe] = deque()
         self._stripes: dict[int, Stripe] = {}  # that are open, by lane

@@ -18,10 +18,9 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.base import Codec
 from torch_tfrecord.native import backend, core
 from torch_tfrecord.order.plan import MAX_LANES, START, Run
-from torch_tfrecord.reading.cursor import Cursor
+from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import PASS, Records
 from torch_tfrecord.storage.fetching import Extent, Fetcher
 from torch_tfrecord.storage.shard import Shard
@@ -48,15 +47,15 @@ class Cursors:
 
     def __init__(
         self,
-        codec: Codec,
+        format: Readable,
         opener: Opener,
         tolerant: bool,
         conveys: Callable[[int], bool],
         take_over: Callable[[int], tuple[int, int, int] | None],
     ) -> None:
-        self.remote = any(shard.store.remote for shard in codec.shards)
+        self.remote = any(shard.store.remote for shard in format.shards)
         self._fetcher = Fetcher() if self.remote else None
-        self._codec, self._opener, self._tolerant = codec, replace(opener, fetcher=self._fetcher), tolerant
+        self._format, self._opener, self._tolerant = format, replace(opener, fetcher=self._fetcher), tolerant
         self._examined: set[Shard] = set()
         self._conveys, self._take_over = conveys, take_over
         self.open: dict[int, Cursor] = {}
@@ -129,7 +128,7 @@ class Cursors:
     def expect_shards(self, numbers: Iterable[int]) -> None:
         """Say which shards will be opened next, at their starts."""
         with suppress(DataError, OSError):
-            self._expect(Extent(shard, 0, shard.size) for shard in map(self._codec.shards.__getitem__, numbers))
+            self._expect(Extent(shard, 0, shard.size) for shard in map(self._format.shards.__getitem__, numbers))
 
     def _continues(self, run: Run) -> bool:
         cursor = self.open.get(run.lane)
@@ -140,7 +139,7 @@ class Cursors:
 
     def _extent(self, run: Run) -> Extent:
         """What `Cursor.approach` will open."""
-        shard = self._codec.shards[run.shard]
+        shard = self._format.shards[run.shard]
         entrance = shard.entrance(run.start)
         return Extent(shard, entrance[1] if entrance else 0, shard.offset_from(run.piece_stop))
 
@@ -158,14 +157,14 @@ class Cursors:
     def _examine(self, shard: Shard) -> None:
         with suppress(DataError, OSError):
             self._opener.compression(shard)
-            self._codec.framer(shard)
+            self._format.framer(shard)
 
     def _cursor(self, lane: int, shard: int, number: int) -> Cursor:
         cursor = self.open.get(lane)
         if cursor is None or cursor.shard.number != shard:
             self.release(lane)
-            found = self._codec.shards[shard]
-            cursor = self.open[lane] = self._codec.cursor(found, self._opener, self._tolerant)
+            found = self._format.shards[shard]
+            cursor = self.open[lane] = self._format.cursor(found, self._opener, self._tolerant)
             self.taken |= 1 << lane
             place = self._take_over(lane)
             if place and place[0] == shard and 0 < place[1] <= number:
@@ -193,11 +192,11 @@ def _lane_starts(runs: Array) -> list[Run]:
     return list(map(Run._make, runs[np.sort(order[starts])[:_FORESEEN]].tolist()))
 
 
-class Lanes:
-    def __init__(self, codec: Codec, opener: Opener, tolerant: bool) -> None:
-        self._codec, self._opener = codec, opener
-        self._cursors = Cursors(codec, opener, tolerant, self._conveys, self._leave)
-        self._conveyor = core.Conveyor(len(codec.shards)) if backend() == "native" else None
+class OpenShards:
+    def __init__(self, format: Readable, opener: Opener, tolerant: bool) -> None:
+        self._format, self._opener = format, opener
+        self._cursors = Cursors(format, opener, tolerant, self._conveys, self._leave)
+        self._conveyor = core.Conveyor(len(format.shards)) if backend() == "native" else None
         self._admitted: dict[int, bool] = {}
         self.remote = self._cursors.remote
         self.expect_runs, self.expect_shards = self._cursors.open_ahead, self._cursors.expect_shards
@@ -242,8 +241,8 @@ class Lanes:
         return self._admitted[shard]
 
     def _admit(self, number: int) -> bool:
-        shard = self._codec.shards[number]
-        framing = self._conveyor and self._codec.framer(shard).framing
+        shard = self._format.shards[number]
+        framing = self._conveyor and self._format.framer(shard).framing
         file = framing and self._opener.plain_file(shard)
         if not (self._conveyor and framing and file):
             return False

@@ -16,8 +16,8 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.formats.base import Source
-from torch_tfrecord.order.assignment import OWN, Epoch
-from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.assignment import ASSIGNED, Epoch
+from torch_tfrecord.order.shares import ReaderId
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages import origins
@@ -25,7 +25,7 @@ from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.threads import Background, may_wait
 
 
-class Past(NamedTuple):
+class EarlierLayouts(NamedTuple):
     """The earlier layouts of an epoch that was resumed on another."""
 
     changes: int
@@ -66,8 +66,8 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Job:
-    seat: Seat
+class Context:
+    reader_id: ReaderId
     epoch: Epoch
     batch_size: int = 1  # workers get their items in whole multiples of it
     preceding: int = 0  # items that this rank has had from other datasets
@@ -76,7 +76,7 @@ class Job:
     unpadded: bool = False  # no reader makes up for having fewer records than another: the loader evens the ranks out
     repeating: bool = False  # all the items are repeats, with which it does that
     timed: bool = False  # the loader has a timeout, so no batch may wait for the work on later ones
-    past: Past | None = None
+    earlier_layouts: EarlierLayouts | None = None
     sources: tuple[Source, ...] = ()
     # Takes a dataset's number and how many of its records were skipped. Returns how many the whole rank has skipped.
     report_skipped: Callable[[int, int], int] = lambda dataset, count: count
@@ -89,7 +89,7 @@ class Job:
     own_sources: tuple[Source, ...] = ()  # all those that do
     head_start: int = 0  # items that earlier epochs of a mix have had
     demand: Demand = field(default_factory=Demand)
-    phase: int = OWN
+    phase: int = ASSIGNED
     attempt: int = 0  # see start.py for these two
     patience: int = 0
     holds_many: bool = False  # a later stage makes many items of each
@@ -106,11 +106,11 @@ class Job:
         return bad.kind(bad.cause, path=self._path(origin), record=int(origin[origins.NUMBER]))
 
     def _path(self, origin: Array) -> str:
-        shards = self.sources[int(origin[origins.DATASET])].codec.shards
+        shards = self.sources[int(origin[origins.DATASET])].format.shards
         return shards[int(origin[origins.SHARD])].path
 
 
-Upstream: TypeAlias = Callable[[Job, State], Chunks]
+Upstream: TypeAlias = Callable[[Context, State], Chunks]
 
 
 class Stage(ABC):
@@ -125,7 +125,7 @@ class Stage(ABC):
     ends_batches: ClassVar[bool] = False  # its items count as samples, whatever it is given
 
     @abstractmethod
-    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         """The chunks that follow `state`. A stage that needs no state of its own passes it on."""
 
     def setting(self) -> dict[str, Any]:
@@ -168,7 +168,7 @@ class Stage(ABC):
 
     @property
     def random(self) -> bool:
-        """Whether it uses `job.key`."""
+        """Whether it uses `context.key`."""
         return self.reorders
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from torch_tfrecord.errors import BadRow, require_int
 from torch_tfrecord.padding import Padding, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Job, Stage, Upstream, spelled
-from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State
+from torch_tfrecord.stages.base import Context, Stage, Upstream, spelled
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, Recutter, State, StateAfter
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.tensors.collation import require_keys_alike, stack_samples
 from torch_tfrecord.tensors.conversion import to_batches
-from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.sample import SampleColumns
 from torch_tfrecord.tensors.transport import deferred_batches
 
 _STACKING = Function(stack_samples, "batching")
@@ -61,40 +61,44 @@ class Batch(Stage):
     def padding_after(self, padding: Padding) -> Padding:
         return with_pads(padding, self.pad)
 
-    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         trial = None if self.collate or self.size == 1 else require_same_keys
-        samples = Recutter(upstream(replace(job, pad=self.pad, try_joining=trial), state))
+        samples = Recutter(upstream(replace(context, pad=self.pad, try_joining=trial), state))
         while available := samples.available():
             # Columns become many batches in one go. Samples wait for theirs, so that an error comes in its turn.
-            several = not self.collate and available >= 2 * self.size and isinstance(samples.rest().items, Block)
+            several = (
+                not self.collate and available >= 2 * self.size and isinstance(samples.rest().items, SampleColumns)
+            )
             chunk = samples.take(available - available % self.size if several else self.size)
             if chunk is None or (chunk.size < self.size and self.drop_last):
                 return
             size = min(self.size, chunk.size)
             if self.collate:
-                batches = [self.collate.call(job, chunk.origins[0], chunk.as_list())]
+                batches = [self.collate.call(context, chunk.origins[0], chunk.as_list())]
             else:
-                batches = stacked(job, chunk, size, self.pad, self.deferred)
+                batches = stacked(context, chunk, size, self.pad, self.deferred)
             table = origins.grouped(chunk.origins, np.full(len(batches), size))
             yield Chunk(batches, table, partial(_after, chunk.position, size), chunk.sweeps)
 
 
-def stacked(job: Job, chunk: Chunk, size: int, pad: Mapping[str, Any] | None, deferred: bool = False) -> list[Any]:
+def stacked(
+    context: Context, chunk: Chunk, size: int, pad: Mapping[str, Any] | None, deferred: bool = False
+) -> list[Any]:
     """A batch for each `size` rows of columns, or the one batch of some samples."""
     if isinstance(chunk.items, list):
-        return [_STACKING.guarded(job, chunk.origins[0], stack_samples, chunk.items, pad)]
+        return [_STACKING.guarded(context, chunk.origins[0], stack_samples, chunk.items, pad)]
     try:
         make = deferred_batches if deferred else to_batches
         return make(chunk.items.columns, with_pads(chunk.items.padding, pad), size)
     except BadRow as bad:
-        raise job.locate(chunk.origins, bad) from None
+        raise context.locate(chunk.origins, bad) from None
 
 
 def require_same_keys(chunks: list[Chunk]) -> None:
-    items = [chunk.items.columns if isinstance(chunk.items, Block) else chunk.items[0] for chunk in chunks]
+    items = [chunk.items.columns if isinstance(chunk.items, SampleColumns) else chunk.items[0] for chunk in chunks]
     if all(isinstance(item, Mapping) for item in items):
         require_keys_alike(items)
 
 
-def _after(position: Positions, size: int, count: int) -> Position:
+def _after(position: StateAfter, size: int, count: int) -> ChainState:
     return position(count * size)

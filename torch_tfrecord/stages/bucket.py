@@ -17,11 +17,11 @@ from torch_tfrecord.errors import BadRow, quote, quote_some, require_int
 from torch_tfrecord.order.hashing import derive, fold, permutation
 from torch_tfrecord.padding import ZEROS, Padding, PadRule, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Job, Stage, Upstream, spelled
+from torch_tfrecord.stages.base import Context, Stage, Upstream, spelled
 from torch_tfrecord.stages.batch import require_same_keys, stacked
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.windows import windows
-from torch_tfrecord.tensors.sample import Block, padding_of
+from torch_tfrecord.tensors.sample import SampleColumns, padding_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,29 +62,31 @@ class Bucket(Stage):
     def padding_after(self, padding: Padding) -> Padding:
         return with_pads(padding, self.pad)
 
-    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         chunks = upstream(
-            replace(job, pad=self.pad, try_joining=require_same_keys), state["upstream"] if state else None
+            replace(context, pad=self.pad, try_joining=require_same_keys), state["upstream"] if state else None
         )
         for window, chunk, taken in windows(chunks, state, lambda samples: samples.take(self.window), self.label):
             rule = self._rule(chunk)
             try:
                 lengths = self._lengths(chunk, rule)
             except BadRow as bad:
-                raise job.locate(chunk.origins, bad) from None
+                raise context.locate(chunk.origins, bad) from None
             # Equal lengths would bring a sample's copies together, so first copies are batched apart from later ones.
             copies = self._copy_numbers(chunk.origins)
             by_length = np.lexsort((lengths, copies))
             groups = np.split(np.maximum(lengths[by_length], rule.length or 0), np.cumsum(np.bincount(copies))[:-1])
             edges = np.cumsum([0, *itertools.chain.from_iterable(self._sizes(group.tolist()) for group in groups)])
             # The rank plays no part, so at each step all ranks have batches of about the same length.
-            order = permutation(derive(job.key, job.seat.worker, job.phase, window.number), len(edges) - 1)
+            order = permutation(
+                derive(context.key, context.reader_id.worker, context.phase, window.number), len(edges) - 1
+            )
             starts, sizes = edges[order], np.diff(edges)[order]
             table = origins.grouped(chunk.origins[by_length[ranges(starts, sizes)]], sizes)
             waiting = origins.Waiting(table)
             for at in range(taken, len(order)):
                 members = chunk.take(by_length[starts[at] : starts[at] + sizes[at]], chunk.position)
-                batches = stacked(job, members, members.size, self.pad)
+                batches = stacked(context, members, members.size, self.pad)
                 yield Chunk(batches, table[at : at + 1], partial(window.after, waiting, at), chunk.sweeps)
 
     def _copy_numbers(self, table: Array) -> Array:
@@ -98,7 +100,7 @@ class Bucket(Stage):
 
     def _rule(self, chunk: Chunk) -> PadRule:
         """How the key will be padded, which says what its length is."""
-        if isinstance(chunk.items, Block):
+        if isinstance(chunk.items, SampleColumns):
             padding = chunk.items.padding
         else:
             padding = padding_of(chunk.items) if isinstance(chunk.items[0], Mapping) else {}
@@ -109,7 +111,7 @@ class Bucket(Stage):
         return rule
 
     def _lengths(self, chunk: Chunk, rule: PadRule) -> Array:
-        column = chunk.items.columns.get(self.key) if isinstance(chunk.items, Block) else None
+        column = chunk.items.columns.get(self.key) if isinstance(chunk.items, SampleColumns) else None
         if isinstance(column, Ragged) and not rule.axis:
             lengths = column.lengths
         else:

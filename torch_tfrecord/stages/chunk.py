@@ -12,41 +12,41 @@ import numpy as np
 
 from torch_tfrecord.columns import Columns, Ragged, cut_all, join_all, take_all
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.resizing import Drawn
+from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.stages import origins
-from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.sample import SampleColumns
 
 State: TypeAlias = dict[str, Any] | None  # plain data, with the state of the stage before inside it. None is the start.
 SAMPLES_AT_ONCE = 256  # thousands alive at once would keep the garbage collector busy
 
 
-class Position(NamedTuple):
+class ChainState(NamedTuple):
     """`state` resumes the same reader exactly. The rest says what it still owes, should the layout change."""
 
     state: State
-    drawn: dict[int, Drawn]  # for each dataset, how many records have left its buffer
+    buffer_state: dict[int, BufferState]  # for each dataset, how many records have left its buffer
     held: tuple[origins.Held, ...] = ()  # items from those records that stages have yet to deliver
     given: int = 0  # how much of the quota has been delivered
 
-    def holding(self, state: State, *held: origins.Held) -> Position:
+    def holding(self, state: State, *held: origins.Held) -> ChainState:
         """As a stage sees it that has these items in hand."""
         counted = sum(one.counted for one in held)
-        return Position(state, self.drawn, (*self.held, *held), self.given - counted)
+        return ChainState(state, self.buffer_state, (*self.held, *held), self.given - counted)
 
-    def with_state(self, **more: Any) -> Position:
+    def with_state(self, **more: Any) -> ChainState:
         return self._replace(state=(self.state or {}) | more)
 
 
-Positions: TypeAlias = Callable[[int], Position]
+StateAfter: TypeAlias = Callable[[int], ChainState]
 
 
 class Chunk(NamedTuple):
     """`position(n)` is where the reader stands once the first n items are delivered. It may be called much later,
     and from another thread, so it must depend on nothing that changes, and must not keep the items alive."""
 
-    items: Block | list[Any]  # columns stay columns until a user's function needs samples
+    items: SampleColumns | list[Any]  # columns stay columns until a user's function needs samples
     origins: Array
-    position: Positions
+    position: StateAfter
     sweeps: float = 0  # how often an endless reader has surely been through all its data
 
     @property
@@ -60,9 +60,9 @@ class Chunk(NamedTuple):
         if not start and stop >= self.size:
             return self
         if isinstance(self.items, list):
-            items: Block | list[Any] = self.items[start:stop]
+            items: SampleColumns | list[Any] = self.items[start:stop]
         else:
-            items = Block(cut_all(self.items.columns, start, stop), self.items.padding)
+            items = SampleColumns(cut_all(self.items.columns, start, stop), self.items.padding)
         position = partial(_from, self.position, start) if start else self.position
         return Chunk(items, self.origins[start:stop], position, self.sweeps)
 
@@ -81,31 +81,33 @@ class Chunk(NamedTuple):
         """The same, with positions that no longer refer to the chunks that it was cut or joined from."""
         return self._replace(position=list(map(self.position, range(self.size + 1))).__getitem__)
 
-    def take(self, rows: Array, position: Positions) -> Chunk:
+    def take(self, rows: Array, position: StateAfter) -> Chunk:
         if isinstance(self.items, list):
-            items: Block | list[Any] = [self.items[row] for row in rows.tolist()]
+            items: SampleColumns | list[Any] = [self.items[row] for row in rows.tolist()]
         else:
-            items = Block(take_all(self.items.columns, rows), self.items.padding)
+            items = SampleColumns(take_all(self.items.columns, rows), self.items.padding)
         return Chunk(items, self.origins[rows], position, self.sweeps)
 
 
 Chunks: TypeAlias = Generator[Chunk, None, None]
 
 
-def _from(position: Positions, start: int, count: int) -> Position:
+def _from(position: StateAfter, start: int, count: int) -> ChainState:
     return position(start + count)
 
 
-def _after_rows(position: Positions, rows: Array, count: int) -> Position:
+def _after_rows(position: StateAfter, rows: Array, count: int) -> ChainState:
     return position(int(rows[count - 1]) + 1 if count else 0)
 
 
 def joined(parts: Sequence[Chunk]) -> Chunk:
     if len(parts) == 1:
         return parts[0]
-    blocks = [part.items for part in parts if isinstance(part.items, Block)]
+    blocks = [part.items for part in parts if isinstance(part.items, SampleColumns)]
     if len(blocks) == len(parts) and all(_alike(block, blocks[0]) for block in blocks[1:]):
-        items: Block | list[Any] = Block(join_all([block.columns for block in blocks]), blocks[0].padding)
+        items: SampleColumns | list[Any] = SampleColumns(
+            join_all([block.columns for block in blocks]), blocks[0].padding
+        )
     else:
         items = [item for part in parts for item in part.as_list()]
     edges = [0, *itertools.accumulate(part.size for part in parts)]
@@ -113,7 +115,7 @@ def joined(parts: Sequence[Chunk]) -> Chunk:
     return Chunk(items, origins.join([part.origins for part in parts]), position, parts[-1].sweeps)
 
 
-def _alike(one: Block, other: Block) -> bool:
+def _alike(one: SampleColumns, other: SampleColumns) -> bool:
     """The datasets of a mix may differ in anything."""
     if one.padding and one.padding is other.padding:  # so both come from one dataset
         return True
@@ -125,7 +127,7 @@ def _kinds(columns: Columns) -> dict[str, Any]:
     return {name: getattr(column, "dtype", None) for name, column in innermost.items()}
 
 
-def _across(positions: list[Positions], edges: list[int], count: int) -> Position:
+def _across(positions: list[StateAfter], edges: list[int], count: int) -> ChainState:
     part = max(bisect.bisect_left(edges, count) - 1, 0)
     return positions[part](count - edges[part])
 

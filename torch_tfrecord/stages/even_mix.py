@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import OWN
+from torch_tfrecord.order.assignment import ASSIGNED
 from torch_tfrecord.order.hashing import derive, permutation
-from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.shares import ReaderId
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Job, NothingKept
-from torch_tfrecord.stages.chunk import Chunks, Position, Positions, State
+from torch_tfrecord.stages.base import Context, NothingKept
+from torch_tfrecord.stages.chunk import ChainState, Chunks, State, StateAfter
 from torch_tfrecord.stages.mix import Mix
 
 if TYPE_CHECKING:
@@ -39,14 +39,14 @@ class _Progress(NamedTuple):
     items: int = 0
     records_given: int = 0
     records_held: int = 0  # in the items that its stages still hold
-    drawn: int = 0
+    buffer_state: int = 0
 
     def items_of(self, records: float, item_size: int) -> float:
         """How many items it can be expected to make of so many records."""
         if not self.items:
             return records / item_size
         made = self.items * (self.records_given + self.records_held)
-        return made * records / (self.records_given * max(self.drawn, 1))
+        return made * records / (self.records_given * max(self.buffer_state, 1))
 
 
 class _Round(NamedTuple):
@@ -58,7 +58,7 @@ class _Round(NamedTuple):
     progress: list[_Progress]
     ended: list[int]
     cycle: int  # the pass of the whole mix, if it cycles
-    attempt: int  # as in `Job`
+    attempt: int  # as in `Context`
 
 
 @dataclass(frozen=True)
@@ -86,30 +86,36 @@ class EvenMix(Mix):
     def setting(self) -> dict[str, Any]:
         return super().setting() | {"even": True}
 
-    def length(self, job: Job) -> int:
+    def length(self, context: Context) -> int:
         """How many items one reader gets, if it does not cycle."""
-        return sum(part.reader_length(own) for part, own in self._jobs(job))
+        return sum(part.reader_length(own) for part, own in self._contexts(context))
 
-    def _jobs(self, job: Job) -> list[tuple[Pipeline, Job]]:
+    def _contexts(self, context: Context) -> list[tuple[Pipeline, Context]]:
         if self.cycles:
-            return super()._jobs(job)
+            return super()._contexts(context)
         # Workers go on with their turns where the part before left them, so a rank has only one short batch.
-        jobs, preceding, rank = [], job.preceding, Seat(job.seat.rank, job.seat.world_size)
-        for part, datasets in zip(self.parts, self._datasets(job), strict=True):
-            own = replace(job, dataset=datasets.start, collated=False, preceding=preceding)
-            jobs.append((part, replace(own, batch_size=part.batch_size, preceding=0) if self.batched else own))
+        contexts, preceding, rank = (
+            [],
+            context.preceding,
+            ReaderId(context.reader_id.rank, context.reader_id.world_size),
+        )
+        for part, datasets in zip(self.parts, self._datasets(context), strict=True):
+            own = replace(context, dataset=datasets.start, collated=False, preceding=preceding)
+            contexts.append((part, replace(own, batch_size=part.batch_size, preceding=0) if self.batched else own))
             preceding += part.length(rank) if part.has_length else 0
-        return jobs
+        return contexts
 
-    def open(self, job: Job, state: State) -> Chunks:
+    def open(self, context: Context, state: State) -> Chunks:
         now = (
-            _Round(*state["round"]) if state else _Round(0, [], 0, [_Progress()] * len(self.parts), [], 0, job.attempt)
+            _Round(*state["round"])
+            if state
+            else _Round(0, [], 0, [_Progress()] * len(self.parts), [], 0, context.attempt)
         )
         now = now._replace(progress=list(itertools.starmap(_Progress, now.progress)))
-        job = replace(job, attempt=now.attempt)
-        parts, datasets, key = self._open_parts(job, state), self._datasets(job), self._key(job)
-        separates = self._separates_passes(job)
-        sizes = [self._size(given, *one) for given, one in zip(self.pipelines, self._jobs(job), strict=True)]
+        context = replace(context, attempt=now.attempt)
+        parts, datasets, key = self._open_parts(context, state), self._datasets(context), self._key(context)
+        separates = self._separates_passes(context)
+        sizes = [self._size(given, *one) for given, one in zip(self.pipelines, self._contexts(context), strict=True)]
         while True:
             choices = np.repeat(np.arange(len(now.counts)), np.array(now.counts, np.int64))
             choices = choices[permutation(derive(key, now.number), len(choices))][now.taken :]
@@ -131,15 +137,17 @@ class EvenMix(Mix):
             counts = _counts(left, now.progress, derive(key, now.number, 1))
             now = _Round(now.number + 1, counts, 0, now.progress, ended, max(cycle, now.cycle), now.attempt)
 
-    def _size(self, given: Pipeline, part: Pipeline, job: Job) -> _Size:
+    def _size(self, given: Pipeline, part: Pipeline, context: Context) -> _Size:
         """`part` is what the mix has made of the pipeline that it was `given`."""
         if given.items is not None:
-            return given.items / job.seat.readers if self.cycles else part.reader_length(job), 0
+            return given.items / context.reader_id.readers if self.cycles else part.reader_length(context), 0
         records = 0.0
-        for read, deal in zip(part.head.reads, part.deals(job), strict=True):
-            size = deal.size(OWN)
+        for read, assignment in zip(part.head.reads, part.assignments(context), strict=True):
+            size = assignment.size(ASSIGNED)
             records += (
-                read.estimated_records(job) * (read.rules.num_epochs or 1) / job.seat.readers if size is None else size
+                read.estimated_records(context) * (read.rules.num_epochs or 1) / context.reader_id.readers
+                if size is None
+                else size
             )
         return None, records
 
@@ -168,23 +176,27 @@ def _counts(left: Array, progress: list[_Progress], key: int) -> list[int]:
     return list(np.diff(edges, prepend=0).tolist())
 
 
-def _moved_on(now: _Round, datasets: list[range], chosen: list[int], records: list[int], position: Position) -> _Round:
+def _moved_on(
+    now: _Round, datasets: list[range], chosen: list[int], records: list[int], position: ChainState
+) -> _Round:
     """After items of the `chosen` parts, which hold so many `records`."""
     progress, given = now.progress.copy(), defaultdict(list)
     for part, count in zip(chosen, records, strict=True):
         given[part].append(count)
     for part, counts in given.items():
         held = sum(one.records_of(dataset) for one in position.held for dataset in datasets[part])
-        drawn = sum(position.drawn[dataset].steps for dataset in datasets[part] if dataset in position.drawn)
+        buffer_state = sum(
+            position.buffer_state[dataset].steps for dataset in datasets[part] if dataset in position.buffer_state
+        )
         progress[part] = _Progress(
-            progress[part].items + len(counts), progress[part].records_given + sum(counts), held, drawn
+            progress[part].items + len(counts), progress[part].records_given + sum(counts), held, buffer_state
         )
     return now._replace(taken=now.taken + len(chosen), progress=progress)
 
 
 def _after(
-    positions: Positions, now: _Round, datasets: list[range], chosen: list[int], records: list[int], count: int
-) -> Position:
+    positions: StateAfter, now: _Round, datasets: list[range], chosen: list[int], records: list[int], count: int
+) -> ChainState:
     position = positions(count)
     now = _moved_on(now, datasets, chosen[:count], records[:count], position)
     return position.with_state(round=[*now[:3], list(map(list, now.progress)), *now[4:]])

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch_tfrecord.stages.base import Job, Stage, Upstream
+from torch_tfrecord.stages.base import Context, Stage, Upstream
 from torch_tfrecord.stages.chunk import Chunks, State
 
 
@@ -19,10 +19,10 @@ class _NothingHere(Exception):
 
 
 class Gap:
-    """Counts the inputs that a stage drops before it keeps its first, and gives up after `job.patience` of them."""
+    """Counts the inputs that a stage drops before it keeps its first, and gives up after `context.patience` of them."""
 
-    def __init__(self, job: Job) -> None:
-        self.left = job.patience  # 0 once there is nothing more to watch
+    def __init__(self, context: Context) -> None:
+        self.left = context.patience  # 0 once there is nothing more to watch
 
     def note(self, dropped: int, then_kept: bool) -> None:
         if 0 < self.left <= dropped:
@@ -39,21 +39,21 @@ class Search(NamedTuple):
 class FairStart(Stage):
     """Stands after the last stage that may drop its inputs."""
 
-    search: Callable[[Job], Search]
+    search: Callable[[Context], Search]
 
     name = "start"
 
-    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         if state:
-            yield from upstream(job, state)
+            yield from upstream(context, state)
             return
-        attempts, patience = self.search(job)
-        first = job.attempt * attempts  # a mix around this may be searching too
+        attempts, patience = self.search(context)
+        first = context.attempt * attempts  # a mix around this may be searching too
         for attempt in range(first, first + attempts - 1):
-            running = job.running.branch()
+            running = context.running.branch()
             try:
-                yield from upstream(replace(job, attempt=attempt, patience=patience, running=running), None)
+                yield from upstream(replace(context, attempt=attempt, patience=patience, running=running), None)
                 return
             except _NothingHere:  # which only ever comes before the first item
                 running.close()
-        yield from upstream(replace(job, attempt=first + attempts - 1, patience=0), None)
+        yield from upstream(replace(context, attempt=first + attempts - 1, patience=0), None)

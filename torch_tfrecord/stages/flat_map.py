@@ -13,8 +13,8 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages import windows as replay
-from torch_tfrecord.stages.base import Job, Upstream, without_empty
-from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, State
+from torch_tfrecord.stages.base import Context, Upstream, without_empty
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
 from torch_tfrecord.stages.fair_start import Gap
 from torch_tfrecord.stages.functions import FunctionStage
 from torch_tfrecord.tensors.sample import adopt, parent_of
@@ -33,20 +33,20 @@ class FlatMap(FunctionStage):
     def setting(self) -> dict[str, Any]:
         return {"flat_map": True}
 
-    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         taken, inner = (state["taken"], state["upstream"]) if state else (0, None)
-        chunks = upstream(replace(job, holds_many=True), inner)
+        chunks = upstream(replace(context, holds_many=True), inner)
         parents = replay.checking_first(state, (single for chunk in chunks for single in chunk.singles()), self.label)
         skips = itertools.chain([taken], itertools.repeat(0))
-        made = itertools.chain.from_iterable(map(partial(self._made_of, job, Gap(job)), parents, skips))
+        made = itertools.chain.from_iterable(map(partial(self._made_of, context, Gap(context)), parents, skips))
         return without_empty(made, self.function.name)
 
-    def _made_of(self, job: Job, gap: Gap, parent: Chunk, skip: int) -> Chunks:
+    def _made_of(self, context: Context, gap: Gap, parent: Chunk, skip: int) -> Chunks:
         """Draws one item ahead, to know which is the last: after that one the parent is no longer owed."""
         (item,), (origin,) = parent.as_list(), parent.origins
         before = parent_of(item)
-        items = self.function.guarded(job, origin, _iterator, self.function.call(job, origin, item))
-        draw = partial(self.function.guarded, job, origin, next, itertools.islice(items, skip, None), _END)
+        items = self.function.guarded(context, origin, _iterator, self.function.call(context, origin, item))
+        draw = partial(self.function.guarded, context, origin, next, itertools.islice(items, skip, None), _END)
         current, failure = draw(), None
         gap.note(current is _END and not skip, current is not _END)
         if current is _END:
@@ -54,7 +54,7 @@ class FlatMap(FunctionStage):
         for number, table in enumerate(_branches(parent.origins, skip), skip):
             if current is _END:
                 return
-            made = adopt(current, before, job.padding or {})
+            made = adopt(current, before, context.padding or {})
             try:
                 current = draw()
             except Exception as error:
@@ -78,6 +78,6 @@ def _branches(origin: Array, first: int) -> Iterator[Array]:
         yield from table[:, None]
 
 
-def _after(parent: Positions, origin: Array, number: int, is_last: bool, count: int) -> Position:
+def _after(parent: StateAfter, origin: Array, number: int, is_last: bool, count: int) -> ChainState:
     position, taken = (parent(1), 0) if count and is_last else (parent(0), number + count)
     return position._replace(state=replay.within(origin, taken, position.state))

@@ -14,7 +14,7 @@ import torch
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Job, Stage, spelled
+from torch_tfrecord.stages.base import Context, Stage, spelled
 from torch_tfrecord.stages.chunk import Chunk, Chunks
 
 _Items: TypeAlias = Callable[[Chunk], list[Any]]
@@ -41,17 +41,17 @@ class Function:
     def spelled(self, method: str) -> str:
         return spelled(method, self.function, rng=self.rng, seed_globals=self.seed_globals)
 
-    def call(self, job: Job, origin: Array, item: Any) -> Any:
+    def call(self, context: Context, origin: Array, item: Any) -> Any:
         if not self.random:
-            return self.guarded(job, origin, self.function, item)
-        key = origins.key_of(job.key, origin)
+            return self.guarded(context, origin, self.function, item)
+        key = origins.key_of(context.key, origin)
         arguments = (item, np.random.Generator(np.random.PCG64(key))) if self.rng else (item,)
         if not self.seed_globals:
-            return self.guarded(job, origin, self.function, *arguments)
+            return self.guarded(context, origin, self.function, *arguments)
         with _globals_seeded(key):
-            return self.guarded(job, origin, self.function, *arguments)
+            return self.guarded(context, origin, self.function, *arguments)
 
-    def guarded(self, job: Job, origin: Array, function: Callable[..., Any], *arguments: Any) -> Any:
+    def guarded(self, context: Context, origin: Array, function: Callable[..., Any], *arguments: Any) -> Any:
         """For anything that runs the user's code."""
         try:
             try:
@@ -61,7 +61,7 @@ class Function:
                 raise RuntimeError(cause) from error
         except Exception as error:
             what = "the batch that starts with" if origin[origins.SAMPLES] > 1 else "an item from"
-            error.add_note(f"In {self.name}, on {what} {job.describe(origin)}.")
+            error.add_note(f"In {self.name}, on {what} {context.describe(origin)}.")
             raise
 
 
@@ -95,7 +95,7 @@ def _globals_seeded(key: int) -> Iterator[None]:
 
 
 def results(
-    job: Job, pieces: Chunks, call: Callable[[Array, Any], Any], items_of: _Items = Chunk.as_list
+    context: Context, pieces: Chunks, call: Callable[[Array, Any], Any], items_of: _Items = Chunk.as_list
 ) -> Iterator[tuple[Chunk, list[Any]]]:
     """Each piece with what `call` gives for each origin and item, in threads if there are any.
 
@@ -106,13 +106,13 @@ def results(
         made: list[Any] = []
         try:
             for origin, item in zip(piece.origins, items_of(piece), strict=True):
-                job.background.require_running()
+                context.background.require_running()
                 made.append(call(origin, item))
         except Exception as error:
             return piece, made, error
         return piece, made, None
 
-    with closing(job.background.map(up_to_error, pieces)) as done:
+    with closing(context.background.map(up_to_error, pieces)) as done:
         for piece, made, error in done:
             if made:
                 yield piece.cut(0, len(made)), made

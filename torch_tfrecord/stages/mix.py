@@ -18,13 +18,13 @@ import torch
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import quote
-from torch_tfrecord.order.assignment import Deal
+from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.hashing import MIX, derive, hashes
-from torch_tfrecord.order.resizing import Drawn
+from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.padding import ZEROS, Padding, common_rule, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Job, NothingKept
-from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, Positions, Recutter, State, joined
+from torch_tfrecord.stages.base import Context, NothingKept
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, Recutter, State, StateAfter, joined
 from torch_tfrecord.stages.fair_start import Search
 from torch_tfrecord.stages.read import Read
 from torch_tfrecord.tensors.sample import padding_of
@@ -58,15 +58,15 @@ def require_same_pads(parts: Iterable[Mapping[str, Any]]) -> None:
                 raise ValueError(f"{cause} Give them all the same spec and pad= for it.")
 
 
-def require_alike_items(job: Job, firsts: Sequence[Chunk]) -> None:
+def require_alike_items(context: Context, firsts: Sequence[Chunk]) -> None:
     """`firsts` has one item of each part. They show what functions make, which nobody knows when the mix is made."""
     items = [item for chunk in firsts for item in chunk.as_list()]
     require_same_dtypes(dict(_dtypes(item, "")) for item in items)
     dicts = [item for item in items if isinstance(item, Mapping)]
-    paddings = [with_pads(padding_of([item]), job.pad) for item in dicts]
+    paddings = [with_pads(padding_of([item]), context.pad) for item in dicts]
     require_same_pads({name: rules.get(name) for name in item} for item, rules in zip(dicts, paddings, strict=True))
-    if job.try_joining:
-        job.try_joining(list(firsts))
+    if context.try_joining:
+        context.try_joining(list(firsts))
 
 
 def _dtypes(value: Any, name: str) -> Iterator[tuple[str, str]]:
@@ -84,7 +84,7 @@ def _dtypes(value: Any, name: str) -> Iterator[tuple[str, str]]:
         yield name or "the item", value.dtype.name
 
 
-_ALL_DRAWN = Drawn(2**47)
+_ALL_GIVEN = BufferState(2**47)
 
 
 class Parts:
@@ -95,13 +95,13 @@ class Parts:
     ) -> None:
         self._parts = list(map(Recutter, chunks))
         self._sweeps = [0.0 if used else np.inf for used in drawn_from]
-        self._places: list[Positions] = []
+        self._places: list[StateAfter] = []
         for part, state, numbers in zip(self._parts, states, datasets, strict=True):
             if state and part.available():  # what a part holds is known only once it is open
                 self._places.append(part.rest().position)
             else:
                 self._places.append(
-                    partial(_fixed, Position(state, dict.fromkeys(numbers, _ALL_DRAWN) if state else {}))
+                    partial(_fixed, ChainState(state, dict.fromkeys(numbers, _ALL_GIVEN) if state else {}))
                 )
 
     def firsts(self, numbers: Sequence[int]) -> list[Chunk]:
@@ -148,20 +148,20 @@ def _failing(error: Exception) -> Chunks:
     raise error
 
 
-def _fixed(position: Position, count: int) -> Position:
+def _fixed(position: ChainState, count: int) -> ChainState:
     return position
 
 
-def _ended(position: Positions, size: int, count: int) -> Position:
+def _ended(position: StateAfter, size: int, count: int) -> ChainState:
     return position(size)
 
 
-def _state_of_parts(chosen: Array, before: list[Positions], taken: dict[int, Positions], count: int) -> Position:
+def _state_of_parts(chosen: Array, before: list[StateAfter], taken: dict[int, StateAfter], count: int) -> ChainState:
     counts = np.bincount(chosen[:count], minlength=len(before)).tolist()
     parts = [taken[number](own) if own else before[number](0) for number, own in enumerate(counts)]
-    drawn = {dataset: steps for part in parts for dataset, steps in part.drawn.items()}
+    buffer_state = {dataset: steps for part in parts for dataset, steps in part.buffer_state.items()}
     held = tuple(one for part in parts for one in part.held)
-    return Position({"parts": [part.state for part in parts]}, drawn, held)
+    return ChainState({"parts": [part.state for part in parts]}, buffer_state, held)
 
 
 if TYPE_CHECKING:
@@ -250,51 +250,51 @@ class Mix:
     def shuffled(self) -> Mix:
         return replace(self, pipelines=tuple(replace(one, head=one.head.shuffled()) for one in self.pipelines))
 
-    def deals(self, job: Job) -> list[Deal]:
-        return [deal for part, own in self._jobs(job) for deal in part.deals(own)]
+    def assignments(self, context: Context) -> list[Assignment]:
+        return [assignment for part, own in self._contexts(context) for assignment in part.assignments(own)]
 
-    def search(self, job: Job) -> Search:
+    def search(self, context: Context) -> Search:
         """As far as the part allows that has the fewest places to start at, among those that have any."""
-        searches = [part.head.search(own) for part, own in self._jobs(job) if self.cycles]
+        searches = [part.head.search(own) for part, own in self._contexts(context) if self.cycles]
         return min((search for search in searches if search.attempts > 1), default=Search())
 
-    def _separates_passes(self, job: Job) -> bool:
+    def _separates_passes(self, context: Context) -> bool:
         """Ranks that draw alike would no longer be alike after a buffer that drains at other steps on each."""
-        return self.cycles and (self.draws_by_rank or job.seat.world_size == 1)
+        return self.cycles and (self.draws_by_rank or context.reader_id.world_size == 1)
 
-    def _datasets(self, job: Job) -> list[range]:
+    def _datasets(self, context: Context) -> list[range]:
         """The numbers of each part's datasets."""
-        edges = itertools.accumulate((len(part.head.reads) for part in self.parts), initial=job.dataset)
+        edges = itertools.accumulate((len(part.head.reads) for part in self.parts), initial=context.dataset)
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
-    def _jobs(self, job: Job) -> list[tuple[Pipeline, Job]]:
-        jobs = []
-        for part, weight, datasets in zip(self.parts, self.weights, self._datasets(job), strict=True):
-            each_epoch = int((self.epoch_size or 0) * weight / job.seat.readers)
-            head_start = job.epoch.lap * each_epoch + int(job.head_start * weight)
-            own = replace(job, dataset=datasets.start, batch_size=part.batch_size, collated=False)
-            demand = job.demand.through(weight * part.least_inputs, part.keeps_count)
-            jobs.append((part, replace(own, head_start=head_start, demand=demand)))
-        return jobs
+    def _contexts(self, context: Context) -> list[tuple[Pipeline, Context]]:
+        contexts = []
+        for part, weight, datasets in zip(self.parts, self.weights, self._datasets(context), strict=True):
+            each_epoch = int((self.epoch_size or 0) * weight / context.reader_id.readers)
+            head_start = context.epoch.iteration * each_epoch + int(context.head_start * weight)
+            own = replace(context, dataset=datasets.start, batch_size=part.batch_size, collated=False)
+            demand = context.demand.through(weight * part.least_inputs, part.keeps_count)
+            contexts.append((part, replace(own, head_start=head_start, demand=demand)))
+        return contexts
 
-    def _epoch_of_draws(self, job: Job) -> int:
-        if job.seat.world_size == 1:
-            return job.epoch.lap
-        return job.epoch.deal if self.draws_by_rank else job.epoch.agreed_lap
+    def _epoch_of_draws(self, context: Context) -> int:
+        if context.reader_id.world_size == 1:
+            return context.epoch.iteration
+        return context.epoch.assignment if self.draws_by_rank else context.epoch.agreed_iteration
 
-    def _key(self, job: Job) -> int:
-        key = derive(MIX, self.seed, self._epoch_of_draws(job), job.seat.worker)
-        if self.draws_by_rank and job.seat.world_size > 1:
-            key = derive(key, job.epoch.lap, job.seat.rank)
-        return derive(key, job.past.changes) if job.past else key
+    def _key(self, context: Context) -> int:
+        key = derive(MIX, self.seed, self._epoch_of_draws(context), context.reader_id.worker)
+        if self.draws_by_rank and context.reader_id.world_size > 1:
+            key = derive(key, context.epoch.iteration, context.reader_id.rank)
+        return derive(key, context.earlier_layouts.changes) if context.earlier_layouts else key
 
-    def _open_parts(self, job: Job, state: State) -> Parts:
+    def _open_parts(self, context: Context, state: State) -> Parts:
         states = state["parts"] if state else [None] * len(self.pipelines)
-        chunks = [part.open(own, inner) for (part, own), inner in zip(self._jobs(job), states, strict=True)]
+        chunks = [part.open(own, inner) for (part, own), inner in zip(self._contexts(context), states, strict=True)]
         drawn_from = [weight > 0 or not any(self.weights) for weight in self.weights]
-        parts = Parts(chunks, states, self._datasets(job), drawn_from)
+        parts = Parts(chunks, states, self._datasets(context), drawn_from)
         if not self.batched and sum(drawn_from) > 1:  # now, since a rare part's turn may be hours away
-            require_alike_items(job, parts.firsts(np.flatnonzero(drawn_from).tolist()))
+            require_alike_items(context, parts.firsts(np.flatnonzero(drawn_from).tolist()))
         return parts
 
     def _choices(self, key: int, step: int) -> Array:
@@ -302,11 +302,11 @@ class Mix:
         edges = np.cumsum(self.weights)
         return np.searchsorted(edges / edges[-1], points, "right")
 
-    def open(self, job: Job, state: State) -> Chunks:
+    def open(self, context: Context, state: State) -> Chunks:
         stored = state or {}
-        job, step = replace(job, attempt=stored.get("attempt", job.attempt)), stored.get("step", 0)
-        parts, key = self._open_parts(job, state), self._key(job)
-        drawn_from = tuple(np.flatnonzero(self.weights).tolist()) if self._separates_passes(job) else ()
+        context, step = replace(context, attempt=stored.get("attempt", context.attempt)), stored.get("step", 0)
+        parts, key = self._open_parts(context, state), self._key(context)
+        drawn_from = tuple(np.flatnonzero(self.weights).tolist()) if self._separates_passes(context) else ()
         cycle = _Cycle(*stored.get("cycle", (0, drawn_from)))
         while True:
             choices = self._choices(key, step)
@@ -315,7 +315,9 @@ class Mix:
                 assert chunk  # the parts have no end
                 cycles = _cycles(cycle, drawn_from, choices[: chunk.size], chunk.origins[:, origins.CYCLE].tolist())
                 table = origins.in_cycles(chunk.origins, [one.number for one in cycles[1:]])
-                yield chunk._replace(origins=table, position=partial(_after, chunk.position, step, job.attempt, cycles))
+                yield chunk._replace(
+                    origins=table, position=partial(_after, chunk.position, step, context.attempt, cycles)
+                )
                 step, choices, cycle = step + chunk.size, choices[chunk.size :], cycles[-1]
 
 
@@ -332,5 +334,5 @@ def _cycles(cycle: _Cycle, parts: tuple[int, ...], chosen: Array, passes: list[i
     return cycles
 
 
-def _after(position: Positions, step: int, attempt: int, cycles: list[_Cycle], count: int) -> Position:
+def _after(position: StateAfter, step: int, attempt: int, cycles: list[_Cycle], count: int) -> ChainState:
     return position(count).with_state(step=step + count, attempt=attempt, cycle=list(cycles[count]))

@@ -22,23 +22,25 @@ from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.padding import ZEROS, Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages import windows as replay
-from torch_tfrecord.stages.base import Job, Stage, Upstream, spelled, without_empty
-from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, Positions, State, joined
+from torch_tfrecord.stages.base import Context, Stage, Upstream, spelled, without_empty
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, PassByPass, State, StateAfter, joined
 from torch_tfrecord.stages.windows import windows
 from torch_tfrecord.tensors.conversion import fill_ends, of_numbers, to_array, unfit_pad
-from torch_tfrecord.tensors.sample import Block, padding_of
+from torch_tfrecord.tensors.sample import SampleColumns, padding_of
 
 ADDED = ("segment_ids", "positions")
 
 
-def as_tokens(job: Job, keys: tuple[str, ...] | None, padded: tuple[str, ...], chunks: Iterable[Chunk]) -> Chunks:
+def as_tokens(
+    context: Context, keys: tuple[str, ...] | None, padded: tuple[str, ...], chunks: Iterable[Chunk]
+) -> Chunks:
     """Chunks of just the `keys`, without the samples in which they are empty. `pack(pad=)` names the `padded`."""
     padding: Padding = {}
-    fixed = set() if keys else _declared_lengths(job)
+    fixed = set() if keys else _declared_lengths(context)
     checked: list[tuple[list[str], Padding]] = []  # the keys and rules of earlier chunks, of which there are few
     for chunk in chunks:
         try:
-            block = chunk.items if isinstance(chunk.items, Block) else None
+            block = chunk.items if isinstance(chunk.items, SampleColumns) else None
             kind = (list(block.columns), block.padding) if block else ([], padding_of(_dicts(chunk)))
             if is_new := kind not in checked:
                 checked.append(kind)
@@ -48,15 +50,15 @@ def as_tokens(job: Job, keys: tuple[str, ...] | None, padded: tuple[str, ...], c
             columns: Columns = {name: _column(chunk, name) for name in names}
             _require_equal(columns)
         except BadRow as bad:
-            raise job.locate(chunk.origins, bad) from None
+            raise context.locate(chunk.origins, bad) from None
         if is_new:
-            rules = _rules(with_pads(kind[1], job.pad), names, padded)
+            rules = _rules(with_pads(kind[1], context.pad), names, padded)
             if len(names) > 1:  # a later batch's pad= may be for a key that a function is yet to make
                 require_known_names(
-                    with_pads(kind[1], job.pad if job.try_joining else None), chunk.cut(0, 1).as_list()[0]
+                    with_pads(kind[1], context.pad if context.try_joining else None), chunk.cut(0, 1).as_list()[0]
                 )
             padding = padding or rules
-        yield chunk._replace(items=Block(columns, padding)).kept(lengths_of(columns) > 0)
+        yield chunk._replace(items=SampleColumns(columns, padding)).kept(lengths_of(columns) > 0)
 
 
 def _rules(rules: Padding, names: Sequence[str], padded: Sequence[str]) -> Padding:
@@ -83,9 +85,9 @@ def _dicts(chunk: Chunk) -> list[Any]:
     return samples
 
 
-def _declared_lengths(job: Job) -> set[tuple[str, int]]:
+def _declared_lengths(context: Context) -> set[tuple[str, int]]:
     """The names of the features that are lists of a fixed length, each with that length."""
-    storages = [(name, spec.storage) for source in job.own_sources for name, spec in source.codec.features.items()]
+    storages = [(name, spec.storage) for source in context.own_sources for name, spec in source.format.features.items()]
     shapes = [(name, storage.decoded[1]) for name, storage in storages if not (storage.many or storage.steps)]
     return {(name, shape[0]) for name, shape in shapes if shape and len(shape) == 1}
 
@@ -93,7 +95,7 @@ def _declared_lengths(job: Job) -> set[tuple[str, int]]:
 def _variable_keys(chunk: Chunk, fixed: set[tuple[str, int]]) -> list[str]:
     (sample,) = _dicts(chunk.cut(0, 1))
     names = [name for name, value in sample.items() if _varies(name, value, fixed)]
-    if isinstance(chunk.items, Block):  # an empty list of words looks like one of numbers
+    if isinstance(chunk.items, SampleColumns):  # an empty list of words looks like one of numbers
         names = [name for name in names if not isinstance(sample[name], list)]
     if not names:
         cause = f"pack() found no list of numbers whose length varies, among: {quote_some(map(str, sample))}."
@@ -131,7 +133,7 @@ def _is_array(value: Any, axes: int) -> bool:
 
 
 def _column(chunk: Chunk, name: str) -> Ragged:
-    column = chunk.items.columns.get(name) if isinstance(chunk.items, Block) else None
+    column = chunk.items.columns.get(name) if isinstance(chunk.items, SampleColumns) else None
     if isinstance(column, Ragged) and isinstance(column.items, np.ndarray) and column.items.ndim == 1:
         return column
     if isinstance(column, np.ndarray) and column.ndim == 2:
@@ -213,19 +215,19 @@ class Pack(Stage):
     def padding_after(self, padding: Padding) -> Padding:
         return {}
 
-    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
-        job = replace(job, pad={**(job.pad or {}), **(self.pad or {})})
-        convert = partial(as_tokens, job, self.keys, tuple(self.pad or ()))
-        trying = replace(job, try_joining=lambda firsts: list(convert(firsts)))
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
+        context = replace(context, pad={**(context.pad or {}), **(self.pad or {})})
+        convert = partial(as_tokens, context, self.keys, tuple(self.pad or ()))
+        trying = replace(context, try_joining=lambda firsts: list(convert(firsts)))
         chunks = upstream(trying, state["upstream"] if state else None)
         tokens = without_empty(convert(chunks), "pack(), which leaves out empty sequences")
         if self.split:
             return self._end_to_end(
-                job, replay.checking_first(state, tokens, self.label), state["taken"] if state else 0
+                context, replay.checking_first(state, tokens, self.label), state["taken"] if state else 0
             )
-        return self._by_best_fit(job, tokens, state)
+        return self._by_best_fit(context, tokens, state)
 
-    def _end_to_end(self, job: Job, chunks: Chunks, taken: int) -> Chunks:
+    def _end_to_end(self, context: Context, chunks: Chunks, taken: int) -> Chunks:
         """A state is the place of the sample in which the next row starts, and how many of its tokens are `taken`."""
         parts: list[Chunk] = []
         held, made = -taken, 0
@@ -243,7 +245,7 @@ class Pack(Stage):
             count, held = divmod(int(ends[-1]), self.row_length)
             if count:
                 rows, chunk, taken = self._cut_rows(
-                    chunk, taken, count, range(-made % job.batch_size, count, job.batch_size)
+                    chunk, taken, count, range(-made % context.batch_size, count, context.batch_size)
                 )
                 made += count
                 yield rows
@@ -253,7 +255,7 @@ class Pack(Stage):
 
     def _cut_rows(self, chunk: Chunk, taken: int, count: int, batches: range = range(0)) -> tuple[Chunk, Chunk, int]:
         """`count` rows, the samples that are left, and how many tokens the rows have taken of the first of those."""
-        assert isinstance(chunk.items, Block)
+        assert isinstance(chunk.items, SampleColumns)
         bounds = np.concatenate([[0], np.cumsum(_lengths(chunk))])
         edges = np.minimum(taken + np.arange(count + 1) * self.row_length, bounds[-1])
         firsts = np.searchsorted(bounds, edges, "right") - 1  # the sample in which each row starts
@@ -266,14 +268,14 @@ class Pack(Stage):
         rows = Chunk(block, table, partial(_after, chunk.position, chunk.origins, firsts, offsets), chunk.sweeps)
         return rows, chunk.cut(int(firsts[-1]), chunk.size), int(offsets[-1])
 
-    def _by_best_fit(self, job: Job, samples: Chunks, state: State) -> Chunks:
+    def _by_best_fit(self, context: Context, samples: Chunks, state: State) -> Chunks:
         given = 0
         for window, chunk, taken in windows(samples, state, self._window, self.label):
             lengths = _lengths(chunk)
             if lengths.max() > self.row_length:
                 cause = f"the sample has {lengths.max()} values, more than pack()'s rows of {self.row_length}."
                 bad = BadRow(int(lengths.argmax()), f"{cause} Pass split=True, or cut it with max_len=.")
-                raise job.locate(chunk.origins, bad)
+                raise context.locate(chunk.origins, bad)
             longest_first = np.argsort(-lengths, kind="stable")
             rows = np.empty(chunk.size, np.int64)
             core.best_fit(lengths[longest_first], self.row_length, rows)
@@ -281,13 +283,13 @@ class Pack(Stage):
             openers = np.empty(chunk.size, np.int64)
             openers[longest_first] = longest_first[np.unique(rows, return_index=True)[1]][rows]
             _, places, counts = np.unique(openers, return_inverse=True, return_counts=True)
-            if self.rolls and job.epoch.lap:
-                roll = derive(job.key, window.number) % len(counts)
+            if self.rolls and context.epoch.iteration:
+                roll = derive(context.key, window.number) % len(counts)
                 places, counts = (places + roll) % len(counts), np.roll(counts, roll)
             placed = chunk.take(np.argsort(places, kind="stable"), chunk.position)
-            assert isinstance(placed.items, Block)
+            assert isinstance(placed.items, SampleColumns)
             table = origins.packed(placed.origins, counts, np.zeros_like(counts))
-            batches = range(taken + -given % job.batch_size, len(counts), job.batch_size)
+            batches = range(taken + -given % context.batch_size, len(counts), context.batch_size)
             block = self._rows(placed.items, 0, _lengths(placed), counts, batches)
             made = Chunk(block, table, partial(window.after, origins.Waiting(table), 0), chunk.sweeps)
             yield made.cut(taken, made.size)
@@ -303,7 +305,7 @@ class Pack(Stage):
             tokens, room = tokens - int(ends[count - 1]), room - count
         return joined(parts) if parts else None
 
-    def _rows(self, tokens: Block, skip: int, sizes: Array, counts: Array, batches: range) -> Block:
+    def _rows(self, tokens: SampleColumns, skip: int, sizes: Array, counts: Array, batches: range) -> SampleColumns:
         """Row i has the next `counts[i]` segments, of these `sizes`, from token `skip` on.
 
         Batches will probably start at `batches`. Each gets arrays of its own, and then needs no copy.
@@ -323,8 +325,8 @@ class Pack(Stage):
             core.number_segments(segments, counts[start:stop], *added.values())
             pieces.append(rows | added)
         if len(pieces) == 1:
-            return Block(dict(pieces[0]), {})
-        return Block({name: Pieces([piece[name] for piece in pieces]) for name in pieces[0]}, {})
+            return SampleColumns(dict(pieces[0]), {})
+        return SampleColumns({name: Pieces([piece[name] for piece in pieces]) for name in pieces[0]}, {})
 
 
 def _in_rows(name: str, values: Array, filled: Array, shape: tuple[int, int], rule: PadRule | None) -> Array:
@@ -340,10 +342,10 @@ def _in_rows(name: str, values: Array, filled: Array, shape: tuple[int, int], ru
 
 
 def _lengths(chunk: Chunk) -> Array:
-    assert isinstance(chunk.items, Block)
+    assert isinstance(chunk.items, SampleColumns)
     return lengths_of(chunk.items.columns)
 
 
-def _after(position: Positions, table: Array, firsts: Array, offsets: Array, count: int) -> Position:
+def _after(position: StateAfter, table: Array, firsts: Array, offsets: Array, count: int) -> ChainState:
     before = position(int(firsts[count]))
     return before._replace(state=replay.within(table[firsts[count] :], int(offsets[count]), before.state))

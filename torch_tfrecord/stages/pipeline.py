@@ -12,16 +12,16 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch_tfrecord.formats.base import Source
-from torch_tfrecord.order.assignment import Deal, Epoch
+from torch_tfrecord.order.assignment import Assignment, Epoch
 from torch_tfrecord.order.hashing import STAGE, derive
-from torch_tfrecord.order.shares import Seat, Share, share_of
+from torch_tfrecord.order.shares import ReaderId, Share, share_of
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.stages.base import Job, Stage
+from torch_tfrecord.stages.base import Context, Stage
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunks, State
-from torch_tfrecord.stages.epoch_size import CYCLE, Quota, Remask
+from torch_tfrecord.stages.epoch_size import CYCLE, EpochSize, Remask
 from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.fair_start import FairStart
 from torch_tfrecord.stages.functions import FunctionStage
@@ -31,7 +31,7 @@ from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.threads import Background
 
-_ANY_JOB = Job(Seat(), Epoch())
+_ANY_CONTEXT = Context(ReaderId(), Epoch())
 SIZE_IT = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="
 
 
@@ -58,7 +58,7 @@ class Pipeline:
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        return tuple(stage for stage in self.before + self.after if not isinstance(stage, Quota))
+        return tuple(stage for stage in self.before + self.after if not isinstance(stage, EpochSize))
 
     def then(self, stage: Stage) -> Pipeline:
         head = self.head.shuffled() if _is_shuffle(stage) else self.head
@@ -190,7 +190,7 @@ class Pipeline:
     @cached_property  # torchdata asks for a state, which holds it, after every batch
     def in_step(self) -> bool:
         """Whether one rank's state says where all ranks stand."""
-        if self._reorders and isinstance(self.head, Read) and self.head.fresh_deal(_ANY_JOB).separates_passes:
+        if self._reorders and isinstance(self.head, Read) and self.head.fresh_assignment(_ANY_CONTEXT).separates_passes:
             return False  # passes end at other steps on other ranks
         return self.head.in_step and not self.before and self.keeps_count
 
@@ -215,7 +215,7 @@ class Pipeline:
         keeps = all(read.rules.remainder == "keep" for read in self.head.reads)
         return world_size > 1 and not (keeps or self.head.endless or self.has_length)
 
-    def length(self, seat: Seat) -> int:
+    def length(self, reader_id: ReaderId) -> int:
         if self.head.endless:
             raise TypeError(f"An endless dataset (num_epochs=None) has no length. {SIZE_IT} instead.")
         if name := self.uneven_stage:
@@ -224,13 +224,15 @@ class Pipeline:
             )
         if self.head.total is None:
             raise TypeError(f"There is no length. {self.head.how_to_count} Or: {SIZE_IT}.")
-        return self.reader_length(Job(Seat(seat.rank, seat.world_size), Epoch()))
+        return self.reader_length(Context(ReaderId(reader_id.rank, reader_id.world_size), Epoch()))
 
-    def reader_length(self, job: Job) -> int:
+    def reader_length(self, context: Context) -> int:
         if isinstance(self.head, EvenMix) and not self.head.cycles:
-            return self._length_after(self.head.length(job))
-        share = share_of(self.total(job) or 0, job.seat, self._remainder, job.batch_size, job.preceding)
-        return self._length_after(share.quota)
+            return self._length_after(self.head.length(context))
+        share = share_of(
+            self.total(context) or 0, context.reader_id, self._remainder, context.batch_size, context.preceding
+        )
+        return self._length_after(share.epoch_size)
 
     def _length_after(self, count: int) -> int:
         for stage in self.after:
@@ -254,7 +256,7 @@ class Pipeline:
                 seen[name] += 1
                 setting[name if seen[name] == 1 else f"{name} {seen[name]}"] = value
         before, after = ([stage.name for stage in part if stage.setting()] for part in (self.before, self.after))
-        return setting | {"stages": [*before, Quota.name, *after] if self.before else after}
+        return setting | {"stages": [*before, EpochSize.name, *after] if self.before else after}
 
     @property
     def has_sized_part(self) -> bool:
@@ -262,41 +264,43 @@ class Pipeline:
         parts = self.whole_parts
         return any(one.before or (isinstance(one.head, Mix) and one.head.cycles) or one.has_sized_part for one in parts)
 
-    def deals(self, job: Job) -> list[Deal]:
-        return self.head.deals(self._with_demand(job))
+    def assignments(self, context: Context) -> list[Assignment]:
+        return self.head.assignments(self._with_demand(context))
 
-    def _with_demand(self, job: Job) -> Job:
+    def _with_demand(self, context: Context) -> Context:
         head = self.head
         if not (head.epoch_size and head.total):  # then only a mix around it can know
-            return job
-        demand = Demand(head.total, job.batch_size, _least_inputs(self.before), exact=not self.before)
-        return replace(job, demand=demand)
+            return context
+        demand = Demand(head.total, context.batch_size, _least_inputs(self.before), exact=not self.before)
+        return replace(context, demand=demand)
 
-    def total(self, job: Job) -> int | None:
+    def total(self, context: Context) -> int | None:
         """How many items the quotas of all readers come to, before any padding."""
         if self.whole_parts:  # they have the quotas
             return None
-        if not job.past or self.head.total is None:
+        if not context.earlier_layouts or self.head.total is None:
             return self.head.total
         if isinstance(self.head, Mix) or self.before:
-            return job.past.items_left
-        (deal,) = self.deals(job)
-        return deal.debt.size if deal.debt else None
+            return context.earlier_layouts.items_left
+        (assignment,) = self.assignments(context)
+        return assignment.remaining.size if assignment.remaining else None
 
-    def _quota(self, job: Job) -> Quota:
-        total, remainder = self.total(job), "keep" if job.unpadded else self._remainder
+    def _quota(self, context: Context) -> EpochSize:
+        total, remainder = self.total(context), "keep" if context.unpadded else self._remainder
         stops_early = isinstance(self.head, Mix) or bool(self.before)
-        makes_up = not job.unpadded and (self.head.epoch_size or (job.seat.world_size > 1 and remainder != "keep"))
+        makes_up = not context.unpadded and (
+            self.head.epoch_size or (context.reader_id.world_size > 1 and remainder != "keep")
+        )
         share: Share | None = None
         if total is not None and (stops_early or makes_up):
-            share = share_of(total, job.seat, remainder, job.batch_size, job.preceding)
-        return Quota(share, self._remainder == "mask", stops_early)
+            share = share_of(total, context.reader_id, remainder, context.batch_size, context.preceding)
+        return EpochSize(share, self._remainder == "mask", stops_early)
 
-    def _all_stages(self, job: Job) -> tuple[Stage, ...]:
+    def _all_stages(self, context: Context) -> tuple[Stage, ...]:
         """The user's, and those of our own that go between them."""
         after = self._for_short_epochs(self.after) if self.head.endless and not self.before else self.after
         stages: list[Stage] = []
-        for stage in (*self._for_short_epochs(self.before), self._quota(job), *after):
+        for stage in (*self._for_short_epochs(self.before), self._quota(context), *after):
             stages += [stage, Remask()] if stage.makes_items and self.masks else [stage]
         return tuple(stages)
 
@@ -305,29 +309,29 @@ class Pipeline:
         place = max((at + 1 for at, stage in enumerate(stages) if stage.drops_inputs), default=0)
         return (*stages[:place], FairStart(self.head.search), *stages[place:]) if place else stages
 
-    def _records_are_only_stacked(self, job: Job) -> bool:
-        return isinstance(self.stages[0], Batch) if self.stages else job.collated
+    def _records_are_only_stacked(self, context: Context) -> bool:
+        return isinstance(self.stages[0], Batch) if self.stages else context.collated
 
-    def open(self, job: Job, state: State) -> Chunks:
+    def open(self, context: Context, state: State) -> Chunks:
         background = Background(self.head.threads)
-        job.running.backgrounds.append(background)
-        collated, sources = self._records_are_only_stacked(job), self.sources
-        job = replace(self._with_demand(job), background=background, collated=collated, own_sources=sources)
+        context.running.backgrounds.append(background)
+        collated, sources = self._records_are_only_stacked(context), self.sources
+        context = replace(self._with_demand(context), background=background, collated=collated, own_sources=sources)
         # A row that is packed of a reader's own samples and of repeats would be neither valid nor not.
-        job = replace(job, unpadded=job.unpadded or (self.masks and self.uneven_stage is not None))
-        return self._open(self._all_stages(job), job, state)
+        context = replace(context, unpadded=context.unpadded or (self.masks and self.uneven_stage is not None))
+        return self._open(self._all_stages(context), context, state)
 
-    def _open(self, stages: tuple[Stage, ...], job: Job, state: State) -> Chunks:
+    def _open(self, stages: tuple[Stage, ...], context: Context, state: State) -> Chunks:
         if stages:
             *earlier, stage = stages
-            key = derive(STAGE, self.head.seed, job.epoch.lap, sum(other.random for other in earlier))
+            key = derive(STAGE, self.head.seed, context.epoch.iteration, sum(other.random for other in earlier))
             if isinstance(stage, FunctionStage):
                 so_far = Pipeline(self.head, after=stages)
-                job = replace(job, padding=None if so_far.batched else so_far.padding, try_joining=None)
-            chunks = stage.open(replace(job, key=key), partial(self._open, tuple(earlier)), state)
+                context = replace(context, padding=None if so_far.batched else so_far.padding, try_joining=None)
+            chunks = stage.open(replace(context, key=key), partial(self._open, tuple(earlier)), state)
         else:
-            chunks = self.head.open(job, state)
-        job.running.stages.append(chunks)
+            chunks = self.head.open(context, state)
+        context.running.stages.append(chunks)
         return chunks
 
 

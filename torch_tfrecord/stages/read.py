@@ -23,26 +23,35 @@ import numpy as np
 from torch_tfrecord.columns import nbytes
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.base import ANY_SIZE, HOW_TO_COUNT, Codec, Decoded, NoRoom, Request, Source, decode_tray
+from torch_tfrecord.formats.base import (
+    ANY_SIZE,
+    HOW_TO_COUNT,
+    BaseFormat,
+    Decoded,
+    NoRoom,
+    Request,
+    Source,
+    decode_records,
+)
 from torch_tfrecord.index.scan import walk
 from torch_tfrecord.native import core
-from torch_tfrecord.order.assignment import OWN, SPARE, Deal, Rules
+from torch_tfrecord.order.assignment import ASSIGNED, REPEATED, Assignment, Rules
 from torch_tfrecord.order.hashing import DECODER, derive
-from torch_tfrecord.order.plan import IN_ORDER, unknown_mixing
-from torch_tfrecord.order.resizing import Drawn, with_debt
-from torch_tfrecord.order.shares import Seat
+from torch_tfrecord.order.plan import IN_ORDER, uncounted_interleaving
+from torch_tfrecord.order.resizing import BufferState, with_remaining
+from torch_tfrecord.order.shares import ReaderId
 from torch_tfrecord.order.uncounted import Shards
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.reading.buffer import ShuffleBuffer
-from torch_tfrecord.reading.interleave import EMPTY_DATASET, CountedFeed, Feed, StripedFeed
-from torch_tfrecord.reading.open_shards import Lanes
+from torch_tfrecord.reading.interleave import EMPTY_DATASET, CountedInterleave, Interleave, UncountedInterleave
+from torch_tfrecord.reading.open_shards import OpenShards
 from torch_tfrecord.records import DAMAGE, ONE_RECORD, PASS, SHORTFALL, Records
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Job, without_empty
-from torch_tfrecord.stages.chunk import Chunk, Chunks, Position, State
+from torch_tfrecord.stages.base import Context, without_empty
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State
 from torch_tfrecord.stages.fair_start import Search
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.sample import Block
+from torch_tfrecord.tensors.sample import SampleColumns
 
 
 class LateCounts:
@@ -54,24 +63,24 @@ class LateCounts:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return super().__reduce_ex__(protocol) if internals.is_spawning() else (LateCounts, (len(self._counts),))
 
-    def of(self, codec: Codec, require_running: Callable[[], None], number: int) -> int:
-        shard = codec.shards[number]
+    def of(self, format: BaseFormat, require_running: Callable[[], None], number: int) -> int:
+        shard = format.shards[number]
         if shard.count is not None:
             return shard.count
         if not self._counts[number]:
             count = 0
-            for records in walk(codec, shard.uncounted(), tolerant=True, check=False):
+            for records in walk(format, shard.uncounted(), tolerant=True, check=False):
                 require_running()
                 count += records.size
             self._counts[number] = count + 1
         return int(self._counts[number]) - 1
 
-    def estimate(self, codec: Codec, require_running: Callable[[], None]) -> int:
+    def estimate(self, format: BaseFormat, require_running: Callable[[], None]) -> int:
         """Of all shards' records, from the one that holds the middle byte when they are ordered by size."""
-        shards = sorted(codec.shards, key=lambda shard: shard.size)
+        shards = sorted(format.shards, key=lambda shard: shard.size)
         ends = list(itertools.accumulate(shard.size for shard in shards))
         middling = shards[bisect.bisect_left(ends, ends[-1] / 2)]
-        return self.of(codec, require_running, middling.number) * ends[-1] // max(middling.size, 1)
+        return self.of(format, require_running, middling.number) * ends[-1] // max(middling.size, 1)
 
 
 MAX_WARNINGS = 10
@@ -84,8 +93,8 @@ FEWEST_BYTES_TO_JUDGE = 4096
 class Losses:
     """`publish` takes this reader's count of skipped records, and returns that of its whole rank."""
 
-    def __init__(self, codec: Codec, seen: int, lost: int, publish: Callable[[int], int]) -> None:
-        self._codec, self._publish = codec, publish
+    def __init__(self, format: BaseFormat, seen: int, lost: int, publish: Callable[[int], int]) -> None:
+        self._format, self._publish = format, publish
         self._from_start, self._seen, self.lost = not seen, seen, lost
         self._places = self._gap_bytes = self._bytes = 0
         self._first: DataError | None = None
@@ -101,7 +110,7 @@ class Losses:
             self._places += damage != SHORTFALL
             self._gap_bytes += damage if damage > ONE_RECORD else 0
             if self._first is None or (damage != SHORTFALL and self._places <= MAX_WARNINGS):
-                error = self._codec.locate(tray, bad)
+                error = self._format.locate(tray, bad)
                 self._first = self._first or error
                 warnings.warn(f"Skipped: {error.finding}", stacklevel=2)
         if decoded.bad:
@@ -116,18 +125,18 @@ class Losses:
 
     @cached_property
     def _totals(self) -> tuple[int, int, int]:
-        shards = self._codec.shards
+        shards = self._format.shards
         return sum(s.count or 0 for s in shards), sum(s.size for s in shards), sum(s.unreadable for s in shards)
 
-    def finish(self, seat: Seat, rank_records: int | None) -> None:
+    def finish(self, reader_id: ReaderId, rank_records: int | None) -> None:
         """Judge by the whole rank where its records are counted. A few records are too few to judge a part by."""
         if self._first is None:
             return
         lost, seen = (self._publish(self.lost), rank_records) if rank_records else (self.lost, self._seen)
-        sees_all = seat.world_size == 1 if rank_records else seat.readers == 1
+        sees_all = reader_id.world_size == 1 if rank_records else reader_id.readers == 1
         if 2 * lost > seen and (sees_all or lost >= 10):
             raise self._give_up(f"{lost} of {seen} records")
-        unscanned = not rank_records and seat.readers == 1 and self._from_start
+        unscanned = not rank_records and reader_id.readers == 1 and self._from_start
         if unscanned and self._gap_bytes > max(self._bytes, FEWEST_BYTES_TO_JUDGE):
             raise self._give_up(f"{self._gap_bytes} of {self._gap_bytes + self._bytes} bytes")
         if self.lost > min(self._places, MAX_WARNINGS):
@@ -151,14 +160,14 @@ _GAPS, _SHORTEST_GAP = 128, 32  # a start is given up after this part of a reade
 _GROWTH = 16  # from one tray to the next, since the first records may not be typical
 
 
-class Progress(NamedTuple):
+class ReadState(NamedTuple):
     """The stage's state."""
 
     step: int = 0  # records that have left the buffer
     lost: int = 0
     checked_step: int = 0  # a record not long before `step`, whose checksum shows that the data is the same
     checksum: int | None = None
-    attempt: int = 0  # as in its `Deal`
+    attempt: int = 0  # as in its `Assignment`
 
 
 @dataclass(frozen=True)
@@ -172,7 +181,7 @@ class Read:
     shuffle_chosen: bool = False  # whether the user gave shuffle_files=
     remainder_chosen: bool = False
     late_counts: LateCounts | None = None  # if the records are not counted
-    deal_class: type[Deal] = Deal
+    assignment_class: type[Assignment] = Assignment
 
     batched = False
     keeps_columns = True
@@ -223,53 +232,63 @@ class Read:
     def shuffled(self) -> Read:
         return self if self.shuffle_chosen else replace(self, rules=self.rules._replace(shuffle_files=True))
 
-    def decoder_key(self, lap: int) -> int:
-        return derive(DECODER, self.seed, lap)
+    def decoder_key(self, iteration: int) -> int:
+        return derive(DECODER, self.seed, iteration)
 
-    def deals(self, job: Job) -> list[Deal]:
-        deal = self.fresh_deal(job)
-        return [with_debt(deal, job.past.layouts[job.dataset]) if job.past else deal]
+    def assignments(self, context: Context) -> list[Assignment]:
+        assignment = self.fresh_assignment(context)
+        return [
+            with_remaining(assignment, context.earlier_layouts.layouts[context.dataset])
+            if context.earlier_layouts
+            else assignment
+        ]
 
-    def fresh_deal(self, job: Job) -> Deal:
+    def fresh_assignment(self, context: Context) -> Assignment:
         """As if the epoch had had no other layout."""
         source, rules = self.source, self.rules
         if not rules.shuffle_files:
-            mixing = IN_ORDER
+            interleaving = IN_ORDER
         elif source.records is None:
-            mixing = unknown_mixing(rules.min_after_dequeue)
+            interleaving = uncounted_interleaving(rules.min_after_dequeue)
         else:
-            mixing = source.mixing(rules.min_after_dequeue, job.seat.world_size)
+            interleaving = source.interleaving(rules.min_after_dequeue, context.reader_id.world_size)
         # An unshuffled dataset goes on about where the last epoch left it, or its end would never be seen.
-        head_start = 0 if rules.shuffle_files or job.past else job.head_start
-        data = source.starts, source.stops, source.records, mixing
-        reader = job.seat, job.epoch, job.batch_size, job.preceding
-        return self.deal_class(rules, *data, *reader, head_start, job.demand, job.attempt)
+        head_start = 0 if rules.shuffle_files or context.earlier_layouts else context.head_start
+        data = source.starts, source.stops, source.records, interleaving
+        reader = context.reader_id, context.epoch, context.batch_size, context.preceding
+        return self.assignment_class(rules, *data, *reader, head_start, context.demand, context.attempt)
 
-    def estimated_records(self, job: Job) -> int:
+    def estimated_records(self, context: Context) -> int:
         if self.late_counts:
-            return self.late_counts.estimate(self.source.codec, job.background.require_running)
+            return self.late_counts.estimate(self.source.format, context.background.require_running)
         return self.source.records or 0
 
-    def search(self, job: Job) -> Search:
+    def search(self, context: Context) -> Search:
         streamed = self.source.streamed or self.source.records is None
         attempts = (
-            1 if job.past else self.fresh_deal(job).starts_to_try(job.phase, len(self.source.codec.shards), streamed)
+            1
+            if context.earlier_layouts
+            else self.fresh_assignment(context).starts_to_try(context.phase, len(self.source.format.shards), streamed)
         )
         if attempts == 1:
             return Search()
-        return Search(attempts, max(self.estimated_records(job) // job.seat.readers // _GAPS, _SHORTEST_GAP))
+        return Search(
+            attempts, max(self.estimated_records(context) // context.reader_id.readers // _GAPS, _SHORTEST_GAP)
+        )
 
-    def open(self, job: Job, state: State) -> Chunks:
-        start = Progress(**state) if state else Progress(attempt=job.attempt)
-        return without_empty(_Reader(self, replace(job, attempt=start.attempt), start).chunks(), 'on_error="skip"')
+    def open(self, context: Context, state: State) -> Chunks:
+        start = ReadState(**state) if state else ReadState(attempt=context.attempt)
+        return without_empty(_Reader(self, replace(context, attempt=start.attempt), start).chunks(), 'on_error="skip"')
 
 
 class _Reader:
-    def __init__(self, read: Read, job: Job, start: Progress) -> None:
-        self._read, self._job, self._start, self._codec = read, job, start, read.source.codec
-        (self._deal,) = read.deals(job)
-        self._key = read.decoder_key(job.epoch.lap)
-        self._least = job.batch_size if job.collated else 1  # a batch is decoded whole, however large its records are
+    def __init__(self, read: Read, context: Context, start: ReadState) -> None:
+        self._read, self._context, self._start, self._format = read, context, start, read.source.format
+        (self._assignment,) = read.assignments(context)
+        self._key = read.decoder_key(context.epoch.iteration)
+        self._least = (
+            context.batch_size if context.collated else 1
+        )  # a batch is decoded whole, however large its records are
         self._count = self._least  # of the next tray
         self._sweep = math.inf  # records after which an endless feed has surely given all
 
@@ -277,36 +296,36 @@ class _Reader:
         # Once glibc has freed a block this large, it keeps the memory of freed batches for the next ones. It
         # would otherwise return it to the system each time, and page faults can cost more than the decoding.
         np.empty(2**24, np.uint8)
-        job, deal, (step, lost, *_) = self._job, self._deal, self._start
-        is_own = job.phase == OWN and not job.repeating
+        context, assignment, (step, lost, *_) = self._context, self._assignment, self._start
+        is_own = context.phase == ASSIGNED and not context.repeating
         counts_losses = self._read.tolerant and is_own  # other records are counted by their owners
-        publish = partial(job.report_skipped, job.dataset) if is_own else lambda count: count
-        losses = Losses(self._codec, step, lost, publish)
-        earlier = deal.size(OWN) or 0 if job.phase == SPARE else 0
+        publish = partial(context.report_skipped, context.dataset) if is_own else lambda count: count
+        losses = Losses(self._format, step, lost, publish)
+        earlier = assignment.size(ASSIGNED) or 0 if context.phase == REPEATED else 0
         with closing(self._decoded()) as stage:
             for decoded in stage:
                 tray, rows = decoded.tray, decoded.rows
-                before = Progress(step, losses.lost, step, _checksum(tray), job.attempt)
+                before = ReadState(step, losses.lost, step, _checksum(tray), context.attempt)
                 if counts_losses:
                     losses.add(decoded)
                 bad = [bad.row for bad in decoded.bad if counts_losses]
                 table, steps = (tray.table[rows], rows) if decoded.bad else (tray.table, np.arange(tray.size))
                 made = origins.of_records(
-                    table, job.dataset, np.asarray(steps) + (earlier + step), deal.separates_passes
+                    table, context.dataset, np.asarray(steps) + (earlier + step), assignment.separates_passes
                 )
                 step += tray.size
-                position = partial(_after, before, rows, bad, job.dataset, earlier)
-                yield Chunk(Block(decoded.columns, self._read.padding), made, position, step / self._sweep)
+                position = partial(_after, before, rows, bad, context.dataset, earlier)
+                yield Chunk(SampleColumns(decoded.columns, self._read.padding), made, position, step / self._sweep)
                 if decoded.bad and not self._read.tolerant:
-                    raise self._codec.locate(tray, decoded.bad[0])
-        if is_own and not job.past:  # what is left of an epoch may by chance be mostly bad
-            rank = replace(deal, seat=deal.seat._replace(worker=0, workers=1))
+                    raise self._format.locate(tray, decoded.bad[0])
+        if is_own and not context.earlier_layouts:  # what is left of an epoch may by chance be mostly bad
+            rank = replace(assignment, reader_id=assignment.reader_id._replace(worker=0, workers=1))
             # The rank's count of skipped records is that of all datasets in a mix.
-            losses.finish(job.seat, rank.size(OWN) if len(job.sources) == 1 else None)
+            losses.finish(context.reader_id, rank.size(ASSIGNED) if len(context.sources) == 1 else None)
 
     def _decoded(self) -> Generator[Decoded, None, None]:
-        background = self._job.background
-        run = background.map if self._codec.calls_user else partial(background.share, ahead=self._ahead)
+        background = self._context.background
+        run = background.map if self._format.calls_user else partial(background.share, ahead=self._ahead)
         with closing(run(self._decode, self._trays())) as results:
             for result in results:
                 for decoded in self._one_by_one(result) if isinstance(result, Records) else [result]:
@@ -320,9 +339,9 @@ class _Reader:
     def _decode(self, tray: Records) -> Decoded | Records:
         """The tray itself if it is too large to decode at once."""
         room = _MOST_BYTES if tray.size > self._least else ANY_SIZE
-        request = Request(self._key, room, self._job.batch_size if self._job.collated else 0)
+        request = Request(self._key, room, self._context.batch_size if self._context.collated else 0)
         try:
-            return decode_tray(tray, self._codec, self._read.tolerant, self._read.with_keys, request)
+            return decode_records(tray, self._format, self._read.tolerant, self._read.with_keys, request)
         except NoRoom:
             return tray
 
@@ -334,18 +353,18 @@ class _Reader:
 
     def _size_next_tray(self, decoded: Decoded) -> None:
         """Small records are decoded many at once, which spreads the cost of a call."""
-        rows, threads, batch_size = decoded.tray.size, self._read.threads, self._job.batch_size
+        rows, threads, batch_size = decoded.tray.size, self._read.threads, self._context.batch_size
         room = _AHEAD_BYTES // (threads + 2) if threads else _TRAY_BYTES
         size = max(nbytes(decoded.columns), decoded.tray.payload_bytes, 1)
-        count = min(room * rows // size, _MOST_SLOW_ROWS if self._codec.slow else _MOST_ROWS, _GROWTH * rows)
-        if self._job.collated and size * batch_size >= _LARGE_BATCH_BYTES * rows:
+        count = min(room * rows // size, _MOST_SLOW_ROWS if self._format.slow else _MOST_ROWS, _GROWTH * rows)
+        if self._context.collated and size * batch_size >= _LARGE_BATCH_BYTES * rows:
             count = batch_size
         self._count = max(count - count % batch_size if count > batch_size else count, self._least)
 
     def _trays(self) -> Generator[Records, None, None]:
-        deal, phase, start = self._deal, self._job.phase, self._start
+        assignment, phase, start = self._assignment, self._context.phase, self._start
         with closing(self._feed()) as feed:
-            buffer = ShuffleBuffer(feed, deal.buffer_key(phase), deal.slots(phase))
+            buffer = ShuffleBuffer(feed, assignment.buffer_key(phase), assignment.slots(phase))
             buffer.seek(start.checked_step)
             if start.checksum is not None:
                 tray = buffer.take(start.step - start.checked_step, start.step - start.checked_step)
@@ -354,24 +373,28 @@ class _Reader:
             while tray := buffer.take(self._count, self._least):
                 if feed.size is None and feed.cycle:
                     # A record stays in the buffer for 20 times its size once in 500 million times.
-                    self._sweep = 2 * feed.cycle + 20 * deal.slots(phase) + _MOST_ROWS
-                if phase == SPARE and deal.rules.uneven:
-                    tray.table[:, PASS] += deal.rules.num_epochs or 0  # so that repeats get random numbers of their own
+                    self._sweep = 2 * feed.cycle + 20 * assignment.slots(phase) + _MOST_ROWS
+                if phase == REPEATED and assignment.rules.uneven:
+                    tray.table[:, PASS] += (
+                        assignment.rules.num_epochs or 0
+                    )  # so that repeats get random numbers of their own
                 yield tray
 
-    def _feed(self) -> Feed:
-        deal, phase, codec = self._deal, self._job.phase, self._codec
-        if deal.records == 0 and (deal.is_endless(phase) or deal.rules.epoch_size):
+    def _feed(self) -> Interleave:
+        assignment, phase, format = self._assignment, self._context.phase, self._format
+        if assignment.records == 0 and (assignment.is_endless(phase) or assignment.rules.epoch_size):
             raise DataError(EMPTY_DATASET)
-        lanes = Lanes(codec, codec.opener.for_pass(self._job.background.inflaters), self._read.tolerant)
-        if deal.records is not None:
-            runs, passes = partial(deal.runs, phase), partial(deal.passes, phase)
-            return CountedFeed(runs, deal.size(phase), deal.records, lanes, passes)
+        lanes = OpenShards(format, format.opener.for_pass(self._context.background.inflaters), self._read.tolerant)
+        if assignment.records is not None:
+            runs, passes = partial(assignment.runs, phase), partial(assignment.passes, phase)
+            return CountedInterleave(runs, assignment.size(phase), assignment.records, lanes, passes)
         assert self._read.late_counts
-        count = partial(self._read.late_counts.of, codec, self._job.background.require_running)
-        stripes = deal.stripes(phase, Shards([shard.size for shard in codec.shards], count))
-        period = deal.seat.readers if deal.cycles(phase) else None
-        return StripedFeed(stripes, deal.mixing, lanes, period, deal.size(phase), deal.separates_passes)
+        count = partial(self._read.late_counts.of, format, self._context.background.require_running)
+        stripes = assignment.stripes(phase, Shards([shard.size for shard in format.shards], count))
+        period = assignment.reader_id.readers if assignment.cycles(phase) else None
+        return UncountedInterleave(
+            stripes, assignment.interleaving, lanes, period, assignment.size(phase), assignment.separates_passes
+        )
 
 
 def _checksum(tray: Records) -> int:
@@ -380,9 +403,9 @@ def _checksum(tray: Records) -> int:
     return core.crc32c(tray.payload(0)[: 2**16])
 
 
-def _after(start: Progress, rows: Array | range, bad: list[int], dataset: int, earlier: int, count: int) -> Position:
+def _after(start: ReadState, rows: Array | range, bad: list[int], dataset: int, earlier: int, count: int) -> ChainState:
     """`rows` and `bad` count from the tray's first record."""
     steps = int(rows[count - 1]) + 1 if count else 0
     lost = start.lost + bisect.bisect_left(bad, steps)
-    progress = Progress(start.step + steps, lost, start.step, start.checksum if steps else None, start.attempt)
-    return Position(progress._asdict(), {dataset: Drawn(earlier + progress.step, "", start.attempt)})
+    progress = ReadState(start.step + steps, lost, start.step, start.checksum if steps else None, start.attempt)
+    return ChainState(progress._asdict(), {dataset: BufferState(earlier + progress.step, "", start.attempt)})

@@ -21,8 +21,8 @@ from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shuffle import Picks
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages import windows as replay
-from torch_tfrecord.stages.base import Job, Stage, Upstream, spelled
-from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, Recutter, State
+from torch_tfrecord.stages.base import Context, Stage, Upstream, spelled
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, PassByPass, Recutter, State
 from torch_tfrecord.stages.origins import Held, Waiting
 from torch_tfrecord.tensors.sample import opened
 
@@ -60,11 +60,11 @@ class Shuffle(Stage):
     def setting(self) -> dict[str, Any]:
         return {"shuffle": int(self.slots)}
 
-    def open(self, job: Job, upstream: Upstream, state: State) -> Chunks:
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         place = _Place(**state or {})
         # The rank plays no part, so ranks in step hold the same places of their inputs.
-        picks = Picks(derive(job.key, job.seat.worker, job.phase), self.slots)
-        arriving = PassByPass(_unshared(upstream(job, place.upstream)))
+        picks = Picks(derive(context.key, context.reader_id.worker, context.phase), self.slots)
+        arriving = PassByPass(_unshared(upstream(context, place.upstream)))
         while arriving.begin_pass(place.last_pass):
             place = place._replace(upstream=arriving.rest().position(0).state, last_pass=arriving.last_pass)
             buffer, unchecked = _Buffer(self.slots, picks.after(place.drains), place), place.seen
@@ -113,7 +113,7 @@ class _Buffer:
         if end:
             yield from self._drain(end)
 
-    def _fill(self, chunk: Chunk | None) -> Position | None:
+    def _fill(self, chunk: Chunk | None) -> ChainState | None:
         if not chunk:
             return None
         self._items += chunk.as_list()
@@ -131,7 +131,7 @@ class _Buffer:
         seen = [self._arrived, (self._checksum - checksum) % replay.MODULUS]
         return _Place(step, first, upstream, self._start.drains, self._start.last_pass, seen)
 
-    def _exchange(self, chunk: Chunk, before: State, end: Position) -> Chunk:
+    def _exchange(self, chunk: Chunk, before: State, end: ChainState) -> Chunk:
         step, mark = self._arrived - self._slots, self._oldest_mark()
         self._marks.append((self._arrived, before, self._checksum))
         # Places from `slots` on are those of the arriving items.
@@ -153,7 +153,7 @@ class _Buffer:
         position = partial(_after, self._place(mark, step), end, (Held(Waiting(self._origins)),), Held(Waiting(left)))
         return Chunk(made, left, position, chunk.sweeps)
 
-    def _drain(self, end: Position) -> Iterator[tuple[int, Chunk]]:
+    def _drain(self, end: ChainState) -> Iterator[tuple[int, Chunk]]:
         order, mark = self._picks.drain(len(self._items)), self._oldest_mark()
         table, step = self._origins[order], self._arrived - len(order)
         waiting = Waiting(table)
@@ -170,6 +170,6 @@ class _Buffer:
         return self._marks[0]
 
 
-def _after(place: _Place, end: Position, resting: tuple[Held, ...], leaving: Held, count: int) -> Position:
+def _after(place: _Place, end: ChainState, resting: tuple[Held, ...], leaving: Held, count: int) -> ChainState:
     state = place._replace(step=place.step + count)._asdict()
     return end.holding(state, *resting, leaving._replace(delivered=leaving.delivered + count))

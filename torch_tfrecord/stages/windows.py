@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.chunk import Chunk, Chunks, PassByPass, Position, State
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, PassByPass, State
 from torch_tfrecord.stages.origins import Held, Waiting
 
 MODULUS = 2**32
@@ -53,10 +53,10 @@ def require_same(then: object, now: object, stage: str) -> None:
 class Window(NamedTuple):
     number: int
     start: State
-    end: Position
+    end: ChainState
     checksum: int
 
-    def after(self, made: Waiting, taken: int, count: int) -> Position:
+    def after(self, made: Waiting, taken: int, count: int) -> ChainState:
         """`made` has the origins of the items that are made of it, in their order."""
         taken += count
         if taken == len(made.table):

@@ -158,12 +158,12 @@ def open_store(path: Path, storage_options: dict[str, Any] | None) -> tuple[Stor
     return store, store.name
 
 
-def is_sidecar(base: str) -> bool:
+def is_metadata(base: str) -> bool:
     return bool(_SIDECAR.fullmatch(base))
 
 
-def is_tfrecord_sidecar(base: str) -> bool:
-    return is_sidecar(base) or base.endswith(OFFSET_LIST_SUFFIXES) or bool(_NO_TFRECORD.fullmatch(base))
+def is_tfrecord_metadata(base: str) -> bool:
+    return is_metadata(base) or base.endswith(OFFSET_LIST_SUFFIXES) or bool(_NO_TFRECORD.fullmatch(base))
 
 
 def as_paths(files: Files) -> list[str]:
@@ -178,7 +178,7 @@ def as_paths(files: Files) -> list[str]:
 def find_shards(
     files: Files,
     storage_options: dict[str, Any] | None = None,
-    ignored: Callable[[str], bool] = is_sidecar,
+    ignored: Callable[[str], bool] = is_metadata,
     compression: str | None = None,
     complete: bool = True,
 ) -> list[Shard]:

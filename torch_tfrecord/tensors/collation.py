@@ -26,7 +26,7 @@ from torch_tfrecord.tensors.conversion import (
     require_exact,
     to_batch,
 )
-from torch_tfrecord.tensors.sample import Block, Sample, is_dict, opened, padding_of
+from torch_tfrecord.tensors.sample import Sample, SampleColumns, is_dict, opened, padding_of
 from torch_tfrecord.tensors.transport import for_parent
 
 # For each key that has gained an axis, its rule and the shape of the last batch's samples whose first axis was 1.
@@ -92,9 +92,9 @@ def _without_keys(values: Sequence[Any]) -> Any:
         raise RuntimeError(f"{error}. Only the values of a dict are padded: return a dict, not a tuple.") from None
 
 
-def _untouched_runs(samples: Sequence[Any]) -> list[tuple[Block, int, int]] | None:
+def _untouched_runs(samples: Sequence[Any]) -> list[tuple[SampleColumns, int, int]] | None:
     """The samples as a few runs of neighbouring rows, if nobody has looked at any of them."""
-    runs: list[tuple[Block, int, int]] = []
+    runs: list[tuple[SampleColumns, int, int]] = []
     try:
         block, start = samples[0]._block, samples[0]._row
         row = start

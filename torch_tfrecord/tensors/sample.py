@@ -39,7 +39,7 @@ class Sample(dict[str, Any]):
 
     def __init__(self, values: Any = (), padding: Padding = {}, /, **more: Any) -> None:  # noqa: B006
         super().__init__(dict.items(opened(values)) if type(values) is Sample else values, **more)
-        self._block: Block | None = None
+        self._block: SampleColumns | None = None
         self._row, self._padding = 0, padding
 
     if not TYPE_CHECKING:
@@ -114,7 +114,7 @@ def _padding_handed_out(values: Mapping[str, Any]) -> Padding:
     return {name: rule for name, value in tensors.items() if (rule := _handed_out.get(value, {}).get(name))}
 
 
-class Block:
+class SampleColumns:
     """Columns that many samples share, until each is looked at.
 
     With `by_key`, a sample reads only the keys that it is asked for. It keeps the block alive, so it must not be kept.

@@ -14,8 +14,8 @@ import numpy as np
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, FeatureError, printable, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, Raw
 from torch_tfrecord.formats.csv.dialect import CsvOptions
-from torch_tfrecord.formats.csv.format import CsvCodec
-from torch_tfrecord.formats.fixed import FixedCodec
+from torch_tfrecord.formats.csv.format import CsvFormat
+from torch_tfrecord.formats.fixed import FixedLengthFormat
 from torch_tfrecord.formats.text import MAX_LINE_BYTES
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.storage.damage import Damage, foreign_file
@@ -77,14 +77,16 @@ def convert_cifar10(
 
 
 def _batches(paths: list[str]) -> Iterator[dict[str, Any]]:
-    codec = FixedCodec(find_shards(paths), {"label": Raw("uint8"), "image": _IMAGE}, None, 0, 0, None, MAX_RECORD_BYTES)
-    codec.count(scan=False)
-    for records, columns in decoded_with_progress(codec):
+    format = FixedLengthFormat(
+        find_shards(paths), {"label": Raw("uint8"), "image": _IMAGE}, None, 0, 0, None, MAX_RECORD_BYTES
+    )
+    format.count(scan=False)
+    for records, columns in decoded_with_progress(format):
         labels = np.asarray(columns["label"])
         if labels.max(initial=0) >= _CLASSES:
             row = int((labels >= _CLASSES).argmax())
             cause = f"the label is {labels[row]}, and CIFAR-10's go up to 9. Check that this is its binary version."
-            raise codec.locate(records, BadRow(row, cause))
+            raise format.locate(records, BadRow(row, cause))
         yield columns
 
 
@@ -141,8 +143,10 @@ class _IdxFile:
         self.count, *self.shape = struct.unpack_from(f">{axes}I", header, 4)
         if not 0 < math.prod(self.shape) <= MAX_RECORD_BYTES:
             raise DataError(f"its header gives images of shape {self.shape}. Download it again.", path=path)
-        self.codec = FixedCodec(shards, {"value": Raw("uint8", self.shape)}, None, size, 0, None, MAX_RECORD_BYTES)
-        self.codec.count(scan=True)
+        self.format = FixedLengthFormat(
+            shards, {"value": Raw("uint8", self.shape)}, None, size, 0, None, MAX_RECORD_BYTES
+        )
+        self.format.count(scan=True)
         if shards[0].count != self.count:
             cause = f"its header gives {self.count} records, and it holds {shards[0].count}. Download it again."
             raise CorruptRecordError(cause, path=path)
@@ -169,8 +173,8 @@ def _pair(folder: str, stem: str) -> tuple[_IdxFile, _IdxFile] | None:
 
 def _samples(images: _IdxFile, labels: _IdxFile) -> Iterator[dict[str, Any]]:
     height, width = images.shape
-    numbers = (label for _, columns in decoded(labels.codec) for label in np.asarray(columns["value"]).tolist())
-    pixels = (image for _, columns in decoded_with_progress(images.codec) for image in np.asarray(columns["value"]))
+    numbers = (label for _, columns in decoded(labels.format) for label in np.asarray(columns["value"]).tolist())
+    pixels = (image for _, columns in decoded_with_progress(images.format) for image in np.asarray(columns["value"]))
     for image, label in zip(pixels, numbers, strict=True):
         yield {"image_raw": image.tobytes(), "label": label, "height": height, "width": width, "depth": 1}
 
@@ -195,14 +199,14 @@ def convert_csv(
     `dtypes` overrules the inferred type of some columns. `dialect` takes `CSVDataset`'s `header`, `names`,
     `delimiter`, `decimal`, `quote`, `escape`, `short_rows`, `skip_rows`, `skip_footer`, `na_values` and `encoding`.
     """
-    codec = column_codec(find_shards(source, storage_options), CsvOptions(**dialect), dtypes or {})
-    specs: dict[str, Any] = codec.features
+    format = column_format(find_shards(source, storage_options), CsvOptions(**dialect), dtypes or {})
+    specs: dict[str, Any] = format.features
     if not specs:
-        raise FeatureError("there are no columns to convert. Check the file.", path=codec.shards[0].path)
+        raise FeatureError("there are no columns to convert. Check the file.", path=format.shards[0].path)
     found = {column: spec.dtype for column, spec in specs.items()}
     shards = write_shards(
         os.path.join(out, name),
-        (columns for _, columns in decoded_with_progress(codec)),
+        (columns for _, columns in decoded_with_progress(format)),
         records_per_shard=records_per_shard,
         # A float list would round a float64.
         features={column: Raw(dtype) if dtype == "float64" else dtype for column, dtype in found.items()},
@@ -213,20 +217,20 @@ def convert_csv(
     return {name: shards}
 
 
-def column_codec(
+def column_format(
     shards: list[Shard],
     options: CsvOptions,
     dtypes: Mapping[str, str],
     tolerant: bool = False,
     limit: int = MAX_LINE_BYTES,
-) -> CsvCodec:
+) -> CsvFormat:
     """Reads every column, as its type in `dtypes` or else as inferred."""
     for column, dtype in dtypes.items():
         if dtype not in _COLUMN_TYPES:
             raise ValueError(f"column {quote(column)}: its type must be one of {quote_some(_COLUMN_TYPES)}.")
     chosen: Features = {column: Fixed(dtype, default=_COLUMN_TYPES[dtype]) for column, dtype in dtypes.items()}
-    codec = CsvCodec(shards, None, None, options, limit, tolerant, chosen)
-    if unknown := [column for column in dtypes if column not in codec.features]:
-        cause = f"no column is called {quote(unknown[0])}. The columns are: {quote_some(codec.features)}."
+    format = CsvFormat(shards, None, None, options, limit, tolerant, chosen)
+    if unknown := [column for column in dtypes if column not in format.features]:
+        cause = f"no column is called {quote(unknown[0])}. The columns are: {quote_some(format.features)}."
         raise FeatureError(cause, path=shards[0].path)
-    return codec
+    return format

@@ -23,9 +23,9 @@ from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printab
 from torch_tfrecord.features import Image, Raw, as_features
 from torch_tfrecord.features.image_decoding import MAX_PIXELS, decode_one
 from torch_tfrecord.features.image_files import JPEG, PNG
-from torch_tfrecord.formats.tfrecord import ExampleCodec
+from torch_tfrecord.formats.tfrecord import ExampleFormat
 from torch_tfrecord.index.folders import load_index
-from torch_tfrecord.index.lookup import Sidecars
+from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.order.shuffle import shuffle
 from torch_tfrecord.storage.damage import foreign_file
@@ -140,9 +140,9 @@ def _labels_in(shards: list[Shard]) -> Labels:
     """For an index that does not list them."""
     for number, shard in enumerate(shards):
         shard.number = number
-    codec = ExampleCodec(shards, {"class_name": "str", "label": "int64"}, Sidecars())
+    format = ExampleFormat(shards, {"class_name": "str", "label": "int64"}, Indexes())
     labels: Labels = {}
-    for _, columns in decoded_with_progress(codec, "Reading classes"):
+    for _, columns in decoded_with_progress(format, "Reading classes"):
         names: Any = columns["class_name"]
         labels.update(zip(names, np.asarray(columns["label"]).tolist(), strict=True))
     return labels

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch_tfrecord.errors import printable, require_int
 from torch_tfrecord.formats.inference import stored_features
-from torch_tfrecord.formats.tfrecord import PayloadCodec
-from torch_tfrecord.index.lookup import Sidecars, read_sidecars
+from torch_tfrecord.formats.tfrecord import TFRecordFormat
+from torch_tfrecord.index.lookup import Indexes, read_indexes
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.index.shards import class_names, tfrecord_shards
 from torch_tfrecord.order.hashing import derive
@@ -45,22 +45,22 @@ def reshard(
     series = Series(prefix, num_shards, records_per_shard, compression, storage_options)
     require_int("seed", seed, 0)
     shards = tfrecord_shards(files, None, storage_options)
-    return copy_records(shards, read_sidecars(shards, None, storage_options), series, shuffle, seed)
+    return copy_records(shards, read_indexes(shards, None, storage_options), series, shuffle, seed)
 
 
-def copy_records(shards: list[Shard], sidecars: Sidecars, series: Series, shuffle: bool, seed: int) -> list[str]:
-    sidecars.check(needs_features=True)
+def copy_records(shards: list[Shard], indexes: Indexes, series: Series, shuffle: bool, seed: int) -> list[str]:
+    indexes.check(needs_features=True)
     _spare(shards, series)
-    codec = PayloadCodec(shards, _ANY_LENGTH)
-    codec.count(scan=False)
-    features = stored_features(codec, sidecars)  # inferred ones are only a guess, and stay out of an index
+    format = TFRecordFormat(shards, _ANY_LENGTH)
+    format.count(scan=False)
+    features = stored_features(format, indexes)  # inferred ones are only a guess, and stay out of an index
     counts = [shard.count for shard in shards]
     total = None if None in counts else sum(filter(None, counts))
 
     def read() -> Iterator[Any]:
         nonlocal total
         seen = 0
-        for records, columns in decoded_with_progress(codec, "Reading"):
+        for records, columns in decoded_with_progress(format, "Reading"):
             seen += records.size
             yield columns["record"]
         total = seen
@@ -76,7 +76,7 @@ def copy_records(shards: list[Shard], sidecars: Sidecars, series: Series, shuffl
     payloads: Iterator[bytes] = itertools.chain.from_iterable(read())
     with series:
         payloads = in_random_order(payloads) if shuffle else payloads
-        return series.write(payloads, lambda: total, lambda: features, Workers(), class_names(sidecars))
+        return series.write(payloads, lambda: total, lambda: features, Workers(), class_names(indexes))
 
 
 def _spare(shards: list[Shard], series: Series) -> None:

@@ -125,13 +125,13 @@ def shuffled(payloads: Iterable[bytes], key: int, folder: str | None) -> Iterato
         yield from map(held.__getitem__, permutation(key, len(held)).tolist())
         return
     with ExitStack() as stack:
-        piles, dealt = [stack.enter_context(closing(Spool(folder))) for _ in range(PILES)], 0
+        piles, assigned = [stack.enter_context(closing(Spool(folder))) for _ in range(PILES)], 0
         held.append(following.pop())
         while held:
-            picks = draws(key, dealt, dealt + len(held), PILES)
+            picks = draws(key, assigned, assigned + len(held), PILES)
             for number, pile in enumerate(piles):
                 pile.extend(map(held.__getitem__, np.flatnonzero(picks == number).tolist()))
-            dealt += len(held)
+            assigned += len(held)
             held.clear()
             held = _handful(payloads)
         for number, pile in enumerate(piles):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.errors import BadRow, MissingShardError, quote_some
-from torch_tfrecord.formats.base import Codec, Request
+from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.patterns import Path
@@ -35,19 +35,19 @@ def lacking(folder: str, wanted: str, fix: str) -> MissingShardError:
     return MissingShardError(f"the folder has no {wanted}. It holds: {held}. {fix}", path=folder)
 
 
-def decoded(codec: Codec) -> Iterator[tuple[Records, Columns]]:
+def decoded(format: BaseFormat) -> Iterator[tuple[Records, Columns]]:
     """Every record in order, some at a time. Each part is valid until the next is asked for."""
-    for records in codec.walk():
+    for records in format.walk():
         try:
-            columns = codec.decode(records, Request())
+            columns = format.decode(records, Request())
         except BadRow as bad:
-            raise codec.locate(records, bad) from None
+            raise format.locate(records, bad) from None
         yield records, columns
 
 
-def decoded_with_progress(codec: Codec, label: str = "Converting") -> Iterator[tuple[Records, Columns]]:
-    counts = [shard.count for shard in codec.shards]
+def decoded_with_progress(format: BaseFormat, label: str = "Converting") -> Iterator[tuple[Records, Columns]]:
+    counts = [shard.count for shard in format.shards]
     with progress(None if None in counts else sum(filter(None, counts)), label, " records") as advance:
-        for records, columns in decoded(codec):
+        for records, columns in decoded(format):
             yield records, columns
             advance(records.size)

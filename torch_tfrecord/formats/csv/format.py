@@ -22,7 +22,7 @@ from torch_tfrecord.columns import Columns, join_all, take_all
 from torch_tfrecord.dtypes import INTEGERS, Array
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, as_features, picked_names
-from torch_tfrecord.formats.base import Codec, Request, spread
+from torch_tfrecord.formats.base import BaseFormat, Request, spread
 from torch_tfrecord.formats.csv.cells import count_lines, is_nearly_number, may_be_ids, number, reads_two_ways, respell
 from torch_tfrecord.formats.csv.columns import (
     Table,
@@ -128,7 +128,7 @@ _ENOUGH_BAD_ROWS = 20  # in one chunk, for inference to pass over the rest of it
 _FILES_OPENED = 64  # to find an error early, where no count opens them all
 
 
-class CsvCodec(Codec):
+class CsvFormat(BaseFormat):
     def __init__(
         self,
         shards: list[Shard],
@@ -243,7 +243,7 @@ class CsvCodec(Codec):
         }
         return {"format": "csv", "encoding": recoding(self.opener)} | marks | rows
 
-    def variants(self) -> list[Codec]:
+    def variants(self) -> list[BaseFormat]:
         other = copy.copy(self)
         other._keep_bare = not self._keep_bare
         return [self, other]
