@@ -6,31 +6,49 @@ TORCHVISION ?= torchvision==0.29.1
 # The oldest torch and NumPy have no build for Python 3.13 or later, so name an older one there.
 OLDEST_PYTHON ?= $(PYTHON)
 FUZZ_SECONDS ?= 1200
+WORKERS ?= 2
 
+# Python compiles what the tests import, once. That is much less than pip would compile.
+unexport PYTHONDONTWRITEBYTECODE
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP_INSTALL)
 CORE := $(wildcard torch_tfrecord/native/src/*)
 OLDEST := $(VENV)-oldest
 # Every lower bound in setup.cfg, those of the extras too, as an exact version.
 LOWER_BOUNDS := $(shell grep -oE '[A-Za-z0-9_.-]+>=[0-9.]+' setup.cfg | sed 's/>=/==/')
 RUNNERS := $(shell grep -E '^(aiohttp|hypothesis|psutil|pytest)' requirements-dev.txt)
 
-.PHONY: demo test test-oldest lint bench fuzz dist
+PYTEST := -m pytest -q -n $(WORKERS)
+# The tests of all code that calls the C core: only they can differ on the reference back end.
+CORE_TESTS := $(addprefix tests/,native order reading storage index features formats stages tensors writing cli \
+	pytorch/test_threads.py pytorch/test_properties.py)
+
+.PHONY: demo environments test test-all test-reference test-oldest test-slow test-sanitizers lint bench fuzz dist
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_cifar10.py
 
+environments: $(VENV)/.tools $(OLDEST)/.package
+
 test: lint
-	$(BIN)/python -m tests.fuzz --seconds 60 --seed 0
-	$(BIN)/python -m tests.fuzz --threads --seconds 10 --seed 0
-	TORCH_TFRECORD_BACKEND=native $(BIN)/pytest -q -n 2 -m "not slow"
-	TORCH_TFRECORD_BACKEND=reference $(BIN)/pytest -q -n 2 -m "not slow"
-	TORCH_TFRECORD_BACKEND=native $(BIN)/pytest -q -m slow
-	$(MAKE) test-oldest
+	TORCH_TFRECORD_BACKEND=native $(BIN)/python $(PYTEST) --dist worksteal -m "not slow"
+
+test-all: test test-reference test-oldest test-sanitizers test-slow
+
+test-reference: $(VENV)/.tools
+	TORCH_TFRECORD_BACKEND=reference $(BIN)/python $(PYTEST) --dist worksteal -m "not slow" --few-cases $(CORE_TESTS)
 
 # Tests that need TensorFlow or another test-only package skip here.
 test-oldest: $(OLDEST)/.package
-	TORCH_TFRECORD_BACKEND=native $(OLDEST)/bin/pytest -q -n 2 -m "not slow"
+	TORCH_TFRECORD_BACKEND=native $(OLDEST)/bin/python $(PYTEST) --dist worksteal -m "not slow" --few-cases
+
+test-sanitizers: $(VENV)/.tools
+	$(BIN)/python -m tests.fuzz --threads --seconds 10 --seed 0 & races=$$!; \
+	$(BIN)/python -m tests.fuzz --seconds 60 --seed 0; fuzzed=$$?; wait $$races && exit $$fuzzed
+
+test-slow: $(VENV)/.tools
+	TORCH_TFRECORD_BACKEND=native $(BIN)/python $(PYTEST) --dist loadfile -m slow
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check
@@ -70,5 +88,5 @@ $(VENV)/.peers: benchmarks/requirements.txt | $(VENV)/.package
 
 $(OLDEST)/.package: requirements-dev.txt Makefile setup.cfg setup.py $(CORE)
 	$(OLDEST_PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check $(LOWER_BOUNDS) $(RUNNERS) --editable .
+	$(OLDEST)/bin/python $(PIP_INSTALL) $(LOWER_BOUNDS) $(RUNNERS) --editable .
 	touch $@

@@ -1,10 +1,14 @@
+import gc
+import itertools
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # OpenMP's threads spin, which is ruinous where tests share the cores
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -12,6 +16,41 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parent.parent
+_ONE_IN = 7  # shares no factor with the sizes of the tests' grids, so the cases that are kept vary in every parameter
+
+
+def examples(count):
+    """Decorates a long property test: it tries `count` examples, or a seventh of them under --few-cases."""
+    return settings(max_examples=count * settings.default.max_examples // 100)
+
+
+def pytest_addoption(parser):
+    text = "run a seventh of the cases of each test that is marked many_cases, and of long property tests"
+    parser.addoption("--few-cases", action="store_true", help=text)
+
+
+def pytest_configure(config):
+    if config.option.few_cases:
+        settings.register_profile("few", settings.default, max_examples=settings.default.max_examples // _ONE_IN)
+        settings.load_profile("few")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.few_cases:
+        return
+    numbers, kept = defaultdict(itertools.count), []
+    for item in items:
+        if not item.get_closest_marker("many_cases") or next(numbers[item.function]) % _ONE_IN == 0:
+            kept.append(item)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """TensorFlow and the trainers bring millions of objects, which every garbage collection would go through."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

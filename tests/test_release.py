@@ -58,7 +58,7 @@ def programs(tmp_path_factory):
     """The bin folder of a new environment that holds torch alone."""
     folder = tmp_path_factory.mktemp("environment")
     run(sys.executable, "-m", "venv", folder, cwd=folder)
-    run(folder / "bin/pip", "install", f"torch=={metadata.version('torch').split('+')[0]}", cwd=folder)
+    run(folder / "bin/pip", "install", "--no-compile", f"torch=={metadata.version('torch').split('+')[0]}", cwd=folder)
     yield folder / "bin"
     shutil.rmtree(folder)
 
@@ -67,7 +67,7 @@ def programs(tmp_path_factory):
 def install(programs, tmp_path):
     def install(*requirements, **variables):
         run(programs / "pip", "uninstall", "--yes", "torch_tfrecord", cwd=tmp_path)
-        run(programs / "pip", "install", "--no-cache-dir", *requirements, cwd=tmp_path, **variables)
+        run(programs / "pip", "install", "--no-cache-dir", "--no-compile", *requirements, cwd=tmp_path, **variables)
 
     return install
 

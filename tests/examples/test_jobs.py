@@ -2,8 +2,6 @@
 
 import ast
 import re
-import socket
-import sys
 
 import pytest
 import torch
@@ -14,15 +12,9 @@ from tests.trainers.harness import run
 pytestmark = pytest.mark.slow
 
 
-def train(folder, name, *arguments, ranks, checkpoints="checkpoints"):
-    launcher = []
-    if ranks > 1:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"]
-        launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
-    command = [*launcher, ROOT / "examples" / f"train_{name}.py", "--checkpoints", checkpoints, *arguments]
-    output = run(folder, [sys.executable, *map(str, command)])
+def train(folder, name, *arguments, ranks, checkpoints="checkpoints", fresh=False):
+    command = [ROOT / "examples" / f"train_{name}.py", "--checkpoints", checkpoints, *arguments]
+    output = run(folder, command, ranks if ranks > 1 else None, fresh=fresh)
     assert ("synthetic" in output) == ("--data" not in arguments)
     assert "Warning" not in output, output
     return output
@@ -81,7 +73,7 @@ def test_the_robot_learns_episodes_that_it_draws(tmp_path):
 
 def test_the_language_model_stops_on_one_rank_and_its_loss_falls_on_two(tmp_path):
     output = train(tmp_path, "language_model", "--stop-after", 20, ranks=1)
-    output += train(tmp_path, "language_model", ranks=2)
+    output += train(tmp_path, "language_model", ranks=2, fresh=True)
     assert counts(output, "pretraining") == [(20, 320), (10, 80), (30, 240)]
     assert [1000 <= samples < 1150 for _, samples in counts(output, "fine-tuning")] == [True, True]  # of 2,000 chats
     for name in "pretraining", "fine-tuning":

@@ -34,6 +34,7 @@ def in_the_old_order(*arguments, make=cases.dataset):
     return made
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
 def test_the_order_is_the_releases_and_its_state_resumes(folder, case):
     with mock.patch.object(cases, "dataset", in_the_old_order) if has_changed(case) else nullcontext():

@@ -37,6 +37,7 @@ def has_changed(case, epoch):
     return epoch > 0 and stops_early and not (moved_on_before or has_blocks)
 
 
+@pytest.mark.many_cases
 def test_the_order_is_the_releases_and_its_state_gives_the_rest_that_it_gave(folder, case):
     pin, epoch = PINS[case.name], cases.EPOCHS[-1]
     assert cases.run(folder, case, epoch, pin["state"])[0] == pin["rest"]

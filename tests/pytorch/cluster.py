@@ -1,4 +1,7 @@
-"""A whole job in one process. Property tests cannot afford real workers, so they take turns here."""
+"""All the ranks of a training job in one process.
+
+Workers take turns here too, since a property test can afford real ones for only some of its examples.
+"""
 
 import copy
 import itertools
@@ -8,47 +11,51 @@ import time
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch.distributed as dist
+from hypothesis import strategies as st
 
 import torch_tfrecord as tfr
 from tests.support import as_worker
 from torch_tfrecord.pytorch import agreement
+
+now_and_then = st.sampled_from([False] * 7 + [True])  # for `real_workers`
 
 
 def _taking_turns(loader):
     """What torch's loader does with its workers, each of which has a copy of the dataset."""
     if not loader.num_workers:
         yield from loader.dataset
-    streams = []
+    iterators = []
     for worker in range(loader.num_workers):
         with as_worker(worker, loader.num_workers):
-            streams.append((worker, iter(copy.copy(loader.dataset))))
-    while streams:
-        for worker, stream in list(streams):
+            iterators.append((worker, iter(copy.copy(loader.dataset))))
+    while iterators:
+        for worker, iterator in list(iterators):
             with as_worker(worker, loader.num_workers):
-                bundle = next(stream, None)
-            if bundle is None:
-                streams.remove((worker, stream))
+                message = next(iterator, None)
+            if message is None:
+                iterators.remove((worker, iterator))
             else:
-                yield bundle
+                yield message
 
 
+@contextmanager
 def simulated_workers():
-    """Stand-ins for batches become tensors only on the way to a real parent, so none are made."""
-    return (
+    """A worker leaves its batches unstacked for a real parent to finish, so here it is made to stack them itself."""
+    with (
         mock.patch("torch.utils.data.DataLoader.__iter__", _taking_turns),
         mock.patch("torch_tfrecord.stages.pipeline.Pipeline.deferring", lambda pipeline: pipeline),
-    )
+    ):
+        yield
 
 
-def run(make, ranks, workers, batch_size, state=None, steps=None, epoch=0):
+def run(make, ranks, workers, batch_size, state=None, steps=None, epoch=0, real_workers=False):
     """Each rank's batches, up to `steps`, and each rank's state after them. `make(rank, ranks)` gives a chain."""
-    turns, undeferred = simulated_workers()
     batches, states = [], []
-    with turns, undeferred, warnings.catch_warnings():
+    with nullcontext() if real_workers else simulated_workers(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create|Skipped|This reader")
         for rank in range(ranks):
             loader = tfr.DataLoader(make(rank, ranks), batch_size, num_workers=workers)
@@ -80,10 +87,8 @@ def shared_store():
         with ThreadPoolExecutor(ranks) as pool:
             return list(pool.map(in_turn, range(ranks)))
 
-    turns, undeferred = simulated_workers()
     with (
-        turns,
-        undeferred,
+        simulated_workers(),
         mock.patch.object(agreement, "is_possible", lambda world_size: True),
         mock.patch.object(agreement, "time", types.SimpleNamespace(monotonic=time.monotonic, sleep=sleep)),
         mock.patch.object(agreement.internals, "group_store", lambda prefix: dist.PrefixStore(prefix, store)),

@@ -5,11 +5,12 @@ import itertools
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
+from tests.conftest import examples
 from tests.pytorch.cluster import run_together, shared_store
 from tests.stages import chains
 from tests.support import ids, open_numbered, steps, write_numbered
@@ -23,7 +24,7 @@ def valid_tokens(ranks):
     return [token for item in items for token in item["tokens"][item["_valid"]].flatten().tolist() if token]
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(
     sizes=st.lists(st.integers(0, 25), min_size=1, max_size=3),
     chain=chains.random_steps(),

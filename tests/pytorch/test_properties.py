@@ -4,9 +4,10 @@ import itertools
 import json
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.conftest import examples
 from tests.support import FORMATS, ids, open_numbered, steps, worker_iterator, write_numbered
 
 shards = st.tuples(
@@ -51,7 +52,7 @@ def read_and_resume(make, workers, fraction):
     return everything
 
 
-@settings(max_examples=250)
+@examples(250)
 @given(shards, reading, st.integers(1, 5), st.integers(1, 3), remainders, st.integers(1, 3), st.floats(0, 1))
 def test_counted_records_come_once_in_equal_steps(
     tmp_path_factory, layout, options, ranks, workers, remainder, passes, fraction
@@ -89,7 +90,7 @@ def test_counted_records_come_once_in_equal_steps(
         assert remainder == "pad" or valid == exact
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(shards, reading, st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.floats(0, 1))
 def test_uncounted_records_come_once(tmp_path_factory, layout, options, ranks, workers, passes, fraction):
     sizes, format, compression = layout
@@ -109,7 +110,7 @@ def is_even(sample):
     return int(sample.get("id", sample.get("line"))) % 2 == 0
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(
     shards.filter(lambda layout: sum(layout[0])),
     reading,
@@ -143,7 +144,7 @@ def test_epoch_size_keeps_ranks_in_step(tmp_path_factory, layout, options, ranks
         assert max(times) - min(times) <= 1
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(shards.filter(lambda layout: sum(layout[0]) > 16), reading, st.sampled_from([None, False]), st.floats(0, 1))
 def test_an_endless_reader_meets_every_record(tmp_path_factory, layout, options, scan, fraction):
     sizes, format, compression = layout

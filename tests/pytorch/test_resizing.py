@@ -7,11 +7,12 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_tfrecord as tfr
-from tests.pytorch.cluster import run
+from tests.conftest import examples
+from tests.pytorch.cluster import now_and_then, run
 from tests.stages import chains
 from tests.support import ids, open_numbered, steps, write_numbered
 
@@ -22,7 +23,7 @@ def flat(ranks):
     return [batch for batches in ranks for batch in batches]
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(
     sizes=st.lists(st.integers(0, 40), min_size=1, max_size=3),
     compression=st.sampled_from([None, None, "gzip"]),
@@ -31,10 +32,11 @@ def flat(ranks):
     passes=st.sampled_from([1, 1, 2]),
     stops=st.lists(st.tuples(layouts, st.integers(0, 5)), min_size=1, max_size=3),
     last=layouts,
+    real=now_and_then,
     data=st.data(),
 )
 def test_one_ranks_state_gives_each_record_once_in_equal_steps(
-    tmp_path_factory, sizes, compression, slots, later_slots, passes, stops, last, data
+    tmp_path_factory, sizes, compression, slots, later_slots, passes, stops, last, real, data
 ):
     files = write_numbered(tmp_path_factory.mktemp("resize"), sizes, compression=compression)
 
@@ -45,7 +47,7 @@ def test_one_ranks_state_gives_each_record_once_in_equal_steps(
 
     state, seen = None, Counter()
     for layout, count in [*stops, (last, None)]:
-        ranks, states = run(make, *layout, state, count, epoch=3)
+        ranks, states = run(make, *layout, state, count, epoch=3, real_workers=real)
         assert len({len(batches) for batches in ranks}) == 1
         assert sum(int((~batch["_valid"]).sum()) for batch in flat(ranks)) < layout[0]
         seen.update(number for batch in flat(ranks) for number in batch["id"][batch["_valid"]].tolist())
@@ -56,16 +58,17 @@ def test_one_ranks_state_gives_each_record_once_in_equal_steps(
     assert steps(flat(run(make, *last, state, epoch=4)[0])) == steps(flat(run(make, *last, epoch=4)[0]))
 
 
-@settings(max_examples=70)
+@examples(70)
 @given(
     sizes=st.lists(st.integers(0, 30), min_size=1, max_size=3),
     chain=chains.random_steps(),
     slots=st.sampled_from([0, 5]),
     stops=st.lists(st.tuples(layouts, st.integers(0, 6)), min_size=1, max_size=2),
     last=layouts,
+    real=now_and_then,
 )
 def test_any_chain_loses_nothing_and_repeats_only_what_was_partly_delivered(
-    tmp_path_factory, sizes, chain, slots, stops, last
+    tmp_path_factory, sizes, chain, slots, stops, last, real
 ):
     files = chains.write_tokens(tmp_path_factory.mktemp("resize"), sizes)
     expected = set(itertools.chain.from_iterable(chains.model(range(sum(sizes)), chain)))
@@ -76,7 +79,7 @@ def test_any_chain_loses_nothing_and_repeats_only_what_was_partly_delivered(
 
     state, seen, done = None, set(), set()
     for (ranks, workers, _), count in [*stops, (last, None)]:
-        batches, state = run(make, ranks, workers, None, state, count)
+        batches, state = run(make, ranks, workers, None, state, count, real_workers=real)
         tokens = chains.all_tokens(chains.plain(flat(batches)))
         assert len(tokens) == len(set(tokens))
         assert done.isdisjoint(token // 100 for token in tokens)
@@ -87,13 +90,14 @@ def test_any_chain_loses_nothing_and_repeats_only_what_was_partly_delivered(
     assert seen == expected
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     sizes=st.lists(st.integers(1, 20), min_size=1, max_size=2),
     slots=st.sampled_from([0, 3]),
     stops=st.lists(st.tuples(layouts, st.integers(0, 12)), min_size=1, max_size=3),
+    real=now_and_then,
 )
-def test_an_endless_stream_has_each_record_once_in_each_pass(tmp_path_factory, sizes, slots, stops):
+def test_an_endless_dataset_has_each_record_once_in_each_pass(tmp_path_factory, sizes, slots, stops, real):
     """A record's noise tells its pass."""
     files = chains.write_tokens(tmp_path_factory.mktemp("endless"), sizes)
 
@@ -106,13 +110,13 @@ def test_an_endless_stream_has_each_record_once_in_each_pass(tmp_path_factory, s
 
     state, seen = None, []
     for layout, count in [*stops, ((1, 1, 100), 7)]:
-        ranks, state = run(make, *layout, state, count)
+        ranks, state = run(make, *layout, state, count, real_workers=real)
         seen += noises(ranks)
     assert len(seen) == len(set(seen))
     assert set(noises(run(make, 1, 1, 100, None, 5)[0])) <= set(seen)
 
 
-def test_an_endless_streams_state_forgets_the_layouts_that_it_has_paid_off(tmp_path):
+def test_an_endless_datasets_state_forgets_the_layouts_that_have_no_records_left(tmp_path):
     files, state, sizes = write_numbered(tmp_path, [30]), None, []
 
     def make(rank, ranks):

@@ -5,11 +5,12 @@ import json
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_tfrecord as tfr
-from tests.pytorch.cluster import run
+from tests.conftest import examples
+from tests.pytorch.cluster import now_and_then, run
 from tests.stages import chains
 from tests.stages.test_turns import write
 from tests.support import ids, steps, worker_iterator
@@ -29,7 +30,7 @@ def cycling(chain, ending, size):
     return chain.with_epoch_size(size)
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(storage, whole_passes, shuffling, st.sampled_from([None, False]), endings, st.integers(0, 3))
 def test_one_pass_after_another_through_every_buffer_and_window(
     tmp_path_factory, stored, chain, options, scan, ending, epoch
@@ -44,7 +45,7 @@ def test_one_pass_after_another_through_every_buffer_and_window(
         assert sorted(itertools.islice(tokens, len(expected))) == expected
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(
     storage,
     chains.random_steps(),
@@ -83,7 +84,7 @@ def test_any_step_of_any_epoch_resumes(
 layouts = st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(1, 5))
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(
     storage,
     shuffling,
@@ -91,8 +92,11 @@ layouts = st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(1, 5))
     st.sampled_from(["size", "mix", "filtered mix", "endless"]),
     st.lists(st.tuples(layouts, st.integers(0, 14)), min_size=1, max_size=2),
     st.integers(0, 3),
+    now_and_then,
 )
-def test_a_resize_keeps_each_record_once_in_each_pass(tmp_path_factory, stored, options, slots, kind, stops, epoch):
+def test_a_resize_keeps_each_record_once_in_each_pass(
+    tmp_path_factory, stored, options, slots, kind, stops, epoch, real
+):
     """A record's noise tells its pass."""
     files, records = write(tmp_path_factory.mktemp("passes"), *stored), sum(stored[0])
     first = records // 2 if kind == "filtered mix" else 0
@@ -110,7 +114,7 @@ def test_a_resize_keeps_each_record_once_in_each_pass(tmp_path_factory, stored, 
 
     state, noises, times = None, [], Counter()
     for layout, count in [*stops, ((1, 1, 100), None if kind == "size" else 25)]:
-        ranks, state = run(make, *layout, state, count, epoch)
+        ranks, state = run(make, *layout, state, count, epoch, real_workers=real)
         noises += [noise for batches in ranks for batch in batches for noise in batch["noise"].tolist()]
         times.update(ids(itertools.chain(*ranks)))
         if all(one["epoch"] > epoch for one in state):
@@ -141,7 +145,7 @@ def test_a_buffer_after_a_mix_is_emptied_when_the_mix_has_been_through_its_parts
         assert len(set(ids(chain))) >= least
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(st.sampled_from([None, [1, 1], [5, 1]]), whole_passes, st.integers(0, 2), st.integers(0, 150))
 def test_the_stages_after_a_cycling_mix_resume(tmp_path_factory, weights, chain, epoch, stop):
     dataset = tfr.TFRecordDataset(chains.write_tokens(tmp_path_factory.mktemp("mix"), [90]), chains.SPECS)

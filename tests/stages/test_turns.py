@@ -15,10 +15,11 @@ from tests.stages import chains
 from tests.support import ids, open_numbered, worker_iterator, write_numbered
 from torch_tfrecord.storage.streams import Opener
 
+pytestmark = pytest.mark.many_cases
 EPOCHS = 40
 
 
-class Context(NamedTuple):
+class Case(NamedTuple):
     sizes: list
     compressed: bool
     counted: bool
@@ -30,13 +31,13 @@ class Context(NamedTuple):
     sets_epoch: bool
 
     @staticmethod
-    def drawn(seed):
+    def from_seed(seed):
         draw = random.Random(seed)
         names = [*draw.sample(["noise", "filter", "flat_map", "shuffle"], draw.randint(0, 2))]
         names += [draw.choice(some) for some in (["pack", "best fit"], ["batch", "bucket"]) if draw.random() < 0.3]
         shuffling = [{}, {}, {"min_after_dequeue": 6}, {"min_after_dequeue": 400}, {"shuffle_files": True}]
         shuffling += [{"min_after_dequeue": 6, "shuffle_files": False}]
-        return Context(
+        return Case(
             sizes=draw.choice([[240], [60] * 4, [50, 70, 0, 55, 65], [12] * 20]),
             compressed=draw.random() < 0.5,
             counted=draw.random() < 0.6,
@@ -59,35 +60,35 @@ def write(folder, sizes, compressed):
 @pytest.mark.parametrize("seed", range(40))
 def test_short_epochs_give_every_record_and_about_equally_often(tmp_path, seed):
     """Each epoch takes a quarter of the items. Every token in the data is different, so tokens are counted."""
-    job = Context.drawn(seed)
-    files, other = write(tmp_path, job.sizes, job.compressed), chains.write_tokens(tmp_path, [240], 1000, "other")
+    case = Case.from_seed(seed)
+    files, other = write(tmp_path, case.sizes, case.compressed), chains.write_tokens(tmp_path, [240], 1000, "other")
 
     def chain(files, **options):
-        dataset = tfr.TFRecordDataset(files, chains.SPECS, scan=job.counted, seed=seed, **job.shuffling | options)
-        return chains.build(dataset, job.steps)
+        dataset = tfr.TFRecordDataset(files, chains.SPECS, scan=case.counted, seed=seed, **case.shuffling | options)
+        return chains.build(dataset, case.steps)
 
     def short(rank):
-        place = {"rank": rank, "world_size": job.ranks}
-        if job.ending == "endless":
+        place = {"rank": rank, "world_size": case.ranks}
+        if case.ending == "endless":
             return chain(files, num_epochs=None, **place)
-        if job.ending == "size":
+        if case.ending == "size":
             return chain(files, **place).with_epoch_size(quarter)
-        weights = [1, 1] if job.ending == "mix" else None
+        weights = [1, 1] if case.ending == "mix" else None
         return tfr.mix([chain(files, **place), chain(other, **place)], weights, epoch_size=1).with_epoch_size(
             2 * quarter
         )
 
     quarter = -(-sum(1 for _ in chain(files)) // 4)
-    steps = -(-quarter // (job.ranks * job.workers)) if job.ending == "endless" else None
-    ranks, times = list(map(short, range(job.ranks))), Counter()
+    steps = -(-quarter // (case.ranks * case.workers)) if case.ending == "endless" else None
+    ranks, times = list(map(short, range(case.ranks))), Counter()
     for epoch, own in itertools.product(range(EPOCHS), ranks):
-        if job.sets_epoch:
+        if case.sets_epoch:
             own.set_epoch(epoch)
-        for worker in range(job.workers):
+        for worker in range(case.workers):
             times.update(
-                chains.all_tokens(chains.plain(itertools.islice(worker_iterator(own, worker, job.workers), steps)))
+                chains.all_tokens(chains.plain(itertools.islice(worker_iterator(own, worker, case.workers), steps)))
             )
-    counts = [times[token] for token in itertools.chain.from_iterable(chains.model(range(240), job.steps))]
+    counts = [times[token] for token in itertools.chain.from_iterable(chains.model(range(240), case.steps))]
     assert_even(counts)
 
 
@@ -160,7 +161,7 @@ def test_small_uncounted_shards_are_not_favoured_over_a_large_one(tmp_path, rank
 
 
 @pytest.mark.parametrize("readers", [2, 3, 7, 30])
-def test_uncounted_shards_that_are_dealt_by_size_give_each_record_once_in_a_pass(tmp_path, readers):
+def test_uncounted_shards_that_are_divided_by_size_give_each_record_once_in_a_pass(tmp_path, readers):
     """A record's noise tells its pass."""
     files, passes = write_numbered(tmp_path, [90, 0, 3, 20, 1], compression="gzip"), []
     for ranks in 1, readers:

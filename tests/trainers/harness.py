@@ -43,6 +43,8 @@ _LOCAL = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+_IMPORTS = {"torch": [], "lightning": ["lightning.pytorch"], "transformers": ["transformers.trainer"]}
+_launchers = {}  # by trainer. Each ends when this process closes its input.
 
 
 def needs(*packages):
@@ -118,20 +120,20 @@ def run_recipe(recipe, log, kill_after=None):
         runpy.run_path(recipe, run_name="__main__")
 
 
-def kill_and_resize(folder, recipe):
+def kill_and_resize(folder, recipe, **launching):
     """Kills the recipe on 2 ranks, 20 steps after its checkpoint at step 100, and runs it to the end on 3.
 
     Returns the records that the checkpoint had seen, each new rank's steps, and the output."""
     set_up(folder, recipe)
-    assert "SIGKILL" in run_ranks(folder, run_recipe, recipe, "killed", 120, fails=True)
+    assert "SIGKILL" in run_ranks(folder, run_recipe, recipe, "killed", 120, fails=True, **launching)
     killed = seen(folder / "killed")
     assert [len(killed), len(killed[1])] == [2, 120]
-    output = run_ranks(folder, run_recipe, recipe, "resized", ranks=3)
+    output = run_ranks(folder, run_recipe, recipe, "resized", ranks=3, **launching)
     return records(killed, 0, 100), seen(folder / "resized"), output
 
 
 def assert_two_epochs_after_resize(before, ranks):
-    """The first owes 3,600 records, or 38 steps. The second takes 105, and pads the ranks with 2 repeats."""
+    """The first has 3,600 records left, or 38 steps. The second takes 105, and pads the ranks with 2 repeats."""
     assert [len(own) for own in ranks] == [38 + 105] * 3
     assert sorted(before + records(ranks, 0, 38)) == list(range(TRAIN))
     assert set(records(ranks, 38)) == set(range(TRAIN))
@@ -172,17 +174,80 @@ def leave_group():
 
 
 def calling(function, *arguments):
-    """The command that runs a test module's function in a new process."""
+    """The arguments with which Python runs a test module's function."""
     code = f"from {function.__module__} import {function.__name__}; {function.__name__}(*{arguments!r})"
-    return [sys.executable, "-c", f"from {__name__} import note_forks; note_forks(); {code}"]
+    return ["-c", f"from {__name__} import note_forks; note_forks(); {code}"]
 
 
-def run_ranks(folder, function, *arguments, ranks=2, fails=False):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--no-python"]
-    local = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    return run(folder, [*torchrun, *local, *calling(function, *arguments)], fails)
+def run_ranks(folder, function, *arguments, ranks=2, **launching):
+    return run(folder, calling(function, *arguments), ranks, **launching)
+
+
+def run(folder, arguments, ranks=None, fails=False, trainer="torch", fresh=False, **variables):
+    """Runs Python with `arguments`, alone or on a number of `ranks`, and returns the output.
+
+    A `fresh` program starts as a user starts it, with torchrun for its ranks. Any other is a fork of a launcher that
+    has imported `trainer`, which is much quicker."""
+    arguments, output = list(map(str, arguments)), folder / "output.txt"
+    output.write_text("")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    if fresh:
+        code = _start_afresh(folder, output, [*_torchrun(ranks, port), sys.executable, *arguments], variables)
+    else:
+        processes = [variables | own for own in _as_from_torchrun(ranks, port)]
+        request = {"folder": str(folder), "output": str(output), "arguments": arguments, "variables": processes}
+        code = _launch(trainer, request)
+    text = output.read_text() + (f"\nEnded by {signal.Signals(-code).name}" if code < 0 else "")
+    assert bool(code) == fails, text[-8000:]
+    assert not (folder / _FORKED).exists()
+    return text
+
+
+def _torchrun(ranks, port):
+    local = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *local] if ranks else []
+
+
+def _as_from_torchrun(ranks, port):
+    """The variables of each process."""
+    if not ranks:
+        return [{}]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "none", "GROUP_RANK": "0"}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def _start_afresh(folder, output, command, variables):
+    with open(output, "a") as file:
+        streams = {"stdout": file, "stderr": file, "stdin": subprocess.DEVNULL}
+        process = psutil.Popen(private_network() + command, cwd=folder, env=os.environ | _LOCAL | variables, **streams)
+    with _ended_on_timeout(process):
+        return process.wait()
+
+
+def _launch(trainer, request):
+    if trainer not in _launchers or _launchers[trainer].poll() is not None:
+        command = [sys.executable, "-m", "tests.trainers.launcher", "pytest", "torch._dynamo", *_IMPORTS[trainer]]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        _launchers[trainer] = psutil.Popen(private_network() + command, cwd=ROOT, env=os.environ | _LOCAL, **pipes)
+    launcher = _launchers[trainer]
+    with _ended_on_timeout(launcher):
+        print(json.dumps(request), file=launcher.stdin, flush=True)
+        return int(launcher.stdout.readline())
+
+
+@contextlib.contextmanager
+def _ended_on_timeout(process):
+    """If the test times out or is interrupted, ends the process and its children."""
+    try:
+        yield
+    except BaseException:
+        for member in [*process.children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+        raise
 
 
 @functools.cache
@@ -192,22 +257,3 @@ def private_network():
     prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     works = shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
     return prefix if works else []
-
-
-def run(folder, command, fails=False, **variables):
-    """Returns the program's output. If the test times out, the program and its children are ended."""
-    with open(folder / "output.txt", "w+") as output:
-        streams = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL}
-        process = psutil.Popen(private_network() + command, cwd=folder, env=os.environ | _LOCAL | variables, **streams)
-        try:
-            code = process.wait()
-        except BaseException:
-            for member in [*process.children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
-            raise
-        output.seek(0)
-        text = output.read()
-    assert bool(code) == fails, text[-8000:]
-    assert not (folder / _FORKED).exists()
-    return text

@@ -12,7 +12,7 @@ REFUSAL = "Pass rank=0, world_size=1"
 
 
 def test_the_trainers_recipe_is_killed_on_2_ranks_and_goes_on_with_3(tmp_path):
-    before, ranks, output = harness.kill_and_resize(tmp_path, "trainer_train.py")
+    before, ranks, output = harness.kill_and_resize(tmp_path, "trainer_train.py", trainer="transformers")
     harness.assert_two_epochs_after_resize(before, ranks)
     assert output.count("eval_loss") == 2
     assert set(harness.records(harness.seen(tmp_path / "resized", training=False))) == set(range(harness.VALIDATION))
@@ -64,7 +64,7 @@ def run_both():
 
 def test_every_record_is_seen_or_the_second_split_is_refused(tmp_path):
     harness.set_up(tmp_path, "accelerate_train.py")
-    harness.run_ranks(tmp_path, run_both)
+    harness.run_ranks(tmp_path, run_both, trainer="transformers")
     harness.assert_whole_epochs(harness.seen(tmp_path / "recipe"), 2)
     for log in "torch-True", "torch-False", "ours-True", "ours-False", "trainer":
         harness.assert_whole_epochs(harness.seen(tmp_path / log), 2, steps=25)

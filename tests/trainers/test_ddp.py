@@ -22,7 +22,7 @@ pytestmark = harness.needs("torchdata")
 
 
 def test_the_recipe_is_killed_on_2_ranks_and_goes_on_with_3(tmp_path):
-    before, ranks, output = harness.kill_and_resize(tmp_path, "ddp.py")
+    before, ranks, output = harness.kill_and_resize(tmp_path, "ddp.py", fresh=True)
     harness.assert_two_epochs_after_resize(before, ranks)
     assert re.findall(r"\d+ of \d+ right", output) == ["101 of 101 right"] * 3
 
@@ -153,7 +153,7 @@ def run_filters():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_a_filter_with_no_size_trains_on_each_record_once(tmp_path, ranks):
     write_numbered(tmp_path, [130, 70], compression="gzip")
-    harness.run_ranks(tmp_path, run_filters, ranks=ranks)
+    harness.run_ranks(tmp_path, run_filters, ranks=ranks, fresh=ranks == 2)  # torchrun holds the store
 
 
 def outlive(rank, fate):

@@ -15,7 +15,7 @@ DAMAGED = 3, 4, 11, 58
 
 
 def test_the_recipe_is_killed_on_2_ranks_and_goes_on_with_3(tmp_path):
-    before, ranks, _ = harness.kill_and_resize(tmp_path, "lightning_train.py")
+    before, ranks, _ = harness.kill_and_resize(tmp_path, "lightning_train.py", trainer="lightning")
     harness.assert_two_epochs_after_resize(before, ranks)
     validated = harness.records(harness.seen(tmp_path / "resized", training=False))
     assert set(validated) == set(range(harness.VALIDATION))
@@ -101,7 +101,7 @@ def logs(tmp_path_factory):
     harness.set_up(folder, "lightning_train.py")
     harness.write_damaged(folder / "damaged", DAMAGED)
     harness.write_damaged(folder / "numbered", ())
-    harness.run_ranks(folder, fit_in_every_way)
+    harness.run_ranks(folder, fit_in_every_way, trainer="lightning")
     return folder
 
 
@@ -137,7 +137,7 @@ def fit_alone():
 
 
 def test_skipped_damage_resumes_on_another_number_of_ranks(logs):
-    harness.run_ranks(logs, fit_alone, ranks=1)
+    harness.run_ranks(logs, fit_alone, ranks=1, trainer="lightning")
     rest = harness.records(harness.seen(logs / "alone"))[: -(100 - len(DAMAGED))]
     assert set(harness.records(harness.seen(logs / "first-ours")) + rest) == set(range(100)) - set(DAMAGED)
     assert len(rest) <= 100 - 6 * 2 * 5

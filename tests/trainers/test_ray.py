@@ -50,7 +50,7 @@ def local_cluster():
 def run_locally(folder, function):
     (folder / CLUSTER_FILE[0]).write_text(CLUSTER_FILE[1])
     patience = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300", "RAY_worker_register_timeout_seconds": "300"}
-    harness.run(folder, harness.calling(function), HOME=str(folder), **STAY_LOCAL, **patience)
+    harness.run(folder, harness.calling(function), fresh=True, HOME=str(folder), **STAY_LOCAL, **patience)
 
 
 def check_the_state_under_a_prepared_loader(files):

@@ -64,9 +64,7 @@ class Run:
             saved.append((folder / f"{len(list(folder.glob('*.ckpt')))}.ckpt", len(events)))
             trainer.save_checkpoint(saved[-1][0], weights_only=False)
 
-        kind = importlib.import_module(
-            lightning.Trainer.__module__.replace("trainer.trainer", "callbacks")
-        ).IteratorState
+        kind = importlib.import_module(lightning.Trainer.__module__.replace("trainer.trainer", "callbacks")).Checkpoint
         saver = type("Saver", (kind,), dict.fromkeys(save_in, save))()
         options = harness.QUIET | {"max_epochs": 2, "enable_checkpointing": True} | options
         trainer = lightning.Trainer(callbacks=[saver, Resume()] if resume else [saver], **options)

@@ -278,7 +278,7 @@ def run_on_two_ranks():
 
 
 def test_two_ranks_resume_and_evaluate_exactly(tmp_path, files):
-    harness.run_ranks(tmp_path, run_on_two_ranks)
+    harness.run_ranks(tmp_path, run_on_two_ranks, trainer="transformers")
     first, second = (json.loads((tmp_path / f"plain-{rank}.json").read_text()) for rank in range(2))
     assert sorted(first + second) == sorted(list(range(RECORDS)) * 2)
 
