@@ -19,7 +19,7 @@ setup(
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
             py_limited_api=STABLE_ABI,
             extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-fvisibility=hidden"],
-            # With no compiler the install succeeds, and the package warns that it runs on its slow twin.
+            # With no compiler the install succeeds, and the package warns that it runs on its slow reference in Python.
             optional=True,
         )
     ],

@@ -1,1 +1,1 @@
-"""Differential fuzzing of the C core against its twin, under AddressSanitizer and UBSan."""
+"""Differential fuzzing of the C core against its reference in Python, under AddressSanitizer and UBSan."""

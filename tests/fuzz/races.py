@@ -18,29 +18,33 @@ RECORDS = 3000
 
 
 def load(library):
-    """Before the package, which then takes it for its core."""
+    """Load the library before the package is imported, which then takes it for its core."""
     spec = importlib.util.spec_from_file_location("torch_tfrecord.native._core", library)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
 
-def makers(tfr, folder, draw):
+def makers(tfr, folder, rng):
     """Writes a dataset for each way through the C core. Returns functions that open them with some options."""
 
     def example(number):
-        ids, word = draw.integers(0, 10**6, draw.integers(0, 60)), f"word{number % 50}"
-        return {"id": number, "x": 0.5, "ids": ids, "word": word, "pixels": draw.bytes(2100)}
+        ids, word = rng.integers(0, 10**6, rng.integers(0, 60)), f"word{number % 50}"
+        return {"id": number, "x": 0.5, "ids": ids, "word": word, "pixels": rng.bytes(2100)}
 
     def photo(number):
         file = io.BytesIO()
-        PIL.Image.fromarray(draw.integers(0, 256, (40, 56, 3), np.uint8)).save(file, "JPEG")
-        return {"id": number, "image": file.getvalue(), "filler": bytes(40_000 * (number % 2))}  # too large to lend
+        PIL.Image.fromarray(rng.integers(0, 256, (40, 56, 3), np.uint8)).save(file, "JPEG")
+        return {
+            "id": number,
+            "image": file.getvalue(),
+            "filler": bytes(40_000 * (number % 2)),
+        }  # too large for the arena
 
     plain = tfr.write_shards(folder / "plain", map(example, range(RECORDS)), records_per_shard=1000)
     photos = tfr.write_shards(folder / "photos", map(photo, range(100)), records_per_shard=50)
     packed, table, fixed = folder / "packed", folder / "table.csv", folder / "fixed"
     packed.write_bytes(gzip.compress(Path(plain[0]).read_bytes(), 1))
     table.write_text("id,x,word\n" + "".join(f"{n},{n / 8},word{n % 50}\n" for n in range(RECORDS)))
-    fixed.write_bytes(draw.bytes(RECORDS * 2100))
+    fixed.write_bytes(rng.bytes(RECORDS * 2100))
     cells = {"id": "int64", "x": "float32", "word": tfr.Hashed(1000)}
     pixels = {"pixels": tfr.Raw("uint8", 2100)}
     features = cells | pixels | {"ids": tfr.Ragged("int64")}
@@ -72,7 +76,7 @@ def main(library, seed, seconds):
         deadline = time.monotonic() + float(seconds)
         while not runs or time.monotonic() < deadline:
             for name, make in datasets.items():
-                # Several epochs make several trays. Stopping among them closes a reader whose threads are at work.
+                # Several epochs make several chunks. Stopping among them closes a reader whose threads are at work.
                 options = {"min_after_dequeue": rng.choice((0, 20, 500)), "batch_size": 64, "num_epochs": 8}
                 count = rng.choice((rng.randrange(1, 100), None))
                 found = batches(make(threads=rng.randint(1, 3), **options), count)

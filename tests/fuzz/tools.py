@@ -30,7 +30,7 @@ def mutate(rng, data, alphabet=_EDGES):
 
 
 def exact(data):
-    """In an allocation of its own size, so that AddressSanitizer sees a read one byte out."""
+    """Copy the data to an allocation of its exact size, so that AddressSanitizer sees a read one byte out."""
     return np.frombuffer(data, np.uint8).copy()
 
 
@@ -46,9 +46,9 @@ def records(payloads, after=b""):
 
 
 def agree(native, run):
-    """What `run` gives with either back end."""
-    ours, twins = run(native), run(reference)
-    assert ours == twins, f"the back ends differ\nnative:    {ours!r:.2000}\nreference: {twins!r:.2000}"
+    """Return what `run` gives, which must be the same with both back ends."""
+    ours, expected = run(native), run(reference)
+    assert ours == expected, f"the back ends differ\nnative:    {ours!r:.2000}\nreference: {expected!r:.2000}"
     return ours
 
 

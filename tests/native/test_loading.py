@@ -29,7 +29,7 @@ def test_the_variable_chooses_the_back_end(asked, given):
     assert (result.stdout.strip(), result.stderr) == (given, "")
 
 
-def test_without_the_core_the_twin_runs_and_says_so_once():
+def test_without_the_core_the_reference_runs_and_says_so_once():
     result = run(WITHOUT_CORE + ASK)
     assert result.stdout.strip() == "reference"
     assert result.stderr.count("RuntimeWarning: torch_tfrecord was installed without its C core") == 1

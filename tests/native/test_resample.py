@@ -32,7 +32,7 @@ def test_the_portable_loops_give_pillows_pixels(tmp_path):
     library.link_libjpeg.restype = library.decode_jpeg.restype = ctypes.c_bool
     library.decode_jpeg.argtypes = Bytes, Window, ctypes.c_size_t, ctypes.c_void_p
     if not library.link_libjpeg(os.fsencode(PIL.Image.core.__file__)):
-        pytest.skip("this Pillow does not lend its libjpeg-turbo")
+        pytest.skip("this Pillow does not export its libjpeg-turbo")
     rng = random.Random(0)
     for jpeg, listed, mode, sound in (jpegs.generate(rng) for _ in range(300)):
         if sound:

@@ -137,8 +137,8 @@ def test_malformed_bytes_are_refused_with_their_row(core, case):
 
 @pytest.mark.parametrize("bits", [7, 14, 28, 35, 56, 57, 63])
 def test_runs_of_every_length_give_their_values(core, bits):
-    draw = random.Random(bits)
-    rows = [[draw.getrandbits(draw.randint(1, bits)) for _ in range(count)] for count in range(200)]
+    rng = random.Random(bits)
+    rows = [[rng.getrandbits(rng.randint(1, bits)) for _ in range(count)] for count in range(200)]
     assert parse(core, [ints(packed_ints(*row)) for row in rows])[0] == [value for row in rows for value in row]
 
 

@@ -40,8 +40,8 @@ def test_a_datasets_order(tmp_path, name):
 
 
 def large_digest(streamed, remote):
-    mixing = choose_interleaving(10**7, 3 * 10**10, 1000, 10_000, 8, streamed, remote)
-    plan = Plan(np.zeros(1000, np.int64), np.full(1000, 10_000), mixing, 1, 2)
+    interleaving = choose_interleaving(10**7, 3 * 10**10, 1000, 10_000, 8, streamed, remote)
+    plan = Plan(np.zeros(1000, np.int64), np.full(1000, 10_000), interleaving, 1, 2)
     runs = itertools.chain.from_iterable(plan.runs([Span(0, 10**6, 2 * 10**6, 10**6)]))
     return zlib.crc32(json.dumps([run[1:4].tolist() for run in itertools.islice(runs, 500)]).encode())
 

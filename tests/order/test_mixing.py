@@ -1,4 +1,4 @@
-"""50,000 records stored one class to a file, a buffer of 1,000, and 8 readers."""
+"""How well sorted data is mixed: 50,000 records stored one class to a file, a buffer of 1,000, and 8 readers."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from tests.support import COMPRESS, worker_iterator
 
 
 def classes_per_batch(files, ranks, workers, **options):
-    """A row for each reader."""
+    """For each reader, the number of classes in each of its batches."""
     options |= {"min_after_dequeue": 1000, "batch_size": 128, "drop_last": True, "world_size": ranks}
     datasets = [tfr.FixedLengthDataset(files, {"y": tfr.Raw("uint8")}, rank=rank, **options) for rank in range(ranks)]
     return [

@@ -22,7 +22,7 @@ def displacements(order):
 
 
 def distance(first, second):
-    """Kolmogorov and Smirnov's. For samples of this size from one law it is below 0.02 but once in 10,000."""
+    """The Kolmogorov-Smirnov distance. For samples of this size from one law it passes 0.02 once in 10,000."""
     points = np.union1d(first, second)
     low, high = (np.searchsorted(np.sort(sample), points, "right") / len(sample) for sample in (first, second))
     return np.abs(low - high).max()

@@ -1,4 +1,4 @@
-"""The shuffle buffer and its feeds, against `tfr.shuffle` over plain lists."""
+"""The shuffle buffer and its input, against `tfr.shuffle` over plain lists."""
 
 import itertools
 import os
@@ -15,7 +15,7 @@ from torch_tfrecord.formats.tfrecord import TFRecordFormat
 from torch_tfrecord.native import codes
 from torch_tfrecord.order.hashing import BUFFER, derive
 from torch_tfrecord.order.plan import Interleaving, Run
-from torch_tfrecord.order.uncounted import Stripe
+from torch_tfrecord.order.uncounted import ShardPart
 from torch_tfrecord.reading.buffer import ShuffleBuffer
 from torch_tfrecord.reading.cursor import Framing
 from torch_tfrecord.reading.interleave import CountedInterleave, UncountedInterleave
@@ -27,19 +27,19 @@ KEY = derive(BUFFER, 0)  # of tfr.shuffle with its default seed
 SIZES = [700, 0, 450, 1, 900]
 
 
-def lanes_over(files, scan=True):
+def open_shards_of(files, scan=True):
     format = TFRecordFormat(find_shards(files))
     format.count(scan)
     return OpenShards(format, format.opener.for_pass(), False)
 
 
 def rest_of(buffer, rng):
-    """The shard, number and pass of each record. All trays are kept to the end, and must still hold their records."""
+    """The shard, number and pass of each record. All that was taken is kept to the end, and must not have changed."""
     found = []
-    for tray in list(iter(lambda: buffer.take(rng.randint(1, 200)), None)):
-        for row, (shard, number, pass_number) in enumerate(tray.table[:, [SHARD, NUMBER, PASS]].tolist()):
+    for records in list(iter(lambda: buffer.take(rng.randint(1, 200)), None)):
+        for row, (shard, number, pass_number) in enumerate(records.table[:, [SHARD, NUMBER, PASS]].tolist()):
             record = sum(SIZES[:shard]) + number
-            assert tray.payload(row) == example(record, record % 7)
+            assert records.payload(row) == example(record, record % 7)
             found.append((shard, number, pass_number))
     return found
 
@@ -57,17 +57,18 @@ def test_a_buffer_resumes_anywhere_in_a_plan_of_scattered_records(tmp_path, comp
         return (np.array(runs[start : start + 64], np.int64) for start in range(skip, len(runs), 64))
 
     for step in (0, 1, 130, 349, 350, 499, 500):
-        with closing(CountedInterleave(plan, len(runs), len(runs), lanes_over(files))) as feed:
-            buffer = ShuffleBuffer(feed, KEY, slots)
+        with closing(CountedInterleave(plan, len(runs), len(runs), open_shards_of(files))) as interleave:
+            buffer = ShuffleBuffer(interleave, KEY, slots)
             buffer.seek(step)
             assert rest_of(buffer, rng) == expected[step:]
 
 
-def in_turns(stripes, lanes, run, pass_number):
+def in_turns(parts, open_shards, run, pass_number):
     waiting = [
-        iter([(shard, n, pass_number) for n in range(phase, SIZES[shard], step)]) for shard, phase, step, *_ in stripes
+        iter([(shard, n, pass_number) for n in range(residue, SIZES[shard], step)])
+        for shard, residue, step, *_ in parts
     ]
-    ring, waiting = waiting[:lanes], waiting[lanes:]
+    ring, waiting = waiting[:open_shards], waiting[open_shards:]
     while ring:
         shard = ring.pop(0)
         turn = list(itertools.islice(shard, run))
@@ -80,17 +81,17 @@ def in_turns(stripes, lanes, run, pass_number):
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
 @pytest.mark.parametrize("seed", range(8))
-def test_uncounted_shards_take_turns_and_stripes_keep_their_own_records(tmp_path, compression, seed):
+def test_uncounted_shards_take_turns_and_parts_keep_to_their_records(tmp_path, compression, seed):
     files, rng = write_numbered(tmp_path, SIZES, compression=compression), random.Random(seed)
-    lanes, run, size = rng.choice((1, 2, 3, 16)), rng.choice((4, 7, 50, 450)), rng.choice((None, 2100, 2300))
-    whole = [Stripe(shard, 0, 1) for shard in rng.sample(range(len(SIZES)), len(SIZES))]
-    passes = [whole, [Stripe(0, rng.randrange(3), 3)], [Stripe(4, 600, 70_000)], whole[:2]]
-    inputs = [place for number, stripes in enumerate(passes) for place in in_turns(stripes, lanes, run, number)]
-    feed = UncountedInterleave(
-        iter(passes), Interleaving(0, lanes, run, True), lanes_over(files, scan=False), None, size
+    open_shards, run, size = rng.choice((1, 2, 3, 16)), rng.choice((4, 7, 50, 450)), rng.choice((None, 2100, 2300))
+    whole = [ShardPart(shard, 0, 1) for shard in rng.sample(range(len(SIZES)), len(SIZES))]
+    passes = [whole, [ShardPart(0, rng.randrange(3), 3)], [ShardPart(4, 600, 70_000)], whole[:2]]
+    inputs = [place for number, parts in enumerate(passes) for place in in_turns(parts, open_shards, run, number)]
+    interleave = UncountedInterleave(
+        iter(passes), Interleaving(0, open_shards, run, True), open_shards_of(files, scan=False), None, size
     )
-    with closing(feed):
-        assert rest_of(ShuffleBuffer(feed, KEY, 20), rng) == list(tfr.shuffle(inputs[:size], 20))
+    with closing(interleave):
+        assert rest_of(ShuffleBuffer(interleave, KEY, 20), rng) == list(tfr.shuffle(inputs[:size], 20))
 
 
 def test_resuming_uncounted_data_just_after_a_huge_record_asks_for_little_memory(tmp_path):
@@ -105,36 +106,36 @@ def test_resuming_uncounted_data_just_after_a_huge_record_asks_for_little_memory
         assert ids(resumed) == list(range(done * size, 3 * size))
 
 
-def test_the_blocks_of_a_dropped_tray_are_filled_again():
+def test_the_memory_of_dropped_records_is_filled_again():
     core = pytest.importorskip("torch_tfrecord.native._core", reason="the C core is not built")
     slots, arriving, starts = core.Slots(0), Records.of([b"x" * 100] * 10), set()
     for _ in range(50):
         slots.put(*arriving, np.zeros(10, np.int64))
-        starts.update(np.frombuffer(slots.tray(10, 10, 0)[1], np.int64)[START::WIDTH].tolist())
+        starts.update(np.frombuffer(slots.take(10, 10, 0)[1], np.int64)[START::WIDTH].tolist())
     assert len(starts) == 10
 
 
-def test_a_second_thread_is_kept_out_of_slots_and_a_conveyor_that_are_at_work(tmp_path):
+def test_a_second_thread_is_kept_out_of_slots_and_a_native_reader_that_are_at_work(tmp_path):
     core = pytest.importorskip("torch_tfrecord.native._core", reason="the C core is not built")
     pipe, none = tmp_path / "pipe", np.empty(0, np.int64)
     os.mkfifo(pipe)  # opening it holds the first thread inside its call until there is a writer
-    slots, conveyor = core.Slots(1), core.Conveyor(1)
-    conveyor.admit(0, os.fsencode(pipe), 100, 0, 0, Framing(codes.TFRECORDS, 0, 0, 100), -1, none, 1, False)
+    slots, reader = core.Slots(1), core.NativeReader(1)
+    reader.add_shard(0, os.fsencode(pipe), 100, 0, 0, Framing(codes.TFRECORDS, 0, 0, 100), -1, none, 1, False)
     runs, picks = np.array([Run(0, 0, 0, 1, 1, False, 0)], np.int64), np.zeros(1, np.int64)
-    first = threading.Thread(target=conveyor.pour, args=(runs, 0, slots, picks), daemon=True)
+    first = threading.Thread(target=reader.read, args=(runs, 0, slots, picks), daemon=True)
     first.start()
     with pytest.raises(RuntimeError, match="Two threads"):
         while first.is_alive():
             slots.drain(none)
     for call in (
         lambda: slots.put(b"", none, none),
-        lambda: slots.tray(1, 1, 1),
-        lambda: conveyor.leave(0),
-        lambda: conveyor.pour(runs, 0, core.Slots(1), picks),
-        lambda: core.Conveyor(1).pour(runs, 0, slots, picks),
+        lambda: slots.take(1, 1, 1),
+        lambda: reader.close_shard(0),
+        lambda: reader.read(runs, 0, core.Slots(1), picks),
+        lambda: core.NativeReader(1).read(runs, 0, slots, picks),
     ):
         with pytest.raises(RuntimeError, match="Two threads"):
             call()
     os.close(os.open(pipe, os.O_WRONLY))
     first.join()
-    assert slots.tray(1, 1, 1)[2] == 0
+    assert slots.take(1, 1, 1)[2] == 0

@@ -1,4 +1,8 @@
-"""The hot loops: `core` is the C extension, or its twin in Python."""
+"""The loops that must be fast: checksums, framing, parsing, copying and the shuffle buffer's memory.
+
+`core` is the C extension that is built from `src/`, or else `reference/`, which does the same in Python. `_core.pyi`
+documents the interface of both.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,15 @@ else:
 
 
 def backend() -> str:
-    """`"native"` for the C core, or `"reference"` for its slower twin. `TORCH_TFRECORD_BACKEND` chooses."""
+    """Return which back end is in use: `"native"` for the C core, or `"reference"` for its slower version in Python.
+
+    Both give the same results. The C core is used if it was built. To choose, set the environment variable
+    `TORCH_TFRECORD_BACKEND` to either name before the import.
+
+    Example:
+        >>> tfr.backend() in ("native", "reference")
+        True
+    """
     return "native" if core.__name__.endswith("_core") else "reference"
 
 

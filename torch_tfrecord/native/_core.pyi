@@ -1,6 +1,8 @@
-"""The C core. `reference` has the same interface, but for `Conveyor`, which is only a short cut.
+"""The interface of the C core.
 
-Buffers are C-contiguous. A `table` has the layout in records.py, and `spans` are int64 (start, length) pairs.
+`reference/` has the same, except for what Python does another way: `NativeReader`, the JPEG functions and
+`crc32c_portable`. All byte buffers are C-contiguous. A `table` has the columns that records.py lists, and `spans` are
+int64 (start, length) pairs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +17,7 @@ _Data: TypeAlias = bytes | bytearray | memoryview | _Array
 
 def crc32c(data: _Data, /) -> int: ...
 def crc32c_portable(data: _Data, /) -> int:
-    """The table version, which `crc32c` uses on a CPU with no CRC instruction."""
+    """Compute the CRC from tables, as `crc32c` does on a CPU with no CRC instruction."""
 
 def split_tfrecords(data: _Data, table: _Array, limit: int, check: bool, /) -> tuple[int, int, int]:
     """Fill `table` with whole records of at most `limit` bytes. Returns rows filled, bytes used and a status.
@@ -24,24 +26,26 @@ def split_tfrecords(data: _Data, table: _Array, limit: int, check: bool, /) -> t
     """
 
 def split_lines(data: _Data, table: _Array, limit: int, final: bool, /) -> tuple[int, int, int]:
-    """The same for lines. `final` says that no data follows."""
+    """Split lines, as `split_tfrecords` splits frames. `final` says that no data follows."""
 
 def split_csv(data: _Data, table: _Array, limit: int, final: bool, syntax: Syntax, /) -> tuple[int, int, int]:
-    """The same for CSV rows. Passes over blank lines and, without `keep_bare`, rows of bare delimiters."""
+    """Split CSV rows likewise. Passes over blank lines and, without `keep_bare`, rows of nothing but delimiters."""
 
 def find_header(data: _Data, /) -> int:
-    """Where the first valid TFRecord header is, or -1."""
+    """Return where the first valid TFRecord header is, or -1."""
 
 def parse_csv(
     data: _Data, table: _Array, types: bytes, syntax: Syntax, decimal: int, always: bytes, usual: bytes, /
 ) -> list[bytearray]:
-    """The values of each field, then the cells' states, field by field.
+    """Parse CSV rows. Returns a buffer of values for each field, and then one of all cells' states, field by field.
 
-    `always` and `usual` list spellings of "missing", each followed by a zero byte; `usual` applies only to
-    cells that are not numbers. Raises `ValueError(status, row, fields found)`.
+    `types` has an AS_ code for each field. `always` and `usual` list spellings of "missing", each followed by a zero
+    byte; `usual` applies only to cells that are not numbers. Raises `ValueError(status, row, fields found)`.
     """
 
-def slices(data: _Data, spans: _Array, /) -> list[bytes]: ...
+def slices(data: _Data, spans: _Array, /) -> list[bytes]:
+    """Return a copy of each span."""
+
 def gather(data: _Data, spans: _Array, out: _Array, /) -> None:
     """Copy the spans into `out`, end to end."""
 
@@ -49,10 +53,13 @@ def pad_rows(items: _Array, lengths: _Array, item_bytes: int, out: _Array, /) ->
     """Copy the next `lengths[i]` items to the start of row i of `out`, and fill the rest with zeros."""
 
 def best_fit(lengths: _Array, row_length: int, rows: _Array, /) -> None:
-    """Give each item in turn the fullest row that has room for it, or else a new one."""
+    """Fill `rows` with each item's row: the fullest that has room for it when its turn comes, or else a new one."""
 
 def number_segments(sizes: _Array, counts: _Array, ids: _Array, positions: _Array, /) -> None:
-    """Row i holds the next `counts[i]` segments. Number them from 1, their places from 0, and the rest of it 0."""
+    """Fill the segment ids and positions of packed rows. Row i holds the next `counts[i]` segments.
+
+    Segments of sizes 2 and 1 in a row of 4 give the ids 1 1 2 0 and the positions 0 1 0 0.
+    """
 
 def to_planes(pixels: _Array, channels: int, out: _Array, /) -> None:
     """Copy an image from height, width, channel order into channel, height, width order."""
@@ -66,33 +73,33 @@ def jpeg_sizes(data: _Array, spans: _Array, out: _Array, /) -> None:
 def decode_jpegs(data: _Array, spans: _Array, windows: _Array, channels: int, out: _Array, done: _Array, /) -> None:
     """Decode each image's window (see resample.h) into its row of `out`. `done` tells which were taken.
 
-    The twin of this is the decoding in Python that the other images get.
+    The images that are not taken are decoded in Python, which gives the same pixels.
     """
 
 class Rule:
     def __init__(self, key: bytes, kind: int, letter: str, size: int, shape: tuple[int, ...], casts: bool, /) -> None:
-        """How values of a dtype and shape are stored, in a list of `kind`. Numbers of kind BYTES go as their bytes.
+        """Say how the writer stores the feature `key`, which has a dtype and shape, in a list of `kind`.
 
         `letter` and `size` are NumPy's, with "S" for bytes and "U" for str. The first size of `shape` may be -1.
-        With `casts`, numbers of other dtypes are taken where they fit.
+        With `casts`, numbers of other dtypes are taken where they fit. Numbers of kind BYTES are stored as their bytes.
         """
 
 def encode_example(
     sample: dict[Any, Any], rules: dict[str, Rule | None], other: Callable[[Any, Any], bytes], begun: bytes, /
 ) -> bytes:
-    """The Example `begun`, with the sample's values added in order.
+    """Return the serialized Example `begun`, with the sample's values added in order.
 
     A value that no rule takes goes to `other`, with its name, and the Example that comes back is added.
     """
 
 def encode_columns(arrays: tuple[_Array, ...], rules: tuple[Rule | None, ...], rows: int, /) -> list[bytes] | int:
-    """An Example for each row, or the number of an array that its rule does not take."""
+    """Return a serialized Example for each row, or else the number of an array that its rule does not take."""
 
 def frame(payloads: Iterator[bytes], records: int, enough: int, /) -> tuple[bytearray, bytes]:
-    """The next payloads as frames, and each one's int64 offset. Stops after `records`, or at `enough` bytes."""
+    """Return the next payloads as frames, and their int64 offsets. Stops after `records`, or at `enough` bytes."""
 
 def first_foreign(data: _Data, table: _Array, /) -> int:
-    """The first record that is another message than an Example, or -1. src/foreign.c gives the rule."""
+    """Return the first record that is another message than an Example, or -1. src/foreign.c gives the rule."""
 
 def hash_buckets(data: _Data, spans: _Array, buckets: int, out: _Array, /) -> None:
     """Fill int64 `out` with each span's Fingerprint64 modulo `buckets`."""
@@ -103,18 +110,23 @@ class Vocabulary:
         """Fill int64 `out` with each span's place among the words. Returns the first that got `unknown`, or -1."""
 
 class Parser:
+    """Extracts the wanted features from many Examples or SequenceExamples at once. Threads may share it."""
+
     def __init__(self, wanted: Sequence[tuple[bytes, int, bool]], strict: bool, /) -> None:
         """`wanted` holds distinct (name, kind, is a feature list). With `strict`, other keys are errors."""
 
     def parse(self, data: _Data, table: _Array, /) -> list[tuple[bytearray, int | bytearray, bytearray | None]]:
-        """For each wanted feature: all values, each record's count, and each step's width.
+        """Return, for each wanted feature: all its values, each record's count, and each step's width.
 
         Bytes values come as spans. Counts are one int where all are equal, and are of steps for a feature
         list. Raises `ValueError(status, row, column)`.
         """
 
 class Slots:
-    """Records rest in slots, and wait in a queue once they are picked. A second thread at once is a `RuntimeError`."""
+    """The shuffle buffer's memory. Records rest in slots, and wait in a queue once they are picked.
+
+    A call while another thread is inside one raises `RuntimeError`.
+    """
 
     resting: int
     resting_bytes: int
@@ -122,24 +134,26 @@ class Slots:
     waiting_bytes: int
     def __init__(self, capacity: int, /) -> None: ...
     def put(self, data: _Data, table: _Array, picks: _Array, /) -> None:
-        """Copy each record into the slot of its pick. What rested there joins the queue.
+        """Copy each record into the slot of its pick. The record that rested there joins the queue.
 
         A pick past the last slot sends the record itself to the queue, and a negative one drops it.
         """
 
     def drain(self, picks: _Array, /) -> None:
-        """What rests in the picked slots joins the queue."""
+        """Move the records that rest in the picked slots to the queue."""
 
-    def tray(self, most: int, least: int, room: int, /) -> tuple[bytes, bytearray, int]:
+    def take(self, most: int, least: int, room: int, /) -> tuple[bytes, bytearray, int]:
         """Take up to `most` records off the queue, and no more than `least` once they have `room` bytes.
 
-        Returns a read-only buffer, their table and their bytes. The buffer may hold much else, which changes. These
-        records stay as they are for as long as it lives.
+        Returns a read-only byte buffer, the records' table and their size in bytes. The byte buffer may hold much
+        else, which changes, but these records stay as they are for as long as it lives.
         """
 
-class Conveyor:
+class NativeReader:
+    """Reads intact records of plain local files straight into `Slots`: see src/reader.h."""
+
     def __init__(self, shards: int, /) -> None: ...
-    def admit(
+    def add_shard(
         self,
         shard: int,
         path: bytes,
@@ -150,17 +164,17 @@ class Conveyor:
         count: int,
         offsets: _Array,
         stride: int,
-        doubted: bool,
+        check_offsets: bool,
         /,
     ) -> None:
-        """Describe a plain local shard, once: see `File` in src/conveyor.h. `count` is -1 if unknown."""
+        """Describe a plain local shard, once: see `File` in src/reader.h. `count` is -1 if unknown."""
 
-    def pour(self, runs: _Array, taken: int, slots: Slots, picks: _Array, /) -> tuple[int, int]:
+    def read(self, runs: _Array, taken: int, slots: Slots, picks: _Array, /) -> tuple[int, int]:
         """Read up to 8 MiB of the runs into `Slots.put`. Returns the runs finished and the picks done.
 
-        Stops at any doubt, at a shard that is not admitted, and at a lane whose bit is set in `taken`. The start of
-        an unfinished run is moved on in place.
+        Stops before anything unusual, at a shard that was not added, and at a handle whose bit is set in `taken`.
+        The start of an unfinished run is moved on in place.
         """
 
-    def leave(self, lane: int, /) -> tuple[int, int, int] | None:
-        """Close a lane. Returns the shard, record and offset that it had come to."""
+    def close_shard(self, handle: int, /) -> tuple[int, int, int] | None:
+        """Close a handle's shard. Returns the shard, record and offset that it had come to, if one was open."""

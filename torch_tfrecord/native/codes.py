@@ -1,22 +1,22 @@
-"""The numbers that both back ends speak. The headers in src/ declare the same ones."""
+"""The constants that Python and both back ends share. The headers in src/ declare the same numbers."""
 
 from typing import NamedTuple
 
-# Why a call stopped.
+# The status of a call that splits or parses records: why it stopped.
 FINE = 0
 BAD_HEADER = 1  # the length's CRC fails
 BAD_PAYLOAD = 2  # the payload's CRC fails
-TOO_LARGE = 3
+TOO_LARGE = 3  # a record is longer than the limit
 BAD_QUOTE = 4  # a quoted field is never closed, or has text after it
 MALFORMED = 5  # not protobuf
 FOREIGN = 6  # protobuf, with none of an Example's fields
-WRONG_KIND = 7
-UNKNOWN_KEY = 8
-FIELD_COUNT = 9
+WRONG_KIND = 7  # a feature is stored in another kind of list than the one that is wanted
+UNKNOWN_KEY = 8  # a strict parser met a feature that is not wanted
+FIELD_COUNT = 9  # a CSV row has too many or too few fields
 JOINED = 10  # a quoted field runs over lines that could each be a row
-BARE_ROW = 11  # nothing but delimiters
+BARE_ROW = 11  # a CSV row has nothing but delimiters
 
-# How the conveyor finds a file's records.
+# How the native reader finds a file's records.
 TFRECORDS, FIXED, LINES, CSV_ROWS = range(4)
 
 # The kinds of list in a Feature, by their field numbers.
@@ -53,5 +53,5 @@ class Syntax(NamedTuple):
 
 
 def mask(crc: int) -> int:
-    """A CRC as a TFRecord frame stores it."""
+    """Return a CRC in the masked form in which a TFRecord frame stores it."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -1,4 +1,7 @@
-"""Randomness as a pure function. The hash is ours because NumPy does not promise stable streams."""
+"""Random numbers as a pure function of a key and a step, so that resuming needs no generator's state.
+
+The hash is ours because NumPy does not promise that its generators give the same numbers in every release.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 
-# What a key is used for, so that no two uses share a stream.
+# Each use derives its keys from one of these, so that no two uses get the same random numbers.
 ASSIGNMENT, ORDER, BUFFER, DRAIN, MIX, STAGE, DECODER = range(7)
 
 _MASK = 2**64 - 1
@@ -23,7 +26,7 @@ def _scramble(x: Any) -> Any:
 
 
 def derive(*parts: int) -> int:
-    """One key from several numbers. Unlike a sum, it tells (1, 0) from (0, 1)."""
+    """Make one key from several numbers, such as a seed and an epoch. Unlike a sum, it tells (1, 0) from (0, 1)."""
     key = 0
     for part in parts:
         key = _scramble((key ^ _scramble(int(part) + _GOLDEN & _MASK)) + _GOLDEN & _MASK)
@@ -31,12 +34,12 @@ def derive(*parts: int) -> int:
 
 
 def hashes(key: int | Array, numbers: Array) -> Array:
-    """A uint64 for each number. Distinct numbers get distinct hashes."""
+    """Return a random uint64 for each number. Distinct numbers get distinct hashes."""
     return np.asarray(_scramble(numbers.astype(np.uint64) * np.uint64(_GOLDEN) + np.asarray(key, np.uint64)))
 
 
 def fold(key: int, *columns: Array) -> Array:
-    """A key for each row of some columns. From a `key` of 0 it is `derive` of the row."""
+    """Derive many keys at once, one from each row of the columns: `fold(0, a, b)[i]` is `derive(a[i], b[i])`."""
     keys = np.uint64(key)
     for column in columns:
         keys = _scramble((keys ^ _scramble(column.astype(np.uint64) + np.uint64(_GOLDEN))) + np.uint64(_GOLDEN))
@@ -44,9 +47,10 @@ def fold(key: int, *columns: Array) -> Array:
 
 
 def permutation(key: int, size: int) -> Array:
+    """Return `range(size)` in a random order."""
     return np.argsort(hashes(key, np.arange(size)))
 
 
 def draws(key: int, start: int, stop: int, choices: int) -> Array:
-    """The uniform pick from `range(choices)` at each step from `start` to `stop`."""
+    """Return a uniform random draw from `range(choices)` at each step from `start` to `stop`."""
     return (hashes(key, np.arange(start, stop)) % np.uint64(choices)).view(np.int64)

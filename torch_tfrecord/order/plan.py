@@ -1,6 +1,15 @@
-"""From a span of a pass to runs of records in shards.
+"""Turns a reader's spans of counted records into runs: which records of which shard it reads, and in what order.
 
-How finely shards are cut and interleaved. Changing a number here changes users' orders.
+1. All shards are cut into blocks, and the blocks are permuted in a way that all readers agree on.
+2. A reader's span is a stretch of that order. It may begin and end inside a block, so it consists of *pieces*: whole
+   blocks, and parts of up to two more.
+3. The reader shuffles its pieces, and reads each in a *visit* to its shard. A shard that can only be read from front
+   to back gets one visit for all its pieces.
+4. Several visits are open at once, and take turns to give a run of records.
+
+With pieces A and B of 8 records each, two open shards and runs of 4, the runs are A[:4], B[:4], A[4:], B[4:].
+
+The sizes of blocks and runs are part of the order: changing how they are chosen changes users' orders.
 """
 
 from __future__ import annotations
@@ -17,33 +26,52 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.hashing import derive, fold, hashes
 from torch_tfrecord.order.shares import Span
 
+MAX_OPEN_SHARDS = 16
 _MIB = 2**20
-_WHOLE_SHARD = 2**62
+_WHOLE_SHARD = 2**62  # as a number of records
 _MAX_BLOCKS = 2**19  # keeps a plan under a second and 100 MB
-MAX_LANES = 16  # shards or blocks open at once
-_SOURCES = 32  # how many places of the data a full buffer should hold records from
+_RUNS_IN_BUFFER = 32  # a full shuffle buffer should hold records from so many places in the data
+_TURNS_AT_ONCE = 2048
+# Short spans are planned together, up to so many records or passes.
+_RECORDS_AT_FIRST, _RECORDS_AT_ONCE = 64, 4096
+
+
+class Run(NamedTuple):
+    """Records `start` to `stop` of a shard, which are read in one go."""
+
+    handle: int  # which of the reader's open shards reads it, from 0 to `MAX_OPEN_SHARDS - 1`
+    shard: int
+    start: int
+    stop: int
+    piece_stop: int  # the record at which the run's piece ends, and up to which it pays to read ahead
+    closes: bool  # the run is the last of its visit. Until then, the runs of a handle move forward through one shard.
+    pass_number: int
+
+
+# Runs come in tables of int64, with a column for each field. native/src/reader.h declares the same columns.
+HANDLE, START, STOP, CLOSES = map(Run._fields.index, ("handle", "start", "stop", "closes"))
+NO_RUNS = np.empty((0, len(Run._fields)), np.int64)
 
 
 class Interleaving(NamedTuple):
-    block: int  # records that are dealt to readers, and permuted, as one
-    lanes: int  # blocks or shards that are read side by side
-    run: int  # records taken from one lane at a time
-    streamed: bool  # a shard can be read from its start only, so its blocks keep their order
+    """How finely shards are cut, and how the pieces take turns."""
+
+    block: int  # records that are permuted as one
+    open_shards: int  # how many visits take turns. Several may be to the same shard.
+    run: int  # records that a visit gives in one turn
+    streamed: bool  # a shard can only be read from its start, so its blocks keep their order
 
     def hides_places(self, min_after_dequeue: int) -> bool:
-        """Whether a record's place in its block hardly matters, since the buffer holds the open blocks twice over."""
-        return not self.streamed and 2 * (self.block - 1) * self.lanes <= min_after_dequeue
+        """Return whether the buffer holds the open blocks twice over, so a record's place in one hardly matters."""
+        return not self.streamed and 2 * (self.block - 1) * self.open_shards <= min_after_dequeue
 
 
 IN_ORDER = Interleaving(_WHOLE_SHARD, 1, _WHOLE_SHARD, True)
 
 
-def run_length(min_after_dequeue: int) -> int:
-    return max(4, min_after_dequeue // _SOURCES)
-
-
 def uncounted_interleaving(min_after_dequeue: int) -> Interleaving:
-    return Interleaving(_WHOLE_SHARD, MAX_LANES, run_length(min_after_dequeue), True)
+    """Return the interleaving of a shuffled dataset without counts, which can only permute whole shards."""
+    return Interleaving(_WHOLE_SHARD, MAX_OPEN_SHARDS, _run_length(min_after_dequeue), True)
 
 
 def choose_interleaving(
@@ -55,9 +83,12 @@ def choose_interleaving(
     streamed: bool,
     remote: bool,
 ) -> Interleaving:
-    """Blocks are small for small data and about 1 MiB for large. Nothing here depends on the workers, so
-    ranks agree even if their worker counts differ."""
-    run = run_length(min_after_dequeue)
+    """Choose the interleaving of a shuffled dataset that has `records` records in `size` bytes.
+
+    Blocks are small for small data, and about 1 MiB for large data, or 4 MiB if it is remote. Nothing here depends on
+    the workers, so ranks agree even if they have different numbers of them.
+    """
+    run = _run_length(min_after_dequeue)
     per_mib = records * _MIB // max(size, 1)
     if remote and not streamed:
         block = 4 * per_mib
@@ -65,40 +96,26 @@ def choose_interleaving(
         block = min(per_mib, max(records // (128 * max(4, world_size)), min(run, records // 128)))
     block = max(_floor_power(block), _floor_power(2 * records // _MAX_BLOCKS))
     if streamed:
-        # With small blocks every reader inflates every shard. That is cheap for small data, and no worse
-        # than skipping to one's own part where shards are too few to go round.
+        # With small blocks every reader inflates every shard. That is cheap for small data. Where shards are too few
+        # to go round, it is no worse than inflating a shard up to the reader's part of it.
         cheap = (size <= 256 * _MIB and not remote) or shards < max(2, world_size)
-        return Interleaving(block if cheap else _WHOLE_SHARD, MAX_LANES, run, True)
-    lanes = min(MAX_LANES, -(-block // run))
-    return Interleaving(block, lanes, run if lanes > 1 else block, False)
+        return Interleaving(block if cheap else _WHOLE_SHARD, MAX_OPEN_SHARDS, run, True)
+    open_shards = min(MAX_OPEN_SHARDS, -(-block // run))
+    return Interleaving(block, open_shards, run if open_shards > 1 else block, False)
+
+
+def _run_length(min_after_dequeue: int) -> int:
+    return max(4, min_after_dequeue // _RUNS_IN_BUFFER)
 
 
 def _floor_power(number: int) -> int:
-    """Indexes keep an offset every 2^k records, so such blocks start on one."""
+    """Round down to a power of two. Indexes keep the offset of every 2^k-th record, so such blocks start at one."""
     return 1 << max(number, 1).bit_length() - 1
 
 
-class Run(NamedTuple):
-    """Records `start` to `stop` of a shard. Runs of one lane move forward through one shard."""
-
-    lane: int
-    shard: int
-    start: int
-    stop: int
-    piece_stop: int  # where this lane's reading will pause or end
-    ends_lane: bool
-    pass_number: int
-
-
-# Runs come in tables of int64, with a column for each field. native/src/conveyor.h declares the same layout.
-SHARD, START, STOP, ENDS_LANE = map(Run._fields.index, ("shard", "start", "stop", "ends_lane"))
-NO_RUNS = np.empty((0, len(Run._fields)), np.int64)
-_TURNS_AT_ONCE = 2048
-# Short spans are planned together, up to so many records or passes.
-_RECORDS_AT_FIRST, _RECORDS_AT_ONCE = 64, 4096
-
-
 class _Pieces(NamedTuple):
+    """For each piece: its shard, its first record there, its number of records, and its pass."""
+
     shards: Array
     starts: Array
     sizes: Array
@@ -110,10 +127,10 @@ class _Pieces(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The order of one reader's input, where counts are known. Shard i gives records `starts[i]:stops[i]`.
+    """The order in which one reader reads counted records. The dataset has records `starts[i]:stops[i]` of shard i.
 
-    `assignment_key` decides which records a span holds, and is the same for all readers. `order_key` decides their
-    order within the span. With no keys, records keep their order in the files.
+    `assignment_key` permutes the blocks, so it decides which records a span holds, and is the same for all readers.
+    `order_key` decides their order within the span. Without an `assignment_key`, records keep their order in the files.
     """
 
     starts: Array
@@ -123,73 +140,90 @@ class Plan:
     order_key: int = 0
 
     def runs(self, spans: Iterable[Span], skip: int = 0) -> Iterator[Array]:
-        """Tables of the runs of all spans, less their first `skip` records."""
-        for group in _together(spans):
+        """Yield tables of the runs of all spans, less their first `skip` records."""
+        for group in _grouped(spans):
             take, shift = sum(span.take for span in group), group[0].shift
             if skip >= take:
                 skip -= take
                 continue
-            pieces, lanes = self._lanes(self._assignment(group))
+            pieces = self._shuffled(self._pieces_of(group))
+            visits = self._visits(pieces)
             size, first, last = int(pieces.sizes.sum()), shift + skip, shift + take
-            yield from self._interleave(pieces, lanes, first, min(last, size))
-            yield from self._interleave(pieces, lanes, max(first - size, 0), last - size)
+            yield from self._interleave(pieces, visits, first, min(last, size))
+            # A shifted span wraps round to its start.
+            yield from self._interleave(pieces, visits, max(first - size, 0), last - size)
             skip = 0
 
-    def _assignment(self, spans: list[Span]) -> _Pieces:
-        """Cut all shards into blocks, permute them for each deal, and keep what falls inside the spans."""
+    def _blocks(self) -> tuple[Array, Array, Array]:
+        """Cut all shards at the multiples of the block size. Returns each block's shard, first record and size."""
         block = self.interleaving.block
         first = self.starts // block
-        blocks = np.where(self.stops > self.starts, (self.stops - 1) // block + 1 - first, 0)
-        shards = np.repeat(np.arange(len(blocks)), blocks)
-        edges = (np.arange(len(shards)) - (np.cumsum(blocks) - blocks - first)[shards]) * block
+        counts = np.where(self.stops > self.starts, (self.stops - 1) // block + 1 - first, 0)
+        shards = np.repeat(np.arange(len(counts)), counts)
+        edges = (np.arange(len(shards)) - (np.cumsum(counts) - counts - first)[shards]) * block
         starts = np.maximum(edges, self.starts[shards])
-        sizes = np.minimum(edges + block, self.stops[shards]) - starts
-        assignments, lows, highs, passes = np.array(
-            [(span.assignment, span.start, span.stop, span.number) for span in spans]
-        ).T
-        assignments, places = np.unique(assignments, return_inverse=True)
-        order = np.tile(np.arange(len(sizes)), (len(assignments), 1))
+        return shards, starts, np.minimum(edges + block, self.stops[shards]) - starts
+
+    def _pieces_of(self, spans: list[Span]) -> _Pieces:
+        """Permute the blocks, and keep what falls inside the spans."""
+        shards, starts, sizes = self._blocks()
+        fields = [(span.permutation, span.start, span.stop, span.pass_number) for span in spans]
+        permutations, lows, highs, passes = np.array(fields).T
+        permutations, row_of_span = np.unique(permutations, return_inverse=True)
+        order = np.tile(np.arange(len(sizes)), (len(permutations), 1))  # a row of blocks for each permutation
         if self.assignment_key is not None:
-            order = np.argsort(hashes(fold(derive(self.assignment_key), assignments)[:, None], order))
-        # The deals' orders lie end to end.
-        order, lows, highs = order.ravel(), lows + places * sizes.sum(), highs + places * sizes.sum()
+            order = np.argsort(hashes(fold(derive(self.assignment_key), permutations)[:, None], order))
+        # Lay the rows end to end, so that one search finds the blocks of all spans.
+        order, row_starts = order.ravel(), row_of_span * sizes.sum()
+        lows, highs = lows + row_starts, highs + row_starts
         ends = np.cumsum(sizes[order])
         firsts = np.asarray(np.searchsorted(ends, lows, "right"))
         counts = np.asarray(np.searchsorted(ends, highs)) + 1 - firsts
         inside, span = ranges(firsts, counts), np.repeat(np.arange(len(spans)), counts)
         chosen, ends = order[inside], ends[inside]
-        before, after = np.maximum(lows[span] - (ends - sizes[chosen]), 0), np.maximum(ends - highs[span], 0)
+        # Trim the blocks that stick out of their span.
+        before = np.maximum(lows[span] - (ends - sizes[chosen]), 0)
+        after = np.maximum(ends - highs[span], 0)
         return _Pieces(shards[chosen], starts[chosen] + before, sizes[chosen] - before - after, passes[span])
 
-    def _lanes(self, pieces: _Pieces) -> tuple[_Pieces, Array]:
-        """Order each pass's pieces. Returns them, and the piece at which each lane starts, then their number."""
-        if self.assignment_key is not None:
-            names = pieces.shards if self.interleaving.streamed else pieces.shards << 40 | pieces.starts
-            keys = fold(derive(self.order_key), pieces.passes)
-            pieces = pieces.take(np.lexsort((pieces.starts, hashes(keys, names), pieces.passes)))
-        if not self.interleaving.streamed:
-            return pieces, np.arange(len(pieces.shards) + 1)
-        return pieces, np.union1d(_edges(pieces.shards), _edges(pieces.passes))
+    def _shuffled(self, pieces: _Pieces) -> _Pieces:
+        """Shuffle the pieces within each pass. The pieces of a streamed shard stay together, in the file's order."""
+        if self.assignment_key is None:
+            return pieces
+        names = pieces.shards if self.interleaving.streamed else pieces.shards << 40 | pieces.starts
+        keys = fold(derive(self.order_key), pieces.passes)
+        return pieces.take(np.lexsort((pieces.starts, hashes(keys, names), pieces.passes)))
 
-    def _interleave(self, pieces: _Pieces, lanes: Array, first: int, last: int) -> Iterator[Array]:
-        """Places `first` to `last` of the order in which groups of lanes are read side by side."""
+    def _visits(self, pieces: _Pieces) -> Array:
+        """Return the first piece of each visit, followed by the number of pieces."""
+        if not self.interleaving.streamed:
+            return np.arange(len(pieces.shards) + 1)
+        return np.union1d(_edges(pieces.shards), _edges(pieces.passes))
+
+    def _interleave(self, pieces: _Pieces, visits: Array, first: int, last: int) -> Iterator[Array]:
+        """Let the visits take turns, and yield tables of runs for records `first` to `last` of the result."""
         if first >= last:
             return
-        bounds = np.concatenate([[0], np.cumsum(pieces.sizes)])
-        lane_edges, leaders = bounds[lanes], _leaders(pieces.passes[lanes[:-1]], self.interleaving.lanes)
-        for lane, side, lows, highs in _turns(lane_edges, leaders, self.interleaving.run, first, last):
+        # The edges of pieces, visits and turns all count records along the pieces, laid end to end.
+        piece_edges = np.concatenate([[0], np.cumsum(pieces.sizes)])
+        visit_edges = piece_edges[visits]
+        groups = _groups_of_visits(pieces.passes[visits[:-1]], self.interleaving.open_shards)
+        for visit, handle, lows, highs in _turns(visit_edges, groups, self.interleaving.run, first, last):
             # A turn is one run for each piece that it touches.
-            starts, stops = np.searchsorted(bounds, lows, "right") - 1, np.searchsorted(bounds, highs)
+            starts, stops = np.searchsorted(piece_edges, lows, "right") - 1, np.searchsorted(piece_edges, highs)
             piece, turn = ranges(starts, stops - starts), np.repeat(np.arange(len(lows)), stops - starts)
-            low, high = np.maximum(lows[turn], bounds[piece]), np.minimum(highs[turn], bounds[piece + 1])
-            origin, ends_lane = pieces.starts[piece] - bounds[piece], high == lane_edges[lane[turn] + 1]
-            runs = side[turn], pieces.shards[piece], origin + low, origin + high, origin + bounds[piece + 1], ends_lane
+            piece_end = piece_edges[piece + 1]
+            low, high = np.maximum(lows[turn], piece_edges[piece]), np.minimum(highs[turn], piece_end)
+            to_record = pieces.starts[piece] - piece_edges[piece]
+            closes = high == visit_edges[visit[turn] + 1]
+            records = low + to_record, high + to_record, piece_end + to_record
+            columns = [handle[turn], pieces.shards[piece], *records, closes, pieces.passes[piece]]
             if (low < high).any():
-                yield np.stack([*runs, pieces.passes[piece]], axis=1)[low < high]
+                yield np.stack(columns, axis=1)[low < high]
 
 
-def _together(spans: Iterable[Span]) -> Iterator[list[Span]]:
-    """A plan costs as much for one record as for thousands, so whole, short spans share one."""
+def _grouped(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    """Put short spans that are read whole into lists, since planning one record costs as much as planning thousands."""
     group: list[Span] = []
     size, room = 0, _RECORDS_AT_FIRST
     for span in spans:
@@ -208,43 +242,54 @@ def _together(spans: Iterable[Span]) -> Iterator[list[Span]]:
 
 
 def _edges(values: Array) -> Array:
-    """Where each stretch of equal values starts, and where the last one stops."""
+    """Return where each stretch of equal values starts, and where the last stops: 7 7 2 2 2 gives 0 2 5."""
     return np.flatnonzero(np.diff(values, prepend=-1, append=-1))
 
 
-def _leaders(passes: Array, most: int) -> Array:
-    """Divide each pass's lanes evenly into groups of up to `most`. Returns each group's first, then their number."""
+def _groups_of_visits(passes: Array, most: int) -> Array:
+    """Divide each pass's visits evenly into groups that are open together. `passes` has the pass of each visit.
+
+    Returns the first visit of each group, followed by the number of visits: 20 visits and `most=16` give 0 10 20.
+    """
     edges = _edges(passes)
-    lanes = np.diff(edges)
-    groups = -(-lanes // most)
-    own = np.repeat(np.arange(len(lanes)), groups)
-    return np.append(edges[own] + ranges(np.zeros_like(groups), groups) * lanes[own] // groups[own], edges[-1])
+    visits = np.diff(edges)
+    groups = -(-visits // most)
+    of_pass = np.repeat(np.arange(len(visits)), groups)
+    in_pass = ranges(np.zeros_like(groups), groups)
+    return np.append(edges[of_pass] + in_pass * visits[of_pass] // groups[of_pass], edges[-1])
 
 
-def _turns(edges: Array, leaders: Array, run: int, first: int, last: int) -> Iterator[tuple[Array, ...]]:
-    """A group's lanes take turns, in proportion to their sizes so that all end together.
+def _turns(edges: Array, groups: Array, run: int, first: int, last: int) -> Iterator[tuple[Array, ...]]:
+    """Work out the turns that give records `first` to `last`. Visit i has records `edges[i]:edges[i + 1]`.
 
-    Yields, for many turns at a time: the lane, its place in its group, and the turn's start and stop.
+    In each round, every visit of a group has one turn. Turns are in proportion to the visits' sizes, so that all end
+    together: with `run=4`, visits of 8 and 4 records give 4, 2, 4 and 2.
+
+    Yields four arrays for many turns at a time: the visit, its place in its group, and the turn's start and stop.
     """
     sizes = np.diff(edges)
-    widths, rounds = np.diff(leaders), -(-np.maximum.reduceat(sizes, leaders[:-1]) // run)
-    firsts = np.concatenate([[0], np.cumsum(widths * rounds)])
-    begun = int(np.searchsorted(edges[leaders], first, "right")) - 1
+    widths, rounds = np.diff(groups), -(-np.maximum.reduceat(sizes, groups[:-1]) // run)
+    first_turns = np.concatenate([[0], np.cumsum(widths * rounds)])  # of each group
+    first_group = int(np.searchsorted(edges[groups], first, "right")) - 1
 
-    def before(round_: int) -> int:
-        own = sizes[leaders[begun] : leaders[begun + 1]]
-        return int(edges[leaders[begun]] + (own * round_ // rounds[begun]).sum())
+    def given_before(round_: int) -> int:
+        """Count the records that come before a round of the first group."""
+        group_sizes = sizes[groups[first_group] : groups[first_group + 1]]
+        return int(edges[groups[first_group]] + (group_sizes * round_ // rounds[first_group]).sum())
 
-    skipped = bisect.bisect_right(range(rounds[begun]), first, key=before) - 1
-    place = before(skipped)
-    for start in range(firsts[begun] + skipped * widths[begun], firsts[-1], _TURNS_AT_ONCE):
-        turns = np.arange(start, min(start + _TURNS_AT_ONCE, firsts[-1]))
-        group = np.searchsorted(firsts, turns, "right") - 1
-        round_, side = np.divmod(turns - firsts[group], widths[group])
-        lane = leaders[group] + side
-        low, high = (edges[lane] + sizes[lane] * edge // rounds[group] for edge in (round_, round_ + 1))
-        ends = place + np.cumsum(high - low)
+    first_round = bisect.bisect_right(range(rounds[first_group]), first, key=given_before) - 1
+    given = given_before(first_round)
+    for start in range(first_turns[first_group] + first_round * widths[first_group], first_turns[-1], _TURNS_AT_ONCE):
+        turns = np.arange(start, min(start + _TURNS_AT_ONCE, first_turns[-1]))
+        group = np.searchsorted(first_turns, turns, "right") - 1
+        round_, handle = np.divmod(turns - first_turns[group], widths[group])
+        visit = groups[group] + handle
+        low, high = (edges[visit] + sizes[visit] * edge // rounds[group] for edge in (round_, round_ + 1))
+        # Trim what lies before `first` or after `last`.
+        ends = given + np.cumsum(high - low)
         low, high = low + np.maximum(first - (ends - (high - low)), 0), high - np.maximum(ends - last, 0)
-        yield lane[low < high], side[low < high], low[low < high], high[low < high]
-        if (place := int(ends[-1])) >= last:
+        kept = low < high
+        yield visit[kept], handle[kept], low[kept], high[kept]
+        given = int(ends[-1])
+        if given >= last:
             return

@@ -1,8 +1,11 @@
-"""What an epoch still owes when its layout changes.
+"""Finds the records that an epoch has yet to deliver, when it is resumed with another layout.
 
-Each old reader owes the records that rested in its buffer or in later stages, and the rest of its input. End to
-end they are one list, which the new readers divide. Its length takes only counting, and a new reader works out
-just its own stretch, from the one or two old readers that it covers.
+What remains of each old reader is the records that rested in its shuffle buffer or in later stages, and the rest of
+its input. End to end these make one list, which the new readers divide. If two old readers had 30 records left each,
+the second of three new readers gets the last 10 of the first and the first 10 of the second.
+
+The list's length takes only counting. So a new reader works out just its stretch, from the one or two old readers that
+it covers, and a stored state needs only to describe the earlier layouts and how far their readers had come.
 """
 
 from __future__ import annotations
@@ -18,23 +21,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import ASSIGNED, Assignment, Remaining
-from torch_tfrecord.order.plan import ENDS_LANE, START, STOP, Interleaving
-from torch_tfrecord.order.shares import ReaderId, endless_before, endless_pass
+from torch_tfrecord.order.assignment import Assignment, Remaining
+from torch_tfrecord.order.plan import CLOSES, START, STOP, Interleaving
+from torch_tfrecord.order.shares import ASSIGNED, ReaderId, endless_before, endless_pass
 from torch_tfrecord.order.shuffle import Picks
 from torch_tfrecord.order.starts import Demand
 
-_LONGEST_STAY = 60  # times its size, that a record rests in a buffer: longer has a chance of 1 in 10^26
+_LONGEST_STAY = 60  # a record rests in a buffer for more steps than 60 times its size with a chance of 1 in 10^26
 
 
 class BufferState(NamedTuple):
-    """How many records have left a reader's buffer, and which of those later stages still hold."""
+    """The state of a reader's shuffle buffer: how many records have left it, and which of them later stages hold."""
 
     steps: int = 0
-    held: str = ""  # a bit for each step back from the last, deflated
-    attempt: int = 0  # as in its `Assignment`
+    held: str = ""  # a bit for each step, from the last one backwards, deflated and in base64
+    attempt: int = 0  # the reader's `Assignment.attempt`
 
     def holding(self, steps: Array) -> BufferState:
+        """Return this state, with the records that left the buffer at `steps` marked as held by later stages."""
         steps = steps[steps < self.steps]
         if not len(steps):
             return self
@@ -43,12 +47,63 @@ class BufferState(NamedTuple):
         return self._replace(held=base64.b64encode(zlib.compress(np.packbits(bits).tobytes(), 1)).decode())
 
     def held_steps(self) -> Array:
+        """Return the steps that `holding` marked."""
         packed = zlib.decompress(base64.b64decode(self.held)) if self.held else b""
         return self.steps - 1 - np.flatnonzero(np.unpackbits(np.frombuffer(packed, np.uint8)))
 
 
+def layout_of(assignment: Assignment) -> dict[str, Any]:
+    """Describe a reader's layout as plain data, for a stored state.
+
+    When the layout is given up, two keys are added. "starts" has each rank's iteration, head start and preceding
+    items, and "drawn" has each reader's `BufferState`.
+    """
+    reader_id = assignment.reader_id
+    sizes = {"world_size": reader_id.world_size, "workers": reader_id.workers, "batch_size": assignment.batch_size}
+    return sizes | {"mixing": list(assignment.interleaving), "demand": list(assignment.demand)}
+
+
+def with_remaining(assignment: Assignment, layouts: list[dict[str, Any]]) -> Assignment:
+    """Return the assignment that reads only what the epoch's earlier `layouts`, oldest first, have left."""
+    return replace(assignment, remaining=_remaining_after(assignment, layouts))
+
+
+def shortened(assignment: Assignment, layouts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Replace all layouts but the last by a summary, if none of the records that they left still remains.
+
+    This keeps the state of an endless dataset from growing with each change of layout.
+    """
+    remaining = _remaining_after(assignment, layouts)
+    if not isinstance(remaining, RemainingRecords) or not remaining.earlier or not remaining.is_past_earlier_layouts:
+        return layouts
+    return [{"paid": [remaining.earlier.size, remaining.earlier.next_pass, remaining.earlier.changes]}, layouts[-1]]
+
+
+def _remaining_after(assignment: Assignment, layouts: list[dict[str, Any]]) -> Remaining | None:
+    """Go through the layouts in order. The readers of each divided what the one before had left."""
+    remaining: Remaining | None = None
+    for layout in layouts:
+        if "paid" in layout:
+            remaining = Delivered(*layout["paid"])
+            continue
+        old = replace(
+            assignment,
+            reader_id=ReaderId(world_size=layout["world_size"], workers=layout["workers"]),
+            interleaving=Interleaving(*layout["mixing"]),
+            batch_size=layout["batch_size"],
+            demand=Demand(*layout["demand"]),
+            remaining=remaining,
+        )
+        ranks = [
+            replace(old, epoch=old.epoch._replace(iteration=iteration), head_start=head_start, preceding=preceding)
+            for iteration, head_start, preceding in layout["starts"]
+        ]
+        remaining = RemainingRecords(ranks, [BufferState(*fields) for fields in layout["drawn"]])
+    return remaining
+
+
 class Delivered(NamedTuple):
-    """A debt whose records have all been delivered. Its figures still place the readers that came after it."""
+    """Stands for remaining records that have all been delivered since. Later readers' inputs still depend on it."""
 
     size: int
     next_pass: int
@@ -60,134 +115,99 @@ class Delivered(NamedTuple):
 
 
 class RemainingRecords:
-    """`assignments` has that of a reader of each old rank, and `buffer_state` an entry for each reader. One rank's
-    serve for all that were in step."""
+    """The list of records that the readers of one layout have left. It is a `Remaining`.
 
-    def __init__(self, assignments: Sequence[Assignment], buffer_state: Sequence[BufferState]) -> None:
-        assignment = assignments[0]
-        _, world_size, _, workers = assignment.reader_id
-        reader_ids = (
-            ReaderId(rank, world_size, worker, workers) for rank in range(world_size) for worker in range(workers)
-        )
-        places = ((reader_id, buffer_state[reader_id.reader % len(buffer_state)]) for reader_id in reader_ids)
-        self._readers = [
-            (replace(assignments[reader_id.rank % len(assignments)], reader_id=reader_id, attempt=own.attempt), own)
-            for reader_id, own in places
-        ]
-        self.earlier = assignment.remaining
-        self.changes: int = assignment.remaining.changes + 1 if assignment.remaining else 1
-        # Endless readers owe up to the end of the last pass that any of them has begun.
-        self.next_pass = max(itertools.starmap(_passes_begun, self._readers)) if assignment.is_endless(ASSIGNED) else 0
-        self._edges = [0, *itertools.accumulate(itertools.starmap(self._count, self._readers))]
+    `ranks` has an assignment for each old rank, and `states` a state for each old reader. If all ranks were equally
+    far along, the entries of one rank serve for all.
+    """
+
+    def __init__(self, ranks: Sequence[Assignment], states: Sequence[BufferState]) -> None:
+        _, world_size, _, workers = ranks[0].reader_id
+        self._readers: list[_OldReader] = []
+        for rank, worker in itertools.product(range(world_size), range(workers)):
+            reader_id = ReaderId(rank, world_size, worker, workers)
+            state = states[reader_id.reader % len(states)]
+            assignment = replace(ranks[rank % len(ranks)], reader_id=reader_id, attempt=state.attempt)
+            self._readers.append(_OldReader(assignment, state))
+        self.earlier = ranks[0].remaining  # what the layout before had left to this one
+        self.changes: int = self.earlier.changes + 1 if self.earlier else 1
+        # For an endless dataset, the list goes up to the end of the last pass that any reader has begun.
+        is_endless = ranks[0].is_endless(ASSIGNED)
+        self.next_pass = max(reader.passes_begun() for reader in self._readers) if is_endless else 0
+        self._edges = [0, *itertools.accumulate(reader.size(self.next_pass) for reader in self._readers)]
         self.size = self._edges[-1]
 
     @property
     def is_past_earlier_layouts(self) -> bool:
-        """Whether none of these records comes from the debt before, so that a state need no longer describe it."""
+        """Whether no record of the list comes from `earlier`, which a stored state then need not describe."""
         return all(
-            buffer_state.held_steps().min(initial=buffer_state.steps)
-            >= assignment.inherited.real + _LONGEST_STAY * assignment.slots(ASSIGNED)
-            for assignment, buffer_state in self._readers
+            state.held_steps().min(initial=state.steps)
+            >= assignment.share_of_remaining.real + _LONGEST_STAY * assignment.slots(ASSIGNED)
+            for assignment, state in self._readers
         )
 
-    def _end(self, assignment: Assignment) -> int:
-        if assignment.share:
-            return assignment.share.real
-        through = endless_before(assignment.reader_id_in(ASSIGNED), assignment.records or 0, self.next_pass)
-        return assignment.inherited.real + through - assignment.endless_start
-
-    def _count(self, assignment: Assignment, buffer_state: BufferState) -> int:
-        end = self._end(assignment)
-        return max(end - buffer_state.steps, 0) + int(np.count_nonzero(buffer_state.held_steps() < end))
-
     def runs(self, first: int, last: int) -> Iterator[Array]:
-        """Tables of the runs of places `first` to `last` of the list."""
+        """Yield tables of runs for places `first` to `last` of the list."""
         while first < last:
             reader = bisect.bisect_right(self._edges, first) - 1
             stop = min(last, self._edges[reader + 1])
-            yield from _first(_owed_by(*self._readers[reader], first - self._edges[reader]), stop - first)
+            yield from _first_records(self._readers[reader].runs(first - self._edges[reader]), stop - first)
             first = stop
 
 
-def layout_of(assignment: Assignment) -> dict[str, Any]:
-    """As plain data, what deals have in common on one layout and not on another.
+class _OldReader(NamedTuple):
+    """A reader of an earlier layout, and how far it had come."""
 
-    When it ends, "starts" is added, with each rank's lap, head start and preceding items, and "drawn".
-    """
-    reader_id = assignment.reader_id
-    sizes = {"world_size": reader_id.world_size, "workers": reader_id.workers, "batch_size": assignment.batch_size}
-    return sizes | {"mixing": list(assignment.interleaving), "demand": list(assignment.demand)}
+    assignment: Assignment
+    state: BufferState
 
+    def passes_begun(self) -> int:
+        """Count the passes of an endless dataset from which a record has entered the reader's buffer."""
+        assignment, steps = self.assignment, self.state.steps
+        arrived = steps + assignment.slots(ASSIGNED) if steps else 0
+        start, size = next(assignment.passes(ASSIGNED, max(steps - 1, 0)))
+        if size is not None:
+            arrived = min(arrived, start + size)  # nothing arrives while the buffer drains
+        place = assignment.endless_start + max(arrived - assignment.share_of_remaining.real, 0)
+        at_least = assignment.remaining.next_pass if assignment.remaining else 0
+        if not place or not assignment.records:
+            return at_least
+        return max(endless_pass(assignment.reader_id_in(ASSIGNED), assignment.records, place - 1) + 1, at_least)
 
-def _remaining_after(assignment: Assignment, layouts: list[dict[str, Any]]) -> Remaining | None:
-    remaining: Remaining | None = None
-    for layout in layouts:
-        if "paid" in layout:
-            remaining = Delivered(*layout["paid"])
-            continue
-        reader_id = ReaderId(world_size=layout["world_size"], workers=layout["workers"])
-        old = replace(
-            assignment,
-            reader_id=reader_id,
-            interleaving=Interleaving(*layout["mixing"]),
-            batch_size=layout["batch_size"],
-            remaining=remaining,
-        )
-        old = replace(old, demand=Demand(*layout["demand"]))
-        assignments = [
-            replace(old, epoch=old.epoch._replace(iteration=iteration), head_start=head_start, preceding=preceding)
-            for iteration, head_start, preceding in layout["starts"]
-        ]
-        remaining = RemainingRecords(assignments, [BufferState(*buffer_state) for buffer_state in layout["drawn"]])
-    return remaining
+    def size(self, next_pass: int) -> int:
+        """Count the reader's remaining records. Those of an endless dataset end before `next_pass`."""
+        assignment, state = self
+        if assignment.share:
+            end = assignment.share.real
+        else:
+            through = endless_before(assignment.reader_id_in(ASSIGNED), assignment.records or 0, next_pass)
+            end = assignment.share_of_remaining.real + through - assignment.endless_start
+        return max(end - state.steps, 0) + int(np.count_nonzero(state.held_steps() < end))
 
+    def runs(self, skip: int) -> Iterator[Array]:
+        """Yield tables of runs for the reader's remaining records, less the first `skip`."""
+        undelivered, first_unread = self._undelivered_inputs()
+        if skip < len(undelivered):
+            tables = self.assignment.runs(ASSIGNED, int(undelivered[skip]))
+            yield from _single_records(tables, undelivered[skip:] - undelivered[skip])
+        yield from self.assignment.runs(ASSIGNED, first_unread + max(skip - len(undelivered), 0))
 
-def with_remaining(assignment: Assignment, layouts: list[dict[str, Any]]) -> Assignment:
-    return replace(assignment, remaining=_remaining_after(assignment, layouts))
-
-
-def shortened(assignment: Assignment, layouts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Leave out all layouts but the last if nothing is owed from them, so an endless stream's state does not grow."""
-    remaining = _remaining_after(assignment, layouts)
-    if not isinstance(remaining, RemainingRecords) or not remaining.earlier or not remaining.is_past_earlier_layouts:
-        return layouts
-    return [{"paid": [remaining.earlier.size, remaining.earlier.next_pass, remaining.earlier.changes]}, layouts[-1]]
-
-
-def _passes_begun(assignment: Assignment, buffer_state: BufferState) -> int:
-    read = buffer_state.steps + assignment.slots(ASSIGNED) if buffer_state.steps else 0
-    start, size = next(assignment.passes(ASSIGNED, max(buffer_state.steps - 1, 0)))
-    place = assignment.endless_start + max(
-        (read if size is None else min(read, start + size)) - assignment.inherited.real, 0
-    )
-    at_least = assignment.remaining.next_pass if assignment.remaining else 0
-    if not place or not assignment.records:
-        return at_least
-    return max(endless_pass(assignment.reader_id_in(ASSIGNED), assignment.records, place - 1) + 1, at_least)
+    def _undelivered_inputs(self) -> tuple[Array, int]:
+        """Return the inputs that rest in the buffer or in later stages, and the first input that was never read."""
+        assignment, steps, held = self.assignment, self.state.steps, self.state.held_steps()
+        picks = Picks(assignment.buffer_key(ASSIGNED), assignment.slots(ASSIGNED))
+        found, first_unread = [np.empty(0, np.int64)], 0
+        for start, size in assignment.passes(ASSIGNED, int(held.min(initial=max(steps - 1, 0)))):
+            if start >= steps:
+                break
+            inputs, arrived = picks.after(start).remaining(steps - start, size, held[held >= start] - start)
+            found.append(start + inputs)
+            first_unread = start + arrived
+        return np.concatenate(found), first_unread
 
 
-def _scattered(assignment: Assignment, buffer_state: BufferState) -> tuple[Array, int]:
-    """The inputs that rest in the buffer or in later stages, and the input from which on all are owed."""
-    picks, held = Picks(assignment.buffer_key(ASSIGNED), assignment.slots(ASSIGNED)), buffer_state.held_steps()
-    found, rest = [np.empty(0, np.int64)], 0
-    for start, size in assignment.passes(ASSIGNED, int(held.min(initial=max(buffer_state.steps - 1, 0)))):
-        if start >= buffer_state.steps:
-            break
-        inputs, after = picks.after(start).owed(buffer_state.steps - start, size, held[held >= start] - start)
-        found.append(inputs + start)
-        rest = after + start
-    return np.concatenate(found), rest
-
-
-def _owed_by(assignment: Assignment, buffer_state: BufferState, skip: int) -> Iterator[Array]:
-    scattered, rest = _scattered(assignment, buffer_state)
-    if skip < len(scattered):
-        yield from _chosen(assignment.runs(ASSIGNED, int(scattered[skip])), scattered[skip:] - scattered[skip])
-    yield from assignment.runs(ASSIGNED, rest + max(skip - len(scattered), 0))
-
-
-def _chosen(tables: Iterator[Array], places: Array) -> Iterator[Array]:
-    """A run of one record for each of some sorted places."""
+def _single_records(tables: Iterator[Array], places: Array) -> Iterator[Array]:
+    """Yield a run of one record for each of the sorted `places`, which count records along the tables' runs."""
     for table in tables:
         ends = np.cumsum(table[:, STOP] - table[:, START])
         inside = places[places < ends[-1]]
@@ -195,7 +215,7 @@ def _chosen(tables: Iterator[Array], places: Array) -> Iterator[Array]:
         runs, after = table[rows], ends[rows] - inside - 1
         runs[:, STOP] -= after
         runs[:, START] = runs[:, STOP] - 1
-        runs[:, ENDS_LANE] &= after == 0
+        runs[:, CLOSES] &= after == 0
         if len(runs):
             yield runs
         places = places[len(inside) :] - ends[-1]
@@ -203,8 +223,8 @@ def _chosen(tables: Iterator[Array], places: Array) -> Iterator[Array]:
             return
 
 
-def _first(tables: Iterator[Array], count: int) -> Iterator[Array]:
-    """The runs of the first `count` records."""
+def _first_records(tables: Iterator[Array], count: int) -> Iterator[Array]:
+    """Yield the tables of runs, cut off after `count` records."""
     for table in tables:
         ends = np.cumsum(table[:, STOP] - table[:, START])
         if ends[-1] >= count:

@@ -4,13 +4,13 @@ returns whether the input was accepted as valid.
 
 from tests.fuzz.targets import (
     cells,
-    conveyor,
     copies,
     encoding,
     examples,
     frames,
     indexes,
     jpegs,
+    native_reader,
     packing,
     rows,
     slots,
@@ -26,7 +26,7 @@ TARGETS = {
         rows,
         cells,
         slots,
-        conveyor,
+        native_reader,
         copies,
         encoding,
         indexes,

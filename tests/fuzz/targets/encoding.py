@@ -76,7 +76,7 @@ def _has_nan(value):
 
 def check(native, features, records, enough):
     values = {name: _built(value) for name, _, value in features}
-    ours, twins = (
+    ours, reference_rules = (
         {name: core.Rule(name.encode(), *rule) for name, rule, _ in features} for core in (native, reference)
     )
     rowed = {name: value for name, value in values.items() if isinstance(value, list) or np.ndim(value)}
@@ -88,14 +88,16 @@ def check(native, features, records, enough):
                 sample, ours, lambda name, _, to=refused: to.append(name) or b"", payloads[0]
             )
             taken = {name: value for name, value in sample.items() if name not in refused}
-            expected = reference.encode_example(taken, twins, None, payloads[0])
+            expected = reference.encode_example(taken, reference_rules, None, payloads[0])
             assert payload == expected or (len(payload) == len(expected) and _has_nan(list(taken.values())))
             payloads.insert(0, payload if not _has_nan(list(taken.values())) else b"")
         arrays = {name: value for name, value in rowed.items() if isinstance(value, np.ndarray)}
         if len(counts := set(map(len, arrays.values()))) == 1 and (rows := counts.pop()):
             found = native.encode_columns(tuple(arrays.values()), tuple(map(ours.get, arrays)), rows)
             if isinstance(found, list) and not _has_nan(list(arrays.values())):
-                assert found == reference.encode_columns(tuple(arrays.values()), tuple(map(twins.get, arrays)), rows)
+                assert found == reference.encode_columns(
+                    tuple(arrays.values()), tuple(map(reference_rules.get, arrays)), rows
+                )
 
     def run(core):
         left = iter(payloads)

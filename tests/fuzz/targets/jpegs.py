@@ -52,11 +52,11 @@ def check(native, jpeg, listed, mode, sound):
         return False
     try:
         picture = pictures.in_mode(memoryview(jpeg), mode)
-        twins = np.atleast_3d(pictures.through(picture, window)).transpose(2, 0, 1)
+        expected = np.atleast_3d(pictures.through(picture, window)).transpose(2, 0, 1)
     except pictures.DAMAGE:
         assert not sound  # the C core stops after its window, so it may take an image whose later bytes are bad
         return False
-    assert sizes[0].tolist() == [picture.height, picture.width] and np.array_equal(planes, twins), (
+    assert sizes[0].tolist() == [picture.height, picture.width] and np.array_equal(planes, expected), (
         "the back ends differ"
     )
     return True

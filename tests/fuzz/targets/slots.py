@@ -1,4 +1,4 @@
-"""The shuffle buffer's slots: put, drain, and trays that are kept while their neighbours' blocks are filled again."""
+"""The shuffle buffer's slots: put, drain and take. Taken records are kept while the memory around them is reused."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def generate(rng):
             case 0:
                 return "drain", picks()
             case 1 | 2:
-                return "tray", rng.randrange(12), rng.randrange(4), rng.choice((0, 100, 2**20)), rng.randrange(3)
+                return "take", rng.randrange(12), rng.randrange(4), rng.choice((0, 100, 2**20)), rng.randrange(3)
             case _:
                 return "put", [(pick, rng.choice(sizes), rng.getrandbits(32)) for pick in picks()]
 
@@ -37,10 +37,10 @@ def _put(slots, arriving):
 
 
 def contents(data, table, size):
-    """The payload and the rest of the row, for each record on a tray."""
-    tray = Records(np.frombuffer(data, np.uint8), np.frombuffer(table, np.int64).reshape(-1, WIDTH))
-    assert tray.table[:, LENGTH].sum() == size
-    return [(tray.payload(row), tray.table[row, LENGTH:].tolist()) for row in range(tray.size)]
+    """The payload and the rest of the row, for each record that `Slots.take` gave."""
+    taken = Records(np.frombuffer(data, np.uint8), np.frombuffer(table, np.int64).reshape(-1, WIDTH))
+    assert taken.table[:, LENGTH].sum() == size
+    return [(taken.payload(row), taken.table[row, LENGTH:].tolist()) for row in range(taken.size)]
 
 
 def check(native, capacity, steps):
@@ -52,12 +52,12 @@ def check(native, capacity, steps):
             elif action == "drain":
                 slots.drain(np.array(*arguments, np.int64))
             else:
-                *limits, hand = arguments
-                kept[hand] = slots.tray(*limits)
+                *limits, holder = arguments
+                kept[holder] = slots.take(*limits)
             results.append((slots.resting, slots.resting_bytes, slots.waiting, slots.waiting_bytes))
-            results += [contents(*tray) for tray in kept.values()]
+            results += [contents(*taken) for taken in kept.values()]
         del slots
-        return results + [contents(*tray) for tray in kept.values()]
+        return results + [contents(*taken) for taken in kept.values()]
 
     agree(native, run)
     return True

@@ -1,4 +1,7 @@
-"""The C core's twin on protobuf, crcmod and the standard library: the fallback, and the core's oracle."""
+"""The C core's functions in Python, on protobuf, crcmod and the standard library. `_core.pyi` documents them.
+
+They run where the C core could not be built, and the tests and the fuzzer compare the C core with them.
+"""
 
 from torch_tfrecord.native.reference.copies import (
     Slots,

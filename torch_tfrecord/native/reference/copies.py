@@ -1,9 +1,4 @@
-"""Moving bytes: the shuffle buffer's slots, and copies into columns.
-
-Placing sequences in rows, and numbering them there.
-
-Words as ids. src/fingerprint.c says what the hash is.
-"""
+"""The reference for copying into columns, the shuffle buffer's slots, packing, and word ids."""
 
 from __future__ import annotations
 
@@ -16,6 +11,10 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.records import LENGTH, START
+
+# For `_fingerprint`. Its sums and products may outgrow 64 bits, and are cut back only before a shift to the right.
+_MASK = 2**64 - 1
+_K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 
 
 def slices(data: Any, spans: Array) -> list[bytes]:
@@ -65,7 +64,7 @@ class Slots:
         for pick in picks.tolist():
             self._vacate(pick)
 
-    def tray(self, most: int, least: int, room: int) -> tuple[bytes, bytearray, int]:
+    def take(self, most: int, least: int, room: int) -> tuple[bytes, bytearray, int]:
         payloads: list[bytes] = []
         rows, size = [], 0
         while self._waiting and len(payloads) < most and (len(payloads) < least or size < room):
@@ -103,11 +102,6 @@ def number_segments(sizes: Array, counts: Array, ids: Array, positions: Array) -
             used += size
 
 
-# Sums and products may outgrow 64 bits: only what shifts right must first cut them back.
-_MASK = 2**64 - 1
-_K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
-
-
 def hash_buckets(data: Any, spans: Array, buckets: int, out: Array) -> None:
     out[:] = [(_fingerprint(word) & _MASK) % buckets for word in slices(data, spans)]
 
@@ -139,6 +133,7 @@ def _merged(u: int, v: int, factor: int) -> int:
 
 
 def _fingerprint(data: bytes) -> int:
+    """Compute FarmHash's Fingerprint64: see src/fingerprint.c."""
     size, factor = len(data), _K2 + 2 * len(data)
     if size > 64:
         return _of_blocks(data)

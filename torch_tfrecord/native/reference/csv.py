@@ -1,4 +1,4 @@
-"""CSV rows and cells on regular expressions."""
+"""The reference for splitting CSV into rows and parsing its cells, with regular expressions."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ def _grammar(syntax: Syntax) -> _Grammar:
 
 
 def _fields(view: memoryview, start: int, stop: int, syntax: Syntax) -> list[re.Match[bytes]]:
+    """Match the fields of the row that begins at `start`."""
     fields, pattern = [], _grammar(syntax).field
     while True:
         field = pattern.match(view, start, stop)
@@ -76,7 +77,10 @@ def _is_unclosed(field: re.Match[bytes]) -> bool:
 
 
 def _may_be_joined(fields: list[re.Match[bytes]], syntax: Syntax) -> bool:
-    """Whether the first line, the last line and most lines would be rows, if the quotes between them were text."""
+    """Return whether stray quotes may have joined several rows into this one.
+
+    That is so if its first line, its last line and most of its lines would be rows, were those quotes plain text.
+    """
     is_prose = syntax.delimiter in tuple(b",;") and not any(field[0].startswith(b" ") for field in fields[1:])
     separator = _one_of(_grammar(syntax).separators) + (b"(?! )" if is_prose else b"")
     lines: list[list[bool]] = [[]]  # whether each field is filled
@@ -187,7 +191,7 @@ def _number(text: bytes, kind: int, decimal: int) -> tuple[int, float]:
 
 
 def _spelled(text: bytes, decimal: int) -> str | None:
-    """A number in digits, as `float` takes it."""
+    """Return a number in digits in the form that `float` takes, or None for any other text."""
     real = rb"[+-]?(\d++(\x%02x\d*+)?|\x%02x\d++)([eE][+-]?\d++)?" % (decimal, decimal)
     return text.replace(bytes([decimal]), b".").decode() if re.fullmatch(real, text) else None
 
@@ -195,12 +199,12 @@ def _spelled(text: bytes, decimal: int) -> str | None:
 def _is_same_number(text: bytes, listed: bytes, decimal: int) -> bool:
     if None not in (wholes := (_int64(text), _int64(listed))):
         return wholes[0] == wholes[1]
-    value, other = (float(_spelled(one, decimal) or "nan") for one in (text, listed))
+    value, other = (float(_spelled(number, decimal) or "nan") for number in (text, listed))
     return math.isfinite(value) and value == other
 
 
 def _float32(text: str) -> float:
-    """Round once: a double that lands midway between two floats must not decide between them."""
+    """Parse a float32 with one rounding. A double that lands midway between two floats must not decide between them."""
     value = float(text)
     if math.isfinite(value):
         half_steps = math.ldexp(value, 25 - max(math.frexp(value)[1], -125))

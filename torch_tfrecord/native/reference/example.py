@@ -1,9 +1,4 @@
-"""Example parsing on protobuf.
-
-Telling an Example from another message. src/foreign.c gives the rule.
-
-Examples by protobuf, and frames.
-"""
+"""The reference for Examples, on protobuf: parsing them, telling them from other messages, and writing them."""
 
 from __future__ import annotations
 
@@ -27,6 +22,25 @@ from torch_tfrecord.native.reference.framing import crc32c
 from torch_tfrecord.records import LENGTH
 
 _KINDS = {None: codes.UNSET, "bytes_list": codes.BYTES, "float_list": codes.FLOAT, "int64_list": codes.INT64}
+_COUNTS_AS = {bool: "b1", int: "i8", float: "f4"}  # the dtype of a Python number
+
+# The signs that `_judge` finds: the message holds a feature, or it has something that no Example has.
+_HOLDS, _ODD = 1, 2
+_VARINT, _DELIMITED, _FIXED32 = 0, 2, 5
+
+# What each message's fields are, by number and wire type.
+_FIELDS = {
+    "example": {(1, _DELIMITED): "context", (2, _DELIMITED): "lists"},
+    "context": {(1, _DELIMITED): "context entry"},
+    "lists": {(1, _DELIMITED): "list entry"},
+    "context entry": {(1, _DELIMITED): "key", (2, _DELIMITED): "feature"},
+    "list entry": {(1, _DELIMITED): "key", (2, _DELIMITED): "steps"},
+    "steps": {(1, _DELIMITED): "feature"},
+    "feature": {(1, _DELIMITED): "bytes", (2, _DELIMITED): "floats", (3, _DELIMITED): "ints"},
+    "bytes": {(1, _DELIMITED): "values"},
+    "floats": {(1, _DELIMITED): "values", (1, _FIXED32): "values"},
+    "ints": {(1, _DELIMITED): "values", (1, _VARINT): "values"},
+}
 
 
 class NotAnExample(Exception):
@@ -34,7 +48,7 @@ class NotAnExample(Exception):
 
 
 def entries(payload: bytes, with_lists: bool = True) -> dict[tuple[bytes, bool], Any]:
-    """The unparsed values of each (key, is a feature list). The last entry of a key wins."""
+    """Return an Example's unparsed values by (key, is a feature list). The last entry of a key wins."""
     outline = (proto._SequenceOutline if with_lists else proto._Outline).FromString(payload)
     if payload and not outline.ListFields() and (with_lists or not _has_lists(payload)):
         raise NotAnExample
@@ -50,7 +64,7 @@ def _has_lists(payload: bytes) -> bool:
 
 
 def steps(parts: Any, in_lists: bool) -> list[tuple[int, Any]]:
-    """The kind and values of each step of an entry. A context feature is one step."""
+    """Return the kind and values of each step of an entry. A context feature is one step."""
     message = proto.FeatureList() if in_lists else proto.Feature()
     for part in parts:
         message.MergeFromString(part)
@@ -99,35 +113,17 @@ class Parser:
 
 
 def _spans(items: Any, payload: bytes, start: int) -> list[tuple[int, int]]:
-    """Protobuf does not say where a value lay, but any place that holds the same bytes will do."""
-    spans, position = [], 0
+    """Find each value in the payload. Protobuf does not say where it lay, but any place with the same bytes will do."""
+    spans, place = [], 0
     for item in items:
-        position = payload.index(item, position)
-        spans.append((start + position, len(item)))
-        position += len(item)
+        place = payload.index(item, place)
+        spans.append((start + place, len(item)))
+        place += len(item)
     return spans
 
 
 def _buffer(values: list[Any], dtype: type) -> bytearray:
     return bytearray(np.array(values, dtype).tobytes())
-
-
-_HOLDS, _ODD = 1, 2
-_VARINT, _DELIMITED, _FIXED32 = 0, 2, 5
-
-# What each message's fields are, by number and wire type.
-_FIELDS = {
-    "example": {(1, _DELIMITED): "context", (2, _DELIMITED): "lists"},
-    "context": {(1, _DELIMITED): "context entry"},
-    "lists": {(1, _DELIMITED): "list entry"},
-    "context entry": {(1, _DELIMITED): "key", (2, _DELIMITED): "feature"},
-    "list entry": {(1, _DELIMITED): "key", (2, _DELIMITED): "steps"},
-    "steps": {(1, _DELIMITED): "feature"},
-    "feature": {(1, _DELIMITED): "bytes", (2, _DELIMITED): "floats", (3, _DELIMITED): "ints"},
-    "bytes": {(1, _DELIMITED): "values"},
-    "floats": {(1, _DELIMITED): "values", (1, _FIXED32): "values"},
-    "ints": {(1, _DELIMITED): "values", (1, _VARINT): "values"},
-}
 
 
 def first_foreign(data: Any, table: Array) -> int:
@@ -143,6 +139,7 @@ def _fields(data: bytes) -> Any:
 
 
 def _judge(role: str | None, data: Any) -> int:
+    """Return the signs in a field that has this role in `_FIELDS`. src/foreign.c gives the rule."""
     if role not in _FIELDS:
         return {"values": _HOLDS, "key": 0, None: _ODD}[role]
     if (found := _fields(data)) is None:
@@ -159,9 +156,6 @@ def _judge(role: str | None, data: Any) -> int:
     return signs if key or signs == _ODD else 0
 
 
-_COUNTS_AS = {bool: "b1", int: "i8", float: "f4"}
-
-
 class Rule(NamedTuple):
     key: bytes
     kind: int
@@ -172,7 +166,7 @@ class Rule(NamedTuple):
 
 
 def _items(rule: Rule, value: Any, shape: tuple[int, ...]) -> list[bytes]:
-    """Each text, or runs of numbers as bytes of the rule's dtype. Raises ValueError if the rule does not take them."""
+    """Return a value's texts, or its numbers as bytes of the rule's dtype. Raises ValueError if the rule refuses it."""
     if type(value) in (list, tuple) and shape and shape[0] in (-1, len(value)):
         return [item for row in value for item in _items(rule, row, shape[1:])]
     if type(value) is {"S": bytes, "U": str}.get(rule.letter) and not shape:
@@ -183,7 +177,7 @@ def _items(rule: Rule, value: Any, shape: tuple[int, ...]) -> list[bytes]:
         raise ValueError
     array, dtype = np.asarray(value), f"{rule.letter}{rule.size}"
     found = _COUNTS_AS.get(type(value)) or array.dtype.str.lstrip("<|")
-    if array.ndim != len(shape) or any(size not in (-1, own) for size, own in zip(shape, array.shape, strict=True)):
+    if array.ndim != len(shape) or any(size not in (-1, real) for size, real in zip(shape, array.shape, strict=True)):
         raise ValueError
     if array.dtype.kind not in "biufc" or not (found == dtype or (rule.casts and _converts(array, dtype))):
         raise ValueError

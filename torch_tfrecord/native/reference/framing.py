@@ -1,4 +1,4 @@
-"""Checksums, TFRecord frames and lines."""
+"""The reference for checksums, and for finding TFRecord frames and lines."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.native import codes
 
 _crc32c = mkPredefinedCrcFun("crc-32c")
+# Where a header with a length under 4 GiB may start.
 _SHORT_LENGTH = re.compile(rb"(?=.{4}\0{4}.{4})(?!\0{12})", re.DOTALL)
 _NEWLINE = re.compile(rb"\n")
 
@@ -21,6 +22,7 @@ def crc32c(data: Any) -> int:
 
 
 def _checks_out(view: memoryview, start: int, stop: int) -> bool:
+    """Return whether the bytes from `start` to `stop` are followed by their checksum."""
     return codes.mask(crc32c(view[start:stop])) == int.from_bytes(view[stop : stop + 4], "little")
 
 

@@ -1,3 +1,4 @@
+/* Varints, CRC-32C and copies with AVX2. In this file a block is the 32 bytes of one vector. */
 #include "avx2.h"
 
 #if defined(__x86_64__) && !defined(_WIN32) && (__GNUC__ >= 11 || __clang_major__ >= 14)
@@ -9,12 +10,12 @@
 #define MOST_ROUNDS 64
 #define LINE 64
 #define SHORTEST_COPY 1024
-#define LONGEST_COPY (32 << 10) /* beyond this, that instruction has made up for its slow start */
+#define LONGEST_COPY (32 << 10) /* beyond this, memcpy's instruction has made up for its slow start */
 
 static bool usable, multiplies;
 static uint8_t from_starts[256][AVX2_BYTES]; /* for the bytes of eight that start a varint, a shuffle to four each */
-static uint64_t fold_over[4][2];             /* what moves each half of 16 bytes on by so many blocks */
-static uint32_t shift_over[3 * MOST_ROUNDS + 1]; /* what moves a CRC register on by so many blocks */
+static uint64_t fold_over[4][2];             /* factors that move each half of 16 bytes on by so many blocks */
+static uint32_t shift_over[3 * MOST_ROUNDS + 1]; /* factors that move a CRC register on by so many blocks */
 
 void avx2_init(void) {
     usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt");
@@ -60,8 +61,8 @@ AVX2 void decode_varints(Bytes run, uint8_t *out) {
         stops = ~(unsigned)_mm256_movemask_epi8(bytes);
         unsigned starts = (stops << 1 | first_starts) & 0xff;
         __m256i words = _mm256_shuffle_epi8(bytes, load(from_starts[starts]));
-        __m256i own = _mm256_sub_epi32(_mm256_andnot_si256(words, top_bits), _mm256_set1_epi32(1));
-        __m256i sevens = _mm256_andnot_si256(top_bits, _mm256_and_si256(words, own));
+        __m256i varint_bits = _mm256_sub_epi32(_mm256_andnot_si256(words, top_bits), _mm256_set1_epi32(1));
+        __m256i sevens = _mm256_andnot_si256(top_bits, _mm256_and_si256(words, varint_bits));
         __m256i fourteens = _mm256_maddubs_epi16(_mm256_set1_epi16((short)0x8001), sevens);
         __m256i values = _mm256_madd_epi16(fourteens, _mm256_set1_epi32(1 << 30 | 1));
         store(out, _mm256_unpacklo_epi32(values, zero));
@@ -92,23 +93,23 @@ CARRY_LESS inline uint64_t shifted(uint64_t crc, size_t blocks) {
 CARRY_LESS uint32_t crc_rounds(uint32_t crc, const uint8_t *at, size_t rounds) {
     const size_t third = rounds * AVX2_BYTES;
     const uint8_t *later = at + 3 * third;
-    __m256i lanes[3];
+    __m256i sums[3];
     uint64_t thirds[3] = {0};
-    for (int i = 0; i < 3; i++, at += AVX2_BYTES) lanes[i] = load(at);
-    lanes[0] = _mm256_xor_si256(lanes[0], _mm256_setr_epi32((int)crc, 0, 0, 0, 0, 0, 0, 0));
+    for (int i = 0; i < 3; i++, at += AVX2_BYTES) sums[i] = load(at);
+    sums[0] = _mm256_xor_si256(sums[0], _mm256_setr_epi32((int)crc, 0, 0, 0, 0, 0, 0, 0));
     for (size_t left = rounds;; later += AVX2_BYTES) {
         for (int i = 0; i < 3; i++) thirds[i] = step_block(thirds[i], later + i * third);
         if (!--left) break;
-        for (int i = 0; i < 3; i++, at += AVX2_BYTES) lanes[i] = fold(lanes[i], 3, load(at));
+        for (int i = 0; i < 3; i++, at += AVX2_BYTES) sums[i] = fold(sums[i], 3, load(at));
     }
     uint8_t folded[AVX2_BYTES];
-    store(folded, fold(lanes[0], 2, fold(lanes[1], 1, lanes[2])));
+    store(folded, fold(sums[0], 2, fold(sums[1], 1, sums[2])));
     uint64_t earlier = shifted(step_block(0, folded), 3 * rounds);
     earlier ^= shifted(thirds[0], 2 * rounds) ^ shifted(thirds[1], rounds);
     return (uint32_t)(_mm_crc32_u64(0, earlier) ^ thirds[2]);
 }
 
-/* The next record goes only to the second cache, which can wait for more lines at once than the first. */
+/* The next record is prefetched only into the L2 cache, which can wait for more lines at once than L1. */
 AVX2 void copy_lines(uint8_t *out, const uint8_t *record, size_t size, const uint8_t *next) {
     for (size_t at = 0; at + LINE < size; at += LINE) {
         __builtin_prefetch((const void *)((uintptr_t)next + at), 0, 2);

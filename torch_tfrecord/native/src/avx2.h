@@ -20,8 +20,8 @@ void avx2_decode_varints(Bytes run, uint8_t *out);
    32 bytes too: Zen 3, Ice Lake and later. */
 uint32_t avx2_crc(uint32_t crc, Bytes *data);
 
-/* As memcpy, which from 2 kB on uses an instruction that takes twice as long on Zen 3. It prefetches as many bytes
-   from `next` as it goes, so that memory does not stand idle between scattered records. */
+/* Copies a record. From 2 kB on, memcpy would use an instruction that takes twice as long on Zen 3. As it goes, this
+   prefetches as many bytes from `next`, so that memory does not stand idle between scattered records. */
 void copy_record(uint8_t *out, const uint8_t *record, size_t size, const uint8_t *next);
 
 /* For a record that will have left the cache before it is read: writes past the cache, which saves fetching what

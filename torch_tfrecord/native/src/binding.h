@@ -75,16 +75,16 @@ typedef struct {
     PyObject_HEAD
     Slots slots;
     bool busy;
-    Loan *returned; /* by trays that were dropped */
+    View *dropped; /* views that Python has dropped, whose memory is yet to be given back */
 } SlotsObject;
 
-static inline Loan *returned_loans(SlotsObject *self) {
-    Loan *loans = self->returned;
-    self->returned = NULL;
-    return loans;
+static inline View *pop_dropped(SlotsObject *self) {
+    View *dropped = self->dropped;
+    self->dropped = NULL;
+    return dropped;
 }
 
-extern PyType_Spec slots_spec, parser_spec, conveyor_spec, rule_spec, vocabulary_spec;
+extern PyType_Spec slots_spec, parser_spec, reader_spec, rule_spec, vocabulary_spec;
 bool is_slots(PyObject *object);
 PyObject *py_split_csv(PyObject *module, PyObject *args);
 PyObject *py_parse_csv(PyObject *module, PyObject *args);

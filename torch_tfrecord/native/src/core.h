@@ -1,4 +1,4 @@
-/* The hot loops, in plain C. Only module.c and its *_binding.c files know about Python. */
+/* The hot loops, in plain C. Only the files that include binding.h know about Python. */
 #ifndef TORCH_TFRECORD_CORE_H
 #define TORCH_TFRECORD_CORE_H
 
@@ -26,7 +26,7 @@ static inline int lowest_bit(uint64_t word) {
 }
 #endif
 
-/* Asks for the first bytes, up to `most`. The CPU follows a longer read by itself. */
+/* Prefetches the first `size` bytes, but no more than `most`. The CPU follows a longer read by itself. */
 static inline void prefetch_bytes(const uint8_t *start, int64_t size, int64_t most) {
     for (int64_t at = 0; at < size && at < most; at += 64) PREFETCH(start + at);
 }
@@ -90,7 +90,7 @@ typedef enum {
 
 /* crc32c.c */
 #define CRC_ONE (1u << 31) /* the polynomial 1, with its bits in the CRC's order */
-uint32_t crc_times_power(uint32_t crc, int exponent); /* of x */
+uint32_t crc_times_power(uint32_t crc, int exponent); /* multiplies by x to that power */
 void crc32c_init(void);
 uint32_t crc32c(const uint8_t *data, size_t size);
 uint32_t crc32c_portable(const uint8_t *data, size_t size);

@@ -1,6 +1,6 @@
 /* CRC-32C by the CPU's instruction where it has one, and by tables elsewhere. */
 #include "avx2.h"
-#include "wide.h"
+#include "avx512.h"
 
 #if defined(__GNUC__) && defined(__x86_64__)
 #include <nmmintrin.h>
@@ -49,24 +49,24 @@ uint32_t crc32c_portable(const uint8_t *data, size_t size) {
 }
 
 #ifdef HARDWARE
-/* The instruction takes three cycles but can start every cycle, so three lanes run side by side. A CRC is
-   linear: a lane joins the next by being advanced over LANE zero bytes, which is four table look-ups. */
-#define LANE 256
-static uint32_t over_lane[4][256];
+/* The instruction takes three cycles but can start every cycle, so three segments of the data run side by side. A CRC
+   is linear: a segment's joins the next by being advanced over SEGMENT zero bytes, which is four table look-ups. */
+#define SEGMENT 256
+static uint32_t over_segment[4][256];
 static bool use_hardware;
 
 static inline uint32_t advance(uint64_t crc) {
-    return over_lane[0][crc & 0xff] ^ over_lane[1][crc >> 8 & 0xff] ^ over_lane[2][crc >> 16 & 0xff] ^
-           over_lane[3][crc >> 24 & 0xff];
+    return over_segment[0][crc & 0xff] ^ over_segment[1][crc >> 8 & 0xff] ^ over_segment[2][crc >> 16 & 0xff] ^
+           over_segment[3][crc >> 24 & 0xff];
 }
 
 HARDWARE static uint32_t hardware_steps(uint64_t crc, const uint8_t *data, size_t size) {
-    for (; size >= 3 * LANE; data += 3 * LANE, size -= 3 * LANE) {
+    for (; size >= 3 * SEGMENT; data += 3 * SEGMENT, size -= 3 * SEGMENT) {
         uint64_t first = 0, second = 0, third = 0;
-        for (int i = 0; i < LANE; i += 8) {
+        for (int i = 0; i < SEGMENT; i += 8) {
             first = STEP8(first, load64(data + i));
-            second = STEP8(second, load64(data + LANE + i));
-            third = STEP8(third, load64(data + 2 * LANE + i));
+            second = STEP8(second, load64(data + SEGMENT + i));
+            third = STEP8(third, load64(data + 2 * SEGMENT + i));
         }
         crc = advance(advance(advance(crc) ^ first) ^ second) ^ third;
     }
@@ -78,8 +78,9 @@ HARDWARE static uint32_t hardware_steps(uint64_t crc, const uint8_t *data, size_
 HARDWARE static uint32_t crc32c_hardware(const uint8_t *data, size_t size) {
     if (size == 8) return ~(uint32_t)STEP8(~0u, load64(data)); /* a frame's length */
     Bytes rest = {data, data + size};
-    uint8_t folded[WIDE_BYTES];
-    uint32_t crc = size >= SHORTEST_FOLD && wide_fold_crc(&rest, folded) ? hardware_steps(0, folded, WIDE_BYTES) : ~0u;
+    uint8_t folded[AVX512_BYTES];
+    bool is_folded = size >= SHORTEST_FOLD && avx512_fold_crc(&rest, folded);
+    uint32_t crc = is_folded ? hardware_steps(0, folded, AVX512_BYTES) : ~0u;
     crc = avx2_crc(crc, &rest);
     return ~hardware_steps(crc, rest.at, size_of(rest));
 }
@@ -100,8 +101,8 @@ void crc32c_init(void) {
     for (int k = 0; k < 4; k++)
         for (uint32_t byte = 0; byte < 256; byte++) {
             uint32_t crc = byte << 8 * k;
-            for (int i = 0; i < LANE; i++) crc = table_step(crc, 0);
-            over_lane[k][byte] = crc;
+            for (int i = 0; i < SEGMENT; i++) crc = table_step(crc, 0);
+            over_segment[k][byte] = crc;
         }
     use_hardware = HAS_INSTRUCTION();
 #endif

@@ -1,3 +1,4 @@
+/* Parsing CSV cells into typed columns, one row at a time. csv_avx2.c does the same faster for simple rows. */
 #include "csv.h"
 
 #include <math.h>

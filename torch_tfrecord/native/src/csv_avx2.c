@@ -6,16 +6,16 @@
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,bmi,popcnt"))) static
 
-#define BLOCK_ROWS 16
+#define GROUP_ROWS 16
 #define MOST_FIELDS 1024
 #define STEP 64 /* bytes that are searched at once, and so may be read past a row's end */
 
 typedef struct {
     size_t first, count;
-    const uint8_t *rows[BLOCK_ROWS];
+    const uint8_t *rows[GROUP_ROWS];
     /* The cells of a field lie between its edge and the next field's. `find_edges` writes up to 8 too many. */
-    int32_t edges[MOST_FIELDS + 9][BLOCK_ROWS];
-} Block;
+    int32_t edges[MOST_FIELDS + 9][GROUP_ROWS];
+} RowGroup;
 
 AVX2 inline __m256i equal_to(__m256i bytes, uint8_t byte) {
     return _mm256_cmpeq_epi8(bytes, _mm256_set1_epi8((char)byte));
@@ -29,11 +29,11 @@ AVX2 inline __m256i marks_in(__m256i bytes, uint8_t quote, uint8_t escape) {
     return equal_to(bytes, quote) | equal_to(bytes, escape) | equal_to(bytes, '\n') | equal_to(bytes, '\r');
 }
 
-/* Adds a row to the block, unless it has a quote, an escape or another number of fields. */
-AVX2 inline bool find_edges(const Syntax syntax, Bytes row, size_t width, Block *block) {
+/* Adds a row to the group, unless it has a quote, an escape or another number of fields. */
+AVX2 inline bool find_edges(const Syntax syntax, Bytes row, size_t width, RowGroup *group) {
     const uint8_t delimiter = (uint8_t)syntax.delimiter;
     const uint8_t quote = mark_or(syntax.quote, '\n'), escape = mark_or(syntax.escape, '\n');
-    const size_t place = block->count, size = size_of(row);
+    const size_t place = group->count, size = size_of(row);
     size_t fields = 1;
     for (size_t done = 0; done < size; done += STEP) {
         __m256i low = _mm256_loadu_si256((const __m256i *)(row.at + done));
@@ -46,29 +46,29 @@ AVX2 inline bool find_edges(const Syntax syntax, Bytes row, size_t width, Block 
         if (fields > width || marks) return false;
         do /* a loop that stopped at the last delimiter would be mispredicted in most rows */
             for (int i = 0; i < 6; i++, found = _blsr_u64(found))
-                block->edges[field++][place] = (int32_t)(done + _tzcnt_u64(found));
+                group->edges[field++][place] = (int32_t)(done + _tzcnt_u64(found));
         while (found);
     }
-    block->edges[0][place] = -1;
-    block->edges[width][place] = (int32_t)size;
-    block->rows[place] = row.at;
+    group->edges[0][place] = -1;
+    group->edges[width][place] = (int32_t)size;
+    group->rows[place] = row.at;
     return fields == width;
 }
 
-static inline Bytes text_at(const Block *block, size_t field, size_t place) {
-    const uint8_t *row = block->rows[place];
-    return (Bytes){row + (block->edges[field][place] + 1), row + block->edges[field + 1][place]};
+static inline Bytes text_at(const RowGroup *group, size_t field, size_t place) {
+    const uint8_t *row = group->rows[place];
+    return (Bytes){row + (group->edges[field][place] + 1), row + group->edges[field + 1][place]};
 }
 
-static void parse_one(const Parse *parse, const Block *block, size_t field, size_t place) {
-    Cell cell = {.text = trimmed(text_at(block, field, place), parse->dialect->syntax.delimiter)};
-    store_cell(parse, &cell, field, block->first + place);
+static void parse_one(const Parse *parse, const RowGroup *group, size_t field, size_t place) {
+    Cell cell = {.text = trimmed(text_at(group, field, place), parse->dialect->syntax.delimiter)};
+    store_cell(parse, &cell, field, group->first + place);
 }
 
 /* Four cells of up to eight bytes each: perhaps a minus, then digits and perhaps a decimal mark. */
 typedef struct {
     __m256i digits, decimals; /* the number without its mark, and how many of its digits follow the mark */
-    __m256i is_negative, has_mark, is_sound;
+    __m256i is_negative, has_mark, is_valid;
 } Numbers;
 
 AVX2 inline Numbers read_numbers(__m256i words, __m256i sizes, uint8_t decimal) {
@@ -87,7 +87,7 @@ AVX2 inline Numbers read_numbers(__m256i words, __m256i sizes, uint8_t decimal) 
     numbers.decimals = _mm256_sad_epu8(~moving & numbers.has_mark & _mm256_set1_epi8(1), zero);
     /* A comparison that holds gives -1, so this takes the minus and the mark from the size. */
     __m256i has_digits = sizes + numbers.is_negative + numbers.has_mark > 0;
-    numbers.is_sound = has_digits & (sizes < 9) & (_mm256_subs_epu8(values, _mm256_set1_epi8(9)) == 0);
+    numbers.is_valid = has_digits & (sizes < 9) & (_mm256_subs_epu8(values, _mm256_set1_epi8(9)) == 0);
     __m256i pairs = _mm256_maddubs_epi16(values, _mm256_set1_epi16(1 << 8 | 10));
     __m256i fours = _mm256_madd_epi16(pairs, _mm256_set1_epi32(1 << 16 | 100));
     numbers.digits = _mm256_mul_epu32(fours, _mm256_set1_epi64x(10000)) + _mm256_srli_epi64(fours, 32);
@@ -101,7 +101,7 @@ AVX2 inline __m128i narrowed(__m256i words) {
 /* Seven digits and their power of ten are exact even as floats, and eight have no mark: so each is rounded once. */
 AVX2 inline void store_numbers(Numbers numbers, CellType type, uint8_t *out) {
     const __m256 powers = _mm256_setr_ps(1e0f, 1e1f, 1e2f, 1e3f, 1e4f, 1e5f, 1e6f, 1e7f);
-    __m256i digits = numbers.digits & numbers.is_sound, is_negative = numbers.is_negative & numbers.is_sound;
+    __m256i digits = numbers.digits & numbers.is_valid, is_negative = numbers.is_negative & numbers.is_valid;
     __m128 scale = (__m128)narrowed((__m256i)_mm256_permutevar8x32_ps(powers, numbers.decimals));
     if (type == AS_INT64) {
         _mm256_storeu_si256((__m256i *)out, (digits ^ is_negative) - is_negative);
@@ -114,40 +114,40 @@ AVX2 inline void store_numbers(Numbers numbers, CellType type, uint8_t *out) {
     }
 }
 
-AVX2 inline void parse_numbers(const Parse *parse, const Block *block, size_t field, CellType type) {
-    uint8_t *out = parse->columns[field] + block->first * cell_bytes(type);
-    uint8_t *states = parse->states + field * parse->count + block->first;
+AVX2 inline void parse_numbers(const Parse *parse, const RowGroup *group, size_t field, CellType type) {
+    uint8_t *out = parse->columns[field] + group->first * cell_bytes(type);
+    uint8_t *states = parse->states + field * parse->count + group->first;
     const uint8_t decimal = parse->dialect->decimal;
     const bool strict = parse->dialect->syntax.strict;
     uint32_t others = 0;
-    for (size_t place = 0, count = block->count; place < count; place += 4) {
-#define WORD(row) (long long)load64(text_at(block, field, place + row).at)
+    for (size_t place = 0, count = group->count; place < count; place += 4) {
+#define WORD(row) (long long)load64(text_at(group, field, place + row).at)
         __m256i words = _mm256_setr_epi64x(WORD(0), WORD(1), WORD(2), WORD(3));
 #undef WORD
-        __m128i spans = _mm_sub_epi32(_mm_loadu_si128((const __m128i *)&block->edges[field + 1][place]),
-                                      _mm_loadu_si128((const __m128i *)&block->edges[field][place]));
+        __m128i spans = _mm_sub_epi32(_mm_loadu_si128((const __m128i *)&group->edges[field + 1][place]),
+                                      _mm_loadu_si128((const __m128i *)&group->edges[field][place]));
         __m256i sizes = _mm256_cvtepi32_epi64(spans) - 1;
         Numbers numbers = read_numbers(words, sizes, decimal);
-        if (type == AS_INT64) numbers.is_sound &= ~numbers.has_mark;
-        if (strict) numbers.is_sound &= ~(((words & 0xff) == '0') & (sizes > 1) & ~numbers.has_mark);
+        if (type == AS_INT64) numbers.is_valid &= ~numbers.has_mark;
+        if (strict) numbers.is_valid &= ~(((words & 0xff) == '0') & (sizes > 1) & ~numbers.has_mark);
         store_numbers(numbers, type, out + place * cell_bytes(type));
         uint32_t empty = (uint32_t)_mm256_movemask_pd((__m256d)(sizes == 0));
         uint32_t missing = (empty * 0x204081u & 0x01010101u) * CELL_MISSING; /* a byte for each bit */
         memcpy(states + place, &missing, 4);
-        others |= (15 & ~(empty | (uint32_t)_mm256_movemask_pd((__m256d)numbers.is_sound))) << place;
+        others |= (15 & ~(empty | (uint32_t)_mm256_movemask_pd((__m256d)numbers.is_valid))) << place;
     }
-    for (; others; others &= others - 1) parse_one(parse, block, field, (size_t)lowest_bit(others));
+    for (; others; others &= others - 1) parse_one(parse, group, field, (size_t)lowest_bit(others));
 }
 
-AVX2 inline void parse_texts(const Parse *parse, const Block *block, size_t field) {
-    Span *out = (Span *)parse->columns[field] + block->first;
-    uint8_t *states = parse->states + field * parse->count + block->first;
+AVX2 inline void parse_texts(const Parse *parse, const RowGroup *group, size_t field) {
+    Span *out = (Span *)parse->columns[field] + group->first;
+    uint8_t *states = parse->states + field * parse->count + group->first;
     const uint8_t *data = parse->data.at;
-    for (size_t place = 0, count = block->count; place < count; place++) {
-        Bytes text = text_at(block, field, place);
+    for (size_t place = 0, count = group->count; place < count; place++) {
+        Bytes text = text_at(group, field, place);
         int64_t size = (int64_t)size_of(text), is_filled = size > 0;
         if (is_filled & ((text.at[0] <= ' ') | (text.end[-is_filled] <= ' '))) {
-            parse_one(parse, block, field, place); /* it may have blanks around it */
+            parse_one(parse, group, field, place); /* it may have blanks around it */
         } else {
             out[place] = (Span){(text.at - data) * is_filled, size};
             states[place] = (uint8_t)(!is_filled * CELL_MISSING);
@@ -155,45 +155,45 @@ AVX2 inline void parse_texts(const Parse *parse, const Block *block, size_t fiel
     }
 }
 
-AVX2 void parse_block(const Parse *parse, const Block *block) {
+AVX2 void parse_group(const Parse *parse, const RowGroup *group) {
     Bytes types = parse->dialect->types;
     for (size_t field = 0; field < size_of(types); field++) {
         CellType type = (CellType)types.at[field];
         if (type == AS_INT64)
-            parse_numbers(parse, block, field, AS_INT64);
+            parse_numbers(parse, group, field, AS_INT64);
         else if (type == AS_FLOAT32)
-            parse_numbers(parse, block, field, AS_FLOAT32);
+            parse_numbers(parse, group, field, AS_FLOAT32);
         else if (type == AS_FLOAT64)
-            parse_numbers(parse, block, field, AS_FLOAT64);
+            parse_numbers(parse, group, field, AS_FLOAT64);
         else if (type == AS_TEXT && !size_of(parse->dialect->always))
-            parse_texts(parse, block, field);
+            parse_texts(parse, group, field);
         else if (type != AS_NOTHING)
-            for (size_t place = 0; place < block->count; place++) parse_one(parse, block, field, place);
+            for (size_t place = 0; place < group->count; place++) parse_one(parse, group, field, place);
     }
 }
 
-AVX2 size_t parse_blocks(const Parse *parse, size_t first) {
+AVX2 size_t parse_groups(const Parse *parse, size_t first) {
     const size_t width = size_of(parse->dialect->types);
-    Block block;
-    block.first = first;
+    RowGroup group;
+    group.first = first;
     do {
-        for (block.count = 0; block.count < BLOCK_ROWS && block.first + block.count < parse->count; block.count++) {
-            size_t number = block.first + block.count;
-            prefetch_row(parse, number + BLOCK_ROWS);
+        for (group.count = 0; group.count < GROUP_ROWS && group.first + group.count < parse->count; group.count++) {
+            size_t number = group.first + group.count;
+            prefetch_row(parse, number + GROUP_ROWS);
             Bytes row = record_of(parse->data.at, &parse->rows[number]);
             if (parse->data.end - row.end < STEP || size_of(row) > INT32_MAX / 2) break;
-            if (!find_edges(parse->dialect->syntax, row, width, &block)) break;
+            if (!find_edges(parse->dialect->syntax, row, width, &group)) break;
         }
-        block.count -= block.count % AVX2_ROWS;
-        if (block.count) parse_block(parse, &block);
-        block.first += block.count;
-    } while (block.count == BLOCK_ROWS);
-    return block.first - first;
+        group.count -= group.count % AVX2_ROWS;
+        if (group.count) parse_group(parse, &group);
+        group.first += group.count;
+    } while (group.count == GROUP_ROWS);
+    return group.first - first;
 }
 
 size_t avx2_parse_rows(const Parse *parse, size_t first) {
     bool is_usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi");
-    return is_usable && size_of(parse->dialect->types) <= MOST_FIELDS ? parse_blocks(parse, first) : 0;
+    return is_usable && size_of(parse->dialect->types) <= MOST_FIELDS ? parse_groups(parse, first) : 0;
 }
 #else
 size_t avx2_parse_rows(const Parse *parse, size_t first) { return 0; }

@@ -8,41 +8,42 @@ typedef struct {
     int64_t fields, used; /* of this line: all, and those up to the last that is not empty */
     int64_t lines, rows;  /* so far: those that are not empty, and those that could be rows */
     bool is_first_a_row;
-} Tally;
+} LineCounts;
 
-static inline void add_field(Tally *tally, bool is_filled) {
-    tally->fields++;
-    if (is_filled) tally->used = tally->fields;
+static inline void add_field(LineCounts *counts, bool is_filled) {
+    counts->fields++;
+    if (is_filled) counts->used = counts->fields;
 }
 
 /* Returns whether the line could be a row. */
-static bool end_line(const Syntax *syntax, Tally *tally) {
-    bool is_row = tally->used && tally->used <= syntax->width && (syntax->short_rows || tally->fields >= syntax->width);
-    if (!tally->lines) tally->is_first_a_row = is_row;
-    tally->lines += tally->used > 0;
-    tally->rows += is_row;
-    tally->fields = tally->used = 0;
+static bool end_line(const Syntax *syntax, LineCounts *counts) {
+    bool is_row =
+        counts->used && counts->used <= syntax->width && (syntax->short_rows || counts->fields >= syntax->width);
+    if (!counts->lines) counts->is_first_a_row = is_row;
+    counts->lines += counts->used > 0;
+    counts->rows += is_row;
+    counts->fields = counts->used = 0;
     return is_row;
 }
 
 /* Adds the fields inside a cell that runs over line ends. Returns whether it holds a delimiter. With `is_prose`, one
    that a space follows is punctuation. */
-static bool add_inner_fields(const Syntax *syntax, Bytes text, bool is_prose, Tally *tally) {
+static bool add_inner_fields(const Syntax *syntax, Bytes text, bool is_prose, LineCounts *counts) {
     bool is_filled = true, is_split = false; /* the opening quote fills the first field, and the closing one the last */
     for (const uint8_t *at = text.at; at < text.end; at++) {
         if (ends_line(*at)) {
-            add_field(tally, is_filled);
-            end_line(syntax, tally);
+            add_field(counts, is_filled);
+            end_line(syntax, counts);
             is_filled = false;
         } else if (separates(syntax, *at) && !(is_prose && at[1] == ' ')) {
-            if (is_filled || syntax->delimiter != NO_MARK) add_field(tally, is_filled);
+            if (is_filled || syntax->delimiter != NO_MARK) add_field(counts, is_filled);
             is_filled = false;
             is_split = true;
         } else {
             is_filled |= !is_blank(*at, NO_MARK);
         }
     }
-    add_field(tally, true);
+    add_field(counts, true);
     return is_split;
 }
 
@@ -52,20 +53,20 @@ static bool has_space_after_a_delimiter(const Syntax *syntax, Bytes row) {
     return false;
 }
 
-/* Whether a sound row's first line, its last line and most of its lines have the fields of a row each. */
+/* Whether a well-formed row's first line, its last line and most of its lines have the fields of a row each. */
 static bool may_be_joined(const Syntax *syntax, Bytes row) {
     bool is_punctuation = syntax->delimiter == ',' || syntax->delimiter == ';';
     bool is_prose = is_punctuation && !has_space_after_a_delimiter(syntax, row), is_split = false;
-    Tally tally = {0};
+    LineCounts counts = {0};
     Cell cell;
     do {
         cell = next_cell(syntax, &row);
         if (cell.quoted && line_end(cell.text) < cell.text.end)
-            is_split |= add_inner_fields(syntax, cell.text, is_prose, &tally);
+            is_split |= add_inner_fields(syntax, cell.text, is_prose, &counts);
         else
-            add_field(&tally, size_of(cell.text) > 0);
+            add_field(&counts, size_of(cell.text) > 0);
     } while (!cell.last);
-    return end_line(syntax, &tally) && is_split && tally.is_first_a_row && 2 * tally.rows > tally.lines;
+    return end_line(syntax, &counts) && is_split && counts.is_first_a_row && 2 * counts.rows > counts.lines;
 }
 
 /* Where the row ends: at a line end outside quotes, or at the end of the data. NULL if a quoted field is

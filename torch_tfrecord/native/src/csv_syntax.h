@@ -17,7 +17,7 @@ typedef struct {
     int width, strict;
 } Syntax;
 
-/* csv_rows.c: as the functions of framing.c. */
+/* csv_rows.c: splits rows, with the arguments and the result of the functions of framing.c. */
 Split split_csv(Bytes data, Row *rows, size_t room, size_t limit, bool final, const Syntax *syntax);
 
 static inline bool ends_line(uint8_t byte) { return byte == '\n' || byte == '\r'; }

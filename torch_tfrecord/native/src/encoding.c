@@ -1,4 +1,4 @@
-/* The bytes are those that protobuf gives: packed numbers, and the shortest varints. */
+/* Writing Examples and frames. The bytes are those that protobuf gives: packed numbers, and the shortest varints. */
 #include "encoding.h"
 
 #include <math.h>
@@ -53,7 +53,7 @@ static size_t entry_size(const Rule *rule, size_t values) {
 
 static size_t head_size(const Rule *rule, size_t values) { return field_size(entry_size(rule, values)) - values; }
 
-/* All of an entry that precedes so many bytes of values. */
+/* Writes the head of an entry: all that precedes its `values` bytes of values. */
 static void put_head(uint8_t *at, const Rule *rule, size_t values) {
     size_t list = list_size(rule, values);
     at = put_tag(at, FIRST_FIELD, entry_size(rule, values));
@@ -91,7 +91,7 @@ size_t begin_entry(Output *out, const Rule *rule) {
     return start;
 }
 
-/* The values were put after a head of the usual size, and move if theirs has another. */
+/* The values were put after a head of the usual size. They move if their real head has another size. */
 NEVER_INLINE void end_unusual(Output *out, const Rule *rule, size_t start, size_t values) {
     size_t head = head_size(rule, values);
     if (!output_reserve(out, 4 * MOST_VARINT)) return;
@@ -186,7 +186,7 @@ static bool put_reals(Output *out, const Rule *rule, Dtype dtype, const uint8_t 
 }
 
 bool put_numbers(Output *out, const Rule *rule, Dtype dtype, const uint8_t *numbers, size_t count) {
-    if (is_own(rule, dtype) && (rule->kind == BYTES || (rule->kind == FLOAT && dtype.size == 4))) {
+    if (has_dtype(rule, dtype) && (rule->kind == BYTES || (rule->kind == FLOAT && dtype.size == 4))) {
         output_append(out, numbers, count * dtype.size);
         return true;
     }

@@ -9,7 +9,7 @@
 #define HEAD_ROOM 48
 #define SCALAR_ROOM (HEAD_ROOM + MOST_VARINT)
 
-/* Bytes that grow. Once memory has run out, `failed` is set and nothing more is added. */
+/* A byte buffer that grows. Once memory has run out, `failed` is set and nothing more is added. */
 typedef struct {
     uint8_t *data;
     size_t size, room;
@@ -37,7 +37,7 @@ typedef struct {
 
 static inline bool is_text(const Rule *rule) { return rule->dtype.letter == 'S' || rule->dtype.letter == 'U'; }
 
-static inline bool is_own(const Rule *rule, Dtype dtype) {
+static inline bool has_dtype(const Rule *rule, Dtype dtype) {
     return dtype.letter == rule->dtype.letter && dtype.size == rule->dtype.size;
 }
 
@@ -89,7 +89,7 @@ static inline uint8_t *put_float_entry(uint8_t *at, const Rule *rule, const void
     return at + head + 4;
 }
 
-/* Checks the other fields, and fills in the head. */
+/* Checks that a rule's kind, dtype and shape agree, and fills in its head. */
 bool rule_prepare(Rule *rule);
 
 /* An entry is begun, given its values, and ended with what `begin_entry` returned. */
@@ -99,7 +99,7 @@ void put_text(Output *out, const void *text, size_t size);
 /* False if the rule does not take this dtype, or if a value would change. */
 bool put_numbers(Output *out, const Rule *rule, Dtype dtype, const uint8_t *numbers, size_t count);
 
-/* The same number of values for each row. */
+/* A column that has the same number of values in each row. */
 typedef struct {
     const Rule *rule;
     Dtype dtype;

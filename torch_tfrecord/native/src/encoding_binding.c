@@ -75,7 +75,7 @@ static bool open_array(const Rule *rule, PyObject *array, int skip, int axis, Py
         return false;
     }
     Dtype dtype = dtype_in(view);
-    bool fine = dtype.letter && (is_own(rule, dtype) || rule->casts) && view->ndim - skip == rule->axes - axis;
+    bool fine = dtype.letter && (has_dtype(rule, dtype) || rule->casts) && view->ndim - skip == rule->axes - axis;
     for (int i = skip; fine && i < view->ndim; i++, axis++)
         fine = rule->shape[axis] < 0 || rule->shape[axis] == view->shape[i];
     if (!fine) PyBuffer_Release(view);
@@ -85,7 +85,7 @@ static bool open_array(const Rule *rule, PyObject *array, int skip, int axis, Py
 /* A Python number counts as a bool, an int64 or a float32, though it comes with more bits. */
 static inline bool put_number(Output *out, const Rule *rule, char letter, size_t counts_as, const void *number) {
     Dtype dtype = {letter == 'f' ? 'f' : 'i', 8};
-    return (is_own(rule, (Dtype){letter, counts_as}) || rule->casts) && put_numbers(out, rule, dtype, number, 1);
+    return (has_dtype(rule, (Dtype){letter, counts_as}) || rule->casts) && put_numbers(out, rule, dtype, number, 1);
 }
 
 static bool put_string(Output *out, PyObject *value) {
@@ -261,7 +261,7 @@ PyObject *py_encode_columns(PyObject *module, PyObject *args) {
         if (!rule || !open_array(rule, PyTuple_GetItem(arrays, (Py_ssize_t)opened), 1, 0, view)) break;
         Dtype dtype = dtype_in(view);
         size_t width = (size_t)(view->len / view->itemsize / rows);
-        columns[opened++] = (DenseColumn){rule, dtype, view->buf, width, is_own(rule, dtype) ? rule->scalar : UNSET};
+        columns[opened++] = (DenseColumn){rule, dtype, view->buf, width, has_dtype(rule, dtype) ? rule->scalar : UNSET};
         fine = require(view->shape[0] == rows, "an array has another number of rows");
     }
     if (fine) result = opened < count ? PyLong_FromSize_t(opened) : encode_rows(columns, count, rows);

@@ -1,4 +1,6 @@
-/* Follows protobuf's rules, not TensorFlow's: repeated runs and lists are joined, the last kind and the last
+/* The parser of Examples. A run here is protobuf's: the packed numbers of one field, or one bytes value.
+
+   It follows protobuf's rules, not TensorFlow's: repeated runs and lists are joined, the last kind and the last
    entry of a key win, and unknown fields are skipped. Features that nobody asked for are not looked into. */
 #include "example.h"
 
@@ -10,7 +12,7 @@ typedef struct {
     Kind kind;
     size_t count;
     const uint8_t *first; /* the first list after the last change of kind */
-} Tally;
+} Contents;
 
 static inline bool is_list(Field field) { return (field.tag & 7) == DELIMITED && field.tag >> 3 <= INT64; }
 
@@ -25,18 +27,18 @@ static inline ptrdiff_t values_in(Bytes run, Kind kind) {
     return kind == INT64 ? count_varints(run) : 1;
 }
 
-static inline bool tally_feature(Bytes feature, Tally *tally, int depth) {
+static inline bool scan_feature(Bytes feature, Contents *contents, int depth) {
     for (Field list, run; feature.at < feature.end;) {
         if (!read_field(&feature, &list, depth)) return false;
         if (!is_list(list)) continue;
         Kind kind = (Kind)(list.tag >> 3);
-        if (kind != tally->kind) *tally = (Tally){.kind = kind, .first = list.body.at};
+        if (kind != contents->kind) *contents = (Contents){.kind = kind, .first = list.body.at};
         while (list.body.at < list.body.end) {
             if (!read_field(&list.body, &run, depth + 1)) return false;
             if (!holds_values(run, kind)) continue;
             ptrdiff_t count = values_in(run.body, kind);
             if (count < 0) return false;
-            tally->count += (size_t)count;
+            contents->count += (size_t)count;
         }
     }
     return true;
@@ -56,12 +58,13 @@ static inline uint8_t *copy_run(Bytes run, Kind kind, Bytes data, uint8_t *out) 
     return out + size_of(run);
 }
 
-static void copy_feature(Bytes feature, const Tally *tally, Bytes data, Output *output) {
-    if (tally->kind == UNSET) return;
+static void copy_feature(Bytes feature, const Contents *contents, Bytes data, Output *output) {
+    if (contents->kind == UNSET) return;
     for (Field list, run; feature.at < feature.end && read_field(&feature, &list, 0);) {
-        if (!is_list(list) || list.body.at < tally->first) continue;
+        if (!is_list(list) || list.body.at < contents->first) continue;
         while (list.body.at < list.body.end && read_field(&list.body, &run, 0))
-            if (holds_values(run, tally->kind)) output->values = copy_run(run.body, tally->kind, data, output->values);
+            if (holds_values(run, contents->kind))
+                output->values = copy_run(run.body, contents->kind, data, output->values);
     }
 }
 
@@ -75,22 +78,22 @@ static inline bool next_value(Bytes *entry, Bytes *value) {
     return false;
 }
 
-static inline bool tally_entry(Bytes entry, Tally *tally) {
+static inline bool scan_entry(Bytes entry, Contents *contents) {
     for (Bytes value; next_value(&entry, &value);)
-        if (!tally_feature(value, tally, 0)) return false;
+        if (!scan_feature(value, contents, 0)) return false;
     return true;
 }
 
 static inline Bytes bytes_of(const Cell *cell) { return (Bytes){cell->at, cell->at + cell->size}; }
 
-/* One record's part of what is found. */
+/* The part of `found` that belongs to one record. */
 static inline Found row_of(Found found, size_t row, size_t width) {
     return (Found){found.forms + row * width, found.cells + row * width, found.numbers + row, found.stride};
 }
 
-static inline void note(Found own, size_t column, Form form, Bytes bytes) {
-    own.forms[column] = (uint8_t)form;
-    own.cells[column] = (Cell){bytes.at, (uint32_t)size_of(bytes), 0};
+static inline void note(Found in_row, size_t column, Form form, Bytes bytes) {
+    in_row.forms[column] = (uint8_t)form;
+    in_row.cells[column] = (Cell){bytes.at, (uint32_t)size_of(bytes), 0};
 }
 
 static inline Status count_run(uint8_t *form, Cell *cell, Kind kind, const uint8_t *readable) {
@@ -104,10 +107,10 @@ static inline Status count_run(uint8_t *form, Cell *cell, Kind kind, const uint8
 }
 
 static Status count_entry(Cell *cell, Kind kind) {
-    Tally tally = {0};
-    if (!tally_entry(bytes_of(cell), &tally)) return MALFORMED;
-    cell->count = (uint32_t)tally.count;
-    return tally.kind == UNSET || tally.kind == kind ? FINE : WRONG_KIND;
+    Contents contents = {0};
+    if (!scan_entry(bytes_of(cell), &contents)) return MALFORMED;
+    cell->count = (uint32_t)contents.count;
+    return contents.kind == UNSET || contents.kind == kind ? FINE : WRONG_KIND;
 }
 
 /* Counts a feature list's steps. With `data`, copies them instead. */
@@ -116,18 +119,18 @@ static Status walk_steps(Cell *cell, Kind kind, Output *output, const Bytes *dat
     Bytes entry = bytes_of(cell), steps;
     while (next_value(&entry, &steps))
         for (Field step; steps.at < steps.end;) {
-            Tally tally = {0};
+            Contents contents = {0};
             if (!read_field(&steps, &step, 0)) return MALFORMED;
             if (step.tag != TAG(1, DELIMITED)) continue;
-            if (!tally_feature(step.body, &tally, 1)) return MALFORMED;
-            if (tally.kind != UNSET && tally.kind != kind) status = WRONG_KIND;
+            if (!scan_feature(step.body, &contents, 1)) return MALFORMED;
+            if (contents.kind != UNSET && contents.kind != kind) status = WRONG_KIND;
             if (data) {
-                copy_feature(step.body, &tally, *data, output);
-                *output->widths++ = (int64_t)tally.count;
+                copy_feature(step.body, &contents, *data, output);
+                *output->widths++ = (int64_t)contents.count;
             } else {
                 cell->count++;
                 output->steps++;
-                output->total += tally.count;
+                output->total += contents.count;
             }
         }
     return status;
@@ -154,7 +157,7 @@ static const Pattern one_number[][9] = {
 #define UNLIKELY(condition) (condition)
 #endif
 
-#define SHORT_REACH (4 + 127 + 6 + 8) /* that short_entries may load from the start of an entry */
+#define SHORT_REACH (4 + 127 + 6 + 8) /* bytes that short_entries may load from the start of an entry */
 
 /* Out of line, so that the loop below keeps its variables in registers. */
 NEVER_INLINE const Wanted *search(const Schema *schema, Bytes name) {
@@ -164,7 +167,7 @@ NEVER_INLINE const Wanted *search(const Schema *schema, Bytes name) {
 /* Wide tables consist of entries under 128 bytes that have a key and then one list of one run. This takes such
    entries from the start of `map`, without a branch on a key's size or a number's kind or size, since keys come in
    any order. */
-NEVER_INLINE const uint8_t *short_entries(const Schema *schema, Bytes map, const uint8_t *readable, const Found *own,
+NEVER_INLINE const uint8_t *short_entries(const Schema *schema, Bytes map, const uint8_t *readable, const Found *in_row,
                                           bool *unknown_key) {
     if (readable - map.at < SHORT_REACH) return map.at;
     const uint8_t *stop = readable - map.end < SHORT_REACH ? readable - SHORT_REACH : map.end;
@@ -190,11 +193,11 @@ NEVER_INLINE const uint8_t *short_entries(const Schema *schema, Bytes map, const
         uint64_t word = load64(name.end + 6);
         const Pattern *patterns = one_number[wanted->kind];
         if (UNLIKELY(run > 8) || UNLIKELY((word & patterns[run].mask) != patterns[run].bits)) {
-            note(*own, wanted->column, RUN, (Bytes){name.end + 6, next});
+            note(*in_row, wanted->column, RUN, (Bytes){name.end + 6, next});
             continue;
         }
-        own->numbers[wanted->column * own->stride] = word;
-        own->forms[wanted->column] = NUMBER;
+        in_row->numbers[wanted->column * in_row->stride] = word;
+        in_row->forms[wanted->column] = NUMBER;
     }
     return map.at;
 }
@@ -209,20 +212,20 @@ static inline bool unwrap(Bytes *bytes, uint32_t tag) {
 }
 
 /* Nearly every feature is one list of the right kind, which is empty or has one run. */
-static inline void note_entry(Found own, const Wanted *wanted, Bytes entry, Bytes feature, size_t parts) {
+static inline void note_entry(Found in_row, const Wanted *wanted, Bytes entry, Bytes feature, size_t parts) {
     bool one_list = parts == 1 && wanted->kind && !wanted->in_lists && unwrap(&feature, TAG(wanted->kind, DELIMITED));
     if (one_list && feature.at == feature.end)
-        note(own, wanted->column, ABSENT, feature);
+        note(in_row, wanted->column, ABSENT, feature);
     else if (one_list && unwrap(&feature, TAG(1, DELIMITED)))
-        note(own, wanted->column, RUN, feature);
+        note(in_row, wanted->column, RUN, feature);
     else
-        note(own, wanted->column, ENTRY, entry);
+        note(in_row, wanted->column, ENTRY, entry);
 }
 
-static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, const uint8_t *readable, Found own,
+static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, const uint8_t *readable, Found in_row,
                                 bool *unknown_key) {
     for (Field entry, field;;) {
-        if (!in_lists) map.at = short_entries(schema, map, readable, &own, unknown_key);
+        if (!in_lists) map.at = short_entries(schema, map, readable, &in_row, unknown_key);
         if (map.at == map.end) return true;
         if (!read_field(&map, &entry, 1)) return false;
         if (entry.tag != TAG(1, DELIMITED)) continue;
@@ -238,13 +241,13 @@ static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, 
         }
         const Wanted *wanted = look_up(schema, key, ends_of(key, readable), in_lists);
         if (wanted)
-            note_entry(own, wanted, entry.body, feature, parts);
+            note_entry(in_row, wanted, entry.body, feature, parts);
         else
             *unknown_key = true;
     }
 }
 
-static Status find_cells(const Schema *schema, Bytes record, const uint8_t *readable, Found own) {
+static Status find_cells(const Schema *schema, Bytes record, const uint8_t *readable, Found in_row) {
     bool is_example = record.at == record.end, unknown_key = false;
     if (size_of(record) > INT32_MAX) return MALFORMED;
     for (Field field; record.at < record.end;) {
@@ -253,7 +256,7 @@ static Status find_cells(const Schema *schema, Bytes record, const uint8_t *read
         if (!in_lists && field.tag != TAG(1, DELIMITED)) continue;
         is_example = true;
         if (in_lists && !schema->reads_lists) continue;
-        if (!find_entries(schema, field.body, in_lists, readable, own, &unknown_key)) return MALFORMED;
+        if (!find_entries(schema, field.body, in_lists, readable, in_row, &unknown_key)) return MALFORMED;
     }
     return !is_example ? FOREIGN : unknown_key && schema->strict ? UNKNOWN_KEY : FINE;
 }
@@ -286,14 +289,14 @@ Outcome count_examples(const Schema *schema, Bytes data, const Row *rows, size_t
     const size_t width = schema->count;
     for (size_t row = 0; row < count; row++) {
         if (row + 4 < count) prefetch_record(record_of(data.at, &rows[row + 4]));
-        Found own = row_of(found, row, width);
-        Status status = find_cells(schema, record_of(data.at, &rows[row]), data.end, own);
+        Found in_row = row_of(found, row, width);
+        Status status = find_cells(schema, record_of(data.at, &rows[row]), data.end, in_row);
         if (status != FINE) return (Outcome){status, row, 0};
         size_t column = 0;
-        while (column + 8 <= width && load64(own.forms + column) == NUMBER * EACH_BYTE) column += 8;
+        while (column + 8 <= width && load64(in_row.forms + column) == NUMBER * EACH_BYTE) column += 8;
         for (; column < width; column++) {
-            if (own.forms[column] == NUMBER) continue;
-            status = count_cell(own.forms + column, own.cells + column, schema->wanted + column, data.end,
+            if (in_row.forms[column] == NUMBER) continue;
+            status = count_cell(in_row.forms + column, in_row.cells + column, schema->wanted + column, data.end,
                                 outputs + column);
             if (status != FINE) return (Outcome){status, row, column};
         }
@@ -322,7 +325,7 @@ static inline void copy_numbers(const uint64_t *restrict numbers, size_t count, 
 static inline void copy_cell(Form form, Cell cell, const Wanted *wanted, Bytes data, Output *output) {
     Bytes bytes = bytes_of(&cell);
     if (form == SHORT_RUN && (size_t)(output->end - output->values) >= 8 * (size_t)cell.count + AVX2_SPILL) {
-        uint8_t *rest = cell.size >= WIDE_BYTES ? wide_decode_varints(&bytes, output->values) : output->values;
+        uint8_t *rest = cell.size >= AVX512_BYTES ? avx512_decode_varints(&bytes, output->values) : output->values;
         avx2_decode_varints(bytes, rest);
         output->values += 8 * (size_t)cell.count;
     } else if (form != ENTRY) {
@@ -330,9 +333,9 @@ static inline void copy_cell(Form form, Cell cell, const Wanted *wanted, Bytes d
     } else if (wanted->in_lists) {
         walk_steps(&cell, wanted->kind, output, &data);
     } else {
-        Tally tally = {0};
-        tally_entry(bytes, &tally);
-        for (Bytes value; next_value(&bytes, &value);) copy_feature(value, &tally, data, output);
+        Contents contents = {0};
+        scan_entry(bytes, &contents);
+        for (Bytes value; next_value(&bytes, &value);) copy_feature(value, &contents, data, output);
     }
 }
 
@@ -348,14 +351,14 @@ static void copy_tile(const Schema *schema, Bytes data, Found found, size_t firs
             PREFETCH(run);
             PREFETCH((const void *)((uintptr_t)run + 64));
         }
-        Found own = row_of(found, row, schema->count);
-        size_t count = own.forms[column] == NUMBER ? 1 : own.cells[column].count;
+        Found in_row = row_of(found, row, schema->count);
+        size_t count = in_row.forms[column] == NUMBER ? 1 : in_row.cells[column].count;
         if (output->counts) output->counts[row] = (int64_t)count;
-        if (own.forms[column] == NUMBER) {
-            copy_numbers(own.numbers + column * own.stride, 1, wanted->kind, output->values);
+        if (in_row.forms[column] == NUMBER) {
+            copy_numbers(in_row.numbers + column * in_row.stride, 1, wanted->kind, output->values);
             output->values += value_bytes(wanted->kind);
         } else if (count) {
-            copy_cell(own.forms[column], own.cells[column], wanted, data, output);
+            copy_cell(in_row.forms[column], in_row.cells[column], wanted, data, output);
         }
     }
 }

@@ -6,6 +6,7 @@
 #include "schema.h"
 #include "wire.h"
 
+/* The signs that each `judge_` function returns: a feature is held, or there is something that no Example has. */
 enum { HOLDS = 1, ODD = 2 };
 
 static int judge_list(Bytes list, Kind kind) {

@@ -1,3 +1,4 @@
+/* Decoding one JPEG's window: cropping alone, or cropping and resizing row by row. */
 #include "jpeg.h"
 
 /* Colour is smoothed from its neighbours, so the library's crop differs from the whole image at its very edges. */
@@ -11,7 +12,7 @@ typedef struct {
     /* Held here and freed by the caller, since an error jumps out of the work. */
     Filter down, across;
     uint8_t *rows[2], *narrowed;
-} Job;
+} Decoding;
 
 /* A crop stops reading early, so a cut image is told by its last marker, wherever the crop falls. */
 static bool looks_whole(Bytes image) {
@@ -61,57 +62,57 @@ static uint8_t *new_row(uint8_t **block, size_t size) { return (*block = calloc(
 
 static bool read_row(Jpeg *jpeg, uint8_t *row) { return libjpeg.read_scanlines(jpeg, &row, 1) == 1; }
 
-static bool cut(Jpeg *jpeg, Job *job) {
-    Axis down = job->window.down, across = job->window.across;
+static bool cut(Jpeg *jpeg, Decoding *decoding) {
+    Axis down = decoding->window.down, across = decoding->window.across;
     size_t height = (size_t)down.kept, width = (size_t)across.kept, left = (size_t)(across.start + across.offset);
-    uint8_t *row = new_row(&job->rows[0], jpeg->width * job->channels);
+    uint8_t *row = new_row(&decoding->rows[0], jpeg->width * decoding->channels);
     if (!row) return false;
-    size_t skipped = seek(jpeg, (size_t)(down.start + down.offset), left, left + width) * job->channels;
+    size_t skipped = seek(jpeg, (size_t)(down.start + down.offset), left, left + width) * decoding->channels;
     for (size_t y = 0; y < height; y++) {
         if (!read_row(jpeg, row)) return false;
-        to_planes(row + skipped, width, job->channels, job->out + y * width, height * width);
+        to_planes(row + skipped, width, decoding->channels, decoding->out + y * width, height * width);
     }
     return true;
 }
 
 /* Rows are narrowed two at a time as they are decoded, while they are still in the cache. */
-static bool resize(Jpeg *jpeg, Job *job) {
-    Filter *down = &job->down, *across = &job->across;
-    if (!make_filter(down, job->window.down) || !make_filter(across, job->window.across)) return false;
-    size_t channels = job->channels, height = down->stop - down->start, stride = channels * padded_count(across);
+static bool resize(Jpeg *jpeg, Decoding *decoding) {
+    Filter *down = &decoding->down, *across = &decoding->across;
+    if (!make_filter(down, decoding->window.down) || !make_filter(across, decoding->window.across)) return false;
+    size_t channels = decoding->channels, height = down->stop - down->start, stride = channels * padded_count(across);
     size_t row_bytes = jpeg->width * channels + row_slack(across, channels);
-    uint8_t *first = new_row(&job->rows[0], row_bytes), *second = new_row(&job->rows[1], row_bytes);
-    job->narrowed = malloc((height + 2 * down->pairs) * stride);
-    if (!first || !second || !job->narrowed) return false;
-    memset(job->narrowed + height * stride, 0, 2 * down->pairs * stride);
+    uint8_t *first = new_row(&decoding->rows[0], row_bytes), *second = new_row(&decoding->rows[1], row_bytes);
+    decoding->narrowed = malloc((height + 2 * down->pairs) * stride);
+    if (!first || !second || !decoding->narrowed) return false;
+    memset(decoding->narrowed + height * stride, 0, 2 * down->pairs * stride);
 
     size_t skipped = seek(jpeg, down->start, across->start, across->stop) * channels;
     for (size_t y = 0; y < height; y += 2) {
         if (!read_row(jpeg, first) || (y + 1 < height && !read_row(jpeg, second))) return false;
-        resample_across(across, first + skipped, second + skipped, channels, job->narrowed + y * stride);
+        resample_across(across, first + skipped, second + skipped, channels, decoding->narrowed + y * stride);
     }
     for (size_t c = 0; c < channels; c++)
-        resample_down(down, job->narrowed + c * padded_count(across), stride, across->count,
-                      job->out + c * down->count * across->count);
+        resample_down(down, decoding->narrowed + c * padded_count(across), stride, across->count,
+                      decoding->out + c * down->count * across->count);
     return true;
 }
 
 static bool decode(Jpeg *jpeg, void *argument) {
-    Job *job = argument;
-    Axis down = job->window.down, across = job->window.across;
+    Decoding *decoding = argument;
+    Axis down = decoding->window.down, across = decoding->window.across;
     if (!is_common(jpeg) || !fits(down, jpeg->height) || !fits(across, jpeg->width)) return false;
-    jpeg->wanted_space = job->channels == 1 ? JPEG_GREY : JPEG_RGB;
-    return only_cuts(down) && only_cuts(across) ? cut(jpeg, job) : resize(jpeg, job);
+    jpeg->wanted_space = decoding->channels == 1 ? JPEG_GREY : JPEG_RGB;
+    return only_cuts(down) && only_cuts(across) ? cut(jpeg, decoding) : resize(jpeg, decoding);
 }
 
 bool decode_jpeg(Bytes image, Window window, size_t channels, uint8_t *out) {
     if (!libjpeg_linked() || !looks_whole(image) || (channels != 1 && channels != 3)) return false;
-    Job job = {.window = window, .channels = channels, .out = out};
-    bool done = with_jpeg(image, decode, &job);
-    free_filter(&job.down);
-    free_filter(&job.across);
-    free(job.rows[0]);
-    free(job.rows[1]);
-    free(job.narrowed);
+    Decoding decoding = {.window = window, .channels = channels, .out = out};
+    bool done = with_jpeg(image, decode, &decoding);
+    free_filter(&decoding.down);
+    free_filter(&decoding.across);
+    free(decoding.rows[0]);
+    free(decoding.rows[1]);
+    free(decoding.narrowed);
     return done;
 }

@@ -1,6 +1,6 @@
 /* Common JPEGs to planes, decoding only the part that is wanted.
 
-   This takes sound grey and three-colour images only. Anything else is left to the decoders in Python, so that
+   This takes intact grey and three-colour images only. Anything else is left to the decoders in Python, so that
    every message and recovery is written once. */
 #ifndef TORCH_TFRECORD_JPEG_H
 #define TORCH_TFRECORD_JPEG_H

@@ -36,14 +36,14 @@ static bool windows_fill(const Window *windows, size_t count, int64_t channels, 
 }
 
 PyObject *py_decode_jpegs(PyObject *module, PyObject *args) {
-    Py_buffer data, table, layout, out, flags;
+    Py_buffer data, table, crops, out, flags;
     Py_ssize_t channels;
-    if (!PyArg_ParseTuple(args, "y*y*y*nw*w*", &data, &table, &layout, &channels, &out, &flags)) return NULL;
-    const Window *windows = layout.buf;
+    if (!PyArg_ParseTuple(args, "y*y*y*nw*w*", &data, &table, &crops, &channels, &out, &flags)) return NULL;
+    const Window *windows = crops.buf;
     uint8_t *planes = out.buf, *done = flags.buf;
     size_t count = COUNT(table, Span), bytes = count ? (size_t)out.len / count : 0;
     bool fine = spans_fit(&data, &table, sizeof(Span)) &&
-                require(COUNT(layout, Window) == count && (size_t)flags.len == count, "the tables differ in length") &&
+                require(COUNT(crops, Window) == count && (size_t)flags.len == count, "the tables differ in length") &&
                 windows_fill(windows, count, channels, (int64_t)bytes);
     if (fine) {
         Py_BEGIN_ALLOW_THREADS
@@ -51,6 +51,6 @@ PyObject *py_decode_jpegs(PyObject *module, PyObject *args) {
             done[i] = decode_jpeg(image_at(&data, &table, i), windows[i], (size_t)channels, planes + i * bytes);
         Py_END_ALLOW_THREADS
     }
-    RELEASE(&data, &table, &layout, &out, &flags);
+    RELEASE(&data, &table, &crops, &out, &flags);
     return fine ? Py_NewRef(Py_None) : NULL;
 }

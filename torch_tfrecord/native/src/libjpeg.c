@@ -1,3 +1,4 @@
+/* Finding libjpeg-turbo's functions at run time, and turning its errors into a return value. */
 #include "libjpeg.h"
 
 typedef struct {
@@ -32,7 +33,7 @@ static bool attempt(Jpeg *jpeg, Bytes image, bool (*work)(Jpeg *, void *), void 
     return work(jpeg, argument);
 }
 
-/* Each image gets a new decompressor: a used one would lend its tables to an image that lacks them. */
+/* Each image gets a new decompressor: a used one would pass its tables on to an image that lacks them. */
 bool with_jpeg(Bytes image, bool (*work)(Jpeg *, void *), void *argument) {
     Jpeg jpeg = {0};
     bool done = create(&jpeg, abi) && attempt(&jpeg, image, work, argument);

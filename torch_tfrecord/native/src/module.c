@@ -1,7 +1,7 @@
 /* The module, and the bindings of the functions that keep no state. _core.pyi documents them. */
 #include "avx2.h"
 #include "binding.h"
-#include "wide.h"
+#include "avx512.h"
 
 static PyObject *checksum(PyObject *args, uint32_t (*function)(const uint8_t *, size_t)) {
     Py_buffer data;
@@ -125,9 +125,9 @@ static bool add_type(PyObject *module, PyType_Spec *spec) {
 PyMODINIT_FUNC PyInit__core(void) {
     crc32c_init();
     avx2_init();
-    wide_init();
+    avx512_init();
     PyObject *module = PyModule_Create(&definition);
-    PyType_Spec *specs[] = {&slots_spec, &parser_spec, &conveyor_spec, &rule_spec, &vocabulary_spec, NULL};
+    PyType_Spec *specs[] = {&slots_spec, &parser_spec, &reader_spec, &rule_spec, &vocabulary_spec, NULL};
     for (PyType_Spec **spec = specs; module && *spec; spec++)
         if (!add_type(module, *spec)) Py_CLEAR(module);
     return module;

@@ -1,4 +1,4 @@
-/* The two loops of packing that NumPy cannot run, with their bindings. */
+/* The two loops of the `pack` stage that NumPy cannot run, with their bindings. */
 #include "binding.h"
 
 /* `room` has a place for each item, since each may need a row. */

@@ -1,6 +1,8 @@
-/* Blocks come from one arena, which decoders see as one buffer. It has huge pages, since picks land all over it and
-   small pages would cost a TLB miss or two for each record. A freed block waits for a record of its own size; the
-   arena's size is what bounds that waste, and what does not fit goes on in malloc. */
+/* The allocator for the shuffle buffer's records. In this file and slots.c, a block is the memory of one record.
+
+   Blocks come from one arena, which decoders see as one byte buffer. It has huge pages, since picks land all over it
+   and small pages would cost a TLB miss or two for each record. A freed block is reused only for a record of the same
+   size. The arena's size bounds that waste, and what does not fit in it comes from malloc. */
 #define _DEFAULT_SOURCE
 #include "pool.h"
 
@@ -9,7 +11,7 @@
 #endif
 
 #define HUGE_PAGE ((size_t)2 << 20)
-#define SPARE_BYTES (24 * HUGE_PAGE) /* of the arena, for trays under way and blocks that wait */
+#define EXTRA_BYTES (24 * HUGE_PAGE) /* of the arena, for records being decoded and blocks that are free */
 #define LARGEST_ARENA ((size_t)1 << 30)
 #define AHEAD 4 /* blocks, to prefetch */
 
@@ -43,10 +45,10 @@ static uint8_t *large_block(size_t size) {
 static void open_arena(Pool *pool, size_t first_block) {
     size_t each = first_block + first_block / 2;
     size_t size = pool->expected < LARGEST_ARENA / each ? pool->expected * each : LARGEST_ARENA;
-    if (pool->arena.size < size + SPARE_BYTES / 2) {
+    if (pool->arena.size < size + EXTRA_BYTES / 2) {
         free(pool->arena.start);
-        uint8_t *start = large_block(size + SPARE_BYTES);
-        pool->arena = (Arena){start, start ? size + SPARE_BYTES : 0, 0};
+        uint8_t *start = large_block(size + EXTRA_BYTES);
+        pool->arena = (Arena){start, start ? size + EXTRA_BYTES : 0, 0};
     }
     if (pool->arena.start) pool->used = POOL_STEP + up_to((uintptr_t)pool->arena.start, POOL_STEP);
 }

@@ -29,12 +29,12 @@ typedef struct {
 uint8_t *pool_take(Pool *pool, size_t size);
 void pool_give_back(Pool *pool, uint8_t *block, size_t size);
 
-/* The other blocks are malloc's. */
+/* Whether a block lies in the arena. Any other came from malloc. */
 static inline bool pool_holds(const Pool *pool, const uint8_t *block) {
     return (uintptr_t)block - (uintptr_t)pool->arena.start < pool->arena.size;
 }
 
-/* Ends the blocks that the pool holds. The arena is the caller's to free, or to use again. */
+/* Frees the pool's lists, and returns its arena. The arena is the caller's to free, or to use again. */
 Arena pool_free(Pool *pool);
 
 /* Faults on small pages would cost more than filling a large, new block does. */

@@ -1,3 +1,4 @@
+/* The filter's weights, and the two passes of resizing: portable, and with AVX2. */
 #include "resample.h"
 
 #include <math.h>
@@ -62,7 +63,10 @@ void free_filter(Filter *filter) {
     free(filter->weights);
 }
 
-static inline int32_t weight_of(const WeightPair *pair, int tap) { return pair->high[tap] << LOW_BITS | pair->low[tap]; }
+static inline int32_t weight_of(const WeightPair *pair, int tap) {
+    return pair->high[tap] << LOW_BITS | pair->low[tap];
+}
+
 static inline uint8_t level_of(int32_t sum) { return sum >> POINT > 255 ? 255 : (uint8_t)(sum >> POINT); }
 
 static inline void across_portable(const Filter *filter, const uint8_t *row, size_t channels, uint8_t *out) {

@@ -6,7 +6,7 @@
 
 typedef enum { UNSET, BYTES, FLOAT, INT64 } Kind; /* the field numbers in a Feature */
 
-/* Enough to tell apart two names of one size, up to 16 bytes. */
+/* The first and last eight bytes of a name: enough to tell apart two names of one size, up to 16 bytes. */
 typedef struct {
     uint64_t head, tail;
 } Ends;

@@ -1,25 +1,26 @@
+/* Moving records into the shuffle buffer's slots, from there to its queue, and out. */
 #include "slots.h"
 
 #include "avx2.h"
 
 #define CACHE_BYTES (16 << 20) /* that a reader can hope to have of the shared cache */
 
-static bool make_room(Shelf *shelf, size_t wanted) {
-    if (wanted <= shelf->room) return true;
+static bool make_room(SlotArray *array, size_t wanted) {
+    if (wanted <= array->room) return true;
     if (wanted >= SIZE_MAX / 4 / sizeof(Slot)) return false;
     size_t room = wanted + wanted / 2 + 16;
-    Slot *grown = realloc(shelf->at, room * sizeof(Slot));
+    Slot *grown = realloc(array->at, room * sizeof(Slot));
     if (!grown) return false;
-    memset(grown + shelf->room, 0, (room - shelf->room) * sizeof(Slot));
-    shelf->at = grown;
-    shelf->room = room;
+    memset(grown + array->room, 0, (room - array->room) * sizeof(Slot));
+    array->at = grown;
+    array->room = room;
     return true;
 }
 
-static inline void place(Shelf *shelf, size_t where, Slot slot) {
-    shelf->at[where] = slot;
-    shelf->count++;
-    shelf->bytes += (size_t)slot.row.length;
+static inline void place(SlotArray *array, size_t where, Slot slot) {
+    array->at[where] = slot;
+    array->count++;
+    array->bytes += (size_t)slot.row.length;
 }
 
 static inline void vacate(Slots *slots, size_t pick) {
@@ -77,24 +78,24 @@ bool slots_drain(Slots *slots, Picks picks) {
     return true;
 }
 
-static void dequeue(Shelf *waiting, size_t count) {
+static void dequeue(SlotArray *waiting, size_t count) {
     for (size_t i = 0; i < count; i++) waiting->bytes -= (size_t)waiting->at[i].row.length;
     waiting->count -= count;
     if (waiting->count) memmove(waiting->at, waiting->at + count, waiting->count * sizeof(Slot));
 }
 
-Loan *slots_lend(Slots *slots, size_t count, Row *rows) {
-    Loan *loan = malloc(sizeof(Loan) + count * sizeof(Span));
-    if (!loan) return NULL;
-    loan->count = count;
+View *slots_view(Slots *slots, size_t count, Row *rows) {
+    View *view = malloc(sizeof(View) + count * sizeof(Span));
+    if (!view) return NULL;
+    view->count = count;
     for (size_t i = 0; i < count; i++) {
         const Slot *slot = &slots->waiting.at[i];
-        loan->blocks[i] = (Span){slot->data - slots->pool.arena.start, slot->row.length};
+        view->blocks[i] = (Span){slot->data - slots->pool.arena.start, slot->row.length};
         rows[i] = slot->row;
-        rows[i].start = loan->blocks[i].start;
+        rows[i].start = view->blocks[i].start;
     }
     dequeue(&slots->waiting, count);
-    return loan;
+    return view;
 }
 
 void slots_pack(Slots *slots, size_t count, Row *rows, uint8_t *out) {
@@ -109,22 +110,22 @@ void slots_pack(Slots *slots, size_t count, Row *rows, uint8_t *out) {
     dequeue(&slots->waiting, count);
 }
 
-void slots_take_back(Slots *slots, Loan *loans) {
-    for (Loan *loan; (loan = loans); free(loan)) {
-        for (const Span *block = loan->blocks; block < loan->blocks + loan->count; block++)
+void slots_release(Slots *slots, View *dropped) {
+    for (View *view; (view = dropped); free(view)) {
+        for (const Span *block = view->blocks; block < view->blocks + view->count; block++)
             pool_give_back(&slots->pool, slots->pool.arena.start + block->start, (size_t)block->length);
-        loans = loan->next;
+        dropped = view->next;
     }
 }
 
-static void free_shelf(const Pool *pool, Slot *slots, size_t count) {
+static void free_slots(const Pool *pool, Slot *slots, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (slots[i].data && !pool_holds(pool, slots[i].data)) free(slots[i].data);
     free(slots);
 }
 
 Arena slots_free(Slots *slots) {
-    free_shelf(&slots->pool, slots->resting.at, slots->resting.room);
-    free_shelf(&slots->pool, slots->waiting.at, slots->waiting.count);
+    free_slots(&slots->pool, slots->resting.at, slots->resting.room);
+    free_slots(&slots->pool, slots->waiting.at, slots->waiting.count);
     return pool_free(&slots->pool);
 }

@@ -1,5 +1,5 @@
-/* The shuffle buffer's storage. A record is copied once, into a block. It rests in a slot, waits in a queue once it
-   is picked, and is then lent to a decoder where it lies. */
+/* The shuffle buffer's storage. A record is copied once, into a memory block from pool.h. It rests in a slot, waits
+   in a queue once it is picked, and is then decoded where it lies. */
 #ifndef TORCH_TFRECORD_SLOTS_H
 #define TORCH_TFRECORD_SLOTS_H
 
@@ -14,11 +14,11 @@ typedef struct {
     Slot *at;
     size_t room;
     size_t count, bytes; /* of the records */
-} Shelf;
+} SlotArray;
 
 typedef struct {
     size_t capacity;
-    Shelf resting, waiting;
+    SlotArray resting, waiting;
     Pool pool;
 } Slots;
 
@@ -27,12 +27,12 @@ typedef struct {
     size_t count;
 } Picks;
 
-/* The blocks of the arena that one tray holds. */
-typedef struct Loan {
-    struct Loan *next;
+/* The memory blocks of records that were taken together, and are still in use in the arena. */
+typedef struct View {
+    struct View *next;
     size_t count;
     Span blocks[];
-} Loan;
+} View;
 
 /* Each of `count` records takes the slot of its pick, and what rested there joins the queue. A pick past the last
    slot sends the record itself to the queue, and a negative one drops it. Later picks are only prefetched.
@@ -42,15 +42,15 @@ bool slots_put(Slots *slots, const uint8_t *data, const Row *rows, size_t count,
 /* What rests in the picked slots joins the queue. */
 bool slots_drain(Slots *slots, Picks picks);
 
-/* Both take the first `count` records off the queue, and describe them in `rows`. A tray is one buffer. So records
-   that all lie in the arena are lent there, and others are copied end to end into `out`. */
-Loan *slots_lend(Slots *slots, size_t count, Row *rows);
+/* Both take the first `count` records off the queue, and describe them in `rows`. A decoder needs them in one byte
+   buffer. So records that all lie in the arena are viewed there, and others are copied end to end into `out`. */
+View *slots_view(Slots *slots, size_t count, Row *rows);
 void slots_pack(Slots *slots, size_t count, Row *rows, uint8_t *out);
 
-/* Frees a list of loans, whose blocks may then be filled again. */
-void slots_take_back(Slots *slots, Loan *loans);
+/* Frees a list of views, whose memory blocks may then be filled again. */
+void slots_release(Slots *slots, View *dropped);
 
-/* As `pool_free`. */
+/* Frees everything but the arena, which is returned as by `pool_free`. */
 Arena slots_free(Slots *slots);
 
 #endif

@@ -1,38 +1,38 @@
-/* Slots for Python, and their loans. */
+/* Slots for Python, and the views through which taken records are read. */
 #include "binding.h"
 
 #include <structmember.h>
 
-/* The arena as a read-only buffer. Some of its blocks are not filled again while this lives. */
+/* The arena as a read-only byte buffer. The memory blocks of `view` are not filled again while this object lives. */
 typedef struct {
     PyObject_HEAD
-    SlotsObject *lender;
-    Loan *loan;
-} LoanObject;
+    SlotsObject *owner;
+    View *view;
+} ViewObject;
 
-static PyTypeObject *loan_type;
+static PyTypeObject *view_type;
 
-static int loan_buffer(PyObject *self, Py_buffer *view, int flags) {
-    const Pool *pool = &((LoanObject *)self)->lender->slots.pool;
-    return PyBuffer_FillInfo(view, self, pool->arena.start, (Py_ssize_t)pool->arena.size, 1, flags);
+static int view_buffer(PyObject *self, Py_buffer *buffer, int flags) {
+    const Pool *pool = &((ViewObject *)self)->owner->slots.pool;
+    return PyBuffer_FillInfo(buffer, self, pool->arena.start, (Py_ssize_t)pool->arena.size, 1, flags);
 }
 
-/* Any thread may drop a loan while another works on the slots, so it only joins a list that the GIL guards. */
-static void loan_dealloc(PyObject *object) {
-    LoanObject *self = (LoanObject *)object;
-    if (self->loan) {
-        self->loan->next = self->lender->returned;
-        self->lender->returned = self->loan;
+/* Any thread may drop a view while another works on the slots, so it only joins a list that the GIL guards. */
+static void view_dealloc(PyObject *object) {
+    ViewObject *self = (ViewObject *)object;
+    if (self->view) {
+        self->view->next = self->owner->dropped;
+        self->owner->dropped = self->view;
     }
-    Py_DECREF(self->lender);
+    Py_DECREF(self->owner);
     free_instance(object);
 }
 
-static PyType_Slot loan_slots[] = {{Py_bf_getbuffer, loan_buffer}, {Py_tp_dealloc, loan_dealloc}, {0, NULL}};
-static PyType_Spec loan_spec = {"torch_tfrecord.native._core.Loan", sizeof(LoanObject), 0,
-                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, loan_slots};
+static PyType_Slot view_slots[] = {{Py_bf_getbuffer, view_buffer}, {Py_tp_dealloc, view_dealloc}, {0, NULL}};
+static PyType_Spec view_spec = {"torch_tfrecord.native._core.View", sizeof(ViewObject), 0,
+                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, view_slots};
 
-/* One arena waits for the next epoch's buffer, as the system would take a tenth of a short epoch to clear new pages.
+/* One arena is kept for the next epoch's buffer, as the system would take a tenth of a short epoch to clear new pages.
    The GIL guards it. */
 #define MOST_KEPT (64 << 20)
 static Arena kept;
@@ -57,7 +57,7 @@ static void keep(Arena arena) {
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Py_ssize_t capacity;
     if (!PyArg_ParseTuple(args, "n", &capacity) || !require(capacity >= 0, "no such capacity")) return NULL;
-    if (!loan_type && !(loan_type = (PyTypeObject *)PyType_FromSpec(&loan_spec))) return NULL;
+    if (!view_type && !(view_type = (PyTypeObject *)PyType_FromSpec(&view_spec))) return NULL;
     SlotsObject *self = (SlotsObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->slots.capacity = self->slots.pool.expected = (size_t)capacity;
@@ -69,8 +69,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
 
 static void dealloc(PyObject *object) {
     SlotsObject *self = (SlotsObject *)object;
-    if (!self->busy) { /* or this is a forked child, and the work was left half done */
-        slots_take_back(&self->slots, self->returned);
+    if (!self->busy) { /* it is busy only in a forked child, where the work was left half done */
+        slots_release(&self->slots, self->dropped);
         keep(slots_free(&self->slots));
     }
     free_instance(object);
@@ -93,10 +93,10 @@ static PyObject *put(PyObject *object, PyObject *args) {
     size_t count = COUNT(table, Row);
     if (spans_fit(&data, &table, sizeof(Row)) && require(COUNT(picks, int64_t) >= count, "too few picks") &&
         occupy(self)) {
-        Loan *loans = returned_loans(self);
+        View *dropped = pop_dropped(self);
         Picks chosen = {picks.buf, COUNT(picks, int64_t)};
         bool fine;
-        WITHOUT_GIL(data.len, slots_take_back(&self->slots, loans);
+        WITHOUT_GIL(data.len, slots_release(&self->slots, dropped);
                     fine = slots_put(&self->slots, bytes_in(&data).at, table.buf, count, chosen));
         result = finish(self, fine);
     }
@@ -114,11 +114,11 @@ static PyObject *drain(PyObject *object, PyObject *args) {
     return result;
 }
 
-static PyObject *lend(SlotsObject *self, size_t count, Row *rows) {
-    LoanObject *object = (LoanObject *)PyType_GenericAlloc(loan_type, 0);
+static PyObject *new_view(SlotsObject *self, size_t count, Row *rows) {
+    ViewObject *object = (ViewObject *)PyType_GenericAlloc(view_type, 0);
     if (!object) return NULL;
-    object->lender = (SlotsObject *)Py_NewRef((PyObject *)self);
-    if ((object->loan = slots_lend(&self->slots, count, rows))) return (PyObject *)object;
+    object->owner = (SlotsObject *)Py_NewRef((PyObject *)self);
+    if ((object->view = slots_view(&self->slots, count, rows))) return (PyObject *)object;
     Py_DECREF(object);
     return PyErr_NoMemory();
 }
@@ -132,8 +132,8 @@ static PyObject *pack(SlotsObject *self, size_t count, size_t bytes, Row *rows) 
     return data;
 }
 
-static PyObject *fill_tray(SlotsObject *self, size_t most, size_t least, size_t room) {
-    const Shelf *waiting = &self->slots.waiting;
+static PyObject *take_records(SlotsObject *self, size_t most, size_t least, size_t room) {
+    const SlotArray *waiting = &self->slots.waiting;
     size_t count = 0, bytes = 0, in_arena = 0;
     for (; count < most && count < waiting->count && (count < least || bytes < room); count++) {
         bytes += (size_t)waiting->at[count].row.length;
@@ -142,17 +142,17 @@ static PyObject *fill_tray(SlotsObject *self, size_t most, size_t least, size_t 
     Row *rows;
     PyObject *table = new_buffer(count * sizeof(Row), &rows);
     if (!table) return NULL;
-    PyObject *data = count && in_arena == count ? lend(self, count, rows) : pack(self, count, bytes, rows);
+    PyObject *data = count && in_arena == count ? new_view(self, count, rows) : pack(self, count, bytes, rows);
     return Py_BuildValue("NNn", data, table, (Py_ssize_t)bytes); /* which passes on a failure */
 }
 
-static PyObject *tray(PyObject *object, PyObject *args) {
+static PyObject *take(PyObject *object, PyObject *args) {
     SlotsObject *self = (SlotsObject *)object;
     Py_ssize_t most, least, room;
     if (!PyArg_ParseTuple(args, "nnn", &most, &least, &room) || !require((most | least | room) >= 0, "no such size") ||
         !occupy(self))
         return NULL;
-    PyObject *result = fill_tray(self, (size_t)most, (size_t)least, (size_t)room);
+    PyObject *result = take_records(self, (size_t)most, (size_t)least, (size_t)room);
     self->busy = false;
     return result;
 }
@@ -160,7 +160,7 @@ static PyObject *tray(PyObject *object, PyObject *args) {
 static PyMethodDef methods[] = {
     {"put", put, METH_VARARGS, NULL},
     {"drain", drain, METH_VARARGS, NULL},
-    {"tray", tray, METH_VARARGS, NULL},
+    {"take", take, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

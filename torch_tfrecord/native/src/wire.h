@@ -2,7 +2,7 @@
 #ifndef TORCH_TFRECORD_WIRE_H
 #define TORCH_TFRECORD_WIRE_H
 
-#include "wide.h"
+#include "avx512.h"
 
 enum { VARINT, FIXED64, DELIMITED, GROUP_START, GROUP_END, FIXED32 };
 #define TAG(number, type) ((number) << 3 | (type))
@@ -78,7 +78,7 @@ static inline uint64_t squeezed(uint64_t word) {
 
 /* How many varints are packed in `run`, or -1 if one is unfinished or longer than ten bytes. */
 static inline ptrdiff_t count_varints(Bytes run) {
-    size_t count = size_of(run) >= WIDE_BYTES ? wide_count_varints(&run) : 0, size = size_of(run), i = 0;
+    size_t count = size_of(run) >= AVX512_BYTES ? avx512_count_varints(&run) : 0, size = size_of(run), i = 0;
     if (size && run.end[-1] >= 0x80) return -1;
     uint64_t long_one = 0; /* ten continuation bytes in a row would cover a whole half of a word */
     for (; i + 8 <= size; i += 8) {
@@ -125,7 +125,7 @@ static inline uint8_t *decode_short_varints(Bytes *run, uint8_t *out) {
 
 /* Decodes a run that count_varints accepted. Bytes up to `readable` may be looked at. */
 static inline uint8_t *decode_varints(Bytes run, const uint8_t *readable, uint8_t *out) {
-    if (size_of(run) >= WIDE_BYTES) out = wide_decode_varints(&run, out);
+    if (size_of(run) >= AVX512_BYTES) out = avx512_decode_varints(&run, out);
     for (const uint8_t *before = NULL; run.at != before && size_of(run) > 8 && readable - run.at >= 64 + 4;) {
         before = run.at;
         out = decode_short_varints(&run, out);

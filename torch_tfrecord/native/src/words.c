@@ -1,3 +1,4 @@
+/* Hashing words into buckets, and looking them up in a vocabulary. */
 #include "words.h"
 
 void hash_buckets(const uint8_t *data, const Span *spans, size_t count, uint64_t buckets, int64_t *out) {
@@ -30,14 +31,14 @@ void vocabulary_add(Vocabulary *vocabulary, Bytes word, int64_t id) {
 ptrdiff_t vocabulary_find(const Vocabulary *vocabulary, const uint8_t *data, const Span *spans, size_t count,
                           int64_t unknown, int64_t *out) {
     /* A large vocabulary is not in the cache, so the fingerprints come first and their buckets are fetched ahead. */
-    ptrdiff_t stranger = -1;
+    ptrdiff_t first_unknown = -1;
     for (size_t i = 0; i < count; i++) out[i] = (int64_t)fingerprint64(data + spans[i].start, (size_t)spans[i].length);
     for (size_t i = 0; i < count; i++) {
         if (i + 8 < count) PREFETCH(&vocabulary->buckets[(size_t)out[i + 8] & vocabulary->mask]);
         Bytes word = {data + spans[i].start, data + spans[i].start + spans[i].length};
         const Bucket *bucket = bucket_for(vocabulary, word, (uint64_t)out[i]);
         out[i] = bucket->word.at ? bucket->id : unknown;
-        if (!bucket->word.at && stranger < 0) stranger = (ptrdiff_t)i;
+        if (!bucket->word.at && first_unknown < 0) first_unknown = (ptrdiff_t)i;
     }
-    return stranger;
+    return first_unknown;
 }

@@ -54,14 +54,14 @@ static PyObject *find(PyObject *self, PyObject *args) {
     const Vocabulary *vocabulary = &((VocabularyObject *)self)->vocabulary;
     Py_buffer data, spans, out;
     long long unknown;
-    ptrdiff_t stranger = -1;
+    ptrdiff_t first_unknown = -1;
     if (!PyArg_ParseTuple(args, "y*y*Lw*", &data, &spans, &unknown, &out)) return NULL;
     bool fine = ids_fit(&data, &spans, &out);
     if (fine)
-        WITHOUT_GIL(spans.len / 4, stranger = vocabulary_find(vocabulary, bytes_in(&data).at, spans.buf,
+        WITHOUT_GIL(spans.len / 4, first_unknown = vocabulary_find(vocabulary, bytes_in(&data).at, spans.buf,
                                                               COUNT(spans, Span), unknown, out.buf));
     RELEASE(&data, &spans, &out);
-    return fine ? PyLong_FromSsize_t(stranger) : NULL;
+    return fine ? PyLong_FromSsize_t(first_unknown) : NULL;
 }
 
 static PyMethodDef methods[] = {{"find", find, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};

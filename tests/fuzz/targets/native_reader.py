@@ -1,4 +1,4 @@
-"""The conveyor, on real files. Wherever it stops, what it moved must be what the twin's splitter finds first."""
+"""The native reader, on real files. Wherever it stops, it must have read what the reference finds first."""
 
 import os
 import tempfile
@@ -50,7 +50,7 @@ def _split(data, kind, start, footer, limit, hop, syntax):
 def check(native, data, framing, runs, stride, lies, dropped):
     found = _split(data, *framing)
     offsets = np.array(lies or ([offset for *_, offset in found[::stride]] if stride else []), np.int64)
-    slots, conveyor = native.Slots(0), native.Conveyor(1)  # with no slots, each record goes straight on
+    slots, reader = native.Slots(0), native.NativeReader(1)  # with no slots, each record goes straight on
     picks = np.array([-(dropped >> place & 1) for place in range(500)], np.int64)
     count = len(found) if stride == 2 else -1
     with tempfile.NamedTemporaryFile() as file:
@@ -58,9 +58,9 @@ def check(native, data, framing, runs, stride, lies, dropped):
         file.flush()
         stat = os.stat(file.name)
         stamp = stat.st_size, stat.st_ino, stat.st_mtime_ns
-        conveyor.admit(0, os.fsencode(file.name), *stamp, framing, count, offsets, stride or 1, True)
-        finished, moved = conveyor.pour(np.array(runs, np.int64), 0, slots, picks)
-    given = contents(*slots.tray(500, 500, 0))
+        reader.add_shard(0, os.fsencode(file.name), *stamp, framing, count, offsets, stride or 1, True)
+        finished, moved = reader.read(np.array(runs, np.int64), 0, slots, picks)
+    given = contents(*slots.take(500, 500, 0))
     if not lies:
         numbers = [number for _, _, start, end, *_ in runs for number in range(start, min(end, start + moved))]
         kept = [number for number, pick in zip(numbers[:moved], picks, strict=False) if pick >= 0]
