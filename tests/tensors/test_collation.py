@@ -1,4 +1,4 @@
-"""A batch is the same by either way in, whatever happened to its samples on the way."""
+"""A batch is the same whether the dataset or the loader makes it, and whatever was done to its samples before."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""A tray of several large batches is decoded into an array for each. Nothing about the batches may show it."""
+"""Records that are decoded together for several large batches get an array for each. The batches must not show it."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ def check(batches, expected):
 
 @pytest.mark.parametrize("threads", [0, 2])
 @pytest.mark.parametrize("short", [None, 100])
-def test_whoever_makes_the_batches_and_after_a_skipped_record(tmp_path, threads, short, recwarn):
+def test_batches_are_right_whoever_makes_them_and_after_a_skipped_record(tmp_path, threads, short, recwarn):
     path, expected = write(tmp_path / "shard", short), PIXELS[np.arange(RECORDS) != short]
     dataset = tfr.TFRecordDataset(path, {"x": tfr.Raw("uint8", SIZE)}, threads=threads, on_error="skip")
     check(list(dataset.batch(BATCH)), expected)
@@ -41,7 +41,7 @@ def test_whoever_makes_the_batches_and_after_a_skipped_record(tmp_path, threads,
         check(list(dataset.with_epoch_size(203).batch(BATCH)), expected[:203])
 
 
-def test_fixed_length_records_and_an_error_in_a_later_batch_of_a_tray(tmp_path):
+def test_fixed_length_records_and_an_error_in_a_later_batch_of_a_chunk(tmp_path):
     pixels = PIXELS // 2
     pixels[100, 7] = 200
     pixels.tofile(tmp_path / "fixed")

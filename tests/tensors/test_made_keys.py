@@ -1,4 +1,4 @@
-"""Keys that a function makes: they get the pad that the user chose, or an error, but never a guess."""
+"""A key that a user's function makes gets the pad that the user chose, or an error, but never a guess."""
 
 from collections import namedtuple
 
@@ -40,7 +40,7 @@ def read_ids(files, **options):
 
 @pytest.mark.parametrize("join", JOINS)
 @pytest.mark.parametrize("made", LABELS)
-def test_labels_are_never_padded_with_a_class_unasked(files, made, join):
+def test_labels_are_not_padded_until_a_pad_is_chosen(files, made, join):
     chain = (tfr.TFRecordDataset(files) if made == "in place of words" else read_ids(files)).map(LABELS[made])
     with pytest.raises(ValueError, match=r'pad=\{"labels": '):
         next(iter(JOINS[join](chain, None)))
@@ -58,7 +58,9 @@ def test_ids_that_have_gained_a_0_need_a_pad(files, shift, flat):
     def shifted(sample):
         return {"ids": shift(sample["ids"])}
 
-    chain = (read_ids(files).flat_map(lambda one: [shifted(one)]) if flat else read_ids(files).map(shifted)).map(dict)
+    chain = (read_ids(files).flat_map(lambda sample: [shifted(sample)]) if flat else read_ids(files).map(shifted)).map(
+        dict
+    )
     with pytest.raises(ValueError, match='"ids" has gained a 0'):
         list(DataLoader(chain, 2))
     assert [batch["ids"].tolist() for batch in chain.batch(2, pad={"ids": -1})] == [[[0, 1, 2], [3, -1, -1]]]
@@ -73,7 +75,9 @@ def test_pack_asks_for_a_pad_before_its_first_row_even_if_that_is_full(files):
 
 def test_ids_that_are_renamed_to_labels_need_a_pad(files):
     with pytest.raises(ValueError, match=r'pad=\{"labels"'):
-        list(read_ids(files).map(lambda one: {"x": one["ids"] + 0, "labels": one["ids"]}).batch(2, pad={"x": 0}))
+        list(
+            read_ids(files).map(lambda sample: {"x": sample["ids"] + 0, "labels": sample["ids"]}).batch(2, pad={"x": 0})
+        )
 
 
 def test_a_misspelt_pad_does_not_leave_packed_tags_with_their_default(tmp_path):
@@ -114,7 +118,11 @@ def test_a_pad_outlives_batches_that_are_taken_apart(files, where, loader):
 
 
 def test_a_pad_outlives_a_tuple(files):
-    chain = read_ids(files, pad={"labels": -100}).map(lambda one: (one["ids"],)).map(lambda one: {"labels": one[0]})
+    chain = (
+        read_ids(files, pad={"labels": -100})
+        .map(lambda sample: (sample["ids"],))
+        .map(lambda sample: {"labels": sample[0]})
+    )
     assert [batch["labels"].tolist() for batch in DataLoader(chain, 2)] == [[[1, 2, 3], [4, -100, -100]]]
 
 

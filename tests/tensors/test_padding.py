@@ -1,4 +1,4 @@
-"""`pad=`, offsets, and what is said where a batch cannot be padded rightly."""
+"""`pad=`, offsets, and the errors for a batch that cannot be padded correctly."""
 
 import random
 import subprocess
@@ -86,7 +86,7 @@ def test_a_named_feature_is_padded_whether_or_not_its_samples_are_looked_at(tmp_
     assert (batch["x"].shape[1], batch["x_length"].tolist()) == (getattr(pad, "length", None) or 1, [1, 1])
 
 
-def test_lists_and_arrays_are_padded_and_so_are_none():
+def test_lists_and_arrays_are_padded_even_when_empty():
     samples = [{"a": [1, 2], "b": np.ones(1), "c": [], "d": [[1, 2]]}, {"a": [], "b": np.ones(2), "c": [], "d": []}]
     assert typed(tfr.collate(samples, pad={"a": -1, "b": 0.5, "c": 0.0, "d": 9})) == {
         "a": (torch.int64, (2, 2), [[1, 2], [-1, -1]]),
@@ -124,7 +124,7 @@ def test_a_misspelt_key_is_an_error_where_another_would_get_its_default(read):
 
 def test_a_name_in_pad_wins_over_the_feature_whose_tensor_it_holds():
     samples = SampleColumns({"ids": ragged(ROWS)}, with_pads(RULES, {"labels": -100})).samples(2)
-    batch = tfr.collate([transformed(lambda sample: sample | {"labels": sample["ids"]}, one) for one in samples])
+    batch = tfr.collate([transformed(lambda sample: sample | {"labels": sample["ids"]}, item) for item in samples])
     assert (batch["ids"][1].tolist(), batch["labels"][1].tolist()) == ([4, 0, 0], [4, -100, -100])
 
 
@@ -186,16 +186,16 @@ for dtype in "int64", "int32":
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("ours", "theirs"), [(2, None), (None, 2)])
-def test_a_datasets_pad_and_its_ragged_features_survive_a_transform(tmp_path, ours, theirs, workers):
+@pytest.mark.parametrize(("dataset_batch", "loader_batch"), [(2, None), (None, 2)])
+def test_a_datasets_pad_and_its_ragged_features_survive_a_transform(tmp_path, dataset_batch, loader_batch, workers):
     dataset = tfr.TFRecordDataset(
         write(tmp_path / "data", [{"ids": row} for row in ROWS]),
         {"ids": tfr.Ragged("int64")},
         transform=lambda sample: {"ids": sample["ids"] + 1, "labels": sample["ids"].clone()},
         pad={"labels": -100},
-        batch_size=ours,
+        batch_size=dataset_batch,
     )
-    assert plain(list(DataLoader(dataset, theirs, num_workers=workers))) == [
+    assert plain(list(DataLoader(dataset, loader_batch, num_workers=workers))) == [
         {
             "ids": [2, 3, 4, 5],
             "ids_offsets": [0, 3, 4],

@@ -1,4 +1,4 @@
-"""What a user's function is handed behaves as a dict wherever other libraries look inside one, and keeps its pads."""
+"""A sample behaves as a dict wherever a user or another library looks inside one, and keeps its pads."""
 
 import copy
 import json

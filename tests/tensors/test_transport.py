@@ -1,4 +1,4 @@
-"""Batches cross from a worker in memory that is used again, and must never show it."""
+"""Batches cross from a worker in memory that is used again, which must never change a batch that is kept."""
 
 import multiprocessing
 import os
@@ -14,14 +14,12 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import torch_tfrecord as tfr
 from tests.payloads import noise, plain, typed
-from torch_tfrecord import columns as memory
-from torch_tfrecord.columns import Ragged
+from torch_tfrecord.columns import Ragged, empty
 from torch_tfrecord.padding import PadRule
-from torch_tfrecord.tensors import shared_memory as mailbox
-from torch_tfrecord.tensors import transport
+from torch_tfrecord.tensors import shared_memory, transport
 from torch_tfrecord.tensors.conversion import to_batches
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="mailboxes need /proc")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared segments need /proc")
 
 
 @pytest.fixture
@@ -32,7 +30,7 @@ def dataset(tmp_path):
     return tfr.TFRecordDataset(files, {"id": "int64", "values": tfr.VarLen("float32")}, batch_size=4)
 
 
-def assert_whole(batches):
+def assert_intact(batches):
     assert sorted(torch.cat([batch["id"] for batch in batches]).tolist()) == list(range(120))
     for batch in batches:
         assert type(batch) is dict
@@ -46,53 +44,53 @@ def test_batches_that_are_kept_stay_as_they_came(dataset, prefetch_factor):
     loader = DataLoader(dataset, batch_size=None, **options)
     next(iter(loader))
     first, second = list(loader), list(loader)
-    assert_whole(first)
-    assert_whole(second)
+    assert_intact(first)
+    assert_intact(second)
 
 
 def test_a_parent_that_is_kept_out_of_proc_gets_shared_memory(dataset, monkeypatch):
     def refuse(address):
         raise PermissionError(address.path)
 
-    monkeypatch.setattr(mailbox, "_opened", refuse)
+    monkeypatch.setattr(shared_memory, "_open_segment", refuse)
     batches = list(DataLoader(dataset, batch_size=None, num_workers=1))
-    assert_whole(batches)
+    assert_intact(batches)
 
 
 def test_only_a_queues_pickle_is_good_for_one_load():
-    parcel = transport.Parcel(values=torch.arange(2**16))
-    pickle.loads(ForkingPickler.dumps(parcel))
+    batch = transport.WorkerBatch(values=torch.arange(2**16))
+    pickle.loads(ForkingPickler.dumps(batch))
     descriptors = len(os.listdir("/proc/self/fd"))
-    kept = pickle.dumps(parcel)
+    kept = pickle.dumps(batch)
     for _ in range(20):
-        posted = ForkingPickler.dumps(parcel)
-        assert torch.equal(pickle.loads(posted)["values"], pickle.loads(kept)["values"])
+        queued = ForkingPickler.dumps(batch)
+        assert torch.equal(pickle.loads(queued)["values"], pickle.loads(kept)["values"])
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 2
     with pytest.raises(OSError, match="received before"):
-        pickle.loads(posted)
+        pickle.loads(queued)
 
 
 def test_with_no_shared_memory_to_be_had_batches_go_through_the_pipe(dataset, monkeypatch):
     def full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(transport, "_shared", full)
-    monkeypatch.setattr(mailbox.Mailbox, "lend", full)
-    assert_whole(list(DataLoader(dataset, batch_size=None, num_workers=1, timeout=60)))
+    monkeypatch.setattr(transport, "_to_torch_storage", full)
+    monkeypatch.setattr(shared_memory.SegmentPool, "send", full)
+    assert_intact(list(DataLoader(dataset, batch_size=None, num_workers=1, timeout=60)))
 
 
 def test_a_tensor_keeps_its_memory_format():
     images = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
     sent = {"images": images, "every_other": images[:, :, ::2], "repeated": torch.ones(1, 3).expand(4, 3)}
-    received = pickle.loads(pickle.dumps(transport.Parcel(sent)))
+    received = pickle.loads(pickle.dumps(transport.WorkerBatch(sent)))
     assert all(torch.equal(received[name], tensor) for name, tensor in sent.items())
     assert received["images"].stride() == images.stride()
 
 
 def test_torchs_private_way_to_shared_memory_is_not_needed(dataset, monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "_new_shared", None)
-    monkeypatch.setattr(mailbox.Mailbox, "lend", lambda *_: None)
-    assert_whole(list(DataLoader(dataset, batch_size=None, num_workers=1, timeout=20)))
+    monkeypatch.setattr(shared_memory.SegmentPool, "send", lambda *_: None)
+    assert_intact(list(DataLoader(dataset, batch_size=None, num_workers=1, timeout=20)))
 
 
 def crossed(message):
@@ -100,21 +98,21 @@ def crossed(message):
 
 
 def large(value):
-    """A tensor that came in a box, as all do after the first message."""
-    crossed(transport.Parcel())
+    """Return a tensor that crossed in a segment. The empty batch before it takes the pool's probe across."""
+    crossed(transport.WorkerBatch())
     return crossed(transport.Bundle([torch.full((2**16,), value)], None)).items[0]
 
 
-def test_a_box_is_used_again_only_when_its_last_view_has_gone():
-    before = set(mailbox._held)
+def test_a_segment_is_used_again_only_when_its_last_view_has_gone():
+    before = set(shared_memory._held)
     view = large(1)[5:].numpy()[::2]
-    assert len(set(mailbox._held) - before) == 1
-    boxes = {id(box) for box in transport._mailbox(os.getpid())._boxes}
+    assert len(set(shared_memory._held) - before) == 1
+    segments = {id(segment) for segment in transport._segment_pool(os.getpid())._segments}
     assert [int(large(value)[0]) for value in range(2, 9)] == list(range(2, 9))
-    assert len({id(box) for box in transport._mailbox(os.getpid())._boxes} - boxes) <= 1
+    assert len({id(segment) for segment in transport._segment_pool(os.getpid())._segments} - segments) <= 1
     assert (view == 1).all()
     del view
-    assert set(mailbox._held) <= before
+    assert set(shared_memory._held) <= before
 
 
 def test_a_forked_child_and_its_parent_never_give_back_each_others_tensor():
@@ -144,7 +142,7 @@ def test_keeping_many_large_tensors_takes_few_descriptors():
     assert [int(tensor[-1]) for tensor in kept] == list(range(450))
 
 
-class Bundles(IterableDataset):
+class Messages(IterableDataset):
     def __init__(self, make):
         self.make = make
 
@@ -156,55 +154,57 @@ def odd_items():
     leaf = torch.ones(2, requires_grad=True)
     plain_ones = {"0-d": torch.tensor(True), "none": torch.ones(0, 3), "half": torch.ones(3, dtype=torch.bfloat16)}
     sample = tfr.Sample({"large": torch.arange(2**16), "text": [b"x" * 50_000]})
-    return [plain_ones, [leaf, leaf * 2, torch.arange(6).view(2, 3).T], sample, transport.Parcel(a=1), "text"]
+    return [plain_ones, [leaf, leaf * 2, torch.arange(6).view(2, 3).T], sample, transport.WorkerBatch(a=1), "text"]
 
 
-def test_a_bundle_of_any_items_crosses_whole():
-    bundles = list(DataLoader(Bundles(odd_items), batch_size=None, num_workers=1, timeout=60))
-    assert [bundle.extra for bundle in bundles] == [{"step": step} for step in range(4)]
-    for bundle in bundles:
-        assert typed(bundle.items) == typed(odd_items())
-        assert list(map(type, bundle.items)) == [dict, list, tfr.Sample, dict, str]
-        assert [tensor.requires_grad for tensor in bundle.items[1]] == [True, True, False]
+def test_a_message_of_any_items_crosses_whole():
+    messages = list(DataLoader(Messages(odd_items), batch_size=None, num_workers=1, timeout=60))
+    assert [message.extra for message in messages] == [{"step": step} for step in range(4)]
+    for message in messages:
+        assert typed(message.items) == typed(odd_items())
+        assert list(map(type, message.items)) == [dict, list, tfr.Sample, dict, str]
+        assert [tensor.requires_grad for tensor in message.items[1]] == [True, True, False]
 
 
 def test_deferred_batches_arrive_as_batches():
     ids = Ragged(np.arange(10), np.arange(5))
     chunk = {"n": np.arange(5), "ids": ids, "text": list("abcde"), "wide": noise(5, 2**18)}
     rules = {"ids": PadRule(-1, 1, "int64", ())}
-    bundle = crossed(transport.Bundle(transport.deferred_batches(chunk, rules, 2), None))
-    assert typed(bundle.items) == typed(to_batches(chunk, rules, 2))
+    message = crossed(transport.Bundle(transport.deferred_batches(chunk, rules, 2), None))
+    assert typed(message.items) == typed(to_batches(chunk, rules, 2))
 
 
-def test_a_bundle_is_pinned_as_its_items_would_be(monkeypatch):
+def test_a_message_is_pinned_as_its_items_would_be(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1)
-    bundle = pin_memory(transport.Bundle([{"x": torch.tensor(1)}, (torch.tensor(2), "a")], "extra"))
-    assert (plain(bundle.items), bundle.extra) == ([{"x": 2}, [3, "a"]], "extra")
+    message = pin_memory(transport.Bundle([{"x": torch.tensor(1)}, (torch.tensor(2), "a")], "extra"))
+    assert (plain(message.items), message.extra) == ([{"x": 2}, [3, "a"]], "extra")
 
 
 def test_what_cannot_be_pickled_is_an_error_and_not_a_hang():
     with pytest.raises(TypeError, match="cannot be pickled"):
-        list(DataLoader(Bundles(lambda: [memoryview(b"")]), batch_size=None, num_workers=1, timeout=60))
+        list(DataLoader(Messages(lambda: [memoryview(b"")]), batch_size=None, num_workers=1, timeout=60))
 
 
 class Deferred(IterableDataset):
     def __iter__(self):
         for number in range(60):
-            rows = memory.empty((2, 2**15 + number % 3), np.int64)
+            rows = empty((2, 2**15 + number % 3), np.int64)
             rows[:] = number
             ids = Ragged(np.full(2**15 + 1, number), np.array([2**15, 1]))
-            stand_ins = transport.deferred_batches({"x": rows, "ids": ids}, {"ids": PadRule(-1, 1, "int64", ())}, 2)
-            boxes = transport._mailbox(os.getpid())._boxes
-            yield transport.Bundle(stand_ins, any(box.holds(rows.ctypes.data, rows.nbytes) for box in boxes))
+            placeholders = transport.deferred_batches({"x": rows, "ids": ids}, {"ids": PadRule(-1, 1, "int64", ())}, 2)
+            segments = transport._segment_pool(os.getpid())._segments
+            yield transport.Bundle(
+                placeholders, any(segment.holds(rows.ctypes.data, rows.nbytes) for segment in segments)
+            )
 
 
-def test_batches_are_decoded_into_their_boxes_and_stay_as_they_came():
+def test_batches_are_decoded_into_their_segments_and_stay_as_they_came():
     kept = []
-    for number, bundle in enumerate(DataLoader(Deferred(), batch_size=None, num_workers=1, timeout=60)):
-        (batch,) = bundle.items
+    for number, message in enumerate(DataLoader(Deferred(), batch_size=None, num_workers=1, timeout=60)):
+        (batch,) = message.items
         assert (batch["x"] == number).all() and batch["ids"][1, :2].tolist() == [number, -1]
         kept += [batch] if number % 5 == 0 else []
-    assert bundle.extra
+    assert message.extra
     assert [(batch["x"].unique().tolist(), int(batch["ids"].max())) for batch in kept] == [
         ([number], number) for number in range(0, 60, 5)
     ]

@@ -1,4 +1,12 @@
-"""Columns as samples and batches of tensors, and their way from a worker to its parent."""
+"""The last step of a batch's way: decoded columns become tensors, and cross from a worker to its parent.
+
+conversion     columns as padded batches of tensors, or as the values of one sample
+sample         `Sample`, and how the result of a user's function inherits its pads
+collation      samples into a batch, also for torch's default collation
+transport      batches from a worker to its parent, in one message
+shared_memory  the memory that large tensors cross in
+internals      torch's private names, and what is learned from the call stack
+"""
 
 # Registers our samples with DataLoader's default collation, even in a process that only unpickles them.
 from torch_tfrecord.tensors import collation  # noqa: F401

@@ -1,4 +1,12 @@
-"""Samples into a batch. DataLoader's default collation comes here for our samples."""
+"""Stacks samples into a batch, for `tfr.collate`, for the stages, and for a DataLoader's default collation.
+
+There are three ways, which give the same batch. From the quickest to the slowest:
+
+1. A DataLoader passes what it takes straight to default collation. Nobody could look at the samples, so none are
+   made: it is handed a `RowPlaceholder` for each, and the batch is cut from the columns.
+2. The samples exist, but are unfilled (see `sample`). The batch is again cut from the columns that they share.
+3. Otherwise the samples' values are stacked or padded key by key, as the table in docs/padding.md says.
+"""
 
 from __future__ import annotations
 
@@ -12,155 +20,185 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from torch_tfrecord import columns
+from torch_tfrecord.columns import Columns, cut_all, join, join_all
 from torch_tfrecord.errors import BadRow, quote, quote_some
 from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.conversion import (
     Number,
-    as_tensor,
-    from_rows,
-    in_batch,
+    array_as_tensor,
     list_as_tensor,
-    other_axis,
-    require_exact,
+    other_axis_error,
+    ragged_entries,
+    ragged_from_rows,
+    require_no_rounding,
     to_batch,
 )
 from torch_tfrecord.tensors.sample import Sample, SampleColumns, is_dict, opened, padding_of
 from torch_tfrecord.tensors.transport import for_parent
 
-# For each key that has gained an axis, its rule and the shape of the last batch's samples whose first axis was 1.
-_single_rows: dict[str, tuple[PadRule, torch.Size]] = {}
+# What `_require_length_first` remembers between batches: by key, the rule and the samples' shape that it last saw.
+_ambiguous_shapes: dict[str, tuple[PadRule, torch.Size]] = {}
 
 
 def collate(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) -> Any:
-    """Stack samples or plain dicts as a DataLoader does by default, for use in a `collate_fn` of your own.
+    """Stack samples into a batch, as a DataLoader does by default. Call it in a `collate_fn` of your own.
 
-    Variable-length features are padded and gain `"<name>_length"`. So are the keys that `pad` names:
-    `collate(samples, pad={"labels": -100})`.
+    Variable-length features are padded, and gain `"<name>_length"`. Bytes and str become lists.
+
+    Args:
+        samples: Samples or plain dicts, all with the same keys. Other items, such as tuples, are not padded.
+        pad: For each key to pad, a number or a `Pad`. A key that a transform made needs one if its length varies.
+
+    Example:
+        >>> samples = [{"labels": torch.tensor([7, 8])}, {"labels": torch.tensor([9])}]
+        >>> batch = tfr.collate(samples, pad={"labels": -100})
+        >>> batch["labels"].tolist(), batch["labels_length"].tolist()
+        ([[7, 8], [9, -100]], [2, 1])
     """
     return for_parent(stack_samples(samples, pad))
 
 
 def stack_samples(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) -> Any:
+    """Do what `collate` does, for a batch that is not about to leave a worker."""
     if not samples:
         raise ValueError("There are no samples to collate.")
     if not is_dict(samples[0]) and not pad:
-        return _without_keys(samples)
+        return _stack_non_dicts(samples)
     if not isinstance(samples[0], Mapping):
         raise TypeError(f"pad= names the keys of a dict, but a sample is a {type(samples[0]).__name__}.")
     padding = with_pads(padding_of(samples), pad)
     with _naming_the_sample():
-        if runs := _untouched_runs(samples):
-            parts = [columns.cut_all(block.columns, start, stop) for block, start, stop in runs]
-            joined = {name: columns.join([part[name] for part in parts]) for name in parts[0]}
+        if slices := _unfilled_slices(samples):
+            parts = [cut_all(shared.columns, start, stop) for shared, start, stop in slices]
+            # Unlike `join_all`, this copies even a single part, so a change to the batch cannot reach the samples.
+            joined = {name: join([part[name] for part in parts]) for name in parts[0]}
             return to_batch(joined, padding)
-        batch = _by_key([opened(sample) if isinstance(sample, dict) else dict(sample) for sample in samples], padding)
+        dicts = [opened(sample) if isinstance(sample, dict) else dict(sample) for sample in samples]
+        batch = _stack_by_key(dicts, padding)
     if not isinstance(samples[0], UserDict):
         return batch
-    of_its_class = copy.copy(samples[0])  # as torch does, so that a tokenizer's batch has its `to`
-    of_its_class.data = batch
-    vars(of_its_class).pop("_padding", None)
-    return of_its_class
+    user_dict = copy.copy(samples[0])  # it keeps its class, as in torch, so that a tokenizer's batch has `.to()`
+    user_dict.data = batch
+    vars(user_dict).pop("_padding", None)
+    return user_dict
 
 
 @contextmanager
 def _naming_the_sample() -> Iterator[None]:
-    """Samples no longer know their records."""
+    """Name a bad row by its place in the batch, since a sample does not know which record it came from."""
     try:
         yield
     except BadRow as bad:
         raise bad.kind(f"sample {bad.row} of a batch: {bad.cause}") from None
 
 
-def _without_keys(values: Sequence[Any]) -> Any:
-    """As torch collates them, but that it takes a list of numbers for so many features, and so transposes it."""
-    first = values[0]
-    is_pair = type(first) is list and {type(item) for item in first} == {int, float}  # such as [value, label]
-    if not is_pair:
-        values = list(map(list_as_tensor, values)) if type(first) is list else values
-        first = values[0]
-    is_plain, is_named = type(first) in (list, tuple), isinstance(first, tuple) and hasattr(first, "_fields")
-    if (is_plain or is_named) and all(len(value) == len(first) for value in values):
-        parts = list(map(stack_samples, zip(*values, strict=True)))
-        return parts if is_plain else type(first)(*parts)
+def _unfilled_slices(samples: Sequence[Any]) -> list[tuple[SampleColumns, int, int]] | None:
+    """Return the samples as a few `(columns, start, stop)` slices of neighbouring rows.
+
+    Returns None if a sample is filled or is no `Sample`, if their pads differ, or if the rows are too scattered.
+    """
+    slices: list[tuple[SampleColumns, int, int]] = []
     try:
-        return default_collate(values)  # type: ignore[arg-type]
+        shared, start = samples[0]._shared, samples[0]._row
+        row = start
+        for sample in samples:
+            if sample._row != row or sample._shared is not shared:
+                slices.append((shared, start, row))
+                shared, start, row = sample._shared, sample._row, sample._row
+            row += 1
+    except AttributeError:
+        return None
+    slices.append((shared, start, row))
+    first = slices[0][0]
+    alike = all(shared and shared.padding is first.padding for shared, _, _ in slices)
+    return slices if alike and len(slices) <= 1 + len(samples) // 4 else None
+
+
+def _stack_non_dicts(items: Sequence[Any]) -> Any:
+    """Collate tuples, lists and single values as torch does, except that a list of numbers becomes one tensor.
+
+    Torch takes each number of a list for a field of its own, and so transposes the batch. Here only a list that mixes
+    ints and floats, such as [value, label], is taken for fields.
+    """
+    first = items[0]
+    if type(first) is list and {type(field) for field in first} != {int, float}:
+        items = list(map(list_as_tensor, items))
+        first = items[0]
+    is_plain = type(first) in (list, tuple)
+    is_named_tuple = isinstance(first, tuple) and hasattr(first, "_fields")
+    if (is_plain or is_named_tuple) and all(len(item) == len(first) for item in items):
+        fields = list(map(stack_samples, zip(*items, strict=True)))
+        return fields if is_plain else type(first)(*fields)
+    try:
+        return default_collate(items)  # type: ignore[arg-type]
     except RuntimeError as error:
         if "equal size" not in str(error) and "not resizable" not in str(error):
             raise
         raise RuntimeError(f"{error}. Only the values of a dict are padded: return a dict, not a tuple.") from None
 
 
-def _untouched_runs(samples: Sequence[Any]) -> list[tuple[SampleColumns, int, int]] | None:
-    """The samples as a few runs of neighbouring rows, if nobody has looked at any of them."""
-    runs: list[tuple[SampleColumns, int, int]] = []
-    try:
-        block, start = samples[0]._block, samples[0]._row
-        row = start
-        for sample in samples:
-            if sample._row != row or sample._block is not block:
-                runs.append((block, start, row))
-                block, start, row = sample._block, sample._row, sample._row
-            row += 1
-    except AttributeError:
-        return None
-    runs.append((block, start, row))
-    alike = all(block and block.padding is runs[0][0].padding for block, _, _ in runs)
-    return runs if alike and len(runs) <= 1 + len(samples) // 4 else None
+# Key by key
 
 
-def require_keys_alike(rows: Sequence[Mapping[str, Any]]) -> None:
-    for row in rows:
-        if row.keys() != rows[0].keys():
-            names = quote_some(sorted(map(str, row.keys() ^ rows[0].keys())))
+def require_keys_alike(samples: Sequence[Mapping[str, Any]]) -> None:
+    """Raise unless all the samples have the same keys."""
+    for sample in samples:
+        if sample.keys() != samples[0].keys():
+            names = quote_some(sorted(map(str, sample.keys() ^ samples[0].keys())))
             raise ValueError(f"Samples in one batch must have the same keys, but only some have: {names}.")
 
 
-def _by_key(rows: list[dict[str, Any]], padding: Padding) -> dict[str, Any]:
-    first, batch = rows[0], dict[str, Any]()
-    require_keys_alike(rows)
+def _stack_by_key(samples: list[dict[str, Any]], padding: Padding) -> dict[str, Any]:
+    """Pad or stack each key of filled samples. One error names all the keys for which the user must choose a pad."""
+    first = samples[0]
+    require_keys_alike(samples)
     require_known_names(padding, first)
+    batch: dict[str, Any] = {}
     doubts = {}
     for name in first:
-        values = _as_tensors(list(map(dict.__getitem__, rows, repeat(name))), padding.get(name))
+        values = _as_tensors(list(map(dict.__getitem__, samples, repeat(name))), padding.get(name))
         shapes = {value.shape if isinstance(value, torch.Tensor) else None for value in values}
-        if doubt := _doubt(name, values, shapes, padding):
+        if doubt := _why_pad_is_needed(name, values, shapes, padding):
             doubts[name] = doubt
-        elif rule := _rule_for(name, values, shapes, padding):
-            batch |= in_batch(name, from_rows(name, values, rule), rule, first)
+        elif rule := _rule_to_apply(name, values, shapes, padding):
+            batch |= ragged_entries(name, ragged_from_rows(name, values, rule), rule, first)
         elif None not in shapes and len(shapes) == 1:
-            require_exact(name, values)
+            require_no_rounding(name, values)
             batch[name] = torch.stack(values)
         else:
-            batch[name] = _others(name, values)
+            batch[name] = _collate_other_values(name, values)
     if doubts:
         raise ask_for_pads(doubts, "the dataset, batch(), bucket() or tfr.collate()")
     return batch
 
 
 def _as_tensors(values: list[Any], rule: PadRule | None) -> list[Any]:
-    """Arrays and lists of numbers become tensors. Padding converts lists itself, since it may pad two axes."""
+    """Turn one key's arrays and lists of numbers into tensors, and also single numbers that stand beside tensors.
+
+    The lists of a key with a `rule` are left for the padding to convert, since it may pad two of their axes.
+    """
     kinds = set(map(type, values))
     if kinds == {torch.Tensor}:
         return values
-    values = list(map(as_tensor, values))
+    values = list(map(array_as_tensor, values))
     if any(isinstance(value, torch.Tensor) for value in values):
         values = [list_as_tensor([value])[0] if isinstance(value, Number) else value for value in values]
     if rule or list not in kinds:
         return values
-    tensors = list(map(list_as_tensor, values))
-    filled = [tensor for tensor in tensors if type(tensor) is not list or tensor]
-    if not filled or not all(isinstance(tensor, torch.Tensor) for tensor in filled):
+    converted = list(map(list_as_tensor, values))
+    non_empty = [value for value in converted if type(value) is not list or value]
+    if not non_empty or not all(isinstance(value, torch.Tensor) for value in non_empty):
         return values
-    return [filled[0][:0] if type(tensor) is list else tensor for tensor in tensors]
+    # An empty list takes its dtype and its other axes from a sample that has numbers.
+    return [non_empty[0][:0] if type(value) is list else value for value in converted]
 
 
-def _doubt(name: str, values: list[Any], shapes: set[torch.Size | None], padding: Padding) -> str:
-    """Empty unless these values need a pad that nobody has chosen."""
+def _why_pad_is_needed(name: str, values: list[Any], shapes: set[torch.Size | None], padding: Padding) -> str:
+    """Say why the user must choose a pad for these values. Returns "" if they need none, or have a trusted one."""
     if name not in padding:
-        in_first_axis = len(shapes) > 1 and all(shapes) and len({shape and shape[1:] for shape in shapes}) == 1
-        return doubt_about(name, padding) if in_first_axis else ""
+        only_length_varies = len(shapes) > 1 and all(shapes) and len({shape and shape[1:] for shape in shapes}) == 1
+        return doubt_about(name, padding) if only_length_varies else ""
     rule = padding[name]
     if not rule or not (doubt := doubt_about(name, padding)):
         return ""
@@ -169,33 +207,35 @@ def _doubt(name: str, values: list[Any], shapes: set[torch.Size | None], padding
     return doubt if rule.named or rule.offsets or len(set(map(len, values))) > 1 else ""
 
 
-def _rule_for(name: str, values: list[Any], shapes: set[torch.Size | None], padding: Padding) -> PadRule | None:
+def _rule_to_apply(name: str, values: list[Any], shapes: set[torch.Size | None], padding: Padding) -> PadRule | None:
+    """Return the rule to pad these values by, or None if they are not to be padded."""
     rule = padding.get(name)
     if not rule or rule.named:
         return rule
     if not all(map(_has_length, values)):
-        return None  # a transform has reduced it
+        return None  # a transform has reduced the feature to a scalar
     if len(shapes) == 1 and (shape := next(iter(shapes))):
         _require_length_first(name, shape, rule)
     return rule
 
 
-def _has_length(value: Any) -> bool:
-    return isinstance(value, list) or bool(getattr(value, "ndim", 0))
-
-
 def _require_length_first(name: str, shape: torch.Size, rule: PadRule) -> None:
-    """In a batch of one shape, `audio[None]` looks like `boxes.view(-1, 4)` with one box. The next batch tells."""
+    """Raise if a transform has put a new axis before a feature's length, though each batch has only one shape.
+
+    Samples of shape [1, 4] may be `audio[None]`, with a length of 4, or `boxes.view(-1, 4)`, with a length of 1. One
+    batch cannot tell which. If the next such batch has [1, 7], the length is not the first axis.
+    """
     if shape[0] != 1 or rule.shape is None or rule.shape_varies or len(shape) <= rule.axes + len(rule.shape):
         return
-    (earlier_rule, earlier), _single_rows[name] = _single_rows.get(name, (rule, shape)), (rule, shape)
-    if earlier_rule is rule and earlier != shape:
-        del _single_rows[name]
-        raise other_axis(name, rule, earlier[1:], shape[1:])
+    earlier_rule, earlier_shape = _ambiguous_shapes.get(name, (rule, shape))
+    _ambiguous_shapes[name] = rule, shape
+    if earlier_rule is rule and earlier_shape != shape:
+        del _ambiguous_shapes[name]
+        raise other_axis_error(name, rule, earlier_shape[1:], shape[1:])
 
 
-def _others(name: str, values: list[Any]) -> Any:
-    """What is neither padded nor stacked as tensors."""
+def _collate_other_values(name: str, values: list[Any]) -> Any:
+    """Collate a key that is neither padded nor tensors of one shape. Text and uneven values stay a list."""
     if isinstance(values[0], torch.Tensor) or all(map(_holds_text, values)) or any(map(_holds_numbers, values)):
         return values
     if {type(value) for value in values} == {int, float}:  # torch would make float32 of them if an int came first
@@ -207,6 +247,10 @@ def _others(name: str, values: list[Any]) -> Any:
         raise
 
 
+def _has_length(value: Any) -> bool:
+    return isinstance(value, list) or bool(getattr(value, "ndim", 0))
+
+
 def _holds_numbers(value: Any) -> bool:
     return type(value) is list and any(isinstance(item, int | float) or _holds_numbers(item) for item in value[:1])
 
@@ -215,8 +259,34 @@ def _holds_text(value: Any) -> bool:
     return isinstance(value, bytes | str) or (isinstance(value, list) and all(map(_holds_text, value)))
 
 
+# What a dataset's iterator hands to a DataLoader that passes it straight to default collation
+
+
+class Unseen:
+    """Takes the place of the samples of `size` rows. This one object is handed out once for each row.
+
+    `taken` counts the rows that have been collated so far.
+    """
+
+    __slots__ = ("columns", "padding", "size", "taken")
+
+    def __init__(self, columns: Columns, padding: Padding, size: int) -> None:
+        self.columns, self.padding, self.size, self.taken = columns, padding, size, 0
+
+
+def _collate_placeholders(placeholders: Sequence[Unseen]) -> Any:
+    parts = []
+    for rows, repeats in groupby(placeholders):
+        start = rows.taken
+        rows.taken += len(list(repeats))
+        is_whole = rows.taken - start == rows.size
+        parts.append(rows.columns if is_whole else cut_all(rows.columns, start, rows.taken))
+    with _naming_the_sample():
+        return for_parent(to_batch(join_all(parts), placeholders[0].padding))
+
+
 class Wrapped:
-    """Brings an item that is no `Sample` here, where a DataLoader passes it straight to default collation."""
+    """Holds any item, such as a tuple, so that default collation, which goes by type, passes it to our `collate`."""
 
     __slots__ = ("item",)
 
@@ -224,30 +294,8 @@ class Wrapped:
         self.item = item
 
 
-def _collate_wrapped(samples: Sequence[Wrapped]) -> Any:
-    return collate([sample.item for sample in samples])
+def _collate_held_items(holders: Sequence[Wrapped]) -> Any:
+    return collate([holder.item for holder in holders])
 
 
-class Unseen:
-    """Stands for each row of some columns in turn, where a DataLoader passes them straight to default collation.
-
-    Nobody can look at such samples or keep them, so they need not be made.
-    """
-
-    __slots__ = ("columns", "padding", "size", "taken")
-
-    def __init__(self, decoded: columns.Columns, padding: Padding, size: int) -> None:
-        self.columns, self.padding, self.size, self.taken = decoded, padding, size, 0
-
-
-def _collate_unseen(samples: Sequence[Unseen]) -> Any:
-    parts = []
-    for rows, run in groupby(samples):
-        start, rows.taken = rows.taken, rows.taken + len(list(run))
-        whole = rows.taken - start == rows.size
-        parts.append(rows.columns if whole else columns.cut_all(rows.columns, start, rows.taken))
-    with _naming_the_sample():
-        return for_parent(to_batch(columns.join_all(parts), samples[0].padding))
-
-
-internals.register_collation({Sample: collate, Unseen: _collate_unseen, Wrapped: _collate_wrapped})
+internals.register_collation({Sample: collate, Unseen: _collate_placeholders, Wrapped: _collate_held_items})

@@ -1,6 +1,8 @@
 """Every private name of torch that we use, and all that datasets and loaders learn from the call stack.
 
-Each may vanish in a later release. Then a shortcut is lost or, where it would be a guarantee, there is an error.
+A DataLoader does not tell its dataset the batch size, and libraries that wrap a loader do not say so. The functions
+here find out by looking at their callers' frames. Whatever they rely on may vanish in a later release of those
+libraries. Then a shortcut is lost or, where a guarantee rests on it, there is an error.
 """
 
 from __future__ import annotations
@@ -21,16 +23,57 @@ if TYPE_CHECKING:
 _ACCELERATE = "accelerate.data_loader"
 
 
+# Private names
+
+
 def is_spawning() -> bool:
-    """Whether what is being pickled goes to a child process that is starting."""
+    """Whether the object that is being pickled goes to a child process that is starting."""
     return get_spawning_popen() is not None
 
 
 def group_store(prefix: str) -> Store:
-    """A corner of the default process group's store, to which torch has no public way in all its versions."""
+    """Return the default process group's store, with `prefix` before each key. Not every torch has a public way."""
     from torch.distributed.distributed_c10d import PrefixStore, _get_default_store
 
     return PrefixStore(prefix, _get_default_store())
+
+
+def register_mapping(kind: type, context: Callable[[Any], Any], rebuild: Callable[[Any, Any], Any]) -> None:
+    """Let torch's pytree, and so torchvision's transforms, look inside a subclass of dict, as they do a dict.
+
+    `context(mapping)` returns what must survive besides the items, and `rebuild(items, context)` makes a new mapping.
+    """
+
+    def flatten(mapping: Any) -> tuple[list[Any], Any]:
+        return list(mapping.values()), (tuple(mapping), context(mapping))
+
+    def flatten_with_keys(mapping: Any) -> tuple[list[Any], Any]:
+        values, structure = flatten(mapping)
+        return list(zip(map(MappingKey, mapping), values, strict=True)), structure
+
+    def unflatten(values: Any, structure: Any) -> Any:
+        keys, saved_context = structure
+        return rebuild(zip(keys, values, strict=True), saved_context)
+
+    register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+
+
+def register_collation(functions: dict[type, Callable[[Any], Any]]) -> None:
+    """Make `default_collate` pass a list of items of each of these types to that type's function."""
+    for kind, function in functions.items():
+        default_collate_fn_map[kind] = lambda samples, collate_fn_map=None, function=function: function(samples)
+
+
+def pinned(items: list[Any]) -> list[Any]:
+    """Pin each item as a DataLoader pins a batch. Pinning only saves time, so it is skipped if torch has moved it."""
+    try:
+        from torch.utils.data._utils.pin_memory import pin_memory
+    except ImportError:
+        return items
+    return list(map(pin_memory, items))
+
+
+# Which library is calling
 
 
 def _callers() -> Iterator[FrameType]:
@@ -40,66 +83,75 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _called_by(package: str) -> bool:
-    return any(frame.f_globals.get("__name__", "").startswith(package) for frame in _callers())
+def _called_by(module_prefix: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(module_prefix) for frame in _callers())
 
 
 def called_by_accelerate() -> bool:
-    """Nothing but the call stack tells a dataset that Accelerate has wrapped its loader."""
+    """Whether Accelerate has wrapped the loader that is calling."""
     # Should that module move, any call through Accelerate counts: a needless refusal is better than lost records.
     return _called_by(_ACCELERATE if _ACCELERATE in sys.modules else "accelerate.")
 
 
 def called_by_ray() -> bool:
-    """Whether Ray's `prepare_data_loader` has wrapped the loader. It fetches a batch ahead."""
+    """Whether Ray's `prepare_data_loader` has wrapped the loader. That wrapper fetches one batch ahead."""
     return _called_by("ray.train.torch.train_loop_utils")
 
 
 def called_by_lightning() -> bool:
-    """Whether it is saving or loading a loader's state by itself, as it does without `Resume`."""
+    """Whether Lightning itself is saving or loading a loader's state, as it does without our `Resume` callback."""
     packages = "lightning.pytorch", "pytorch_lightning"
     return any(name in sys.modules and _called_by(f"{name}.utilities.combined_loader") for name in packages)
 
 
 def in_worker_loop() -> bool:
-    """Whether this is the thread of a worker that draws from the dataset, and not one that a wrapper started."""
+    """Whether torch's loader is calling. In a worker, that is false in a thread that a wrapper has started."""
     return _called_by("torch.utils.data")
+
+
+# What torch's loader is doing. It makes each batch in a fetcher's `fetch(self, possibly_batched_index)`, which gathers
+# items in a list called `data` and then passes that to `self.collate_fn`.
 
 
 def _is_fetch(frame: FrameType) -> bool:
     return frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__", "").startswith("torch.utils.data")
 
 
-def _fetch() -> dict[str, Any]:
-    """The local names of the DataLoader's function that is drawing a batch, if it is among the callers."""
+def _fetch_locals() -> dict[str, Any]:
+    """Return the local variables of the nearest `fetch` among the callers, or {} if there is none."""
     return next((dict(frame.f_locals) for frame in _callers() if _is_fetch(frame)), {})
 
 
-def is_fetching() -> bool:
-    return bool(_fetch())
-
-
 def _batch_size(fetch: dict[str, Any]) -> int | None:
-    """0 for a loader that makes no batches."""
+    """Return the batch size of a `fetch`: 0 if its loader makes no batches, and None if that cannot be seen."""
     batching = getattr(fetch.get("self"), "auto_collation", None)
     if batching and "possibly_batched_index" in fetch:
         return len(fetch["possibly_batched_index"])
     return 0 if batching is False else None
 
 
+def is_fetching() -> bool:
+    """Whether the call comes from a DataLoader that is fetching a batch."""
+    return bool(_fetch_locals())
+
+
 def making_one_item() -> bool:
-    """Whether the caller is a `collate_fn`, or a function in one of our chains."""
-    fetch = _fetch()
+    """Whether the call comes from inside a loader's `collate_fn`, or from a user's function in one of our chains."""
+    fetch = _fetch_locals()
     if "data" in fetch:
         size = _batch_size(fetch)
-        if size == 0 or (size and len(fetch["data"]) == size) or getattr(fetch["self"], "ended", False):
+        has_all_items = size == 0 or (size and len(fetch["data"]) == size) or getattr(fetch["self"], "ended", False)
+        if has_all_items:
             return True
     return _called_by("torch_tfrecord.stages.functions")
 
 
 def collating(iterator: Iterator[Any]) -> int:
-    """How many items a DataLoader is about to take from this very iterator, only to collate them. Else 0."""
-    fetch = _fetch()
+    """Return the batch size of a DataLoader that is starting a batch from this very iterator, for `default_collate`.
+
+    Nobody else can then see that many items. In any other case, such as under a wrapper or a `collate_fn`, returns 0.
+    """
+    fetch = _fetch_locals()
     fetcher = fetch.get("self")
     if type(fetcher).__name__ != "_IterableDatasetFetcher" or getattr(fetcher, "dataset_iter", None) is not iterator:
         return 0
@@ -109,17 +161,20 @@ def collating(iterator: Iterator[Any]) -> int:
 
 
 def resumed_by_replay() -> bool:
-    """Whether torchdata's loader is calling, through something that has no state for it to save."""
-    fetcher = _fetch().get("self")
+    """Whether torchdata's loader is calling through a wrapper with no `state_dict`.
+
+    It then resumes by reading the epoch again and discarding the batches that it has delivered.
+    """
+    fetcher = _fetch_locals().get("self")
     holders = [getattr(fetcher, name, None) for name in ("dataset", "dataset_iter")]
-    return _called_by("torchdata.stateful_dataloader") and not any(hasattr(one, "state_dict") for one in holders)
+    return _called_by("torchdata.stateful_dataloader") and not any(hasattr(holder, "state_dict") for holder in holders)
 
 
 def loader_batch_size() -> int | None:
-    """How many samples the DataLoader that is calling collates at once, or None if that cannot be seen.
+    """Return how many samples the calling DataLoader collates at once: 0 if it makes no batches, None if unknown.
 
-    Workers that get whole batches make `len(loader)` exact. Otherwise each ends on a short batch, and
-    Lightning, which stops at `len(loader)`, loses the last ones. Torch offers no way to ask.
+    With it, workers can be given whole batches, which makes `len(loader)` exact. Otherwise each worker ends on a short
+    batch, and Lightning, which stops at `len(loader)`, loses the last ones.
     """
     for frame in _callers():
         # With dispatch_batches=False, Accelerate takes a batch for every rank at once, and pads each worker's last.
@@ -128,34 +183,3 @@ def loader_batch_size() -> int | None:
         if _is_fetch(frame):
             return _batch_size(dict(frame.f_locals))
     return None
-
-
-def register_mapping(kind: type, context: Callable[[Any], Any], rebuild: Callable[[Any, Any], Any]) -> None:
-    """Let torch's pytree, and so torchvision's transforms, look inside a subclass of dict, as they do a dict."""
-
-    def flatten(mapping: Any) -> tuple[list[Any], Any]:
-        return list(mapping.values()), (tuple(mapping), context(mapping))
-
-    def flatten_with_keys(mapping: Any) -> tuple[list[Any], Any]:
-        values, spec = flatten(mapping)
-        return list(zip(map(MappingKey, mapping), values, strict=True)), spec
-
-    def unflatten(values: Any, spec: Any) -> Any:
-        return rebuild(zip(spec[0], values, strict=True), spec[1])
-
-    register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
-
-
-def register_collation(functions: dict[type, Callable[[Any], Any]]) -> None:
-    """Have `default_collate` leave these types to these functions."""
-    for kind, function in functions.items():
-        default_collate_fn_map[kind] = lambda samples, collate_fn_map=None, function=function: function(samples)
-
-
-def pinned(items: list[Any]) -> list[Any]:
-    """As a DataLoader pins a batch. Pinning is a shortcut."""
-    try:
-        from torch.utils.data._utils.pin_memory import pin_memory
-    except ImportError:
-        return items
-    return list(map(pin_memory, items))

@@ -1,6 +1,10 @@
-"""A sample: a dict that knows how its keys are padded, and costs almost nothing until it is looked at.
+"""`Sample`, the dict that holds one decoded record, and how the result of a user's function inherits its pads.
 
-What a function makes of a sample inherits its pads and its "_valid", as far as they still hold.
+A sample is filled lazily. Making a tensor for every value, only for collation to stack them again, would be wasted.
+So a new sample is just a row number in columns that it shares with its neighbours, and its values are blanks (`...`).
+The first look at a value fills it with tensors. If nobody looks, collation takes slices of the columns instead.
+
+A sample also carries its padding rules, since a DataLoader's collation has no other way to learn them.
 """
 
 from __future__ import annotations
@@ -19,48 +23,74 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.padding import Padding, PadRule, common_rule
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.conversion import row_reader
-from torch_tfrecord.tensors.transport import compact
+from torch_tfrecord.tensors.conversion import row_getter
+from torch_tfrecord.tensors.transport import compact_for_pickle
+
+_LABEL_NAMES = re.compile("label|target", re.IGNORECASE)
+
+# For each variable-length tensor that `Sample.items` has given out, the rules of its sample.
+_padding_by_tensor = WeakTensorKeyDictionary()
 
 
-def _opening(method: Callable[..., Any]) -> Any:
-    def call(sample: Sample, /, *arguments: Any, **more: Any) -> Any:
-        return method(opened(sample) if sample._block else sample, *arguments, **more)
+def _fill_first(method: Callable[..., Any]) -> Any:
+    """Wrap a method of dict so that it fills the sample before it runs."""
+
+    def call(sample: Sample, /, *arguments: Any, **keywords: Any) -> Any:
+        return method(opened(sample) if sample._shared else sample, *arguments, **keywords)
 
     return call
 
 
 class Sample(dict[str, Any]):
-    """A decoded record: a dict of tensors, bytes and str, whose variable-length keys are padded in a batch."""
+    """A decoded record: a dict of tensors, bytes and str that knows how its keys are padded in a batch.
 
-    # Until its values are looked at it is a row of a block, which collation takes as a slice. It has its keys from
-    # the start, so C code that goes round these methods fails on a blank, where it would skip an empty dict.
-    __slots__ = ("_block", "_padding", "_row")
+    Datasets make samples, and you use them as any dict. Scalars are 0-d tensors, and variable-length features are
+    unpadded. `sample | {...}` and `sample.copy()` keep the pads, while `dict(sample)` forgets them.
+
+    Args:
+        values: A mapping or pairs, as for `dict`, which may also be given as keywords.
+        padding: The rules by which a dataset pads each key. Leave it out, and choose pads with `pad=`.
+
+    Example:
+        >>> dataset = tfr.TFRecordDataset("data/train-*", {"id": "int64", "tokens": tfr.VarLen("int64", pad=-1)})
+        >>> first, second, *rest = dataset
+        >>> second
+        {'id': tensor(1), 'tokens': tensor([1, 2])}
+        >>> tfr.collate([first, second])["tokens"].tolist()
+        [[1, -1], [1, 2]]
+    """
+
+    # An unfilled sample is row `_row` of `_shared`, and a filled one has None there. It has its keys from the start:
+    # C code that bypasses the methods below then fails on a blank, where it would silently skip an empty dict.
+    __slots__ = ("_padding", "_row", "_shared")
 
     def __init__(self, values: Any = (), padding: Padding = {}, /, **more: Any) -> None:  # noqa: B006
         super().__init__(dict.items(opened(values)) if type(values) is Sample else values, **more)
-        self._block: SampleColumns | None = None
+        self._shared: SampleColumns | None = None
         self._row, self._padding = 0, padding
 
     if not TYPE_CHECKING:
-        __iter__, __repr__ = map(_opening, (dict.__iter__, dict.__repr__))
-        __setitem__, __delitem__, __ior__ = map(_opening, (dict.__setitem__, dict.__delitem__, dict.__ior__))
-        get, values, setdefault, update = map(_opening, (dict.get, dict.values, dict.setdefault, dict.update))
-        clear, pop, popitem = map(_opening, (dict.clear, dict.pop, dict.popitem))
+        __iter__, __repr__ = map(_fill_first, (dict.__iter__, dict.__repr__))
+        __setitem__, __delitem__, __ior__ = map(_fill_first, (dict.__setitem__, dict.__delitem__, dict.__ior__))
+        get, values, setdefault, update = map(_fill_first, (dict.get, dict.values, dict.setdefault, dict.update))
+        clear, pop, popitem = map(_fill_first, (dict.clear, dict.pop, dict.popitem))
 
     def __getitem__(self, key: str) -> Any:
-        block = self._block
-        if block and not block.by_key:
+        shared = self._shared
+        if shared and not shared.by_key:
             opened(self)
-        elif block and dict.get(self, key) is ...:
-            dict.__setitem__(self, key, block.readers[key](self._row))
+        elif shared and dict.get(self, key) is ...:
+            dict.__setitem__(self, key, shared.getters[key](self._row))
         return dict.__getitem__(self, key)
 
     def items(self) -> Any:
-        """Whoever makes a plain dict of these, as the Hugging Face Trainer does, need not lose the pads."""
+        """Return the keys and values, as a dict does.
+
+        A plain dict that is built from them, as the Hugging Face Trainer builds one, is still padded by `tfr.collate`.
+        """
         for name, rule in self._padding.items():
             if rule and isinstance(value := self.get(name), torch.Tensor):
-                _handed_out[value] = self._padding
+                _padding_by_tensor[value] = self._padding
         return dict.items(opened(self))
 
     def __eq__(self, other: object) -> bool:
@@ -76,96 +106,111 @@ class Sample(dict[str, Any]):
         return Sample({**other, **self}, self._padding)
 
     def copy(self) -> Sample:
+        """Return a shallow copy with the same pads."""
         return Sample(self, self._padding)
 
     __copy__ = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sample, (compact(dict(self)), self._padding)
+        return Sample, (compact_for_pickle(dict(self)), self._padding)
 
 
 internals.register_mapping(Sample, lambda sample: sample._padding, Sample)
-_handed_out = WeakTensorKeyDictionary()
-
-
-def opened(item: Any) -> Any:
-    if isinstance(item, Sample) and (block := item._block):
-        row, get, put = item._row, dict.get, dict.__setitem__
-        for name, read in block.readers.items():
-            if not block.by_key or get(item, name) is ...:
-                put(item, name, read(row))
-        item._block = None
-    return item
-
-
-def padding_of(samples: Sequence[Any]) -> Padding:
-    """The rules for samples that go into one batch, and may come from several datasets."""
-    paddings = [getattr(sample, "_padding", {}) for sample in samples if isinstance(sample, Sample | UserDict)]
-    if not paddings:
-        return _padding_handed_out(samples[0])
-    if paddings.count(paddings[0]) == len(paddings):
-        return paddings[0]
-    names = dict.fromkeys(name for padding in paddings for name in padding)
-    return {name: common_rule([padding.get(name) for padding in paddings]) for name in names}
-
-
-def _padding_handed_out(values: Mapping[str, Any]) -> Padding:
-    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-    return {name: rule for name, value in tensors.items() if (rule := _handed_out.get(value, {}).get(name))}
 
 
 class SampleColumns:
-    """Columns that many samples share, until each is looked at.
+    """Decoded columns with their padding rules, which many unfilled samples share.
 
-    With `by_key`, a sample reads only the keys that it is asked for. It keeps the block alive, so it must not be kept.
+    With `by_key`, `sample[key]` fills only that key, which suits a filter that looks at few of them. Such a sample
+    still keeps all the columns alive, so it must not be kept.
     """
 
     def __init__(self, columns: Columns, padding: Padding, by_key: bool = False) -> None:
         self.columns, self.padding, self.by_key = columns, padding, by_key
 
     @functools.cached_property
-    def readers(self) -> dict[str, Callable[[int], Any]]:
-        return {name: row_reader(column, self.padding.get(name)) for name, column in self.columns.items()}
+    def getters(self) -> dict[str, Callable[[int], Any]]:
+        """For each key, a function from a row's number to its value."""
+        return {name: row_getter(column, self.padding.get(name)) for name, column in self.columns.items()}
 
     def samples(self, count: int) -> list[Sample]:
+        """Return an unfilled sample for each of the first `count` rows. For speed, `__init__` is not called."""
         samples: list[Sample] = list(map(dict.__new__, repeat(Sample, count)))
-        blanks, padding, fill = dict.fromkeys(self.columns, ...), self.padding, dict.update
+        blanks = dict.fromkeys(self.columns, ...)
+        padding, update = self.padding, dict.update
         for row, sample in enumerate(samples):
-            fill(sample, blanks)
-            sample._block, sample._row, sample._padding = self, row, padding
+            update(sample, blanks)
+            sample._shared, sample._row, sample._padding = self, row, padding
         return samples
 
 
-_LABELS = re.compile("label|target", re.IGNORECASE)
+def opened(item: Any) -> Any:
+    """Return `item`. If it is an unfilled sample, it first gets its values and lets go of the shared columns."""
+    if isinstance(item, Sample) and (shared := item._shared):
+        row, get, put = item._row, dict.get, dict.__setitem__
+        for name, get_value in shared.getters.items():
+            if not shared.by_key or get(item, name) is ...:
+                put(item, name, get_value(row))
+        item._shared = None
+    return item
 
 
-class Parent(NamedTuple):
-    """What matters of a sample, noted before a function can change it."""
+def is_dict(item: Any) -> bool:
+    """Whether an item counts as a sample: a standard dict, or a `UserDict` such as a tokenizer's `BatchEncoding`.
+
+    Other mappings are classes of the user's, and are left as they are.
+    """
+    return type(item) in (Sample, dict, OrderedDict, defaultdict) or isinstance(item, UserDict)
+
+
+def padding_of(samples: Sequence[Any]) -> Padding:
+    """Return the padding rules for samples that go into one batch. They may come from several datasets."""
+    paddings = [getattr(sample, "_padding", {}) for sample in samples if isinstance(sample, Sample | UserDict)]
+    if not paddings:
+        return _padding_of_plain_dict(samples[0])
+    if paddings.count(paddings[0]) == len(paddings):
+        return paddings[0]
+    names = dict.fromkeys(name for padding in paddings for name in padding)
+    return {name: common_rule([padding.get(name) for padding in paddings]) for name in names}
+
+
+def _padding_of_plain_dict(values: Mapping[str, Any]) -> Padding:
+    """Recover the rules of those tensors that came from `Sample.items` and still have the same keys."""
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    return {name: rule for name, value in tensors.items() if (rule := _padding_by_tensor.get(value, {}).get(name))}
+
+
+# What a user's function makes of a sample inherits its "_valid" and its padding rules. Where a pad could pass for a
+# real value, the rule gets a `doubt`, and collation then asks the user for `pad=`.
+
+
+class Inheritance(NamedTuple):
+    """What a sample passes on to a function's result. It is noted before the call, which may change the sample."""
 
     rules: Padding
-    values: dict[str, Any]  # of the keys that have a rule, and "_valid"
-    from_one: list[str]  # keys whose ids leave 0 for the padding
+    values: dict[str, Any]  # those of "_valid" and of the keys in `rules`
+    without_zero: list[str]  # the keys that are padded with 0 by default, and whose ids hold no 0
 
 
-def parent_of(item: Any) -> Parent | None:
-    """None for what is no sample, such as a batch or a tuple."""
+def parent_of(item: Any) -> Inheritance | None:
+    """Note what a sample passes on. Returns None for any other item, such as a batch or a tuple."""
     if not isinstance(item, Sample | UserDict) or not hasattr(item, "_padding"):
         return None
     rules: Padding = opened(item)._padding
     values = {key: item[key] for key in (*rules, "_valid") if key in item}
-    return Parent(rules, values, [key for key, value in values.items() if _has_zero(value, rules.get(key)) is False])
-
-
-def is_dict(item: Any) -> bool:
-    """A tokenizer's `BatchEncoding` is a `UserDict`. Other classes of the user's are left alone."""
-    return type(item) in (Sample, dict, OrderedDict, defaultdict) or isinstance(item, UserDict)
+    without_zero = [key for key, value in values.items() if _ids_hold_zero(value, rules.get(key)) is False]
+    return Inheritance(rules, values, without_zero)
 
 
 def transformed(
     function: Callable[[Any], Any], item: Any, name: str = "transform=", pads: Padding | None = None
 ) -> Any:
-    """Apply a user's function. `pads` are those of the chain so far, or None if its result is a batch."""
-    parent = parent_of(item)
+    """Return `function(item)`, as a sample with inherited pads if it is a dict.
+
+    `name` is what errors call the function. `pads` are the chain's rules so far, which serve where `item` is no
+    sample. They are None if the result is a batch, which needs none.
+    """
+    inheritance = parent_of(item)
     try:
         result = function(item)
     except StopIteration as error:
@@ -174,69 +219,77 @@ def transformed(
         raise TypeError(f"{name} returned None. Return the sample or batch, and use filter to leave some out.")
     if not is_dict(result):
         return result
-    if parent:
-        return _inherit(result if result is item else _as_sample(result), parent)
-    return result if pads is None else _with_chains_pads(result, pads)
+    if inheritance:
+        return _pass_on(inheritance, result if result is item else _as_sample(result))
+    return result if pads is None else _with_chosen_pads(result, pads)
 
 
-def adopt(item: Any, parent: Parent | None, pads: Padding) -> Any:
-    """One of many items that were made from `parent`, as `transformed` would give it.
+def adopt(item: Any, inheritance: Inheritance | None, pads: Padding) -> Any:
+    """Give one of the items that `flat_map` made of an input its pads, as `transformed` does for a single result.
 
-    A key that holds one step of the parent's sequence is not a sequence itself, and is not padded as one.
+    A key that holds one step of the input's sequence has lost that axis, so it is not padded along it.
     """
     if not is_dict(item):
         return item
-    if not parent:
-        return _with_chains_pads(item, pads)
-    rules, before, _ = parent
+    if not inheritance:
+        return _with_chosen_pads(item, pads)
+    rules, before, _ = inheritance
     steps = [key for key, rule in rules.items() if rule and not rule.named and _is_step(item.get(key), before.get(key))]
     if steps:
-        inner = {key: rule._replace(axes=1) for key in steps if (rule := rules[key]) and rule.axes == 2}
-        rules = {key: rule for key, rule in rules.items() if key not in steps} | inner
-    return _inherit(_as_sample(item), parent._replace(rules=rules))
+        still_ragged = {key: rule._replace(axes=1) for key in steps if (rule := rules[key]) and rule.axes == 2}
+        rules = {key: rule for key, rule in rules.items() if key not in steps} | still_ragged
+    return _pass_on(inheritance._replace(rules=rules), _as_sample(item))
 
 
 def _is_step(value: Any, sequence: Any) -> bool:
+    """Whether `value` has the form of one element of `sequence`."""
     if isinstance(sequence, list):
         return value is not None and not isinstance(value, list)
     return isinstance(sequence, torch.Tensor) and getattr(value, "shape", None) == sequence.shape[1:]
 
 
 def _as_sample(item: Any) -> Any:
-    """Something that can hold `_padding`. A `UserDict` can as it is, and so keeps its class."""
+    """Return the dict in a form that can hold `_padding`. A `UserDict` can as it is, and so keeps its class."""
     return item if isinstance(item, UserDict) else Sample(item)
 
 
-def _inherit(sample: Any, parent: Parent) -> Any:
-    rules = parent.rules
-    homes = {id(value): key for key, value in parent.values.items() if key in rules}
+def _pass_on(inheritance: Inheritance, sample: Any) -> Any:
+    """Set the rules and the "_valid" of a function's result, and return it."""
+    rules, before = inheritance.rules, inheritance.values
+    # A rule follows its very tensor to a new key, unless `pad=` names that key.
+    old_keys = {id(value): key for key, value in before.items() if key in rules}
     entries = dict.items(sample) if isinstance(sample, Sample) else sample.items()
-    for key, value in entries if homes else ():
-        if id(value) in homes and value is not parent.values.get(key) and not getattr(rules.get(key), "named", False):
-            others = tuple(name for name, one in entries if one is value and name != key)
-            home = homes[id(value)]
-            rules = {**rules, key: _under_new_name(parent.rules[home], key, home in sample, others)}
-    for key in parent.from_one:
-        if (rule := rules.get(key)) and _has_zero(sample.get(key), rule):
+    for key, value in entries if old_keys else ():
+        if id(value) in old_keys and value is not before.get(key) and not getattr(rules.get(key), "named", False):
+            aliases = tuple(name for name, other in entries if other is value and name != key)
+            old_key = old_keys[id(value)]
+            rules = {**rules, key: _rule_for_new_key(inheritance.rules[old_key], key, old_key in sample, aliases)}
+    # After `ids - 1`, say, a 0 is a real id, and can no longer be told from the padding.
+    for key in inheritance.without_zero:
+        if (rule := rules.get(key)) and _ids_hold_zero(sample.get(key), rule):
             rules = {**rules, key: rule._replace(doubt="has gained a 0, and is padded with 0", namesakes=())}
     sample._padding = rules
-    if "_valid" in parent.values:
-        sample.setdefault("_valid", parent.values["_valid"])
+    if "_valid" in before:
+        sample.setdefault("_valid", before["_valid"])
     return sample
 
 
-def _under_new_name(rule: PadRule | None, name: str, keeps_old_name: bool, others: tuple[str, ...]) -> PadRule | None:
-    """A feature that is only renamed keeps its rule. Labels that are the ids themselves must not be padded as ids."""
+def _rule_for_new_key(rule: PadRule | None, key: str, keeps_old_key: bool, aliases: tuple[str, ...]) -> PadRule | None:
+    """Return the rule for a feature's tensor under a new `key`. `aliases` are the other keys that hold it too.
+
+    A feature that is only renamed keeps its rule. But in `sample | {"labels": sample["ids"]}` the labels must not be
+    padded as the ids are, since 0 may be a real class. So a second key, or one that sounds like labels, gets a doubt.
+    """
     if not rule or rule.offsets:
         return rule
-    is_labels = not rule.value and not rule.named and _LABELS.search(str(name))
-    if keeps_old_name or is_labels:
+    is_labels = not rule.value and not rule.named and _LABEL_NAMES.search(str(key))
+    if keeps_old_key or is_labels:
         return rule._replace(doubt="is another key's tensor", namesakes=())
-    return rule._replace(doubt="is another key's tensor", namesakes=others) if others else rule
+    return rule._replace(doubt="is another key's tensor", namesakes=aliases) if aliases else rule
 
 
-def _has_zero(value: Any, rule: PadRule | None) -> bool | None:
-    """None unless these are ids that are padded with 0 by default."""
+def _ids_hold_zero(value: Any, rule: PadRule | None) -> bool | None:
+    """Whether a row of integers that is padded with 0 by default holds a 0. Returns None for any other value."""
     if not rule or rule.value or rule.named or rule.offsets:
         return None
     if type(value) is list and value and type(value[0]) is int:
@@ -248,16 +301,20 @@ def _has_zero(value: Any, rule: PadRule | None) -> bool | None:
     return int(np.count_nonzero(value)) < len(value)
 
 
-def _with_chains_pads(item: Any, pads: Padding) -> Any:
-    """For what is made of a batch or a tuple, whose history is not known. Only pads that were chosen hold for it."""
+def _with_chosen_pads(item: Any, pads: Padding) -> Any:
+    """Give rules to a dict that was made of a batch or a tuple, and so has no sample to inherit from.
+
+    Nothing is known of where its values came from. So it gets only the pads that the user chose, never a default 0.
+    """
     if getattr(item, "_padding", None):
         return item
     sample = _as_sample(item)
-    chosen = {key: rule for key, rule in pads.items() if rule and (rule.named or _fits_spec(item.get(key), rule))}
+    chosen = {key: rule for key, rule in pads.items() if rule and (rule.named or _spec_chose_pad(item.get(key), rule))}
     sample._padding = {key: rule._replace(declared=True) for key, rule in chosen.items()}
     return sample
 
 
-def _fits_spec(value: Any, rule: PadRule) -> bool:
-    has_its_axes = rule.axes == 1 and rule.shape is not None and getattr(value, "ndim", None) == 1 + len(rule.shape)
-    return has_its_axes and bool(rule.value or rule.offsets)
+def _spec_chose_pad(value: Any, rule: PadRule) -> bool:
+    """Whether the spec asked for offsets or a pad other than 0, and `value` has as many axes as the spec gives."""
+    has_spec_axes = rule.axes == 1 and rule.shape is not None and getattr(value, "ndim", None) == 1 + len(rule.shape)
+    return has_spec_axes and bool(rule.value or rule.offsets)

@@ -1,7 +1,12 @@
-"""Memory that a worker lends its parent, one box for each large tensor, on Linux.
+"""Shared memory that carries large tensors from a worker to its parent, and is then used again. Linux only.
 
-Fresh shared memory costs a page fault for every 4 kB on both sides, which is several times the work of reading
-a batch. So a box is used again, but only once nothing in the parent can see its contents.
+Fresh shared memory costs a page fault for every 4 kB on both sides, which is several times the work of reading a
+batch. So a worker keeps a pool of segments, one for each large tensor on its way. A segment is an anonymous file,
+which the parent opens as /proc/<worker>/fd/<n>. Its header tells both processes what state it is in:
+
+    _FREE           The worker may fill it.
+    a random token  It has been sent. The parent gets the same token, and so can tell that these are its bytes.
+    _HELD           Tensors in the parent are views of it. It becomes free when the last of them has gone.
 """
 
 from __future__ import annotations
@@ -19,21 +24,86 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_tfrecord import columns as memory
+from torch_tfrecord.columns import empty
 from torch_tfrecord.dtypes import Array
 
-_MOST_BOXES = 128  # for a worker to have, and for a parent to hold: each takes a file descriptor or two
-_HEADER_BYTES = 64  # a box starts with the seal of what is on its way, or with one of these
-_EMPTY, _HELD = bytes(16), b"\xff" * 16
+_MAX_SEGMENTS = 128  # in a worker's pool, and held by a parent: each takes a file descriptor or two
+_HEADER_BYTES = 64
+_TOKEN_BYTES = 16
+_FREE, _HELD = bytes(_TOKEN_BYTES), b"\xff" * _TOKEN_BYTES
 
 
 class Address(NamedTuple):
+    """What the parent needs to receive the contents of a segment, once."""
+
     path: str
-    seal: bytes
+    token: bytes
     size: int
 
 
-class _Box:
+# In the worker
+
+
+class SegmentPool:
+    """A worker's segments.
+
+    A sandbox may keep the parent out of /proc. So messages carry `probe`, the address of an empty segment, and the pool
+    gives out nothing until the parent has received that one.
+    """
+
+    def __init__(self) -> None:
+        self._segments: list[_Segment] = []
+        self._lock = threading.RLock()
+        self._requests = 0  # counts the calls of `allocate`, as a clock for how long a segment has been idle
+        self._probe_segment: _Segment | None = None
+        self.probe: Address | None = None
+        with suppress(AttributeError, OSError, TypeError):  # this system has no memfd_create
+            self._probe_segment = _Segment()
+            self.probe = self._probe_segment.send()
+
+    def allocate(self, size: int) -> Array | None:
+        """Return an array of `size` bytes that lies in a segment, or None if no segment can be had."""
+        if not self._probe_segment or self._probe_segment.header != _FREE:
+            return None
+        with self._lock, suppress(OSError):
+            self.probe = None
+            self._requests += 1
+            # Drop the segments that have long been idle or held. One that is on its way still needs our descriptor.
+            long_ago = self._requests - _MAX_SEGMENTS
+            self._segments = [
+                segment
+                for segment in self._segments
+                if segment.last_used > long_ago or segment.header not in (_FREE, _HELD)
+            ]
+            if reusable := [segment for segment in self._segments if segment.is_free_for(size)]:
+                closest = min(reusable, key=lambda segment: abs(segment.size - size))
+                return closest.allocate(size, self._requests)
+            if len(self._segments) < _MAX_SEGMENTS:
+                self._segments.append(_Segment())
+                return self._segments[-1].allocate(size, self._requests)
+        return None
+
+    def send(self, contents: Array, disposable: bool = False) -> Address | None:
+        """Copy bytes into a segment, and return its address for the parent. Returns None if no segment can be had.
+
+        `disposable` says that the worker will not touch them again. If they lie in a segment, they then need no copy.
+        """
+        with self._lock:
+            if disposable and (address := self._send_in_place(contents)):
+                return address
+            if (target := self.allocate(len(contents))) is None:
+                return None
+            target.data[:] = contents.data  # a copy by NumPy would release the GIL, and wait long to get it back
+            return self._send_in_place(target)
+
+    def _send_in_place(self, contents: Array) -> Address | None:
+        pointer = contents.ctypes.data
+        return next((segment.send() for segment in self._segments if segment.holds(pointer, len(contents))), None)
+
+
+class _Segment:
+    """One anonymous file, mapped in the worker: a header, and then `size` bytes of contents."""
+
     def __init__(self) -> None:
         # Conda's Python has no os.memfd_create. The flag is MFD_CLOEXEC.
         descriptor = ctypes.CDLL(None).memfd_create(b"torch_tfrecord", 1)
@@ -41,137 +111,102 @@ class _Box:
             raise OSError("memfd_create failed.")
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, _HEADER_BYTES)
-        self._memory, self._path = mmap.mmap(descriptor, 0), f"/proc/{os.getpid()}/fd/{descriptor}"
-        self.size = self.turn = 0
-        self._room: Callable[[], Array | None] = lambda: None  # what this process can see of it
-        self._unsent: int | None = None  # where that starts, until it is sent
+        self._memory = mmap.mmap(descriptor, 0)
+        self._path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        self.size = self.last_used = 0
+        self._contents: Callable[[], Array | None] = lambda: None  # a weak reference to the worker's array over it
+        self._unsent_pointer: int | None = None  # where that array starts, until it is sent
 
     @property
-    def seal(self) -> bytes:
-        return self._memory[: len(_EMPTY)]
+    def header(self) -> bytes:
+        return self._memory[:_TOKEN_BYTES]
 
-    def suits(self, size: int) -> bool:
-        return size // 2 <= self.size <= 2 * size and self.seal == _EMPTY and self._room() is None
+    def is_free_for(self, size: int) -> bool:
+        """Whether the segment is within a factor of two of `size`, and neither process can see its contents."""
+        return size // 2 <= self.size <= 2 * size and self.header == _FREE and self._contents() is None
 
-    def room(self, size: int, turn: int) -> Array:
-        if size != self.size:  # a tensor that is kept must hold no more than its own bytes
+    def allocate(self, size: int, now: int) -> Array:
+        if size != self.size:  # a tensor that the user keeps must hold no more than its own bytes
             self._memory.resize(_HEADER_BYTES + size)
-        room = np.frombuffer(self._memory, np.uint8, size, _HEADER_BYTES)
-        self.size, self.turn, self._room, self._unsent = size, turn, weakref.ref(room), room.ctypes.data
-        return room
+        contents = np.frombuffer(self._memory, np.uint8, size, _HEADER_BYTES)
+        self.size, self.last_used = size, now
+        self._contents, self._unsent_pointer = weakref.ref(contents), contents.ctypes.data
+        return contents
 
-    def holds(self, start: int, size: int) -> bool:
-        return start == self._unsent and size == self.size and self._room() is not None
+    def holds(self, pointer: int, size: int) -> bool:
+        """Whether the `size` bytes at `pointer` are exactly the segment's contents, and have not been sent."""
+        return pointer == self._unsent_pointer and size == self.size and self._contents() is not None
 
     def send(self) -> Address:
-        self._unsent = None
-        self._memory[: len(_EMPTY)] = seal = secrets.token_bytes(len(_EMPTY))
-        return Address(self._path, seal, self.size)
+        self._unsent_pointer = None
+        self._memory[:_TOKEN_BYTES] = token = secrets.token_bytes(_TOKEN_BYTES)
+        return Address(self._path, token, self.size)
 
 
-class Mailbox:
-    """A worker's boxes. A sandbox may keep its parent out of /proc, so none is lent before a trial comes back."""
+# In the parent
 
-    def __init__(self) -> None:
-        self._boxes: list[_Box] = []
-        self._lock, self._turn = threading.RLock(), 0
-        self._trial: _Box | None = None
-        self.trial: Address | None = None
-        with suppress(AttributeError, OSError, TypeError):
-            self._trial = _Box()
-            self.trial = self._trial.send()
-
-    def room(self, size: int) -> Array | None:
-        """Bytes in a box, if one can be had."""
-        if not self._trial or self._trial.seal != _EMPTY:
-            return None
-        with self._lock, suppress(OSError):
-            self.trial, self._turn = None, self._turn + 1
-            # Boxes that are idle, or that the parent keeps, are let go. One that is on its way needs our descriptor.
-            oldest = self._turn - _MOST_BOXES
-            self._boxes = [box for box in self._boxes if box.turn > oldest or box.seal not in (_EMPTY, _HELD)]
-            if fitting := [box for box in self._boxes if box.suits(size)]:
-                return min(fitting, key=lambda box: abs(box.size - size)).room(size, self._turn)
-            if len(self._boxes) < _MOST_BOXES:
-                self._boxes.append(_Box())
-                return self._boxes[-1].room(size, self._turn)
-        return None
-
-    def lend(self, contents: Array, given_up: bool = False) -> Address | None:
-        """Contents that are in a box already, and that nothing here will touch again, are not copied."""
-        with self._lock:
-            if given_up and (address := self._send(contents)):
-                return address
-            if (room := self.room(len(contents))) is None:
-                return None
-            room.data[:] = contents.data  # NumPy would let go of the GIL, and wait long to get it back
-            return self._send(room)
-
-    def _send(self, room: Array) -> Address | None:
-        start = room.ctypes.data
-        return next((box.send() for box in self._boxes if box.holds(start, len(room))), None)
-
-
-_held: dict[mmap.mmap, bool] = {}  # the boxes that tensors here are views of, and whether each may be given back
+_held: dict[mmap.mmap, bool] = {}  # the segments that tensors here are views of, and whether each may be freed
 _mappings: weakref.WeakValueDictionary[str, mmap.mmap] = weakref.WeakValueDictionary()  # by path
-_recent: weakref.WeakValueDictionary[int, deque[mmap.mmap]] = weakref.WeakValueDictionary()  # by process
+_recent: weakref.WeakValueDictionary[int, deque[mmap.mmap]] = weakref.WeakValueDictionary()  # by process id
 
 
-def _keep_held_boxes() -> None:
-    """After a fork two processes see them, and neither knows when the other has done."""
-    _held.update(dict.fromkeys(list(_held), False))
+def recent_mappings() -> deque[mmap.mmap]:
+    """Return the cache of this process's latest mappings. Only while somebody holds it does `receive` map segments.
+
+    Mapping a segment anew for each batch would cost as much as copying it, so the cache keeps it mapped for its next
+    use. A tensor must not hold the cache, which would keep many segments alive.
+    """
+    return _recent.setdefault(os.getpid(), deque(maxlen=2 * _MAX_SEGMENTS))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_keep_held_boxes, after_in_parent=_keep_held_boxes, after_in_child=_keep_held_boxes)
+def receive(address: Address) -> Array:
+    """Return a segment's contents: as a view, which frees the segment when it has gone, or else as a copy."""
+    recent = _recent.get(os.getpid())
+    if recent is None or len(_held) >= _MAX_SEGMENTS:
+        return _copy_and_free(address)
+    mapping = _mappings.get(address.path)
+    # A cached mapping may be of an earlier segment at this path, or from before the segment grew.
+    if mapping is None or mapping[:_TOKEN_BYTES] != address.token or len(mapping) < _HEADER_BYTES + address.size:
+        with _open_segment(address) as descriptor:
+            _mappings[address.path] = mapping = mmap.mmap(descriptor, 0)
+    recent.append(mapping)
+    _held[mapping] = True
+    mapping[:_TOKEN_BYTES] = _HELD
+    # NumPy makes each view refer to the first array over foreign memory, so this one outlives them all.
+    contents = np.frombuffer(mapping, np.uint8, address.size, _HEADER_BYTES)
+    weakref.finalize(contents, _free, mapping).atexit = False
+    return contents
 
 
 @contextmanager
-def _opened(address: Address) -> Iterator[int]:
+def _open_segment(address: Address) -> Iterator[int]:
     descriptor = os.open(address.path, os.O_RDWR | os.O_NONBLOCK)
     try:
-        if os.pread(descriptor, len(_EMPTY), 0) != address.seal:
+        if os.pread(descriptor, _TOKEN_BYTES, 0) != address.token:
             raise OSError("This batch has been received before, or its worker has ended.")
         yield descriptor
     finally:
         os.close(descriptor)
 
 
-def recent_mappings() -> deque[mmap.mmap]:
-    """While somebody holds this, boxes are mapped and not copied, and those in use stay mapped.
-
-    Mapping a box anew for each batch would cost as much as the copy. A tensor must not hold this: it is many boxes.
-    """
-    return _recent.setdefault(os.getpid(), deque(maxlen=2 * _MOST_BOXES))
-
-
-def collect(address: Address) -> Array:
-    """A box's contents. It goes back at once if they are a copy, or else when their last view has gone."""
-    recent = _recent.get(os.getpid())
-    if recent is None or len(_held) >= _MOST_BOXES:
-        return _copy_out(address)
-    mapping = _mappings.get(address.path)
-    if mapping is None or mapping[: len(_HELD)] != address.seal or len(mapping) < _HEADER_BYTES + address.size:
-        with _opened(address) as descriptor:
-            _mappings[address.path] = mapping = mmap.mmap(descriptor, 0)
-    recent.append(mapping)
-    _held[mapping] = True
-    mapping[: len(_HELD)] = _HELD
-    # NumPy makes each view refer to the first array over foreign memory, so this one outlives them all.
-    contents = np.frombuffer(mapping, np.uint8, address.size, _HEADER_BYTES)
-    weakref.finalize(contents, _give_back, mapping).atexit = False
+def _copy_and_free(address: Address) -> Array:
+    contents, copied = empty((address.size,), np.uint8), 0
+    with _open_segment(address) as descriptor:
+        while copied < address.size:  # one read gives 2 GiB at most
+            copied += os.preadv(descriptor, [contents.data[copied:]], _HEADER_BYTES + copied)
+        os.pwrite(descriptor, _FREE, 0)
     return contents
 
 
-def _give_back(mapping: mmap.mmap) -> None:
+def _free(mapping: mmap.mmap) -> None:
     if _held.pop(mapping):
-        mapping[: len(_EMPTY)] = _EMPTY
+        mapping[:_TOKEN_BYTES] = _FREE
 
 
-def _copy_out(address: Address) -> Array:
-    contents, filled = memory.empty((address.size,), np.uint8), 0
-    with _opened(address) as descriptor:
-        while filled < address.size:  # one read gives 2 GiB at most
-            filled += os.preadv(descriptor, [contents.data[filled:]], _HEADER_BYTES + filled)
-        os.pwrite(descriptor, _EMPTY, 0)
-    return contents
+def _never_free_held() -> None:
+    """After a fork two processes see the held segments, and neither knows when the other has done with them."""
+    _held.update(dict.fromkeys(list(_held), False))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_never_free_held, after_in_parent=_never_free_held, after_in_child=_never_free_held)
