@@ -126,30 +126,30 @@ def outcome(queue, method, *arguments):
 @pytest.mark.parametrize("seed", range(5))
 def test_random_calls_have_the_same_outcomes_as_in_tensorflow(min_after_dequeue, seed):
     theirs, ours = TensorFlowQueue(8, min_after_dequeue), our_queue(8, min_after_dequeue)
-    draw, numbers = random.Random(seed), itertools.count()
+    rng, numbers = random.Random(seed), itertools.count()
     for step in range(50):
         if step == 40:
             theirs.close()
             ours.close()
         closed, size = step >= 40, theirs.size()
         assert ours.size() == size
-        spare = 4 if closed else size - (min_after_dequeue or 0)
-        if spare <= 0 or draw.random() < 0.4:
-            count = 1 if closed else draw.randint(0, 8 - size)
+        available = 4 if closed else size - (min_after_dequeue or 0)
+        if available <= 0 or rng.random() < 0.4:
+            count = 1 if closed else rng.randint(0, 8 - size)
             # A shuffled queue is compared by counts alone, so all its items are the same.
             call = "enqueue_many", [next(numbers) * (min_after_dequeue is None) for _ in range(count)]
         else:
-            n = draw.randint(0, spare)
-            call = draw.choice([("dequeue",), ("dequeue_many", n), ("dequeue_up_to", n)])
+            n = rng.randint(0, available)
+            call = rng.choice([("dequeue",), ("dequeue_many", n), ("dequeue_up_to", n)])
         assert outcome(ours, *call) == outcome(theirs, *call), call
 
 
 @pytest.mark.parametrize("min_after_dequeue", [None, 2])
 def test_dequeue_many_takes_more_than_the_capacity(make, min_after_dequeue):
     queue = make(3, min_after_dequeue)
-    feeding = in_thread(queue.enqueue_many, range(12))
+    enqueuing = in_thread(queue.enqueue_many, range(12))
     taken = queue.dequeue_many(10)
-    feeding.result(SOON)
+    enqueuing.result(SOON)
     queue.close()
     assert sorted(taken + queue.dequeue_up_to(10)) == list(range(12))
 
@@ -204,7 +204,7 @@ def test_displacement_is_that_of_a_uniform_pick(make):
     pool, count = 51, 20_000
     queue = make(pool, pool - 1)
     in_thread(queue.enqueue_many, range(count + pool))
-    moves = [position - item for position, item in enumerate(queue.dequeue_many(count))]
+    moves = [place - item for place, item in enumerate(queue.dequeue_many(count))]
     assert min(moves) == 1 - pool
     assert sum(map(abs, moves)) / count == pytest.approx(0.73 * pool, rel=0.05)
 

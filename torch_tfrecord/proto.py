@@ -1,12 +1,13 @@
-"""`Example`, `SequenceExample` and their parts, without TensorFlow.
+"""The protocol buffers that TFRecord files hold, `Example`, `SequenceExample` and their parts, without TensorFlow.
 
-The classes live in a private descriptor pool, so they load before or after TensorFlow's. They are not
-TensorFlow's classes: exchange bytes with it.
+They have TensorFlow's fields, but are not its classes: exchange serialized bytes with it. They live in a descriptor
+pool of their own, so they load before or after TensorFlow's. You need them only to build or inspect a record by hand.
 
->>> example = Example()
->>> example.features.feature["label"].int64_list.value.append(3)
->>> Example.FromString(example.SerializeToString()) == example
-True
+Example:
+    >>> example = tfr.proto.Example()
+    >>> example.features.feature["label"].int64_list.value.append(3)
+    >>> tfr.proto.Example.FromString(example.SerializeToString()) == example
+    True
 """
 
 from __future__ import annotations
@@ -37,7 +38,8 @@ _SCALARS = {
     "uint64": _Field.TYPE_UINT64,
 }
 
-# Fields are numbered in the order given. "*" marks a repeated field.
+# Each message's fields and their types. Fields are numbered from 1 in the order given, and "*" marks a repeated one.
+# "Outer.Entry" is the entry of a map in the message just before it.
 _MESSAGES = {
     "BytesList": {"value": "*bytes"},
     "FloatList": {"value": "*float"},
@@ -50,13 +52,13 @@ _MESSAGES = {
     "FeatureLists.FeatureListEntry": {"key": "string", "value": "FeatureList"},
     "Example": {"features": "Features"},
     "SequenceExample": {"context": "Features", "feature_lists": "FeatureLists"},
-    # The same bytes with the maps as plain lists and the values unparsed. A real map would drop an entry
-    # that has an unknown field, and would refuse a record over a feature that nobody asked for.
+    # For the reference decoder: the same bytes, with the maps as plain lists and the values unparsed. A real map would
+    # drop an entry that has an unknown field, and would refuse a record over a feature that nobody asked for.
     "_Entry": {"key": "bytes", "value": "*bytes"},
     "_Entries": {"entry": "*_Entry"},
     "_Outline": {"context": "_Entries"},
     "_SequenceOutline": {"context": "_Entries", "lists": "_Entries"},
-    # TensorFlow's TensorProto.
+    # TensorFlow's TensorProto, which `Serialized` reads and writes.
     "_Size": {"size": "int64"},
     "_Shape": {"unused": "int64", "dim": "*_Size"},
     "_Tensor": {"dtype": "int64", "shape": "_Shape", "version": "int64", "content": "bytes", "floats": "*float"}
@@ -67,6 +69,7 @@ _MESSAGES = {
 
 
 def _build_pool() -> Any:
+    """Describe `_MESSAGES` to protobuf, as code that was generated from a .proto file would."""
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", package="tensorflow", syntax="proto3")
     for name, fields in _MESSAGES.items():
         if "." in name:
@@ -74,10 +77,10 @@ def _build_pool() -> Any:
             message.options.map_entry = True
         else:
             message = file.message_type.add(name=name)
-        for number, (field_name, spelled) in enumerate(fields.items(), 1):
-            kind = spelled.lstrip("*")
+        for number, (field_name, field_type) in enumerate(fields.items(), 1):
+            kind = field_type.lstrip("*")
             field = message.field.add(name=field_name, number=number)
-            field.label = _Field.LABEL_REPEATED if spelled != kind else _Field.LABEL_OPTIONAL
+            field.label = _Field.LABEL_REPEATED if field_type.startswith("*") else _Field.LABEL_OPTIONAL
             field.type = _SCALARS.get(kind, _Field.TYPE_MESSAGE)
             if kind not in _SCALARS:
                 field.type_name = f".tensorflow.{kind}"
@@ -93,24 +96,25 @@ def _build_pool() -> Any:
 _POOL = _build_pool()
 
 
-def _message(name: str) -> Any:
+def _message_class(name: str, doc: str | None = None) -> Any:
     cls = message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tensorflow.{name}"))
     cls.__module__ = __name__  # pickle finds a class by its module and name
+    cls.__doc__ = doc
     return cls
 
 
-BytesList = _message("BytesList")
-FloatList = _message("FloatList")
-Int64List = _message("Int64List")
-Feature = _message("Feature")
-Features = _message("Features")
-FeatureList = _message("FeatureList")
-FeatureLists = _message("FeatureLists")
-Example = _message("Example")
-SequenceExample = _message("SequenceExample")
-_Entry = _message("_Entry")
-_Outline = _message("_Outline")
-_SequenceOutline = _message("_SequenceOutline")
-_Size = _message("_Size")
-_Shape = _message("_Shape")
-_Tensor = _message("_Tensor")
+BytesList = _message_class("BytesList", "A list of bytes in `value`: `BytesList(value=[b'cat'])`.")
+FloatList = _message_class("FloatList", "A list of float32 in `value`: `FloatList(value=[0.5])`.")
+Int64List = _message_class("Int64List", "A list of int64 in `value`: `Int64List(value=[3])`.")
+Feature = _message_class("Feature", "The values of a feature, in one of `bytes_list`, `float_list` and `int64_list`.")
+Features = _message_class("Features", "Named features: `feature` maps each name to a `Feature`.")
+FeatureList = _message_class("FeatureList", "A sequence: `feature` lists a `Feature` for each step.")
+FeatureLists = _message_class("FeatureLists", "Named sequences: `feature_list` maps each name to a `FeatureList`.")
+Example = _message_class("Example", "A record whose `features` is a `Features`.")
+SequenceExample = _message_class("SequenceExample", "A record of `Features` in `context`, and of `feature_lists`.")
+_Entry = _message_class("_Entry")
+_Outline = _message_class("_Outline")
+_SequenceOutline = _message_class("_SequenceOutline")
+_Size = _message_class("_Size")
+_Shape = _message_class("_Shape")
+_Tensor = _message_class("_Tensor")

@@ -1,17 +1,7 @@
-"""TensorFlow 1's queues, queue runners and coordinator, for Python objects and threads.
+"""TensorFlow 1's queues, queue runners and coordinator, for Python objects and threads. A dataset needs none of them.
 
-    queue = RandomShuffleQueue(capacity=100, min_after_dequeue=10)
-    coordinator = Coordinator()
-    QueueRunner(queue, [range(50), range(50, 100)]).start(coordinator)
-    try:
-        for item in queue:
-            ...
-    finally:
-        coordinator.request_stop()
-        coordinator.join()
-
-Blocking, closing and draining follow TensorFlow. Two things differ: a producer's exception is raised
-by the consumer's next dequeue, and a call that times out loses nothing.
+Blocking, closing and draining follow TensorFlow. Two things differ: a producer's exception is raised by the consumer's
+next dequeue, and a call that times out loses nothing. `QueueRunner` has an example of all the parts together.
 """
 
 from __future__ import annotations
@@ -25,7 +15,6 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, MutableSequence
-from types import TracebackType
 from typing import Any, Generic, TypeVar
 
 __all__ = [
@@ -43,38 +32,56 @@ T = TypeVar("T")
 
 
 class OutOfRangeError(Exception):
-    """The queue is closed and holds too few items: the end of the data."""
+    """Raised by a dequeue when the queue is closed and holds too few items. It marks the end of the data.
+
+    Example:
+        >>> queue = tfr.queues.FIFOQueue(capacity=2)
+        >>> queue.close()
+        >>> queue.dequeue()
+        Traceback (most recent call last):
+        torch_tfrecord.queues.OutOfRangeError: The queue is closed: 1 asked for, 0 left.
+    """
 
 
 class CancelledError(Exception):
-    """The queue is closed and takes no more items."""
+    """Raised by an enqueue when the queue is closed.
+
+    Example:
+        >>> queue = tfr.queues.FIFOQueue(capacity=2)
+        >>> queue.close()
+        >>> queue.enqueue("a")
+        Traceback (most recent call last):
+        torch_tfrecord.queues.CancelledError: The queue is closed.
+    """
 
 
 class EnqueueTimeoutError(TimeoutError):
-    """The queue stayed full. `remaining` holds the items that did not go in."""
+    """Raised by an enqueue when the queue stays full. `remaining` holds the items that did not go in.
+
+    Example:
+        >>> try:
+        ...     tfr.queues.FIFOQueue(capacity=2).enqueue_many([1, 2, 3], timeout=0)
+        ... except tfr.queues.EnqueueTimeoutError as error:
+        ...     print(error.remaining)
+        [3]
+    """
 
     remaining: list[Any]
 
 
-class _Failure:
-    """An exception that is raised many times without its traceback growing each time."""
-
-    def __init__(self, error: BaseException) -> None:
-        if isinstance(error, StopIteration):
-            # Raised inside a consumer's __next__, it would pass for the end of the data.
-            cause, error = error, RuntimeError("A producer raised StopIteration outside its __next__.")
-            error.__cause__ = cause
-        self._error = error
-        self._origin: TracebackType | None = error.__traceback__
-
-    def error(self) -> BaseException:
-        return self._error.with_traceback(self._origin)
-
-
 class Queue(abc.ABC, Generic[T]):
-    """What both queues share. Blocked calls are served in the order they came, each to its end.
+    """The base of `FIFOQueue` and `RandomShuffleQueue`. Iterating over a queue dequeues until it is closed and empty.
 
-    `timeout` is in seconds. Iterating dequeues until the queue is closed and drained.
+    Blocked calls are served in the order they came, each to its end. Any `timeout` is in seconds, and None waits for
+    ever. A call that passes it raises `TimeoutError`, and no item is lost.
+
+    Args:
+        capacity: How many items the queue holds before an enqueue waits, or -1 for no bound.
+        min_after_dequeue: How many items a dequeue leaves behind, until the queue is closed.
+
+    Example:
+        >>> isinstance(tfr.queues.FIFOQueue(capacity=2), tfr.queues.Queue)
+        True
     """
 
     _items: MutableSequence[T]
@@ -90,6 +97,7 @@ class Queue(abc.ABC, Generic[T]):
         self._min_after_dequeue = min_after_dequeue
         # The lock is re-entrant, so a finalizer or a signal handler may close the queue.
         self._changed = threading.Condition(threading.RLock())
+        # The calls in progress, oldest first. Only the first of each kind may move items.
         self._enqueues: deque[object] = deque()
         self._dequeues: deque[object] = deque()
         self._closed = False
@@ -97,22 +105,30 @@ class Queue(abc.ABC, Generic[T]):
         self._failure: _Failure | None = None
 
     def enqueue(self, item: T, *, timeout: float | None = None) -> None:
-        """Add one item, waiting while the queue is full. Raises `CancelledError` once it is closed."""
+        """Add `item`, waiting up to `timeout` while the queue is full. Raises `CancelledError` once it is closed.
+
+        Example:
+            >>> tfr.queues.FIFOQueue(capacity=2).enqueue({"label": 3})
+        """
         self.enqueue_many((item,), timeout=timeout)
 
     def enqueue_many(self, items: Iterable[T], *, timeout: float | None = None) -> None:
-        """Add the items as room appears, with no other call's items between them."""
+        """Add `items` as room appears, for up to `timeout` in all, with no other call's items between them.
+
+        Example:
+            >>> tfr.queues.FIFOQueue(capacity=5).enqueue_many(range(3), timeout=1.0)
+        """
         remaining = deque(items)
         deadline = _deadline(timeout)
-        turn = object()
+        this_call = object()
 
         def ready() -> bool:
-            return self._cancelled or (self._enqueues[0] is turn and len(self._items) < self._capacity)
+            return self._cancelled or (self._enqueues[0] is this_call and len(self._items) < self._capacity)
 
         with self._changed:
             if self._closed:
                 raise CancelledError("The queue is closed.")
-            self._enqueues.append(turn)
+            self._enqueues.append(this_call)
             try:
                 while remaining:
                     if not self._wait(ready, deadline):
@@ -123,28 +139,59 @@ class Queue(abc.ABC, Generic[T]):
                         self._items.append(remaining.popleft())
                     self._changed.notify_all()
             finally:
-                self._enqueues.remove(turn)
+                self._enqueues.remove(this_call)
                 self._changed.notify_all()
 
     def dequeue(self, *, timeout: float | None = None) -> T:
-        """Remove one item. Raises `OutOfRangeError` once the queue is closed and empty."""
+        """Remove and return one item, waiting up to `timeout`. A closed, empty queue raises `OutOfRangeError`.
+
+        Example:
+            >>> queue = tfr.queues.FIFOQueue(capacity=2)
+            >>> queue.enqueue("a")
+            >>> queue.dequeue()
+            'a'
+        """
         return self._dequeue(1, 1, timeout)[0]
 
     def dequeue_many(self, n: int, *, timeout: float | None = None) -> list[T]:
-        """Remove `n` items. If a closed queue has fewer, they stay and `OutOfRangeError` is raised."""
+        """Remove and return `n` items, waiting up to `timeout`. `n` may be more than the capacity.
+
+        If a closed queue has fewer, they stay in it and `OutOfRangeError` is raised.
+
+        Example:
+            >>> queue = tfr.queues.FIFOQueue(capacity=5)
+            >>> queue.enqueue_many(range(3))
+            >>> queue.dequeue_many(2)
+            [0, 1]
+        """
         return self._dequeue(n, n, timeout)
 
     def dequeue_up_to(self, n: int, *, timeout: float | None = None) -> list[T]:
-        """Like `dequeue_many`, but a closed queue gives its last items as a short list."""
+        """Like `dequeue_many(n, timeout=timeout)`, but a closed queue gives its last items as a short list.
+
+        Example:
+            >>> queue = tfr.queues.FIFOQueue(capacity=5)
+            >>> queue.enqueue_many(range(3))
+            >>> queue.close()
+            >>> queue.dequeue_up_to(5)
+            [0, 1, 2]
+        """
         return self._dequeue(min(n, 1), n, timeout)
 
     def size(self) -> int:
-        """The number of items queued, without those that a waiting `dequeue_many` has already taken."""
+        """Return the number of items queued, without those that a waiting `dequeue_many` has already taken."""
         with self._changed:
             return len(self._items)
 
     def close(self, cancel_pending_enqueues: bool = False) -> None:
-        """Refuse new items and let the rest drain. Blocked enqueues go through unless they are cancelled."""
+        """Refuse new items, and let consumers drain the rest.
+
+        Args:
+            cancel_pending_enqueues: Make blocked enqueues raise `CancelledError`. Otherwise they still go through.
+
+        Example:
+            >>> tfr.queues.FIFOQueue(capacity=2).close(cancel_pending_enqueues=True)
+        """
         with self._changed:
             self._closed = True
             self._cancelled |= cancel_pending_enqueues
@@ -166,19 +213,20 @@ class Queue(abc.ABC, Generic[T]):
         """Undo the calls of `_take` that gave `taken`, even if that overfills the queue."""
 
     def _dequeue(self, least: int, most: int, timeout: float | None) -> list[T]:
+        """Remove `most` items or, from a queue that is draining, what is left if that is at least `least`."""
         if operator.index(most) < 0:
             raise ValueError(f"n must be at least 0, not {most}.")
         taken: list[T] = []
         deadline = _deadline(timeout)
-        turn = object()
+        this_call = object()
 
         def ready() -> bool:
             if self._failure or not most:
                 return True
-            return self._dequeues[0] is turn and (self._available() > 0 or self._draining())
+            return self._dequeues[0] is this_call and (self._available() > 0 or self._draining())
 
         with self._changed:
-            self._dequeues.append(turn)
+            self._dequeues.append(this_call)
             try:
                 while self._wait(ready, deadline):
                     if self._failure:
@@ -197,7 +245,7 @@ class Queue(abc.ABC, Generic[T]):
                 self._put_back(taken)
                 raise
             finally:
-                self._dequeues.remove(turn)
+                self._dequeues.remove(this_call)
                 self._changed.notify_all()
 
     def _draining(self) -> bool:
@@ -211,13 +259,25 @@ class Queue(abc.ABC, Generic[T]):
         return self._changed.wait_for(ready, None if deadline is None else deadline - time.monotonic())
 
     def _stop(self, failure: _Failure | None) -> None:
+        """Close the queue for its coordinator. With a `failure`, every later dequeue raises that."""
         with self._changed:
             self._failure = self._failure or failure
             self.close(cancel_pending_enqueues=True)
 
 
 class FIFOQueue(Queue[T]):
-    """Items leave in the order they came. `capacity=-1` sets no bound."""
+    """A `Queue` whose items leave in the order they came.
+
+    Args:
+        capacity: How many items the queue holds before an enqueue waits, or -1 for no bound.
+
+    Example:
+        >>> queue = tfr.queues.FIFOQueue(capacity=5)
+        >>> queue.enqueue_many("abc")
+        >>> queue.close()
+        >>> list(queue)
+        ['a', 'b', 'c']
+    """
 
     _items: deque[T]
 
@@ -233,11 +293,19 @@ class FIFOQueue(Queue[T]):
 
 
 class RandomShuffleQueue(Queue[T]):
-    """Each item leaves by a uniform pick from all that are queued.
+    """A `Queue` in which each dequeue picks uniformly at random from all the items that are queued.
 
-    Until the queue is closed, `min_after_dequeue` items stay behind. How many there are to pick from
-    depends on thread timing, so `seed` fixes the order only with one producer and
-    `capacity == min_after_dequeue + 1`.
+    Args:
+        capacity: How many items the queue holds before an enqueue waits, or -1 for no bound.
+        min_after_dequeue: How many items a dequeue leaves behind, until the queue is closed. More mix better.
+        seed: Seeds the picks. How many items there are to pick from depends on thread timing, so this fixes the order
+            only with one producer and `capacity == min_after_dequeue + 1`.
+
+    Example:
+        >>> queue = tfr.queues.RandomShuffleQueue(capacity=10, min_after_dequeue=3)
+        >>> queue.enqueue_many(range(5))
+        >>> len(queue.dequeue_many(2)), queue.size()
+        (2, 3)
     """
 
     def __init__(self, capacity: int, min_after_dequeue: int, seed: int | None = None) -> None:
@@ -256,7 +324,14 @@ class RandomShuffleQueue(Queue[T]):
 
 
 class Coordinator:
-    """Stops a group of threads together, and keeps the first error among them."""
+    """Stops a group of threads together, and keeps the first error among them.
+
+    Example:
+        >>> coordinator = tfr.queues.Coordinator()
+        >>> coordinator.request_stop()
+        >>> coordinator.should_stop()
+        True
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -272,8 +347,12 @@ class Coordinator:
     def request_stop(self, error: BaseException | None = None) -> None:
         """Close the queues of all runners, cancel their blocked enqueues and wake their consumers.
 
-        With an `error`, every later dequeue raises it, and so does `join`. Without one, or with an
-        `OutOfRangeError`, consumers may drain what is queued.
+        Args:
+            error: What every later dequeue raises, and `join` too. With None or an `OutOfRangeError`, consumers may
+                drain what is queued.
+
+        Example:
+            >>> tfr.queues.Coordinator().request_stop(ValueError("bad record"))
         """
         with self._lock:
             if self._failure is None and error is not None and not isinstance(error, OutOfRangeError):
@@ -291,16 +370,21 @@ class Coordinator:
         stop_grace_period_secs: float = 120.0,
         ignore_live_threads: bool = False,
     ) -> None:
-        """Wait for the runners' threads and for `threads`, then raise the first error, if there was one.
+        """Wait for the runners' threads to end, and then raise the first error, if there was one.
 
-        A thread still alive `stop_grace_period_secs` after the stop is a `RuntimeError`, unless
-        `ignore_live_threads` is set.
+        Args:
+            threads: Other threads to wait for.
+            stop_grace_period_secs: How long a thread may live on after `request_stop`, before `RuntimeError` is raised.
+            ignore_live_threads: Return at the end of that period, without the error.
+
+        Example:
+            >>> tfr.queues.Coordinator().join(stop_grace_period_secs=5)
         """
         with self._lock:
             group = dict.fromkeys([*self._threads, *(threads or ())])
         group.pop(threading.current_thread(), None)
         for thread in group:
-            # A wait no longer than the grace period cannot overrun one that starts meanwhile.
+            # The stop may come during a wait, so no wait is longer than the grace period.
             while thread.is_alive() and self._stopped_at is None:
                 thread.join(min(max(stop_grace_period_secs, 0.05), threading.TIMEOUT_MAX))
             if thread.is_alive() and self._stopped_at is not None:
@@ -321,10 +405,23 @@ class Coordinator:
 
 
 class QueueRunner(Generic[T]):
-    """Feeds `queue` from each of `producers` in a thread of its own, and closes it when the last ends.
+    """Fills a queue from several iterables, each in its own thread, and closes the queue when the last has ended.
 
-    A producer is any iterable, another queue included. As in TensorFlow, the `OutOfRangeError` of a
-    queue it reads from is its end. Any other exception stops the coordinator and reaches the consumers.
+    Args:
+        queue: The queue to fill.
+        producers: Any iterables, other queues included. As in TensorFlow, an `OutOfRangeError` from a queue that a
+            producer reads is that producer's end. Any other exception stops the coordinator and reaches the consumers.
+
+    Example:
+        >>> queue = tfr.queues.RandomShuffleQueue(capacity=50, min_after_dequeue=10)
+        >>> coordinator = tfr.queues.Coordinator()
+        >>> threads = tfr.queues.QueueRunner(queue, [range(50), range(50, 100)]).start(coordinator)
+        >>> try:
+        ...     print(sum(queue))
+        ... finally:
+        ...     coordinator.request_stop()
+        ...     coordinator.join()
+        4950
     """
 
     def __init__(self, queue: Queue[T], producers: Iterable[Iterable[T]]) -> None:
@@ -336,9 +433,14 @@ class QueueRunner(Generic[T]):
         self._lock = threading.Lock()
 
     def start(self, coordinator: Coordinator) -> list[threading.Thread]:
-        """Start the daemon threads and return them. `coordinator.join()` waits for them."""
+        """Start a daemon thread for each producer, and return the threads. `coordinator` stops and joins them.
+
+        Example:
+            >>> runner = tfr.queues.QueueRunner(tfr.queues.FIFOQueue(capacity=5), [range(3)])
+            >>> threads = runner.start(tfr.queues.Coordinator())
+        """
         with self._lock:
-            # From here only its thread holds a producer, which is thus freed when that thread ends.
+            # From here on only its thread refers to a producer, so the producer is freed when that thread ends.
             producers, self._producers = self._producers, []
         if not producers:
             raise RuntimeError("This QueueRunner has been started before. Build a new one.")
@@ -358,7 +460,7 @@ class QueueRunner(Generic[T]):
 
     def _run(self, producer: Iterable[T], coordinator: Coordinator) -> None:
         try:
-            self._feed(producer, coordinator)
+            self._enqueue_all(producer, coordinator)
         except OutOfRangeError:
             pass
         except BaseException as error:
@@ -375,7 +477,7 @@ class QueueRunner(Generic[T]):
         elif last:
             self._queue.close()
 
-    def _feed(self, producer: Iterable[T], coordinator: Coordinator) -> None:
+    def _enqueue_all(self, producer: Iterable[T], coordinator: Coordinator) -> None:
         items = iter(producer)
         try:
             if coordinator.should_stop():
@@ -385,12 +487,26 @@ class QueueRunner(Generic[T]):
                     self._queue.enqueue(item)
                 except CancelledError:
                     return
-                del item  # It may be large, and the next may be long in coming.
+                del item  # It may be large, and the next item may take long.
                 if coordinator.should_stop():
                     return
         finally:
             if isinstance(items, Generator):
                 items.close()
+
+
+class _Failure:
+    """Holds an exception that is raised many times, so that its traceback does not grow each time."""
+
+    def __init__(self, error: BaseException) -> None:
+        if isinstance(error, StopIteration):
+            # Raised inside a consumer's __next__, it would pass for the end of the data.
+            cause, error = error, RuntimeError("A producer raised StopIteration outside its __next__.")
+            error.__cause__ = cause
+        self._error, self._traceback = error, error.__traceback__
+
+    def error(self) -> BaseException:
+        return self._error.with_traceback(self._traceback)
 
 
 def _deadline(timeout: float | None) -> float | None:
@@ -404,7 +520,7 @@ def _enqueue_timeout(remaining: Iterable[Any], timeout: float | None) -> Enqueue
 
 
 def _release_locals(error: BaseException | None) -> None:
-    """A queue keeps its error for good, and the error's frames would keep the producer and its files."""
+    """Clear an error's frames. A queue keeps its error for good, and they would keep the producer and its files."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
