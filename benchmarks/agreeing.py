@@ -1,4 +1,4 @@
-"""What it costs a step of 10 ms that two ranks agree on the end of the epoch, beside the same loop without."""
+"""What it adds to a training step of 10 ms when two ranks must agree on where the epoch ends."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from torch_tfrecord.pytorch.agreement import Agreement
 STEPS, STEP_SECONDS, BATCH_SIZE = 300, 0.010, 32
 RECORDS = 2 * STEPS * BATCH_SIZE
 WITHOUT = 'Without: `remainder="keep"`, on ranks that happen to be level'
-# The remainder, and the last record that the filter keeps. The second rank has the second half of them.
+# For each row: `remainder=`, and the id from which the filter drops batches. Rank 1 has the upper half.
 WAYS = {
     WITHOUT: ("keep", RECORDS),
     "Both ranks have batches of their own": ("pad", RECORDS),
@@ -45,11 +45,11 @@ def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def epoch(files: list[str], remainder: str, last: int) -> tuple[float, ...]:
-    """For the slower rank: the mean time of a step, of `next` in it, and of agreeing in that."""
+    """Return the slower rank's mean seconds for a step, for the `next` within it, and for agreeing within that."""
     _agreeing.clear()
     batches = tfr.TFRecordDataset(files, remainder=remainder, batch_size=BATCH_SIZE)
     batches = batches.filter(lambda batch: batch["id"][0] < last)
-    batches = batches.map(dict)  # which gives one batch at a time, so the ranks have news at every step
+    batches = batches.map(dict)  # a map gives one batch at a time, so the ranks must talk at every step
     loader, gradient = tfr.DataLoader(batches, None), torch.zeros(1)
     dist.barrier()
     for _ in loader:
@@ -68,11 +68,11 @@ def run_rank(rank: int, port: int, files: list[str], repeats: int) -> None:
     for name in "__init__", "tell", "takes_step", "close":
         setattr(Agreement, name, _timed(getattr(Agreement, name)))
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-    turns = [{way: epoch(files, *options) for way, options in WAYS.items()} for _ in range(repeats + 1)][1:]
+    rounds = [{way: epoch(files, *options) for way, options in WAYS.items()} for _ in range(repeats + 1)][1:]
     rows = []
     for way in WAYS:
-        step, waiting, agreeing = (statistics.median(turn[way][at] for turn in turns) for at in range(3))
-        ratio = statistics.median(turn[way][0] / turn[WITHOUT][0] for turn in turns)
+        step, waiting, agreeing = (statistics.median(figures[way][at] for figures in rounds) for at in range(3))
+        ratio = statistics.median(figures[way][0] / figures[WITHOUT][0] for figures in rounds)
         share = f"{agreeing * 1e6:.0f} ({agreeing / STEP_SECONDS:.1%})"
         rows.append([way, share, f"{waiting * 1e6:.0f}", f"{step * 1e3:.2f}", f"{ratio:.3f}x"])
     if rank == 0:

@@ -21,7 +21,7 @@ from benchmarks.workloads import Workload
 
 # A trial of a peer's settings lasts this share of a measurement.
 TRIAL_SHARE = 0.4
-# The best of these counts, so that a slow spell of the machine does not leave a peer with worse settings.
+# A setting is judged by the best of this many trials, so that a busy moment does not leave a peer with worse settings.
 TRIALS = 3
 # A setting that has under this share of the best rate so far gets no further trial.
 HOPELESS = 0.6
@@ -61,7 +61,7 @@ def compare(hosts: Hosts, workloads: list[Workload], contenders: list[Contender]
     """A result for each workload and each contender that can read it."""
     entered = [_enter(hosts, workload, contender, method) for workload in workloads for contender in contenders]
     results = [result for result in entered if result]
-    # Interleaved, so that a slow spell of the machine falls on all contenders alike.
+    # Interleaved, so that a busy moment of the machine slows all contenders alike.
     for _ in range(method.repeats):
         for result in results:
             module, workload = result.contender.module, result.workload

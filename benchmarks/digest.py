@@ -20,7 +20,7 @@ CROP_TOLERANCE = 5.0  # a small crop's mean also strays from its image's, by one
 
 @dataclass
 class Digest:
-    """A count and a sum of one hash a record. Of a JPEG, the hash covers the label and the shape."""
+    """The number of records, and the sum of their hashes. A JPEG's hash covers only its label and its shape."""
 
     records: int = 0
     total: int = 0

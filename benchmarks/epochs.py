@@ -1,4 +1,4 @@
-"""What it costs that short epochs start at different places, beside release 1.1.0, where they did not."""
+"""The cost of starting each short epoch at another place in the data. Release 1.1.0 always began at the start."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from benchmarks.workloads import DATA, SHARDS
 BEFORE = "benchmarks.contenders.release_1_1"
 FOLDER = DATA / "epochs"
 RECORDS, BUFFER, BATCH_SIZE = 32_768, 1000, 256
-EPOCHS = range(1, 9)  # epoch 0 starts at the head
+EPOCHS = range(1, 9)  # epoch 0 begins at the start of the data in both releases
 KINDS = ("plain", "gzip", "uncounted")  # the last is gzip with no index
 
 
@@ -28,8 +28,8 @@ def write() -> None:
     import torch_tfrecord as tfr  # only in a host
 
     for kind in KINDS:
-        draw = np.random.default_rng(0)
-        samples = ({"image": draw.integers(0, 16, 3072, np.uint8).tobytes(), "label": n % 10} for n in range(RECORDS))
+        rng = np.random.default_rng(0)
+        samples = ({"image": rng.integers(0, 16, 3072, np.uint8).tobytes(), "label": n % 10} for n in range(RECORDS))
         tfr.write_shards(
             FOLDER / kind,
             samples,
@@ -50,7 +50,8 @@ def _batches(read: Any, count: int) -> Any:
     return read().batch(BATCH_SIZE).with_epoch_size(count // BATCH_SIZE)
 
 
-# The kind of shards, and the chain. A name that ends in "first" gets a new dataset in each epoch.
+# For each row: the kind of shards, and a function that builds the chain.
+# A name that ends in "first" gets a new dataset in each epoch.
 ROWS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "Whole, plain": ("plain", lambda read: read(batch_size=BATCH_SIZE)),
     "Whole, gzip": ("gzip", lambda read: read(batch_size=BATCH_SIZE)),
@@ -66,7 +67,7 @@ ROWS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 
 
 def measure(row: str) -> tuple[float, list[float]]:
-    """Seconds for all the epochs, and how many times over each has read the shards."""
+    """Return the seconds for all the epochs and, for each epoch, the bytes that it read over the shards' size."""
     import torch_tfrecord as tfr
 
     (kind, make), process = ROWS[row], psutil.Process()
@@ -96,9 +97,9 @@ def main() -> None:
         if not (FOLDER / "done").exists():
             hosts.call(OURS, write)
         for row in ROWS:
-            turns = [[hosts.call(host, measure, row) for host in (BEFORE, OURS)] for _ in range(repeats)]
-            ratios = [ours[0] / before[0] for before, ours in turns]
-            (_, before), (_, ours) = turns[0]
+            rounds = [[hosts.call(host, measure, row) for host in (BEFORE, OURS)] for _ in range(repeats)]
+            ratios = [ours[0] / before[0] for before, ours in rounds]
+            (_, before), (_, ours) = rounds[0]
             reading = [f"{share:.2f}" for share in (statistics.mean(before), statistics.mean(ours), max(ours))]
             table.append([row, *reading, f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"])
     print(markdown(["Epoch", "Shards read, 1.1.0", "Now", "Now, at most", "Time, to 1.1.0"], table))

@@ -82,7 +82,7 @@ def digest_epoch(module: str, workload: Workload, settings: Settings) -> Digest:
 
 
 def _cpu_seconds() -> float:
-    """Of this process, its live workers, and those that have ended."""
+    """Return the CPU time of this process and of its workers, both live and ended."""
     this = psutil.Process()
     workers = sum(sum(child.cpu_times()[:4]) for child in this.children(recursive=True))
     return time.process_time() + sum(this.cpu_times()[2:4]) + workers

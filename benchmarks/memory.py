@@ -29,13 +29,13 @@ def png(shape: tuple[int, ...]) -> bytes:
 
 
 def resident() -> int:
-    """Counts the pages of shared memory only once they have been touched."""
+    """Return this process's resident bytes. Pages of shared memory count only once they have been touched."""
     gc.collect()
     return psutil.Process().memory_info().rss
 
 
 def held_by_kept(files: list[str], name: str, every: int, workers: int) -> tuple[int, int]:
-    """The bytes of one key of some batches, and how much the process grows by keeping them."""
+    """Keep the tensor `name` of one batch in `every`. Return their bytes, and how much the process grows by that."""
     features = {"label": "int64", "image": tfr.Raw("uint8", (IMAGE_BYTES,))}
     loader = DataLoader(tfr.TFRecordDataset(files, features), BATCH_SIZE, num_workers=workers)
 
@@ -70,8 +70,8 @@ def main() -> None:
         files, rows = tfr.write_shards(Path(folder, "small"), samples), []
         for title, name, every in ("Every batch's labels", "label", 1), ("Every fourth batch's images", "image", 4):
             for workers in 0, 2:
-                own, held = hosts.call(this.__name__, this.held_by_kept, files, name, every, workers)
-                rows.append([title, str(workers), mib(own), mib(held)])
+                tensor_bytes, held = hosts.call(this.__name__, this.held_by_kept, files, name, every, workers)
+                rows.append([title, str(workers), mib(tensor_bytes), mib(held)])
         print(markdown([f"Kept of {mib(RECORDS * IMAGE_BYTES)} MiB", "Workers", "Own MiB", "Growth, MiB"], rows), "\n")
 
         large = tfr.write_shards(Path(folder, "large"), [{"image": png((3, SIDE, SIDE))}] * LARGE_IMAGES)
@@ -82,8 +82,8 @@ def main() -> None:
             (f"{EPISODES} episodes of {FRAMES} frames", episodes, tfr.VarLen(tfr.Image())),
         ]:
             for threads in 0, 2:
-                own, memory = hosts.watch(this.__name__, this.first_sample, files, spec, threads)
-                rows.append([title, str(threads), mib(own), mib(memory.growth)])
+                tensor_bytes, memory = hosts.watch(this.__name__, this.first_sample, files, spec, threads)
+                rows.append([title, str(threads), mib(tensor_bytes), mib(memory.growth)])
         print(markdown(["The first sample of", "Threads", "Own MiB", "Peak growth, MiB"], rows))
 
 

@@ -16,7 +16,7 @@ import torch_tfrecord as tfr
 from benchmarks.report import markdown
 from examples import train_cifar10 as example
 
-LAYOUT = {"label": tfr.Raw("uint8", to="int64"), "image": tfr.Raw("uint8", (3, 32, 32))}
+FEATURES = {"label": tfr.Raw("uint8", to="int64"), "image": tfr.Raw("uint8", (3, 32, 32))}
 ORDERS = {
     "A full shuffle": ({"min_after_dequeue": 50_000}, 0),
     "`min_after_dequeue=1000`, 8 workers": ({"min_after_dequeue": 1000}, 8),
@@ -29,8 +29,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.mixing", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with data_batch_*.bin and test_batch.bin")
     data = parser.parse_args().data
-    samples = list(tfr.FixedLengthDataset(sorted(data.glob("data_batch_*.bin")), LAYOUT))
-    test_set = tfr.FixedLengthDataset(data / "test_batch.bin", LAYOUT, batch_size=250)
+    samples = list(tfr.FixedLengthDataset(sorted(data.glob("data_batch_*.bin")), FEATURES))
+    test_set = tfr.FixedLengthDataset(data / "test_batch.bin", FEATURES, batch_size=250)
     rows = []
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         for label in range(10):

@@ -56,11 +56,11 @@ def main() -> None:
     with Hosts() as hosts:
         prepare(hosts, TOKENS, index=True)
         counts = {way: hosts.call(OURS, count, packing) for way, packing in WAYS.items()}
-        turns = [
+        rounds = [
             {way: hosts.call(OURS, epochs_a_second, packing, options.seconds) for way, packing in WAYS.items()}
             for _ in range(options.repeats)
         ]
-    rates, rows = {way: statistics.median(turn[way] for turn in turns) for way in WAYS}, []
+    rates, rows = {way: statistics.median(figures[way] for figures in rounds) for way in WAYS}, []
     for way, (tokens, places) in counts.items():
         if tokens != counts[READING][0]:
             raise RuntimeError(f"{way}: expected {counts[READING][0]} tokens, found {tokens}.")

@@ -29,13 +29,13 @@ QUALITY = 94
 CANVAS = 2048
 
 
-def photograph(draw: np.random.Generator) -> tuple[bytes, NDArray[np.uint8]]:
+def photograph(rng: np.random.Generator) -> tuple[bytes, NDArray[np.uint8]]:
     """A JPEG and its mean colour. Every crop has nearly that mean too, which lets the digest check a random one."""
-    height, width = draw.choice(list(SHAPES), p=list(SHAPES.values()))
-    sampling = draw.choice(list(SAMPLINGS), p=list(SAMPLINGS.values()))
-    top, left = draw.integers(0, [CANVAS - height, CANVAS - width])
-    texture = draw.uniform(6, 22) * _texture()[top : top + height, left : left + width]
-    colour = draw.integers(70, 186, 3, np.uint8)
+    height, width = rng.choice(list(SHAPES), p=list(SHAPES.values()))
+    sampling = rng.choice(list(SAMPLINGS), p=list(SAMPLINGS.values()))
+    top, left = rng.integers(0, [CANVAS - height, CANVAS - width])
+    texture = rng.uniform(6, 22) * _texture()[top : top + height, left : left + width]
+    colour = rng.integers(70, 186, 3, np.uint8)
     file = io.BytesIO()
     picture = PIL.Image.fromarray(np.rint(texture + colour).clip(0, 255).astype(np.uint8))
     if sampling == "grey":

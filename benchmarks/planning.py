@@ -1,4 +1,4 @@
-"""One reader of a large job, by simulation: every shard is a link to the same file, under a real index."""
+"""Simulates one reader of a large training job: every shard is a link to the same file, under a real index."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """A fresh process for every measurement, without paying for the imports every time.
 
-Each library has a host: a process that imports it, uses nothing of it, and forks once for each call.
+Each library has a host: a process that only imports it, and then forks once for each call.
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ def _answer(sender: Connection, function: Callable[..., Any], arguments: tuple[A
 
 
 def _footprint() -> int:
-    """Proportional set sizes, so a page that this process and its descendants share counts once."""
+    """Return the bytes of this process and its descendants, as proportional set sizes: a shared page counts once."""
     this = psutil.Process()
     kilobytes = 0
     for process in [this, *this.children(recursive=True)]:

@@ -35,7 +35,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def summary(results: list[Result]) -> str:
-    """A row for each workload. The ratios are to its fastest peer, but for the last."""
+    """Return a row for each workload. The last column compares with release 1.0.0, the others with the best peer."""
     header = ["Workload", "Examples a second", "Fastest peer", "With `threads=`", "No threads"]
     header += ["Torch's DataLoader batches", "2 workers, `tfr.DataLoader`", "To 1.0.0: threads, none"]
     rows = []
@@ -84,7 +84,7 @@ def table(results: list[Result]) -> str:
 
 
 def draw_chart(results: list[Result], path: Path) -> None:
-    """A panel for each workload, on its own scale. The limit would flatten the bars, so it is left out."""
+    """Draw a panel for each workload, on its own scale. The contender "limit" would dwarf the rest, and is left out."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 

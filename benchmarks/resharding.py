@@ -27,12 +27,12 @@ def write_sorted(path: Path, records: int) -> None:
 
 
 def _peak_mb() -> float:
-    """Linux's own mark, since getrusage's outlives an exec."""
+    """Return the peak resident memory from /proc, since getrusage's figure includes the time before an exec."""
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
 
 
 def measure(source: Path, prefix: Path, shuffle: bool) -> tuple[float, float]:
-    """Seconds, and the peak of memory over imports."""
+    """Return the seconds that `reshard` takes, and its peak MB beyond what the imports took."""
     reshard, before, start = tfr.reshard, _peak_mb(), time.perf_counter()
     reshard(source, prefix, num_shards=16, shuffle=shuffle)
     return time.perf_counter() - start, _peak_mb() - before

@@ -1,6 +1,6 @@
-"""A cluster that shrinks, by simulation: one new reader's way to its first batch, on a billion records.
+"""Simulates a cluster that changes size: how long one new reader takes to its first batch, on a billion records.
 
-Also a tiny dataset in a mix on many readers, whose passes hold a record or two for each.
+Also times a tiny dataset in a mix on many readers, where a pass holds only a record or two for each reader.
 """
 
 from __future__ import annotations

@@ -150,7 +150,7 @@ def _medians(runs: list[tuple[float, ...]]) -> list[float]:
 
 
 def _probe(name: str, *arguments: Any) -> Any:
-    """By name, because every host loads this module, and the probes would bring torch into tf.data's."""
+    """Call a function by its name. Every host loads this module, so an import would bring torch into tf.data's host."""
     return pkgutil.resolve_name(f"benchmarks.{name}")(*arguments)
 
 

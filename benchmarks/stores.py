@@ -91,15 +91,15 @@ def count(files: str | list[str]) -> None:
         raise RuntimeError("The indexes did not give the count.")
 
 
-def seconds(job: Callable[[], object]) -> float:
+def seconds(task: Callable[[], object]) -> float:
     start = time.perf_counter()
-    job()
+    task()
     return time.perf_counter() - start
 
 
-def peak_bytes(job: Callable[[], object]) -> int:
+def peak_bytes(task: Callable[[], object]) -> int:
     tracemalloc.start()
-    job()
+    task()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak
@@ -112,19 +112,19 @@ def main() -> None:
     fsspec.register_implementation("slow", SlowFileSystem)
     with tempfile.TemporaryDirectory() as folder:
         paths = write(Path(folder))
-        jobs = {f"A pool of {POOL_THREADS} threads": functools.partial(fetch_with_pool, paths)}
+        tasks = {f"A pool of {POOL_THREADS} threads": functools.partial(fetch_with_pool, paths)}
         for title, (name, options) in READERS.items():
             dataset = tfr.TFRecordDataset(f"slow://{folder}/{name}", FEATURES, batch_size=256, **options)
-            jobs[title] = functools.partial(read_epoch, dataset)
-        # In turns, so that a slow spell of the machine falls on all alike.
-        times: dict[str, list[float]] = {title: [] for title in jobs}
-        for _, title in itertools.product(range(repeats), jobs):
-            times[title].append(seconds(jobs[title]))
+            tasks[title] = functools.partial(read_epoch, dataset)
+        # In turns, so that a busy moment of the machine slows all alike.
+        times: dict[str, list[float]] = {title: [] for title in tasks}
+        for _, title in itertools.product(range(repeats), tasks):
+            times[title].append(seconds(tasks[title]))
         size = sum(path.stat().st_size for path in paths)
         rates = {title: size / statistics.median(taken) for title, taken in times.items()}
         pool = next(iter(rates.values()))
         rows = [
-            [title, f"{rate / 1e6:,.0f}", f"{rate / pool:.0%}", f"{peak_bytes(jobs[title]) >> 20}"]
+            [title, f"{rate / 1e6:,.0f}", f"{rate / pool:.0%}", f"{peak_bytes(tasks[title]) >> 20}"]
             for title, rate in rates.items()
         ]
         patterns = [f"slow://{folder}/series/{number}/part-*" for number in range(SERIES)]

@@ -33,7 +33,7 @@ class Workload:
     wanted: tuple[str, ...] = ()
     buffer: int = 10_000
     batch_size: int = 256
-    threads: int = 1  # of ours: the number that is tried first
+    threads: int = 1  # the number that is tried first for torch_tfrecord
 
     @property
     def stored_columns(self) -> dict[str, str]:

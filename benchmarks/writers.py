@@ -24,7 +24,7 @@ SCALARS, IMAGES = 100_000, 30_000
 THREADS = os.cpu_count() or 1
 
 
-class Job(NamedTuple):
+class Case(NamedTuple):
     title: str
     records: int
     ours: Callable[[str], Any]
@@ -62,7 +62,7 @@ def images_by_tensorflow(samples: Sequence[dict[str, Any]], compression: str, pa
             write(serialize())
 
 
-def jobs() -> list[Job]:
+def cases() -> list[Case]:
     columns = generate(WORKLOADS["table"], 0, SCALARS)
 
     def lines() -> Iterable[Iterable[Any]]:
@@ -80,11 +80,11 @@ def jobs() -> list[Job]:
     scalars = functools.partial(functools.partial, scalars_by_tensorflow, columns)
     pictures = functools.partial(functools.partial, images_by_tensorflow)
     return [
-        Job("40 scalars, from dicts", SCALARS, ours(dicts), scalars(lambda: map(dict.values, dicts))),
-        Job("40 scalars, from columns", SCALARS, ours([columns], batched=True), scalars(lines)),
-        Job("3 kB images, from dicts", IMAGES, ours(images), pictures(images, "")),
-        Job("The same, gzip", len(few), ours(few, compression="gzip"), pictures(few, "GZIP")),
-        Job(
+        Case("40 scalars, from dicts", SCALARS, ours(dicts), scalars(lambda: map(dict.values, dicts))),
+        Case("40 scalars, from columns", SCALARS, ours([columns], batched=True), scalars(lines)),
+        Case("3 kB images, from dicts", IMAGES, ours(images), pictures(images, "")),
+        Case("The same, gzip", len(few), ours(few, compression="gzip"), pictures(few, "GZIP")),
+        Case(
             f"The same, `threads={THREADS}`",
             len(few),
             ours(few, compression="gzip", threads=THREADS),
@@ -107,25 +107,25 @@ def timed(write: Callable[[str], Any], folder: Path) -> tuple[float, float]:
     return returned - start, time.perf_counter() - start
 
 
-def require_same(job: Job, ours: Path, theirs: Path) -> None:
+def require_same(case: Case, ours: Path, theirs: Path) -> None:
     found, expected = (list(tfr.read_records(folder)) for folder in (ours, theirs))
     pairs = zip(found[::97], expected[::97], strict=True)
     differ = any(tf.train.Example.FromString(one) != tf.train.Example.FromString(other) for one, other in pairs)
-    if differ or not len(found) == len(expected) == job.records:
-        raise RuntimeError(f"{job.title}: the two writers wrote different records.")
+    if differ or not len(found) == len(expected) == case.records:
+        raise RuntimeError(f"{case.title}: the two writers wrote different records.")
 
 
-def rates(job: Job, place: str | None, repeats: int) -> list[float]:
-    """Ours; TensorFlow's without and with a sync; and that of writing and syncing bytes that are ready."""
+def rates(case: Case, place: str | None, repeats: int) -> list[float]:
+    """Return records a second for us, for TensorFlow without and with a sync, and for writing finished bytes."""
     with tempfile.TemporaryDirectory(dir=place) as root:
-        ours, theirs, turns = Path(root, "ours"), Path(root, "theirs"), []
+        ours, theirs, rounds = Path(root, "ours"), Path(root, "theirs"), []
         for _ in range(repeats):
-            own = timed(job.ours, ours)[1]
+            our_figure = timed(case.ours, ours)[1]
             ready = b"".join(path.read_bytes() for path in ours.iterdir())
             limit = timed(functools.partial(write_ready, ready), theirs)[1]
-            turns.append((own, *timed(job.theirs, theirs), limit))
-        require_same(job, ours, theirs)
-    return [job.records / statistics.median(seconds) for seconds in zip(*turns, strict=True)]
+            rounds.append((our_figure, *timed(case.theirs, theirs), limit))
+        require_same(case, ours, theirs)
+    return [case.records / statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
 
 
 def write_ready(data: bytes, path: str) -> None:
@@ -138,11 +138,11 @@ def main() -> None:
     parser.add_argument("--disk", help="a folder on a disk; the temporary folder by default")
     parser.add_argument("--memory", default="/dev/shm", help="a folder in memory, where no disk sets the pace")
     arguments, rows = parser.parse_args(), []
-    for job in jobs():
+    for case in cases():
         for medium, place in ("memory", arguments.memory), ("disk", arguments.disk):
-            own, unsynced, synced, limit = rates(job, place, arguments.repeats)
-            shown = [f"{round(rate, -2):,.0f}" for rate in (own, synced, limit)]
-            rows.append([job.title, medium, *shown, f"{own / synced:.1f}x", f"{own / unsynced:.1f}x"])
+            our_figure, unsynced, synced, limit = rates(case, place, arguments.repeats)
+            shown = [f"{round(rate, -2):,.0f}" for rate in (our_figure, synced, limit)]
+            rows.append([case.title, medium, *shown, f"{our_figure / synced:.1f}x", f"{our_figure / unsynced:.1f}x"])
     header = ["Records a second", "To", "`write_shards`", "TensorFlow", "Limit", "To TensorFlow", "With no sync for it"]
     print(markdown(header, rows))
 

@@ -116,10 +116,10 @@ def _examples(workload: Workload, arrays: Arrays) -> Iterator[tf.train.Example]:
         yield example
 
 
-def _with_shuffled_keys(example: tf.train.Example, draw: random.Random) -> bytes:
+def _with_shuffled_keys(example: tf.train.Example, rng: random.Random) -> bytes:
     """Protobuf offers no choice of key order, so the map's entries are serialised one by one."""
     features = sorted(example.features.feature.items())
-    draw.shuffle(features)
+    rng.shuffle(features)
     entries = b"".join(tf.train.Features(feature={key: value}).SerializeToString() for key, value in features)
     # Example.features and BytesList.value are both field 1 with a length, so they are framed alike.
     return tf.train.BytesList(value=[entries]).SerializeToString()

@@ -1,4 +1,4 @@
-"""What the whole jobs share: flags, ranks, and a training loop that saves and resumes."""
+"""What the larger examples share: flags, ranks, and a training loop that saves and resumes."""
 
 import argparse
 import os
@@ -24,7 +24,7 @@ def parser(description, epochs):
 
 
 def run(main, flags):
-    """Calls `main(arguments, scratch)` on this rank. `scratch` is a folder of its own for synthetic data."""
+    """Calls `main(arguments, scratch)` on this rank. `scratch` is a temporary folder for synthetic data."""
     arguments = flags.parse_args()
     if arguments.stop_after and not arguments.checkpoints:
         flags.error("--stop-after needs --checkpoints")
@@ -48,7 +48,7 @@ def run(main, flags):
 
 
 class Stopped(Exception):
-    """By --stop-after."""
+    """Raised when --stop-after has ended the training."""
 
 
 def train(name, model, loss_of, loader, arguments, learning_rate=0.003):
@@ -103,7 +103,7 @@ def on_device(batch):
 
 
 def total(tensor):
-    """Its sum over all ranks."""
+    """Returns the sum of `tensor` over all ranks."""
     if dist.is_initialized():
         dist.all_reduce(tensor)
     return tensor

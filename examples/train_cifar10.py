@@ -113,7 +113,7 @@ def accuracy(model, dataset):
 
 
 def draw_images(folder):
-    """Noisy stripes of five widths and two directions, in CIFAR-10's layout. Every rank draws the same."""
+    """Noisy stripes of five widths and two directions, in CIFAR-10's format. Every rank makes the same ones."""
     for name, count in ("data_batch_1.bin", 960), ("test_batch.bin", 500):
         labels = torch.randint(10, (count, 1, 1, 1))
         across = torch.where(labels < 5, torch.arange(32), torch.arange(32)[:, None])

@@ -25,7 +25,7 @@ def training_loader(folder, workers):
     """The buffer holds JPEG bytes, and only the part of an image that its crop needs is decoded."""
     features = {IMAGE: tfr.RandomResizedCrop(299, flip=True), LABEL: "int64"}
     crops = tfr.TFRecordDataset(f"{folder}/train-*", features, min_after_dequeue=10_000)
-    # torchvision takes a sample's first tensor for the image. With seed_globals, its draws repeat after a resume.
+    # torchvision takes a sample's first tensor for the image. With seed_globals, a resume repeats its choices.
     distorted = crops.map(v2.ColorJitter(brightness=0.125, contrast=0.3, saturation=0.5), seed_globals=True)
     # A worker that is forked after a gloo collective can hang.
     spawned = {"multiprocessing_context": "spawn", "persistent_workers": True} if workers else {}
@@ -33,7 +33,7 @@ def training_loader(folder, workers):
 
 
 def validation_loader(folder):
-    """No Python runs for an image, so threads are enough. No record is repeated to make the ranks even."""
+    """No Python code runs for each image, so threads are enough. No record is repeated to make the ranks even."""
     features = {IMAGE: tfr.CenterCrop(299, resize=342), LABEL: "int64"}
     return tfr.DataLoader(tfr.TFRecordDataset(f"{folder}/validation-*", features, remainder="keep", threads=2), 100)
 
@@ -61,7 +61,7 @@ def evaluate(model, loader):
 
 
 def draw_images(folder):
-    """A disc of its class's colour on grey, in an image of any size. Every rank draws the same."""
+    """A disc of its class's colour on grey, in an image of any size. Every rank makes the same ones."""
     rng = random.Random(0)
 
     def record():

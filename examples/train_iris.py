@@ -42,7 +42,7 @@ def open_rows(files, **options):
     )
 
 
-def draw_flowers(folder):
+def write_synthetic_flowers(folder):
     sizes = torch.tensor([[5.0, 3.4, 1.5, 0.3], [5.9, 2.8, 4.3, 1.3], [6.6, 3.0, 5.6, 2.0]])
     for species, typical in zip(SPECIES, sizes, strict=True):
         rows = (typical * (1 + 0.08 * torch.randn(50, 4))).tolist()
@@ -60,7 +60,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.data is None:
             print("No --data, so these flowers are synthetic. The real ones are UCI's iris.data.")
-        files = arguments.data or draw_flowers(scratch)
+        files = arguments.data or write_synthetic_flowers(scratch)
         # The buffer spans all three files. With a small one, a batch would hold a single class.
         train_set = open_rows(files, filter=is_for_training, min_after_dequeue=150, num_epochs=arguments.epochs)
         model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 3))

@@ -18,10 +18,10 @@ IGNORED = -100  # the label that cross_entropy leaves out
 
 
 def pretraining_loader(folder, steps):
-    """All rows hold as many tokens, so weights that count rows count tokens, however long the documents are.
+    """Packed rows all have one length, so the weights are shares of tokens, however long the documents are.
 
-    Corpora that are mixed by weight have no end of their own, so an epoch is a number of steps. Each epoch starts at
-    another place in them.
+    Corpora that are mixed by weight never run out, so an epoch is a number of steps. Each epoch starts at another
+    place in them.
     """
     features = {"tokens": tfr.VarLen("int64")}
     web = tfr.TFRecordDataset(f"{folder}/web-*", features, min_after_dequeue=1000).pack(LENGTH)
@@ -39,7 +39,7 @@ def with_labels(chat):
 def fine_tuning_loader(folder):
     """A batch holds chats of about one length, so it has little padding: many short ones, or a few long ones.
 
-    An epoch has every chat. Ranks get different numbers of batches of them, and the loader ends them together.
+    An epoch has every chat. Ranks get different numbers of batches, and the loader makes them end together.
     """
     features = {name: tfr.VarLen("int64", max_len=LENGTH // 2) for name in ("prompt", "answer")}
     chats = tfr.TFRecordDataset(f"{folder}/chat-*", features, min_after_dequeue=1000).map(with_labels)
@@ -70,7 +70,7 @@ def next_token_loss(logits, labels):
 
 
 def pretraining_loss(model, batch):
-    """Nothing predicts padding, or the first token of a document."""
+    """The loss leaves out padding, and the first token of each document."""
     labels = batch["tokens"].masked_fill((batch["segment_ids"] == 0) | (batch["positions"] == 0), IGNORED)
     return next_token_loss(model(batch["tokens"], batch["positions"], batch["segment_ids"]), labels)
 
@@ -81,7 +81,7 @@ def fine_tuning_loss(model, batch):
     return next_token_loss(model(batch["tokens"], positions, segment_ids), batch["labels"])
 
 
-def draw_corpora(folder, vocabulary):
+def write_synthetic_corpora(folder, vocabulary):
     """Short documents that count up, long ones that count in threes, and answers that count down from a prompt."""
     rng = np.random.default_rng(0)
 
@@ -99,7 +99,7 @@ def draw_corpora(folder, vocabulary):
 
 
 def main(arguments, scratch):
-    folder = arguments.data or draw_corpora(scratch, arguments.vocabulary)
+    folder = arguments.data or write_synthetic_corpora(scratch, arguments.vocabulary)
     model = Transformer(arguments.vocabulary)
     job.train("pretraining", model, pretraining_loss, pretraining_loader(folder, arguments.steps), arguments)
     job.train("fine-tuning", model, fine_tuning_loss, fine_tuning_loader(folder), arguments)

@@ -31,8 +31,8 @@ def logs_loader(files):
         "counts": tfr.Stack(COUNTS, "float32", default=0),
         "categories": tfr.Stack(CATEGORIES, tfr.Hashed(BUCKETS)),
     }
-    layout = {"names": ["label", *COUNTS, *CATEGORIES], "header": False, "delimiter": "\t"}
-    return tfr.DataLoader(tfr.CSVDataset(files, features, **layout, min_after_dequeue=100_000, threads=1), BATCH_SIZE)
+    dialect = {"names": ["label", *COUNTS, *CATEGORIES], "header": False, "delimiter": "\t"}
+    return tfr.DataLoader(tfr.CSVDataset(files, features, **dialect, min_after_dequeue=100_000, threads=1), BATCH_SIZE)
 
 
 def histories_loader(files):
@@ -66,8 +66,8 @@ def loss_of(model, batch):
     return nn.functional.binary_cross_entropy_with_logits(model(batch), batch["label"].float())
 
 
-def draw_clicks(folder, items):
-    """In the logs, the first category decides. In the histories, a user likes odd items or even ones."""
+def write_synthetic_clicks(folder, items):
+    """In the logs, the first category decides the label. In the histories, a user likes odd items or even ones."""
     rng = np.random.default_rng(0)
 
     def row():
@@ -87,7 +87,7 @@ def draw_clicks(folder, items):
 
 
 def main(arguments, scratch):
-    folder = arguments.data or draw_clicks(scratch, arguments.items)
+    folder = arguments.data or write_synthetic_clicks(scratch, arguments.items)
     logs, histories = sorted(folder.glob("day_*.gz")), sorted(folder.glob("histories-*"))
     if not logs and not histories:
         raise SystemExit(f"error: {folder} holds neither day_*.gz nor histories-*")

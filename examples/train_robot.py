@@ -4,7 +4,8 @@ python examples/train_robot.py --data bridge_dataset my_kitchen
 python examples/train_robot.py --data bridge_dataset my_kitchen --weights 3 1 --windows 1000000
 torchrun --nproc-per-node 2 examples/train_robot.py --checkpoints runs/robot
 
-Each is a TFDS folder. A record is an episode, with 7 floats a step in "steps/action" and images in "steps/observation".
+--data names TFDS folders. A record is an episode, with 7 floats a step in "steps/action" and images in
+"steps/observation".
 """
 
 import functools
@@ -29,14 +30,14 @@ def windows_of(episode, camera):
 
 
 def decode_and_shift(window, rng):
-    """All frames of a window move alike."""
+    """Decodes a window's frames, and shifts them all by the same random offset."""
     frames = torch.stack([tfr.decode_image(frame, size=SIZE + SHIFT) for frame in window["frames"]])
     top, left = rng.integers(SHIFT + 1, size=2)
     return {"frames": frames[..., top : top + SIZE, left : left + SIZE], "actions": window["actions"]}
 
 
 def training_loader(folders, splits, weights, camera, windows):
-    """Frames stay encoded until they have left the buffer.
+    """Frames stay encoded until they have left the shuffle buffer.
 
     Without weights an epoch has every window once. Weights count windows, not episodes.
     """
@@ -60,7 +61,7 @@ def loss_of(model, batch):
 
 
 def draw_episodes(folder, colour, count, camera):
-    """A TFDS folder of episodes in which a disc is steered to the middle. Every rank draws the same."""
+    """A TFDS folder of episodes in which a disc is steered to the middle. Every rank makes the same one."""
     rng = np.random.default_rng(count)
 
     def frame(place):

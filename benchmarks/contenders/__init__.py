@@ -21,8 +21,11 @@ RELEASE = f"{__name__}.release"
 
 @dataclass(frozen=True)
 class Contender:
-    """`settings` are fixed, and the others are tuned. `slow_on` lists the kinds of workload on which a peer has
-    under a third of tf.data's rate, and runs only if it is asked for."""
+    """A library to measure. `settings` are fixed, and its other settings are tuned.
+
+    `slow_on` lists the kinds of workload on which a peer has under a third of tf.data's rate. There it runs only
+    with --slow-peers.
+    """
 
     name: str
     title: str

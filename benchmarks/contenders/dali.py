@@ -13,7 +13,7 @@ from benchmarks.contenders import CORES, Settings
 from benchmarks.content import Arrays
 from benchmarks.workloads import Workload
 
-_LAW = {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3], "num_attempts": 10}
+_CROP_RANGES = {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3], "num_attempts": 10}
 
 
 def choices(workload: Workload) -> dict[str, list[Any]] | None:
@@ -54,7 +54,7 @@ def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[d
         elif workload.kind == "jpeg":
             outputs["image"] = fn.decoders.image(outputs["image"], use_fast_idct=settings["fast_idct"])
         elif workload.kind == "crops":
-            crop = fn.decoders.image_random_crop(outputs["image"], use_fast_idct=settings["fast_idct"], **_LAW)
+            crop = fn.decoders.image_random_crop(outputs["image"], use_fast_idct=settings["fast_idct"], **_CROP_RANGES)
             outputs["image"] = fn.resize(crop, size=workload.shape[1:], antialias=workload.antialias)
         pipeline.set_outputs(*outputs.values())
     pipeline.build()

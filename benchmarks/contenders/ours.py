@@ -34,8 +34,8 @@ def build_dataset(workload: Workload, **options: Any) -> Any:
         features |= dict.fromkeys(workload.category_names, tfr.Hashed(BUCKETS))
         return CSVDataset(workload.files, features, header=False, delimiter="\t", quote=None, **options)
     if workload.kind == "fixed":
-        layout = {"label": Raw("uint8", to="int64"), "image": Raw("uint8", workload.shape)}
-        return FixedLengthDataset(workload.files, layout, **options)
+        fields = {"label": Raw("uint8", to="int64"), "image": Raw("uint8", workload.shape)}
+        return FixedLengthDataset(workload.files, fields, **options)
     if workload.kind == "raw":
         features["image"] = Raw("uint8", workload.shape)
     elif workload.kind == "jpeg":

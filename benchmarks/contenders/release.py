@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.releases import import_release
 from benchmarks.workloads import Workload
 
-KINDS = ("raw", "table", "tokens", "fixed", "csv", "jpeg")  # that it can read
+KINDS = ("raw", "table", "tokens", "fixed", "csv", "jpeg")  # the workloads that this release can read
 
 import_release("50bc492")
 ours = importlib.import_module("benchmarks.contenders.ours")

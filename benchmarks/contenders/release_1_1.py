@@ -1,4 +1,4 @@
-"""A host for release 1.1.0, whose epochs all started at the head of the data."""
+"""A host for release 1.1.0, whose epochs all began at the start of the data."""
 
 import importlib
 

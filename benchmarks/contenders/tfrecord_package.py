@@ -1,6 +1,6 @@
 """The `tfrecord` package, which verifies no checksums.
 
-Its own datasets draw a file for every record and leave collation to the slow default, so its reader and
+Its own datasets pick a file for every record and leave collation to the slow default, so its reader and
 its shuffle are put together here in the fastest way we know. It gets the same JPEG decoder as we use.
 """
 
