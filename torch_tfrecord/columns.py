@@ -1,9 +1,7 @@
-"""Decoded records, stored feature by feature.
+"""Columns: decoded records, held feature by feature, and the memory that their arrays take.
 
-Memory for batches: each array has its own, and a large one's is used again once nothing refers to it.
-
-glibc does that itself below 32 MiB. A larger block goes back to the system, which then clears every page of
-the next one.
+A format decodes many records at once into `Columns`. The stages cut, reorder and join those with the functions here,
+and only at the end does tensors/ turn them into samples or batches. A row of a column is one record's value.
 """
 
 from __future__ import annotations
@@ -23,56 +21,25 @@ from numpy.typing import DTypeLike
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.native import core
 
-SMALL_BYTES = 2**13  # up to which a copy costs less than finding out whether it is needed
-SENT_BYTES = 2**18  # above which an array leaves a worker in memory of its own
-LARGE_BYTES = 2**25
+SMALL_BYTES = 2**13  # copying an array up to this size costs less than finding out whether it needs a copy
+PIECE_BYTES = 2**16  # from this size, a batch is cheaper to make by a call of its own than to copy out of a column
+SENT_BYTES = 2**18  # a larger array leaves a worker through shared memory, and not inside the pickled message
+LARGE_BYTES = 2**25  # from this size, `empty` uses the memory of freed arrays again
 
-# A worker whose batches go straight to its parent decodes them into the memory that they are sent in.
+# A worker whose batches go straight to its parent sets this to a function that gives so many bytes of shared memory,
+# or None. `empty` asks it first, so that large batches are decoded into the very memory that they are sent in.
 outbox: Callable[[int], Array | None] | None = None
 
-# By size. Only the arrays that are in use keep an entry alive, so the last of them frees everything.
-_spares: weakref.WeakValueDictionary[int, deque[Array]] = weakref.WeakValueDictionary()
-
-
-def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if outbox and size > SENT_BYTES and (room := outbox(size)) is not None:
-        return room.view(dtype).reshape(shape)
-    if size < LARGE_BYTES:
-        return np.empty(shape, dtype)
-    spares = _spares.setdefault(size, deque(maxlen=1))
-    try:
-        block = spares.pop()
-    except IndexError:
-        block = np.empty(size, np.uint8)
-    # NumPy makes each view refer to the first array over foreign memory, so this one outlives them all.
-    lent = np.frombuffer(block.data, dtype)
-    weakref.finalize(lent, spares.append, block).atexit = False
-    return lent.reshape(shape)
-
-
-def owned(array: Array) -> Array:
-    """The array, or a copy if it is a view that would keep alive more than an eighth as much again."""
-    root: Any = array.base
-    if root is None:
-        return array
-    if array.nbytes <= SMALL_BYTES:
-        return array.copy()
-    while (below := root.obj if isinstance(root, memoryview) else getattr(root, "base", None)) is not None:
-        root = below
-    if (root.nbytes if isinstance(root, np.ndarray) else memoryview(root).nbytes) <= array.nbytes * 9 // 8:
-        return array
-    copy = empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
-
-
-PIECE_BYTES = 2**16  # from which copying a batch out of a column costs more than a call
+# At most one freed allocation of each size. Only arrays in use keep an entry alive, so the last of them frees it.
+_freed: weakref.WeakValueDictionary[int, deque[Array]] = weakref.WeakValueDictionary()
 
 
 @dataclass(slots=True)
 class Ragged:
-    """Rows of different lengths: row i is the next `lengths[i]` items of `items`."""
+    """A column whose rows differ in length. `items` holds all rows' elements, end to end.
+
+    The rows `[5, 6, 7]` and `[8]` have `items=[5, 6, 7, 8]` and `lengths=[3, 1]`.
+    """
 
     items: Column
     lengths: Array
@@ -81,16 +48,21 @@ class Ragged:
         return len(self.lengths)
 
     def bounds(self) -> list[int]:
+        """Where each row starts in `items`, and where the last one ends: `[0, 3, 4]` for the lengths `[3, 1]`."""
         return [0, *itertools.accumulate(self.lengths.tolist())]
 
     def heads(self, lengths: Array) -> Ragged:
-        """The first `lengths[i]` items of each row."""
-        return _runs(self.items, np.cumsum(self.lengths) - self.lengths, lengths)
+        """Shorten each row i to its first `lengths[i]` elements."""
+        return _gather_rows(self.items, np.cumsum(self.lengths) - self.lengths, lengths)
 
 
 @dataclass
 class Pieces:
-    """An array that was made a batch at a time, so that each batch can have its memory without a copy."""
+    """A column that stands for one array, but is held as a separate array for each batch.
+
+    Each tensor must have memory of its own, so a batch that is cut from a single array has to be copied. A batch that
+    is one of these `arrays` does not.
+    """
 
     arrays: list[Array]
 
@@ -111,6 +83,7 @@ class Pieces:
 
     @cached_property
     def whole(self) -> Array:
+        """All rows, copied into one array."""
         return np.concatenate(self.arrays)
 
     def __getitem__(self, rows: slice | Array) -> Array | Pieces:
@@ -126,37 +99,39 @@ class Pieces:
         return parts[0] if parts else self.arrays[0][:0]
 
 
-# An array with the rows along its first axis, a list with an item for each row, or ragged rows.
+# An array with the rows along its first axis, a list with an entry for each row, or one of the two classes above.
 Column: TypeAlias = Array | Pieces | list[Any] | Ragged
-Columns: TypeAlias = dict[str, Column]
+Columns: TypeAlias = dict[str, Column]  # by the feature's name. All have the same number of rows.
 
 
 def ranges(starts: Array, lengths: Array) -> Array:
-    """`range(start, start + length)` for each pair, end to end."""
+    """Join `range(start, start + length)` for each pair: `ranges([10, 0], [2, 3])` is `[10, 11, 0, 1, 2]`."""
     shifts = starts - (np.cumsum(lengths) - lengths)
     return np.asarray(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
 
 
 def take(column: Column, rows: Array) -> Column:
+    """The rows with these numbers, in this order."""
     if isinstance(column, Ragged):
-        return _runs(column.items, (np.cumsum(column.lengths) - column.lengths)[rows], column.lengths[rows])
+        starts = np.cumsum(column.lengths) - column.lengths
+        return _gather_rows(column.items, starts[rows], column.lengths[rows])
     if isinstance(column, list):
         return [column[row] for row in rows.tolist()]
     return column[rows]
 
 
-def _runs(items: Column, starts: Array, lengths: Array) -> Ragged:
-    """Row i is the `lengths[i]` items from `starts[i]`."""
-    if not isinstance(items, np.ndarray) or not items.size or items.dtype.hasobject:
-        return Ragged(take(items, ranges(starts, lengths)), lengths)
-    taken = np.empty((lengths.sum(), *items.shape[1:]), items.dtype)
-    spans = np.stack([starts, lengths], axis=1).astype(np.int64) * items[:1].nbytes
-    core.gather(items.ravel().view(np.uint8), spans, taken.ravel().view(np.uint8))
+def _gather_rows(elements: Column, starts: Array, lengths: Array) -> Ragged:
+    """Make a column whose row i is a copy of the `lengths[i]` elements from `starts[i]`."""
+    if not isinstance(elements, np.ndarray) or not elements.size or elements.dtype.hasobject:
+        return Ragged(take(elements, ranges(starts, lengths)), lengths)
+    taken = np.empty((lengths.sum(), *elements.shape[1:]), elements.dtype)
+    byte_spans = np.stack([starts, lengths], axis=1).astype(np.int64) * elements[:1].nbytes
+    core.gather(elements.ravel().view(np.uint8), byte_spans, taken.ravel().view(np.uint8))
     return Ragged(taken, lengths)
 
 
 def cut(column: Column, start: int, stop: int) -> Column:
-    """A run of rows, without copying arrays."""
+    """The rows from `start` up to `stop`. Arrays are viewed, not copied."""
     if isinstance(column, Ragged):
         first, lengths = int(column.lengths[:start].sum()), column.lengths[start:stop]
         return Ragged(cut(column.items, first, first + int(lengths.sum())), lengths)
@@ -164,7 +139,7 @@ def cut(column: Column, start: int, stop: int) -> Column:
 
 
 def join(parts: Sequence[Any]) -> Column:
-    """One feature's columns, end to end."""
+    """Join columns of one feature, end to end. Arrays whose rows differ in shape give a list of rows."""
     parts = [part.whole if isinstance(part, Pieces) else part for part in parts]
     first = parts[0]
     if len(parts) == 1 and type(first) is np.ndarray:
@@ -178,18 +153,19 @@ def join(parts: Sequence[Any]) -> Column:
 
 
 def _rows(part: Array | list[Any]) -> list[Any]:
-    """Iterating over an array of one axis would give scalars, which are not arrays."""
+    """List a column's rows. Those of an array stay arrays, where iterating over one axis would give scalars."""
     return part if isinstance(part, list) else [part[row, ...] for row in range(len(part))]
 
 
-def stack_if_alike(items: list[Any]) -> Column:
-    """Arrays of one shape become one array. Anything else stays a list."""
-    if items and isinstance(items[0], np.ndarray) and all(item.shape == items[0].shape for item in items):
-        return np.stack(items)
-    return items
+def stack_if_alike(rows: list[Any]) -> Column:
+    """Stack the rows if they are arrays of one shape. Otherwise they stay a list."""
+    if rows and isinstance(rows[0], np.ndarray) and all(row.shape == rows[0].shape for row in rows):
+        return np.stack(rows)
+    return rows
 
 
 def cut_all(columns: Columns, start: int, stop: int) -> Columns:
+    """Apply `cut` to every column."""
     rows = slice(start, stop)
     return {
         name: cut(column, start, stop) if isinstance(column, Ragged) else column[rows]
@@ -198,17 +174,19 @@ def cut_all(columns: Columns, start: int, stop: int) -> Columns:
 
 
 def take_all(columns: Columns, rows: Array) -> Columns:
+    """Apply `take` to every column."""
     return {name: take(column, rows) for name, column in columns.items()}
 
 
 def join_all(parts: Sequence[Columns]) -> Columns:
+    """Apply `join` to every feature. A single part is returned as it is."""
     if len(parts) == 1:
         return parts[0]
     return {name: join([part[name] for part in parts]) for name in parts[0]}
 
 
 def nbytes(columns: Columns) -> int:
-    """The bytes of the values, counting a character of text as one."""
+    """Estimate the memory that the columns take. A character of text counts as one byte."""
     return sum(map(_nbytes, columns.values()))
 
 
@@ -219,3 +197,45 @@ def _nbytes(value: Any) -> int:
         return len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 8)
     is_text = value and isinstance(value[0], bytes | str)
     return 8 * len(value) + sum(map(len if is_text else _nbytes, value))
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """`np.empty` for the arrays of batches. A large array's memory is used again once nothing refers to it.
+
+    glibc does that itself below 32 MiB. It gives a larger allocation back to the system, which then has to clear every
+    page of the next one.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if outbox and size > SENT_BYTES and (shared := outbox(size)) is not None:
+        return shared.view(dtype).reshape(shape)
+    if size < LARGE_BYTES:
+        return np.empty(shape, dtype)
+    freed = _freed.setdefault(size, deque(maxlen=1))
+    try:
+        allocation = freed.pop()
+    except IndexError:
+        allocation = np.empty(size, np.uint8)
+    # To NumPy this memory is foreign, so every later view refers to `array`, which is therefore the last to go.
+    array = np.frombuffer(allocation.data, dtype)
+    weakref.finalize(array, freed.append, allocation).atexit = False
+    return array.reshape(shape)
+
+
+def owned(array: Array) -> Array:
+    """Return the array, or a copy if it is a view that keeps over 9/8 of its own size alive.
+
+    A tensor made of the result can be kept without keeping a whole column.
+    """
+    root: Any = array.base
+    if root is None:
+        return array
+    if array.nbytes <= SMALL_BYTES:
+        return array.copy()
+    while (below := root.obj if isinstance(root, memoryview) else getattr(root, "base", None)) is not None:
+        root = below
+    kept_alive = root.nbytes if isinstance(root, np.ndarray) else memoryview(root).nbytes
+    if kept_alive <= array.nbytes * 9 // 8:
+        return array
+    copy = empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy

@@ -1,4 +1,7 @@
-"""Dtypes by name, and casts that lose nothing silently."""
+"""The dtypes that specs name, and casts that never change a value silently.
+
+Until a batch becomes tensors, its values are NumPy arrays and its dtypes are plain names such as "int64".
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-# NumPy has no bfloat16, so its bits travel under this marker until they become a tensor.
+# NumPy has no bfloat16, so arrays hold its 16 bits under this dtype until they become tensors.
 BFLOAT16 = np.dtype([("bfloat16", "u2")])
 
 INTEGERS = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -29,7 +32,7 @@ class DoesNotFit(ValueError):
 
 
 def dtype_name(dtype: object, allowed: tuple[str, ...]) -> str:
-    """The name of a dtype given as a string, a Python or NumPy type, or a torch dtype."""
+    """Turn a string, a Python or NumPy type or a torch dtype into one of the `allowed` names."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     name = name.lower().rstrip("_")
     name = _ALIASES.get(name, name)
@@ -39,6 +42,7 @@ def dtype_name(dtype: object, allowed: tuple[str, ...]) -> str:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy dtype that holds values of a numeric dtype, bfloat16 included."""
     return BFLOAT16 if name == "bfloat16" else np.dtype(name)
 
 
@@ -50,7 +54,7 @@ def widen(values: Array) -> Array:
 
 
 def cast(values: Array, dtype: str) -> Array:
-    """Convert `values`. Floats may round; any other change of value raises `DoesNotFit`."""
+    """Convert `values` to `dtype`. A cast to floats may round; any other change of a value raises `DoesNotFit`."""
     target = numpy_dtype(dtype)
     if values.dtype == target:
         return values
@@ -70,6 +74,7 @@ def cast(values: Array, dtype: str) -> Array:
 
 
 def _to_bfloat16(values: Array) -> Array:
+    """Keep the high 16 bits of each float32, rounded to the nearest and ties to even. A NaN stays a NaN."""
     bits = values.astype(np.float32).reshape(-1).view(np.uint32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     rounded[np.isnan(values).reshape(-1)] = 0x7FC0
