@@ -13,10 +13,12 @@ RGB = SMOOTH.convert("RGB")
 
 
 def planes(picture):
+    """The pixels as `[C, H, W]`."""
     return np.atleast_3d(picture).transpose(2, 0, 1)
 
 
 def distance(ours, theirs):
+    """The largest difference between two images' values."""
     assert ours.numpy().dtype == np.uint8 and ours.shape == theirs.shape
     return np.abs(ours.numpy().astype(int) - np.asarray(theirs)).max()
 
@@ -31,7 +33,7 @@ def before_pixels(png, *chunks):
 
 
 def grey_png(values, bits):
-    """Pillow writes no grey of 2 or 4 bits."""
+    """Encode a grey PNG directly, since Pillow writes none of 2 or 4 bits."""
     packed = np.packbits(np.unpackbits(values[..., None], axis=2)[..., 8 - bits :].reshape(len(values), -1), axis=1)
     header = chunk(b"IHDR", struct.pack(">IIB4x", *values.shape[::-1], bits))
     pixels = chunk(b"IDAT", zlib.compress(np.pad(packed, ((0, 0), (1, 0))).tobytes()))
@@ -47,7 +49,7 @@ def _without_adobe_marker(jpeg):
 
 
 def _small_first_frame():
-    """The second frame fills the screen, and the first lies inside it."""
+    """A GIF whose second frame fills the screen, and whose first lies inside it."""
     small, large = (encoded(picture, "GIF", include_color_table=True) for picture in (RGB.crop((0, 0, 9, 5)), RGB))
     start = b",\0\0\0\0"
     first = b",\3\0\2\0" + small[small.index(start) + len(start) : -1]

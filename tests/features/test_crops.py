@@ -1,3 +1,5 @@
+"""`RandomResizedCrop` and `CenterCrop` give torchvision's boxes and pixels, and the same crops after a resume."""
+
 import io
 import itertools
 
@@ -10,11 +12,10 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.features.files import RGB, VARIANTS, distance, planes
 from tests.payloads import encoded, noise, one_batch, write
-from torch_tfrecord.features import image_decoding as decode
-from torch_tfrecord.features import image_decoding as windows
+from torch_tfrecord.features import image_decoding
 from torch_tfrecord.features.image_decoding import FLIP, LENGTH, START
 
-LAW = {"scale": (0.08, 1.0), "ratio": (3 / 4, 4 / 3)}
+DEFAULTS = {"scale": (0.08, 1.0), "ratio": (3 / 4, 4 / 3)}
 NOISE = PIL.Image.fromarray(noise(90, 120, 3))
 PROGRESSIVE, END = encoded(NOISE, "JPEG", progressive=True), b"\xff\xd9"
 FILES = {
@@ -35,49 +36,50 @@ def opened(image):
 
 
 @pytest.fixture
-def drawn(monkeypatch):
-    """The windows that the decoder draws."""
-    found, at_random = [], windows.at_random
+def windows(monkeypatch):
+    """A list that collects the random windows that the decoder chooses."""
+    found, random_windows = [], image_decoding.random_windows
 
     def record(*arguments, **options):
-        found.extend(result := at_random(*arguments, **options))
+        found.extend(result := random_windows(*arguments, **options))
         return result
 
-    monkeypatch.setattr(windows, "at_random", record)
+    monkeypatch.setattr(image_decoding, "random_windows", record)
     return found
 
 
 def largest_gap(ours, theirs):
-    """Kolmogorov and Smirnov's, between two samples of one size."""
+    """The Kolmogorov-Smirnov statistic of two equally long lists of numbers."""
     values = np.concatenate([ours, theirs])
     below = [np.searchsorted(np.sort(sample), values, "right") for sample in (ours, theirs)]
     return np.abs(below[0] - below[1]).max() / len(ours)
 
 
 @pytest.mark.parametrize(
-    ("shape", "law"),
+    ("shape", "bounds"),
     [
-        ((375, 500), LAW),
-        ((500, 100), LAW),
-        ((3, 4), LAW),
+        ((375, 500), DEFAULTS),
+        ((500, 100), DEFAULTS),
+        ((3, 4), DEFAULTS),
         ((60, 60), {"scale": (0.9, 1.1), "ratio": (0.3, 2.0)}),
-        ((10, 900), LAW),
-        ((901, 10), LAW),
+        ((10, 900), DEFAULTS),
+        ((901, 10), DEFAULTS),
         ((30, 33), {"scale": (2.0, 3.0), "ratio": (0.5, 2.0)}),
     ],
     ids=str,
 )
-def test_the_law_is_torchvisions(torchvision, shape, law):
+def test_boxes_have_torchvisions_distribution(torchvision, shape, bounds):
     count, image = 1500, torch.empty(1, *shape)
     torch.manual_seed(0)
-    theirs = np.array([torchvision.transforms.RandomResizedCrop.get_params(image, **law) for _ in range(count)])
-    found = windows.at_random(np.tile(shape, (count, 1)), np.arange(count, dtype=np.uint64), (8, 8), **law, flip=True)
+    theirs = np.array([torchvision.transforms.RandomResizedCrop.get_params(image, **bounds) for _ in range(count)])
+    sizes, keys = np.tile(shape, (count, 1)), np.arange(count, dtype=np.uint64)
+    found = image_decoding.random_windows(sizes, keys, (8, 8), **bounds, flip=True)
     ours = np.hstack([found[..., START], found[..., LENGTH]])
 
     def figures(top, left, height, width):
         return top, left, height, width, height * width, width / height, top + height, left + width, top - left
 
-    # One law passes a bound of 0.08 in all but one trial in 7,000.
+    # Draws from one distribution stay under 0.08 in all but one trial in 7,000.
     assert max(map(largest_gap, figures(*ours.T), figures(*theirs.T))) < 0.08
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= shape).all()
     assert 0.45 < found[:, 1, FLIP].mean() < 0.55 and not found[:, 0, FLIP].any()
@@ -85,10 +87,10 @@ def test_the_law_is_torchvisions(torchvision, shape, law):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("size", [(24, 33), (100, 64)], ids=str)
-def test_a_random_crop_has_torchvisions_pixels(torchvision, read, drawn, name, size):
+def test_a_random_crop_has_torchvisions_pixels(torchvision, read, windows, name, size):
     ours, picture = read([FILES[name]] * 12, tfr.RandomResizedCrop(size, flip=True)), opened(FILES[name])
     functional = torchvision.transforms.v2.functional
-    for crop, window in zip(ours, drawn[-12:], strict=True):
+    for crop, window in zip(ours, windows[-12:], strict=True):
         box = *window[:, START].tolist(), *window[:, LENGTH].tolist()
         for source in (picture, torch.tensor(planes(picture))):
             theirs = functional.to_image(functional.resized_crop(source, *box, size, antialias=True))
@@ -109,13 +111,13 @@ def test_a_centre_crop_has_torchvisions_pixels(torchvision, read, name, size, re
 def test_the_pixels_are_the_same_without_the_library(read, monkeypatch, spec):
     images = [*FILES.values(), *VARIANTS.values()]
     usual = read(images, spec)
-    monkeypatch.setattr(decode, "IN_C", False)
+    monkeypatch.setattr(image_decoding, "IN_C", False)
     assert all(itertools.starmap(torch.equal, zip(usual, read(images, spec), strict=True)))
 
 
 @pytest.mark.skipif(tfr.backend() != "native", reason="the C core is not in use")
 def test_no_python_runs_for_a_common_jpeg(read, monkeypatch):
-    monkeypatch.setattr(decode, "pictures", None)
+    monkeypatch.setattr(image_decoding, "image_files", None)
     assert read([FILES["4:2:0"], FILES["grey"], FILES["progressive"]], tfr.RandomResizedCrop(8)).shape == (3, 3, 8, 8)
 
 
@@ -157,20 +159,23 @@ def test_each_feature_of_each_record_has_one_crop_for_all_its_frames_whatever_sh
     assert all(torch.equal(alone[name][0], batch[name][2]) for name in features)
 
 
-def test_a_video_is_cropped_as_torchvision_crops_it(torchvision, tmp_path, drawn):
+def test_a_video_is_cropped_as_torchvision_crops_it(torchvision, tmp_path, windows):
     frames = [encoded(noise(30, 40, 3, seed=seed), format) for seed, format in enumerate(["JPEG", "PNG", "JPEG"])]
     path = write(tmp_path / "data", [{"a": frames}] * 8)
     clips = one_batch(path, {"a": tfr.VarLen(tfr.RandomResizedCrop(12, flip=True))})["a"]
     video = torch.tensor(np.stack([planes(opened(frame)) for frame in frames]))
-    for clip, window in zip(clips, drawn[-24::3], strict=True):
+    for clip, window in zip(clips, windows[-24::3], strict=True):
         box = *window[:, START].tolist(), *window[:, LENGTH].tolist()
         theirs = torchvision.transforms.v2.functional.resized_crop(video, *box, (12, 12), antialias=True)
         assert distance(clip, theirs.flip(3) if window[1, FLIP] else theirs) <= 1
 
 
-def test_a_single_image_has_the_crops_of_release_1_1(read, drawn):
+def test_a_single_image_has_the_crops_of_release_1_1(read, windows):
     read([FILES["png"]] * 2, tfr.RandomResizedCrop(8))
-    assert [window[:, [START, LENGTH]].tolist() for window in drawn[-2:]] == [[[1, 73], [34, 70]], [[9, 49], [61, 58]]]
+    assert [window[:, [START, LENGTH]].tolist() for window in windows[-2:]] == [
+        [[1, 73], [34, 70]],
+        [[9, 49], [61, 58]],
+    ]
 
 
 def test_a_mask_that_would_not_lie_over_a_random_crop_is_refused(tmp_path):
@@ -210,7 +215,8 @@ def test_a_crop_depends_on_the_seed_the_epoch_and_the_record_alone(tmp_path):
     def crops(epoch=0, workers=0, **options):
         dataset = tfr.TFRecordDataset(files, {"a": tfr.RandomResizedCrop(8, flip=True), "n": "int64"}, **options)
         dataset.set_epoch(epoch)
-        return {int(one["n"]): one["a"].numpy().tobytes() for one in DataLoader(dataset, None, num_workers=workers)}
+        samples = DataLoader(dataset, None, num_workers=workers)
+        return {int(sample["n"]): sample["a"].numpy().tobytes() for sample in samples}
 
     first = crops()
     assert first == crops(threads=2) == crops(workers=2) == crops(min_after_dequeue=5)

@@ -12,7 +12,7 @@ import pytest
 import torch_tfrecord as tfr
 from tests.features.files import RGB, SMOOTH, VARIANTS, distance, planes
 from tests.payloads import encoded, noise, one_batch, write
-from torch_tfrecord.features import image_files as jpeg_xl
+from torch_tfrecord.features import image_files
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 IMPORTS_IN_THREADS = """
@@ -86,7 +86,7 @@ def test_a_jpeg_repacked_as_jpeg_xl_is_turned_as_tensorflow_turns_it(tf, read, o
 
 
 def test_jpeg_xl_without_its_package_names_the_package(read, monkeypatch):
-    monkeypatch.setattr(jpeg_xl, "INSTALLED", False)
+    monkeypatch.setattr(image_files, "HAS_JPEG_XL", False)
     with pytest.raises(tfr.FeatureError, match=r'record 0 .*"a": JPEG XL needs .*pip install imagecodecs'):
         read([b"\xff\x0a" + bytes(20)], tfr.Image())
 
@@ -98,9 +98,9 @@ def test_a_cut_image_is_corrupt(read, name):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_damage_to_any_kind_gives_pixels_or_our_error():
+def test_damage_to_any_format_gives_pixels_or_our_error():
     rng, refused, images = random.Random(0), 0, list(VARIANTS.values())
-    if jpeg_xl.INSTALLED:
+    if image_files.HAS_JPEG_XL:
         encode = pytest.importorskip("imagecodecs").jpegxl_encode
         images += [encode(np.asarray(SMOOTH), usecontainer=boxed) for boxed in (False, True)]
     for _ in range(1500):
@@ -126,7 +126,7 @@ def test_decode_image_gives_what_the_spec_gives(read):
 @pytest.mark.slow
 def test_no_thread_imports_anything(tmp_path):
     images = [*VARIANTS.values()]
-    if jpeg_xl.INSTALLED:
+    if image_files.HAS_JPEG_XL:
         images.append(pytest.importorskip("imagecodecs").jpegxl_encode(np.asarray(RGB)))
     path = write(tmp_path / "data", [{"a": [image]} for image in images])
     command = [sys.executable, "-c", IMPORTS_IN_THREADS, path, str(len(images))]

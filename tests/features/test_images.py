@@ -1,3 +1,5 @@
+"""`Image` gives the right pixels for JPEGs and PNGs in every mode, and clear errors for damaged ones."""
+
 import io
 import random
 import struct
@@ -100,7 +102,7 @@ def test_a_jpeg_with_stray_bytes_between_its_segments_is_read(read):
 
 
 def with_chunk(png, kind, body):
-    """Just before the end, where Pillow reads it after the pixels."""
+    """Insert a PNG chunk just before the end, where Pillow reads it after the pixels."""
     return png[:-12] + chunk(kind, body) + png[-12:]
 
 

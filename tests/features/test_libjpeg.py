@@ -1,4 +1,4 @@
-"""The borrowed libjpeg serves only if it gives Pillow's pixels."""
+"""The C core uses the libjpeg that Pillow has loaded only if the two give the same pixels."""
 
 import subprocess
 import sys
@@ -34,13 +34,13 @@ for name, function in ("decode_jpegs", decode_jpegs), ("decode_jpegs", other_col
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             right = [np.array_equal(decode_image(file.getvalue()).numpy(), expected) for _ in range(2)]
-        print(all(right), sum("more slowly" in str(one.message) for one in caught), flush=True)
+        print(all(right), sum("more slowly" in str(warning.message) for warning in caught), flush=True)
         os._exit(0)
     os.wait()
 """
 
 
-@pytest.mark.skipif(tfr.backend() != "native" or sys.platform == "win32", reason="libjpeg is not borrowed")
-def test_pillow_serves_where_the_library_gives_other_pixels_or_sizes():
+@pytest.mark.skipif(tfr.backend() != "native" or sys.platform == "win32", reason="the C core does not use libjpeg")
+def test_pillow_decodes_where_the_library_gives_other_pixels_or_sizes():
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == ["True 0", "True 1", "True 1"], done.stderr

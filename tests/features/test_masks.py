@@ -1,3 +1,5 @@
+"""`Mask` gives the values that an image of one channel stores."""
+
 import numpy as np
 import PIL.Image
 import pytest

@@ -1,13 +1,18 @@
+"""Declaring specs: their short forms, their checks, their repr and their JSON, and adding a new one."""
+
 import json
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 
 import torch_tfrecord as tfr
+from tests.payloads import one_batch, plain, write
 from torch_tfrecord import Fixed, Hashed, Image, Lookup, Ragged, Raw, Sequence, Serialized, Stack, VarLen
 from torch_tfrecord.cli.output import features_code
 from torch_tfrecord.features import Deflated, Depth, as_features, from_json, to_json
+from torch_tfrecord.features.base import Element
 
 SPECS = [
     Fixed("float32", (2, 2), np.eye(2)),
@@ -89,3 +94,23 @@ def test_printed_features_can_be_pasted():
     public, scope = {repr(spec): spec for spec in SPECS}, {"tfr": tfr}
     exec(features_code(public | {"a": Deflated("uint8"), "b": VarLen(Depth())}), scope)
     assert scope["features"] == public
+
+
+@dataclass(frozen=True, repr=False)
+class ByteCount(Element):
+    """A spec with only what the docstring of `torch_tfrecord.features` asks for."""
+
+    encoding = "count"
+    writable = False
+    item_dtype = "int64"
+    item_shape = ()
+
+    def decode_elements(self, values):
+        return values.flat[:, 1].copy()
+
+
+def test_a_new_spec_works_alone_and_inside_others(tmp_path):
+    records = [({"a": [b"x"], "b": [b"xy", b"xyz"]}, {"c": [[b"wxyz"]]}), ({"a": [b""], "b": [b"x"]}, {"c": []})]
+    features = {"a": ByteCount(), "b": VarLen(ByteCount()), "c": Sequence(ByteCount())}
+    batch = plain(one_batch(write(tmp_path / "data", records), features))
+    assert [batch[name] for name in features] == [[1, 0], [[2, 3], [1, 0]], [[4], [0]]]

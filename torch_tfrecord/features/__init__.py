@@ -1,21 +1,45 @@
-"""Feature specs: one vocabulary for every format. Each spec is a subclass of `base.Feature`, in a file of its own."""
+"""Specs, which say how a feature's stored values become a column. The same specs serve every format.
+
+| File | Holds |
+|---|---|
+| fixed.py | `Fixed` and `Stack` |
+| lists.py | `VarLen`, `Ragged` and `Sequence` |
+| categories.py | `Hashed` and `Lookup` |
+| raw.py | `Raw` and `Serialized` |
+| images.py | `Image`, `Mask` and the crops, which decode through image_decoding.py and image_files.py |
+| stored.py | The specs that only metadata gives, and how index files store specs |
+| base.py, values.py | The base classes of specs, and the parsed values that they decode |
+
+This file turns a user's `features=` into specs, and answers questions about a whole dict of them.
+
+To add a spec:
+
+1. Write a `@dataclass(frozen=True, repr=False)` whose fields are its arguments, and check them in `__post_init__`.
+   Index files store the class's name and its fields, so choose names that can stay.
+2. If it makes one element of each stored value, as most do, derive it from `base.Element`. Give it `encoding`,
+   `element_dtype`, `element_shape` and `decode_elements`. It then works inside `VarLen`, `Ragged` and `Sequence` too.
+   `Mask` is a short model. Otherwise derive it from `base.Feature`, and give it `storage`, `decode` and, if batches
+   pad it, `pad_rule`.
+3. If its `encoding` is a new one, teach writing/specs.py to store it, or else set `writable = False`.
+4. Export it from this file and from the package's own `__init__.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from torch_tfrecord.columns import Column
 from torch_tfrecord.errors import FeatureError, quote, quote_some
-from torch_tfrecord.features.base import Feature, Features
+from torch_tfrecord.features.base import Feature, Features, Storage
 from torch_tfrecord.features.categories import Hashed, Lookup
-from torch_tfrecord.features.fixed import Fixed, Stack, Unsigned, as_feature
-from torch_tfrecord.features.images import CenterCrop, Depth, Image, Mask, RandomResizedCrop
+from torch_tfrecord.features.fixed import Fixed, Stack, as_feature
+from torch_tfrecord.features.images import CenterCrop, Image, Mask, RandomResizedCrop
 from torch_tfrecord.features.lists import Ragged, Sequence, VarLen
-from torch_tfrecord.features.raw import Deflated, Raw, Serialized
-from torch_tfrecord.features.shaped import Shaped
-from torch_tfrecord.features.stored import from_json, to_json
-from torch_tfrecord.features.tensorflow import from_tensorflow, is_tensorflows
-from torch_tfrecord.features.values import Key
+from torch_tfrecord.features.raw import Raw, Serialized
+from torch_tfrecord.features.stored import Deflated, Depth, Shaped, Unsigned, from_json, to_json
+from torch_tfrecord.features.values import Key, Parsed
 from torch_tfrecord.padding import PadRule
 
 __all__ = [
@@ -49,9 +73,15 @@ __all__ = [
     "to_json",
 ]
 
+# TensorFlow's specs are recognised by these names of their classes, so that TensorFlow is never imported.
+_TENSORFLOW_SPECS = ("FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature", "RaggedFeature", "SparseFeature")
+
 
 def as_features(features: Any, is_list: Callable[[str], bool] = lambda name: False) -> Features:
-    """Check a user's mapping and expand its short forms. `is_list` says which names the data has as feature lists."""
+    """Check a user's dict of features, and turn the dtypes and TensorFlow specs in it into our specs.
+
+    `is_list` says whether the data has a name as a feature list. It is asked only for TensorFlow's specs.
+    """
     if not isinstance(features, Mapping) or not features:
         raise ValueError(f'features must be a dict such as {{"label": "int64"}}, not {features!r}.')
     result = {}
@@ -59,10 +89,62 @@ def as_features(features: Any, is_list: Callable[[str], bool] = lambda name: Fal
         if not isinstance(name, str):
             raise ValueError(f"A feature's name must be a str, not {name!r}.")
         try:
-            result[name] = from_tensorflow(name, spec, is_list) if is_tensorflows(spec) else as_feature(spec)
+            is_tensorflows = type(spec).__name__ in _TENSORFLOW_SPECS
+            result[name] = _from_tensorflow(name, spec, is_list) if is_tensorflows else as_feature(spec)
         except ValueError as error:
             raise ValueError(f"feature {quote(name)}: {error}") from None
     return result
+
+
+def _from_tensorflow(name: str, spec: Any, is_list: Callable[[str], bool]) -> Feature:
+    """Translate one of TensorFlow's specs.
+
+    Such a spec does not say whether it is for a feature list: TensorFlow learns that from the call that parses. Here
+    `is_list` asks the data.
+    """
+    kind = type(spec).__name__
+    stored = getattr(spec, "value_key", None) or name
+    if kind == "SparseFeature" or getattr(spec, "partitions", None):
+        raise ValueError(f"this {kind} joins several stored features. Declare each of them, as Ragged or VarLen.")
+    if not hasattr(spec, "dtype"):
+        raise ValueError(f"this {kind} is not TensorFlow's. Use tfr.Fixed(dtype, shape), tfr.VarLen or tfr.Sequence.")
+    dtype = getattr(spec.dtype, "name", spec.dtype)
+    dtype = "bytes" if dtype == "string" else dtype
+    default: Any = getattr(spec, "default_value", None)
+    default = default.numpy() if hasattr(default, "numpy") else default
+    ours: Feature
+    if kind == "FixedLenFeature":
+        ours = Fixed(dtype, spec.shape, default)
+    elif kind != "FixedLenSequenceFeature":
+        in_context = VarLen(dtype) if kind == "VarLenFeature" else Ragged(dtype)
+        ours = Sequence(VarLen(dtype)) if is_list(stored) else in_context
+    elif not spec.allow_missing or is_list(stored):  # `parse_example` refuses one without allow_missing
+        ours = Sequence(Fixed(dtype, spec.shape))
+    else:
+        ours = VarLen(dtype, spec.shape, 0 if default is None else default)
+    return ours if stored == name else Renamed(ours, stored)
+
+
+@dataclass(frozen=True, repr=False)
+class Renamed(Feature):
+    """Reads `feature` from the name `stored`, as TensorFlow's `RaggedFeature` with a `value_key` does."""
+
+    feature: Feature
+    stored: str
+    writable = False
+
+    @property
+    def storage(self) -> Storage:
+        return self.feature.storage
+
+    def wanted(self, name: str) -> list[tuple[Key, int]]:
+        return self.feature.wanted(self.stored)
+
+    def read(self, name: str, parsed: Parsed) -> Column:
+        return self.feature.read(self.stored, parsed)
+
+    def pad_rule(self) -> PadRule | None:
+        return self.feature.pad_rule()
 
 
 def picked_names(features: Any) -> list[str] | None:
@@ -75,18 +157,19 @@ def picked_names(features: Any) -> list[str] | None:
 
 
 def pick(found: Features, names: list[str]) -> Features:
+    """The specs of these names, in their order, among those that were `found` in the data."""
     if missing := [name for name in names if name not in found]:
         raise FeatureError(f"features names {quote_some(missing)}, but the data has only: {quote_some(found)}.")
     return {name: found[name] for name in names}
 
 
 def stored_names(features: Features) -> list[str]:
-    """The names that the specs read in a record."""
+    """The names of the stored features that the specs read. A `Stack`, for one, reads other names than its own."""
     return [key[0] for name, spec in features.items() for key, _ in spec.wanted(name)]
 
 
 def optional_keys(features: Features) -> list[Key]:
-    """The stored features that a record may lack with no error."""
+    """The stored features that a record may lack with no error. Those that only give a size or shape are left out."""
     keys = []
     for name, spec in features.items():
         storage = spec.storage
@@ -96,12 +179,15 @@ def optional_keys(features: Features) -> list[Key]:
 
 
 def can_be_inferred(spec: Feature) -> bool:
-    """Whether the records alone give the same values, so that nothing is lost without the spec."""
+    """Whether a spec inferred from the records would give the same values, so that nothing is lost without this one."""
     storage = spec.storage
     flat = len(storage.shape) + storage.many <= 1 and not (storage.names or storage.with_shape)
     return flat and storage.item.encoding == "list" and storage.item.item_dtype in ("int64", "float32", "bytes")
 
 
 def padding(features: Features) -> dict[str, PadRule | None]:
-    """None for a feature that is never padded. Tabular ones have no entry, so a transform may put anything there."""
+    """Each feature's rule for padding, or None for one that is never padded.
+
+    Tabular features get no entry, so that a transform may put anything under their names.
+    """
     return {name: spec.pad_rule() for name, spec in features.items() if not spec.storage.tabular}

@@ -1,4 +1,4 @@
-"""Words as int64 ids, for embeddings."""
+"""`Hashed` and `Lookup`: the specs that turn words into int64 ids, for embeddings. The C core does the work."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ import numpy as np
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, require_int
-from torch_tfrecord.features.base import Item, hashable, spell
+from torch_tfrecord.features.base import Element, hashable, literal
 from torch_tfrecord.features.fixed import Plain
 from torch_tfrecord.features.values import Values
 from torch_tfrecord.native import core
 from torch_tfrecord.records import Records
 
-_WORDS_SHOWN = 20
+_WORDS_SHOWN = 20  # a repr leaves out a longer vocabulary
 
 
 @dataclass(frozen=True, repr=False)
-class Category(Item):
+class Category(Element):
+    """The base of the specs that give each word an id. A subclass defines `ids`, which the CSV format calls too."""
+
     encoding = "text"
 
     @property
@@ -35,18 +37,19 @@ class Category(Item):
         return ()
 
     def ids(self, data: Array, spans: Array) -> Array:
-        """The id of each span of `data`. A `BadRow` counts in spans."""
+        """The id of the word in each span of `data`. A `BadRow` gives the bad word's place in `spans`."""
         raise NotImplementedError
 
     def ids_of(self, words: list[bytes]) -> Array:
+        """The id of each word in a list."""
         joined = Records.of(words)
         return self.ids(joined.data, joined.spans)
 
-    def decode_items(self, values: Values) -> Column:
+    def decode_elements(self, values: Values) -> Column:
         return self.ids(values.data, values.flat)
 
     def defaults(self, default: Any, shape: tuple[int, ...]) -> Array:
-        """A default is a word, or else the id itself."""
+        """A default may be a word, which stands for its id, or the id itself."""
         if np.array(default).dtype.kind not in "SU":
             return Plain("int64").defaults(default, shape)
         try:
@@ -57,9 +60,19 @@ class Category(Item):
 
 @dataclass(frozen=True, repr=False)
 class Hashed(Category):
-    """Text or bytes as an int64 below `buckets`, equal to `tf.strings.to_hash_bucket_fast`.
+    """A word, as text or bytes, hashed to an int64 id.
 
-    It stands alone, or in place of a dtype: `Ragged(Hashed(1_000_000))`.
+    The ids are those of `tf.strings.to_hash_bucket_fast`, so trained embeddings carry over. Alone, the spec reads one
+    word from each record or CSV row. It can also stand in place of a dtype: `Ragged(Hashed(1000))` reads any number of
+    words, and `Fixed(Hashed(1000), default="")` one that may be missing.
+
+    Args:
+        buckets: The number of ids. They go from 0 to `buckets - 1`.
+
+    Example:
+        >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", {"word": tfr.Hashed(1000)}, batch_size=4)))
+        >>> batch["word"].tolist()  # cat, dog, bird, cat
+        [96, 112, 532, 96]
     """
 
     buckets: int
@@ -76,9 +89,20 @@ class Hashed(Category):
 
 @dataclass(frozen=True, repr=False)
 class Lookup(Category):
-    """Text or bytes as their int64 place in `vocabulary`. Other values give `unknown`, or without it an error.
+    """A word, as text or bytes, turned into its int64 place in a vocabulary.
 
-    It stands alone, or in place of a dtype: `VarLen(Lookup(["cat", "dog"], unknown=-1))`.
+    Alone, the spec reads one word from each record or CSV row. It can also stand in place of a dtype, as in
+    `VarLen(Lookup(["cat", "dog"]))`.
+
+    Args:
+        vocabulary: A list of str or bytes in the order of their ids, from 0. No word may be in it twice.
+        unknown: The id of every other word. Without it, such a word is an error.
+
+    Example:
+        >>> features = {"word": tfr.Lookup(["dog", "cat"], unknown=-1)}
+        >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", features, batch_size=3)))
+        >>> batch["word"].tolist()  # cat, dog, bird
+        [1, 0, -1]
     """
 
     vocabulary: Any
@@ -99,20 +123,22 @@ class Lookup(Category):
         self._set(vocabulary=words, _table=core.Vocabulary(encoded))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the arguments, from which the C core's table is built again."""
         return Lookup, (self.vocabulary, self.unknown)
 
     def code(self, prefix: str = "tfr.") -> str:
-        """A repr, which has no prefix, goes into messages and so leaves out a long vocabulary."""
+        """With no prefix this is the repr, which goes into messages and so leaves out a long vocabulary."""
         if prefix or len(self.vocabulary) <= _WORDS_SHOWN:
             return super().code(prefix)
-        return f"Lookup(<{len(self.vocabulary)} words from {spell(self.vocabulary[0])}>, unknown={self.unknown})"
+        return f"Lookup(<{len(self.vocabulary)} words from {literal(self.vocabulary[0])}>, unknown={self.unknown})"
 
     def ids(self, data: Array, spans: Array) -> Array:
         ids = np.empty(len(spans), np.int64)
-        stranger = vars(self)["_table"].find(data, spans, self.unknown or 0, ids)
-        if stranger >= 0 and self.unknown is None:
-            (word,) = core.slices(data, spans[stranger : stranger + 1])
-            raise BadRow(stranger, f"{word[:80]!r} is not in the vocabulary. Add it, or give the Lookup an unknown=.")
+        first_unknown = vars(self)["_table"].find(data, spans, self.unknown or 0, ids)
+        if first_unknown >= 0 and self.unknown is None:
+            (word,) = core.slices(data, spans[first_unknown : first_unknown + 1])
+            cause = f"{word[:80]!r} is not in the vocabulary."
+            raise BadRow(first_unknown, f"{cause} Add it, or give the Lookup an unknown=.")
         return ids
 
 

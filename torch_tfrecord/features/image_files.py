@@ -1,6 +1,7 @@
-"""One encoded image of any kind, opened with Pillow and brought to TensorFlow's pixels.
+"""Opens one encoded image with Pillow, and adjusts the result so that its pixels are those that TensorFlow gives.
 
-JPEG XL, through the extra `jxl`. The library tells no size before it allocates, so the header is read here.
+image_decoding.py calls this for every image that the C core does not take. Here `image` is always a file's bytes, and
+`picture` a Pillow image. JPEG XL is decoded by `imagecodecs`, which the extra `jxl` installs.
 """
 
 from __future__ import annotations
@@ -20,63 +21,20 @@ from torch_tfrecord.dtypes import Array
 try:
     from imagecodecs import jpegxl_decode
 
-    INSTALLED = True
+    HAS_JPEG_XL = True
 except ImportError:
-    INSTALLED = False
+    HAS_JPEG_XL = False
 
-SIGNATURES = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
-_ASPECTS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
-
-
-def jpeg_xl_size(image: memoryview) -> tuple[int, int]:
-    bits = int.from_bytes(_codestream(image)[2:14], "little")
-
-    def take(count: int) -> int:
-        nonlocal bits
-        bits, value = divmod(bits, 1 << count)
-        return value
-
-    def side() -> int:
-        return 8 * (1 + take(5)) if small else 1 + take((9, 13, 18, 30)[take(2)])
-
-    small = take(1)
-    height, aspect = side(), take(3)
-    width = height * _ASPECTS[aspect - 1][0] // _ASPECTS[aspect - 1][1] if aspect else side()
-    all_default, has_orientation, orientation = take(1), take(1), take(3)
-    return (width, height) if not all_default and has_orientation and orientation >= 4 else (height, width)
-
-
-def _codestream(image: memoryview) -> memoryview:
-    """The image itself, or what the container's first box of code holds."""
-    if image[:2] == SIGNATURES[0]:
-        return image
-    while True:
-        size, kind = struct.unpack_from(">I4s", image)
-        body = image[16:] if size == 1 else image[8:]
-        if kind in (b"jxlc", b"jxlp"):
-            return body[4:] if kind == b"jxlp" else body
-        image = image[max(int.from_bytes(image[8:16]) if size == 1 else size, 8) :]
-
-
-def decode_jpeg_xl(image: memoryview) -> Any:
-    """The first frame, as a Pillow image."""
-    try:
-        pixels = jpegxl_decode(bytes(image), index=0)
-    except RuntimeError as error:
-        raise ValueError(error) from None
-    if pixels.dtype.kind == "f":
-        pixels = np.rint(np.nan_to_num(pixels).clip(0, 1) * 255).astype(np.uint8)
-    elif pixels.dtype == np.uint16 and pixels.ndim == 3:
-        pixels = (pixels >> 8).astype(np.uint8)
-    return PIL.Image.fromarray(pixels)
-
-
+# The bytes that files start with. JPEG XL has two forms: a bare codestream, and a container.
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
-KINDS = "a JPEG, PNG, GIF, BMP, WebP or JPEG XL"
+_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
+
+FORMAT_NAMES = "a JPEG, PNG, GIF, BMP, WebP or JPEG XL"  # for messages
+# What the functions here and Pillow raise for a damaged image.
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error, PIL.Image.DecompressionBombError)
 BILINEAR = PIL.Image.Resampling.BILINEAR
 
-# The plugins are called by name, so that no other decoder ever sees the bytes.
+# These are called directly, and not through `PIL.Image.open`, so that no other decoder ever sees the bytes.
 _PLUGINS: dict[str, Any] = {
     "JPEG": JpegImagePlugin.JpegImageFile,
     "PNG": PngImagePlugin.PngImageFile,
@@ -85,12 +43,18 @@ _PLUGINS: dict[str, Any] = {
     "WebP": WebPImagePlugin.WebPImageFile,
 }
 _BMP_HEADER_SIZES = (12, 40, 52, 56, 64, 108, 124)
-_JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # comments, and each APP but JFIF and Adobe, which decide colours
+# The markers of comments and of APP segments, except JFIF's and Adobe's, which decide the colours.
+_JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}
+# Two of a PNG's colour types. Byte 25 of the file is its colour type, and byte 24 its bits for each channel.
 _PNG_PALETTE, _PNG_GREY_ALPHA = 3, 4
-_PNG_CLEAR_SIZES = {0: [2], 2: [6], _PNG_PALETTE: range(1, 257)}  # of a tRNS chunk, by colour type
+# By colour type, the valid sizes of a PNG's tRNS chunk, which says what is transparent.
+_PNG_CLEAR_SIZES = {0: [2], 2: [6], _PNG_PALETTE: range(1, 257)}
+# The ratios of width to height that a JPEG XL header can give by a code, from 1.
+_JPEG_XL_ASPECTS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 
 
 def image_format(image: bytes | memoryview) -> str | None:
+    """Name the format by the first bytes, or return None if it is not one that can be decoded."""
     start = bytes(image[:18])
     if start.startswith(JPEG):
         return "JPEG"
@@ -102,7 +66,7 @@ def image_format(image: bytes | memoryview) -> str | None:
         return "BMP"
     if start.startswith(b"RIFF") and start[8:12] == b"WEBP":
         return "WebP"
-    return "JPEG XL" if start.startswith(SIGNATURES) else None
+    return "JPEG XL" if start.startswith(_JPEG_XL) else None
 
 
 def is_mask(image: bytes) -> bool:
@@ -111,24 +75,25 @@ def is_mask(image: bytes) -> bool:
 
 
 def size_of(image: memoryview) -> tuple[int, int]:
-    """Height and width, from the header."""
+    """Read the height and the width from the header, without decoding the pixels."""
     if image_format(image) == "JPEG XL":
-        return jpeg_xl_size(image)
+        return _jpeg_xl_size(image)
     width, height = open_picture(image).size
     return height, width
 
 
 def open_picture(image: memoryview) -> Any:
+    """Open an image whose format `image_format` knows, as a Pillow image."""
     kind = image_format(image)
     if kind == "JPEG XL":
-        return decode_jpeg_xl(image)
+        return _decode_jpeg_xl(image)
     if kind == "JPEG":
         return _PLUGINS[kind](io.BytesIO(_bare_jpeg(image)))
     return _PLUGINS[str(kind)](io.BytesIO(_bare_png(image) if kind == "PNG" else image))
 
 
 def _bare_jpeg(image: memoryview) -> bytes:
-    """Without its metadata, in which Pillow would warn of a flaw or refuse it."""
+    """Strip a JPEG's metadata, since a flaw there makes Pillow warn or refuse the image."""
     kept, at = [image[:2]], 2
     while at + 4 <= len(image) and image[at] == 0xFF and 0xDB <= image[at + 1] < 0xFF:
         segment = image[at : at + 2 + int.from_bytes(image[at + 2 : at + 4])]
@@ -139,14 +104,14 @@ def _bare_jpeg(image: memoryview) -> bytes:
 
 
 def _bare_png(image: memoryview) -> bytes:
-    """Only the chunks that decide pixels. Pillow refuses an image for a flaw in any other, where libpng goes on."""
+    """Keep only the PNG chunks that decide pixels. A flaw in another makes Pillow refuse an image that libpng reads."""
     kept, at, colour_type = [image[:33]], 33, image[25]
     while at + 8 <= len(image) and bytes(image[at + 4 : at + 8]) != b"IEND":
         length, kind = struct.unpack_from(">I4s", image, at)
         chunk = image[at : at + length + 12]
         if kind == b"tRNS":
-            sound = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
-            wanted = sound and length in _PNG_CLEAR_SIZES.get(colour_type, [])
+            intact = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+            wanted = intact and length in _PNG_CLEAR_SIZES.get(colour_type, [])
         else:
             wanted = kind == b"IDAT" or (kind == b"PLTE" and colour_type == _PNG_PALETTE)
         if wanted:
@@ -155,8 +120,8 @@ def _bare_png(image: memoryview) -> bytes:
     return b"".join([*kept, image[at : at + 12]])
 
 
-def own_mode(image: memoryview) -> str:
-    """The channels that TensorFlow gives when it is asked for no number of them."""
+def stored_mode(image: memoryview) -> str:
+    """The mode with the channels that the image stores, as TensorFlow gives them for `channels=0`."""
     picture = open_picture(image)
     if picture.format == "GIF":
         return "RGB"
@@ -170,7 +135,7 @@ def own_mode(image: memoryview) -> str:
 
 
 def in_mode(image: memoryview, mode: str) -> Any:
-    """The image's colours, as a Pillow image."""
+    """Decode the image to a Pillow image in `mode`, with the colours that TensorFlow gives."""
     picture = open_picture(image)
     if mode == "L":
         picture.draft("L", None)  # a JPEG's stored luma, as in TensorFlow
@@ -183,13 +148,13 @@ def in_mode(image: memoryview, mode: str) -> Any:
     elif picture.mode == "CMYK" and "adobe" not in picture.info:  # Pillow inverts the inks as if Adobe had
         picture = picture.point(lambda ink: 255 - ink)
     elif picture.format == "BMP" and picture.tile[0][3][0] == "BGRX" and mode.endswith("A"):
-        _, _, offset, (_, stride, direction) = picture.tile[0]  # TensorFlow takes the spare byte for alpha
+        _, _, offset, (_, stride, direction) = picture.tile[0]  # TensorFlow takes the fourth byte for alpha
         picture = PIL.Image.frombytes("RGBA", picture.size, bytes(image[offset:]), "raw", "BGRA", stride, direction)
     return picture if picture.mode == mode else picture.convert(mode)
 
 
 def _first_frame(gif: Any) -> Any:
-    """What the frame leaves clear or uncovered is black."""
+    """A GIF's first frame, with black wherever it is transparent or does not cover the screen."""
     box = gif.tile[0][1]
     frame = gif.convert("RGBA").crop(box)
     canvas = PIL.Image.new("RGBA", gif.size)
@@ -198,7 +163,7 @@ def _first_frame(gif: Any) -> Any:
 
 
 def stored_values(image: memoryview) -> Array:
-    """Palette indices or grey levels as they are in the file. Several channels make a third axis."""
+    """The palette indices or grey levels that the file stores, as `[H, W]`. Several channels make a third axis."""
     picture = open_picture(image)
     values: Array = np.asarray(picture)
     if picture.mode == "1":
@@ -209,9 +174,56 @@ def stored_values(image: memoryview) -> Array:
 
 
 def through(picture: Any, window: Array) -> Array:
-    """The twin of the C core's resize. It goes across first, where Pillow's own order depends on its version."""
+    """Crop, resize and flip a picture as a window of image_decoding.py says, to the same pixels as the C core.
+
+    The width is resized first, by a call of its own, since Pillow's order of the axes depends on its version.
+    """
     (top, height, new_height, y, rows, _), (left, width, new_width, x, columns, flip) = window.tolist()
     picture = picture.crop((left, top, left + width, top + height))
     picture = picture.resize((new_width, height), BILINEAR).resize((new_width, new_height), BILINEAR)
     picture = picture.crop((x, y, x + columns, y + rows))
     return np.ascontiguousarray(picture.transpose(PIL.Image.Transpose.FLIP_LEFT_RIGHT) if flip else picture)
+
+
+def _jpeg_xl_size(image: memoryview) -> tuple[int, int]:
+    """Read the height and the width from the header's bits. The library tells no size before it has allocated."""
+    bits = int.from_bytes(_jpeg_xl_codestream(image)[2:14], "little")
+
+    def take(count: int) -> int:
+        nonlocal bits
+        bits, value = divmod(bits, 1 << count)
+        return value
+
+    def side() -> int:
+        return 8 * (1 + take(5)) if small else 1 + take((9, 13, 18, 30)[take(2)])
+
+    small = take(1)
+    height, aspect = side(), take(3)
+    width = height * _JPEG_XL_ASPECTS[aspect - 1][0] // _JPEG_XL_ASPECTS[aspect - 1][1] if aspect else side()
+    all_default, has_orientation, orientation = take(1), take(1), take(3)
+    return (width, height) if not all_default and has_orientation and orientation >= 4 else (height, width)
+
+
+def _jpeg_xl_codestream(image: memoryview) -> memoryview:
+    """Find the codestream: the file itself or, in a container, the contents of the first box that holds it."""
+    if image[:2] == _JPEG_XL[0]:
+        return image
+    while True:
+        size, kind = struct.unpack_from(">I4s", image)
+        body = image[16:] if size == 1 else image[8:]
+        if kind in (b"jxlc", b"jxlp"):
+            return body[4:] if kind == b"jxlp" else body
+        image = image[max(int.from_bytes(image[8:16]) if size == 1 else size, 8) :]
+
+
+def _decode_jpeg_xl(image: memoryview) -> Any:
+    """Decode the first frame to a Pillow image."""
+    try:
+        pixels = jpegxl_decode(bytes(image), index=0)
+    except RuntimeError as error:
+        raise ValueError(error) from None
+    if pixels.dtype.kind == "f":
+        pixels = np.rint(np.nan_to_num(pixels).clip(0, 1) * 255).astype(np.uint8)
+    elif pixels.dtype == np.uint16 and pixels.ndim == 3:
+        pixels = (pixels >> 8).astype(np.uint8)
+    return PIL.Image.fromarray(pixels)

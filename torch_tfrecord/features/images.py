@@ -1,4 +1,8 @@
-"""Encoded images. Every library that they need is imported with this package, so that no thread imports one."""
+"""`Image`, `Mask`, `RandomResizedCrop` and `CenterCrop`: the specs of encoded images.
+
+They check their arguments, and leave the pixels to image_decoding.py. Every library that decoding needs is imported
+along with this module, so that no decoding thread has to import one.
+"""
 
 from __future__ import annotations
 
@@ -13,34 +17,47 @@ import numpy as np
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import INTEGERS, dtype_name
 from torch_tfrecord.errors import quote, require_int
-from torch_tfrecord.features import image_decoding as windows
-from torch_tfrecord.features.base import Feature, Item, checked_shape
-from torch_tfrecord.features.image_decoding import Images, Size
+from torch_tfrecord.features import image_decoding
+from torch_tfrecord.features.base import Element, Feature, checked_shape
+from torch_tfrecord.features.image_decoding import EncodedImages, Size
 from torch_tfrecord.features.values import Values
 from torch_tfrecord.order.hashing import fold
 
 
 @dataclass(frozen=True, repr=False)
-class _Encoded(Item):
+class _Encoded(Element):
+    """The base of the specs whose stored value is an image file."""
+
     encoding = "image"
     slow = True
-    axes: ClassVar[int] = 3
-    crops: ClassVar[bool] = False
+    axes: ClassVar[int] = 3  # of a decoded image, which is what a writer expects to be given
+    crops: ClassVar[bool] = False  # whether decoding keeps only a part of the image
 
     @property
     def item_dtype(self) -> str:
         return str(getattr(self, "dtype", "uint8"))
 
-    def _images(self, values: Values) -> Images:
-        return Images(values.data, values.flat, values.spend)
-
 
 @dataclass(frozen=True, repr=False)
 class Image(_Encoded):
-    """An encoded image, decoded to uint8 `[C, H, W]`. `size` is `(height, width)`, or one number for both.
+    """An encoded image, decoded to uint8 `[C, H, W]`.
 
-    `mode=None` keeps the channels that each image stores. `stored_size` changes no image: it is the height and width
-    of an empty list of them, with -1 for a side that varies.
+    It reads JPEG, PNG, GIF, BMP and WebP, and with the extra `jxl` also JPEG XL. An animation gives its first frame,
+    and EXIF's orientation is not applied. An image may have up to 2^26 pixels.
+
+    Args:
+        mode: The channels to give: `"L"`, `"LA"`, `"RGB"` or `"RGBA"`. None keeps those that each image stores.
+        size: `(height, width)`, or one number for both. The whole image is stretched to it with a bilinear filter.
+            Without a size, a batch of images that differ in size is a list of tensors.
+        stored_size: The `(height, width)` that an empty list of images has, in a `VarLen` or `Sequence`, with -1 for a
+            side that varies. It resizes nothing.
+
+    Example:
+        >>> next(iter(tfr.TFRecordDataset("data/images-*", {"image": tfr.Image()})))["image"].shape
+        torch.Size([3, 32, 48])
+        >>> (batch,) = tfr.TFRecordDataset("data/images-*", {"image": tfr.Image("L", size=16)}, batch_size=3)
+        >>> batch["image"].shape
+        torch.Size([3, 1, 16, 16])
     """
 
     mode: str | None = "RGB"
@@ -61,28 +78,28 @@ class Image(_Encoded):
     def item_shape(self) -> tuple[int, ...]:
         return (len(self.mode) if self.mode else -1, *(self.size or self.stored_size or (-1, -1)))
 
-    def decode_items(self, values: Values) -> Column:
-        return self._images(values).colours(self.mode, self.size)
-
-
-@dataclass(frozen=True, repr=False)
-class Depth(Image):
-    """A TFDS image of one channel of uint16, or of float32 that is stored as the four bytes of an RGBA pixel."""
-
-    mode: str | None = "L"
-    dtype: str = "uint16"
-    private = "has an encoding of TFDS's, which only features=None decodes"
-    writable = False
-
-    def decode_items(self, values: Values) -> Column:
-        return self._images(values).depths(self.dtype)
+    def decode_elements(self, values: Values) -> Column:
+        return EncodedImages.of(values).colours(self.mode, self.size)
 
 
 @dataclass(frozen=True, repr=False)
 class Mask(_Encoded):
-    """The palette indices or grey levels that an image of one channel stores, as `[H, W]`.
+    """The palette indices or grey levels that an encoded image of one channel stores, as `[H, W]`.
 
-    `size` resizes by nearest neighbour. A value that does not fit `dtype` is an error.
+    Use it for classes, instance ids and depths. `Image` would turn palette indices into colours, and keep only the high
+    byte of 16 bits. An image of several channels is an error.
+
+    Args:
+        dtype: An integer dtype. A value that does not fit is an error.
+        size: `(height, width)`, or one number for both. The mask is resized to it by nearest neighbour. Without a size,
+            a batch of masks that differ in size is a list of tensors.
+
+    Example:
+        >>> files = tfr.write_shards("masks", [{"classes": np.array([[0, 15], [15, 300]])}],
+        ...                          features={"classes": tfr.Mask("int32")})
+        >>> (sample,) = tfr.TFRecordDataset(files, {"classes": tfr.Mask("int64")})
+        >>> sample["classes"].tolist()
+        [[0, 15], [15, 300]]
     """
 
     dtype: Any = "uint8"
@@ -96,12 +113,14 @@ class Mask(_Encoded):
     def item_shape(self) -> tuple[int, ...]:
         return self.size or (-1, -1)
 
-    def decode_items(self, values: Values) -> Column:
-        return self._images(values).masks(self.dtype, self.size)
+    def decode_elements(self, values: Values) -> Column:
+        return EncodedImages.of(values).masks(self.dtype, self.size)
 
 
 @dataclass(frozen=True, repr=False)
 class _Crop(_Encoded):
+    """The base of the specs that give an RGB crop of a fixed size."""
+
     size: Any
     crops = True
 
@@ -112,10 +131,23 @@ class _Crop(_Encoded):
 
 @dataclass(frozen=True, repr=False)
 class RandomResizedCrop(_Crop):
-    """A random box of an encoded image, by torchvision's law, resized to uint8 `[3, H, W]` with antialiasing.
+    """A random box of an encoded image, resized to uint8 `[3, H, W]`, as torchvision's `RandomResizedCrop` gives.
 
-    `scale` bounds the box's share of the area, and `ratio` its width over its height. `flip` mirrors half of the
-    crops. A crop differs between epochs and repeats after a resume. A record's frames in one feature share a crop.
+    Only the part of a JPEG that the box needs is decoded. The box follows from the seed, the epoch, the pass, the
+    record and the feature's name. So it differs between epochs, repeats after a resume, and does not depend on threads,
+    workers or ranks. All of a record's images in one feature, such as the frames of a video, share one box and flip.
+
+    Args:
+        size: `(height, width)` of the result, or one number for both. Resizing is bilinear and antialiased.
+        scale: The least and the greatest share of the image's area that the box covers.
+        ratio: The least and the greatest width of the box, divided by its height.
+        flip: Whether to mirror half of the crops, left to right.
+
+    Example:
+        >>> features = {"image": tfr.RandomResizedCrop(24, flip=True), "label": "int64"}
+        >>> (batch,) = tfr.TFRecordDataset("data/images-*", features, batch_size=3)
+        >>> batch["image"].shape
+        torch.Size([3, 3, 24, 24])
     """
 
     scale: tuple[float, float] = (0.08, 1.0)
@@ -128,17 +160,27 @@ class RandomResizedCrop(_Crop):
         if self.ratio[0] == 0:
             raise ValueError(f"ratio must be above 0, not {self.ratio!r}.")
 
-    def decode_items(self, values: Values) -> Column:
-        # The 0 is part of every seed's crops, which checkpoints rest on.
+    def decode_elements(self, values: Values) -> Column:
+        # The 0 must stay: without it every seed would give other crops, and checkpoints rely on the same ones.
         keys = fold(zlib.crc32(values.name.encode()), values.keys(), np.zeros(1))
-        images = self._images(values)
-        drawn = windows.at_random(images.sizes, keys, self.size, self.scale, self.ratio, self.flip)
-        return images.crops(self.size, drawn)
+        images = EncodedImages.of(values)
+        windows = image_decoding.random_windows(images.sizes, keys, self.size, self.scale, self.ratio, self.flip)
+        return images.crops(self.size, windows)
 
 
 @dataclass(frozen=True, repr=False)
 class CenterCrop(_Crop):
-    """The middle of an encoded image, as uint8 `[3, H, W]`, once its shorter side has been resized to `resize`."""
+    """The middle of an encoded image, as uint8 `[3, H, W]`: torchvision's `Resize` and then its `CenterCrop`.
+
+    Args:
+        size: `(height, width)` of the result, or one number for both. An image that is too small is padded with black.
+        resize: If given, the image is first resized so that its shorter side has this many pixels.
+
+    Example:
+        >>> (batch,) = tfr.TFRecordDataset("data/images-*", {"image": tfr.CenterCrop(24, resize=28)}, batch_size=3)
+        >>> batch["image"].shape
+        torch.Size([3, 3, 24, 24])
+    """
 
     resize: int | None = None
 
@@ -148,21 +190,23 @@ class CenterCrop(_Crop):
             require_int("resize", self.resize, 1)
             self._set(resize=int(self.resize))
 
-    def decode_items(self, values: Values) -> Column:
-        images = self._images(values)
-        return images.crops(self.size, windows.central(images.sizes, self.size, self.resize))
+    def decode_elements(self, values: Values) -> Column:
+        images = EncodedImages.of(values)
+        return images.crops(self.size, image_decoding.central_windows(images.sizes, self.size, self.resize))
 
 
 def refuse_shifted_masks(features: Mapping[str, Feature]) -> None:
-    """A mask of a random crop's size looks as if it lay over the crop, and does not."""
-    items = {name: spec.storage.item for name, spec in features.items()}
-    whole = {item.size for item in items.values() if isinstance(item, Image)}
-    crops = {item.size: name for name, item in items.items() if isinstance(item, RandomResizedCrop)}
-    for name, item in items.items():
-        if isinstance(item, Mask) and item.size in crops and item.size not in whole:
-            cause = (
-                f"feature {quote(name)} is resized whole, so it would not match the crop of {quote(crops[item.size])}."
-            )
+    """Refuse a `Mask` that has the size of a `RandomResizedCrop`: it would seem to match the crop, and would not.
+
+    If an `Image` has that size too, the mask may belong to it, and is allowed.
+    """
+    elements = {name: spec.storage.item for name, spec in features.items()}
+    whole_sizes = {element.size for element in elements.values() if isinstance(element, Image)}
+    crops = {element.size: name for name, element in elements.items() if isinstance(element, RandomResizedCrop)}
+    for name, element in elements.items():
+        if isinstance(element, Mask) and element.size in crops and element.size not in whole_sizes:
+            crop = quote(crops[element.size])
+            cause = f"feature {quote(name)} is resized whole, so it would not match the crop of {crop}."
             raise ValueError(f"{cause} Declare them as Mask() and Image(), and crop both together in a transform.")
 
 

@@ -1,6 +1,6 @@
-"""Any number of items in a record.
+"""`VarLen`, `Ragged` and `Sequence`: the specs of features whose length differs from record to record.
 
-A SequenceExample's feature lists.
+All three decode to a `RaggedColumn`. It is padded only when a batch is made, by the spec's `pad_rule`.
 """
 
 from __future__ import annotations
@@ -15,27 +15,27 @@ from torch_tfrecord import columns
 from torch_tfrecord.columns import Column, ranges, take
 from torch_tfrecord.dtypes import TEXT
 from torch_tfrecord.errors import BadRow, require_int
-from torch_tfrecord.features.base import Feature, Item, Storage, checked_default, checked_shape, hashable
-from torch_tfrecord.features.fixed import Plain, Stack, as_feature, as_item, checked_dtype
+from torch_tfrecord.features.base import Element, Feature, Storage, checked_default, checked_shape, hashable
+from torch_tfrecord.features.fixed import Plain, Stack, as_element, as_feature, checked_dtype
 from torch_tfrecord.features.values import Parsed, Values, row_of, shaped
 from torch_tfrecord.padding import PadRule
 
 
 @dataclass(frozen=True, repr=False)
 class _List(Feature):
-    """`VarLen` and `Ragged` read the same, and differ in how a batch holds the rows."""
+    """The base of `VarLen` and `Ragged`, which decode alike and differ only in how a batch holds the rows."""
 
     dtype: Any
     shape: Any = ()
 
-    if TYPE_CHECKING:  # a field of each subclass, in its own place among the arguments
+    if TYPE_CHECKING:  # each subclass declares this field itself, since `VarLen` takes `pad` before it
 
         @property
         def max_len(self) -> int | None: ...
 
     def __post_init__(self) -> None:
         self._set(shape=checked_shape(self.shape))
-        if not isinstance(self.dtype, Item | Stack):
+        if not isinstance(self.dtype, Element | Stack):
             self._set(dtype=checked_dtype(self.dtype))
         elif self.shape and (self.dtype.storage.names or not self.dtype.storage.tabular):
             inner = type(self.dtype).__name__
@@ -45,32 +45,48 @@ class _List(Feature):
 
     @property
     def storage(self) -> Storage:
-        inner = self.dtype.storage if isinstance(self.dtype, Stack) else Storage(as_item(self.dtype), self.shape)
+        inner = self.dtype.storage if isinstance(self.dtype, Stack) else Storage(as_element(self.dtype), self.shape)
         return inner._replace(many=True)
 
-    def read(self, name: str, parsed: Parsed) -> columns.Column:
+    def read(self, name: str, parsed: Parsed) -> Column:
         if isinstance(self.dtype, Stack):
             return self.dtype.read_lists(parsed, self.max_len)
         return super().read(name, parsed)
 
-    def decode(self, values: Values) -> columns.Column:
+    def decode(self, values: Values) -> Column:
         size = math.prod(self.shape)
         if size > 1 and (values.lengths % size).any():
             row = int((values.lengths % size != 0).argmax())
             cause = f"expected a multiple of {size} values for shape {self.shape}, found {values.lengths[row]}."
             raise BadRow(row, f"{cause} Correct the shape.")
         values = values.heads(self.max_len and self.max_len * size)
-        items = as_item(self.dtype).items(values)
+        elements = as_element(self.dtype).elements(values)
         if self.shape:
-            return columns.Ragged(shaped(items, self.shape), values.lengths // size)
-        return columns.Ragged(items, values.lengths)
+            return columns.Ragged(shaped(elements, self.shape), values.lengths // size)
+        return columns.Ragged(elements, values.lengths)
 
 
 @dataclass(frozen=True, repr=False)
 class VarLen(_List):
-    """Any number of items of `shape`. A batch is padded with `pad` and gains `"<name>_length"`.
+    """A feature with any number of elements in each record, which a batch pads to its longest row.
 
-    `max_len` keeps only the first items. `dtype` may also be a spec such as `Image`, `Hashed` or `Stack`.
+    A sample holds the elements unpadded. A batch of B holds `[B, L, *shape]`, and the rows' lengths as
+    `"<name>_length"`. A missing feature gives a row of length 0. Bytes and str come as lists, and are never padded.
+
+    Args:
+        dtype: A dtype as for `Fixed`. It may also be a spec of one value, such as `Image()` for the frames of a video,
+            or a `Stack` for parallel lists.
+        shape: The shape of each element: `(2,)` reads the values in pairs.
+        pad: The number to pad with.
+        max_len: If given, only the first `max_len` elements of a row are kept.
+
+    Example:
+        >>> features = {"tokens": tfr.VarLen("int32", pad=-1)}
+        >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", features, batch_size=3)))
+        >>> batch["tokens"].tolist()
+        [[1, -1, -1], [1, 2, -1], [1, 2, 3]]
+        >>> batch["tokens_length"].tolist()
+        [1, 2, 3]
     """
 
     pad: Any = 0
@@ -90,9 +106,24 @@ class VarLen(_List):
 
 @dataclass(frozen=True, repr=False)
 class Ragged(_List):
-    """As `VarLen`, but a batch holds the values end to end, and int64 `"<name>_offsets"` of `[B + 1]`.
+    """A feature with any number of elements in each record, which a batch holds end to end, with no padding.
 
-    They go straight into `nn.EmbeddingBag(..., include_last_offset=True)`.
+    A batch of B holds all N elements as `[N, *shape]`, and where each row starts and ends as int64 `"<name>_offsets"`
+    of `[B + 1]`. The two go straight into `nn.EmbeddingBag(..., include_last_offset=True)`. Prefer it to `VarLen`
+    where a few rows are very long. A missing feature gives a row of length 0.
+
+    Args:
+        dtype: A dtype as for `Fixed`. It may also be a spec of one value, such as `Hashed(1000)`, or a `Stack` for
+            parallel lists.
+        shape: The shape of each element: `(2,)` reads the values in pairs.
+        max_len: If given, only the first `max_len` elements of a row are kept.
+
+    Example:
+        >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", {"tokens": tfr.Ragged("int64")}, batch_size=3)))
+        >>> batch["tokens"].tolist()
+        [1, 1, 2, 1, 2, 3]
+        >>> batch["tokens_offsets"].tolist()
+        [0, 1, 3, 6]
     """
 
     max_len: int | None = None
@@ -103,9 +134,25 @@ class Ragged(_List):
 
 @dataclass(frozen=True, repr=False)
 class Sequence(Feature):
-    """A SequenceExample's feature list, each step read as `feature`. A batch is padded over steps.
+    """A feature list of a SequenceExample. Specs that are not inside a `Sequence` read the record's context.
 
-    `max_len` keeps only the first steps.
+    A batch of B holds `[B, steps, ...]`, padded to the most steps, and each record's number of steps as
+    `"<name>_length"`. Steps of a `VarLen` are padded too, and their lengths are `"<name>_step_length"`. A missing
+    feature list has no steps.
+
+    Args:
+        feature: The spec of each step: a dtype, a `Fixed`, a `VarLen`, or a spec of one value such as `Image()`.
+        max_len: If given, only the first `max_len` steps are kept.
+
+    Example:
+        >>> song = tfr.proto.SequenceExample()
+        >>> for step in ([1, 2], [3]):
+        ...     song.feature_lists.feature_list["notes"].feature.add().int64_list.value.extend(step)
+        >>> with tfr.TFRecordWriter("songs.tfrecord") as writer:
+        ...     writer.write(song)
+        >>> (batch,) = tfr.TFRecordDataset("songs.tfrecord", {"notes": tfr.Sequence(tfr.VarLen("int64"))}, batch_size=1)
+        >>> batch["notes"].tolist(), batch["notes_length"].tolist(), batch["notes_step_length"].tolist()
+        ([[[1, 2], [3, 0]]], [2], [[2, 1]])
     """
 
     feature: Any
@@ -115,7 +162,8 @@ class Sequence(Feature):
         self._set(feature=as_feature(self.feature))
         storage = self.feature.storage
         if storage.names or storage.steps or storage.with_shape or isinstance(self.feature, Ragged):
-            raise ValueError(f"A Sequence holds a Fixed, a VarLen or an item such as Image, not {self.feature!r}.")
+            allowed = "a Fixed, a VarLen or a spec of one value such as Image"
+            raise ValueError(f"A Sequence holds {allowed}, not {self.feature!r}.")
         if self.max_len is not None:
             require_int("max_len", self.max_len, 1)
 
@@ -128,13 +176,14 @@ class Sequence(Feature):
         steps = values.steps
         assert steps is not None
         if self.max_len is not None and steps.max(initial=0) > self.max_len:
-            starts, steps = np.cumsum(steps) - steps, np.minimum(steps, self.max_len)
+            starts = np.cumsum(steps) - steps
+            steps = np.minimum(steps, self.max_len)
             kept: Any = take(columns.Ragged(values.flat, values.lengths), ranges(starts, steps))
             values = values._replace(flat=kept.items, counts=kept.lengths, rows=len(kept), steps=steps)
         try:
             return columns.Ragged(self.feature.decode(values), steps)
         except BadRow as bad:
-            bad.row = row_of(bad.row, steps)
+            bad.row = row_of(bad.row, steps)  # from the bad step to its record
             raise
 
     def pad_rule(self) -> PadRule:
