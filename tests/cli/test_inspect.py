@@ -89,7 +89,7 @@ def test_pixels_are_offered_only_where_every_size_fits(run, tmp_path):
     assert (features["fits"], features["other"]) == (tfr.Raw("uint8", ("height", "width", "depth")), "bytes")
 
 
-LAYOUTS = {
+IMAGE_ENCODINGS = {
     "encoded": lambda colour: {"image": encoded(colour)},
     "listed": lambda colour: {"image": [encoded(colour), encoded("white")]},
     "sized": lambda colour: {"image": bytes(colour) * 30, "height": 5, "width": 6},
@@ -98,10 +98,10 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_sheet_shows_the_first_images_in_order(run, tmp_path, layout):
-    samples = [LAYOUTS[layout](colour) | {"label": 1} for colour in COLOURS]
-    if layout in ("planes", "uneven"):
+@pytest.mark.parametrize("encoding", IMAGE_ENCODINGS)
+def test_the_sheet_shows_the_first_images_in_order(run, tmp_path, encoding):
+    samples = [IMAGE_ENCODINGS[encoding](colour) | {"label": 1} for colour in COLOURS]
+    if encoding in ("planes", "uneven"):
         tfr.write_shards(tmp_path / "data" / "a", samples)
     else:
         write(tmp_path / "data" / "a", samples)
@@ -117,7 +117,6 @@ def test_a_sheet_of_no_images_is_an_error(run, tmp_path):
 
 
 def test_large_data_is_sampled_and_says_so(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("torch_tfrecord.cli.inspect.INFER_ALL_BYTES", 0)
     monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 0)
     for shard in range(20):
         write(tmp_path / f"{shard:02}", [{"id": shard, "rare": 1 if shard == 1 else None}])

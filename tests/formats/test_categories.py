@@ -21,8 +21,8 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("buckets", [1, 1000, 2**32, 2**63 - 1])
 def test_hashed_equals_tensorflow_on_every_length(tf, read, buckets):
-    draw = random.Random(buckets)
-    words = [word for size in (*range(301), 4096, 70_001) for word in (draw.randbytes(size), b"\xff" * size)]
+    rng = random.Random(buckets)
+    words = [word for size in (*range(301), 4096, 70_001) for word in (rng.randbytes(size), b"\xff" * size)]
     expected = tf.strings.to_hash_bucket_fast(words, buckets).numpy().tolist()
     assert typed(read([{"a": [word]} for word in words], Hashed(buckets))["a"]) == (
         torch.int64,
@@ -36,8 +36,8 @@ def test_hashed_gives_the_example_in_tensorflows_manual(read):
 
 
 def test_lookup_equals_a_dict(read):
-    draw = random.Random(0)
-    words = list({draw.randbytes(draw.randrange(40)): None for _ in range(5000)})
+    rng = random.Random(0)
+    words = list({rng.randbytes(rng.randrange(40)): None for _ in range(5000)})
     places = {word: place for place, word in enumerate(words[:3000])}
     found = read([{"a": words}], VarLen(Lookup(words[:3000], unknown=-1)))["a"]
     assert plain(found) == [[places.get(word, -1) for word in words]]

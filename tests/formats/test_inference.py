@@ -6,7 +6,6 @@ import torch_tfrecord as tfr
 from tests import wire
 from tests.payloads import one_batch, plain, write
 from torch_tfrecord import FeatureError, Fixed, Sequence, VarLen
-from torch_tfrecord.formats import base as format
 
 EVENT = wire.tag(1, wire.FIXED64) + bytes(8) + wire.field(3, b"brain.Event:2")
 
@@ -19,7 +18,7 @@ def infer(tmp_path):
 @pytest.fixture
 def sampled(tmp_path, monkeypatch):
     """Data that counts as large, and whose shard 1 of 20 is not among those sampled."""
-    monkeypatch.setattr(format, "INFER_ALL_BYTES", 0)
+    monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 0)
 
     def make(usual, odd, **options):
         for shard in range(20):

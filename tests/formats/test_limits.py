@@ -19,9 +19,9 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
 from torch_tfrecord.errors import BadRow
 from torch_tfrecord.features import *
-from torch_tfrecord.decoders.example import ExampleDecoder
+from torch_tfrecord.formats.example import ExampleDecoder
 from torch_tfrecord.formats.tfrecord import read_records
-from torch_tfrecord.decoders.request import Request
+from torch_tfrecord.formats.base import Request
 from torch_tfrecord.records import Records
 try:
     ExampleDecoder({"a": eval(sys.argv[2])}, False).decode(Records.of(list(read_records(sys.argv[1]))), Request())

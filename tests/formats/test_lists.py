@@ -16,8 +16,8 @@ def read(tmp_path):
 
 
 def heavy_tailed(count):
-    draw = np.random.default_rng(0)
-    return [draw.integers(0, 1000, min(int(draw.pareto(1.0)), 500)).tolist() for _ in range(count)]
+    rng = np.random.default_rng(0)
+    return [rng.integers(0, 1000, min(int(rng.pareto(1.0)), 500)).tolist() for _ in range(count)]
 
 
 def test_ragged_equals_tensorflows_ragged_feature(tf, tmp_path):

@@ -4,7 +4,6 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.payloads import one_batch, plain, write
-from torch_tfrecord.formats import base as format
 
 DEFAULT = tfr.Fixed("int64", default=-1)
 
@@ -89,7 +88,7 @@ def test_a_payload_that_is_no_example_is_left_for_reading_to_report(tmp_path):
 
 
 def test_stored_specs_know_the_names_beyond_the_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(format, "INFER_ALL_BYTES", 0)
+    monkeypatch.setattr("torch_tfrecord.formats.base.INFER_ALL_BYTES", 0)
     samples = [{"label": 1}] * 6 + [{"label": 1, "labels": 2, "weight": 3}] + [{"label": 1}] * 30
     paths = tfr.write_shards(tmp_path / "data", samples, records_per_shard=2)
     assert one_batch(paths, {"labels": DEFAULT})["labels"].tolist() == [-1] * 6 + [2] + [-1] * 30

@@ -1,5 +1,7 @@
 """Print the first samples."""
 
+# This is `torch-tfrecord head`, and the line above is its help.
+
 from __future__ import annotations
 
 import argparse
@@ -12,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.cli.contents import image_format
 from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, indexes_of, open_format
 from torch_tfrecord.cli.output import counted, say, say_json, say_table
-from torch_tfrecord.cli.preview import samples
+from torch_tfrecord.cli.preview import image_format, samples
 from torch_tfrecord.dtypes import BFLOAT16, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.formats.inference import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat
 from torch_tfrecord.index.lookup import Indexes
 
-_VALUES, _ITEMS, _CHARACTERS, _BYTES = 8, 4, 80, 32  # shown of an array, a list, a str and bytes
+# Without --full, this much is shown of an array, a list, a str and bytes.
+_VALUES, _ITEMS, _CHARACTERS, _BYTES = 8, 4, 80, 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
         indexes = indexes_of(format, arguments)
         indexes.check(tolerant=True)
         try:
-            stored, limit = StoredSpecs(format, indexes).features(), arguments.max_record_bytes or MAX_RECORD_BYTES
-            format = ExampleFormat(format.shards, stored, Indexes(), limit, True)
+            stored = StoredSpecs(format, indexes).features()
+            limit = arguments.max_record_bytes or MAX_RECORD_BYTES
+            format = ExampleFormat(format.shards, stored, Indexes(), limit, tolerant=True)
         except FeatureError as error:  # the payloads are then shown as bytes
             warnings.warn(str(error), stacklevel=1)
     for number, (key, sample) in enumerate(itertools.islice(samples(format), arguments.count)):
@@ -54,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _as_text(value: Any, full: bool) -> str:
+    """A sample's value on one line, shortened unless `full`."""
     if isinstance(value, str):
         whole = full or len(value) <= _CHARACTERS
         return quote(value) if whole else f"{quote(value[:_CHARACTERS])}... ({counted(len(value), 'character')})"
@@ -72,17 +76,17 @@ def _as_text(value: Any, full: bool) -> str:
         return numbers[0]
     if array.ndim == 1 and len(numbers) == array.size:
         return _listed(numbers, array.size)
-    return (
-        f"{_listed(numbers, array.size)} ({'bfloat16' if array.dtype == BFLOAT16 else array.dtype} {list(array.shape)})"
-    )
+    dtype = "bfloat16" if array.dtype == BFLOAT16 else array.dtype
+    return f"{_listed(numbers, array.size)} ({dtype} {list(array.shape)})"
 
 
 def _listed(items: list[str], count: int) -> str:
+    """The `items` in brackets, followed by "..." if they are only the first of `count`."""
     return f"[{', '.join(items if len(items) == count else [*items, '...'])}]"
 
 
 def _as_json(value: Any) -> Any:
-    """As protobuf's JSON has them: bytes in base64, and numbers that are not finite as strings."""
+    """A sample's value for JSON. As in protobuf's JSON, bytes are in base64, and NaN and infinities are strings."""
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):

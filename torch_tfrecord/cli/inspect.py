@@ -1,154 +1,66 @@
-"""Describe the shards and their features, and print a `features = {...}` to paste.
+"""Describe the shards and their features, and print a `features = {...}` to paste."""
 
-Each feature's type, lengths and share missing, from all records or from a sample.
-"""
+# This is `torch-tfrecord inspect`, and the line above is its help. `run` gathers statistics of the records, and makes
+# one dict of them, which it prints as JSON or as tables.
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
+import math
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.cli.contents import Contents, add_contents
 from torch_tfrecord.cli.inputs import add_files, add_formats, indexes_of, open_format
 from torch_tfrecord.cli.output import bytes_text, counted, features_code, say, say_json, say_table, size_text, span_text
-from torch_tfrecord.cli.preview import draw_sheet
-from torch_tfrecord.columns import Columns
-from torch_tfrecord.errors import BadRow, DataError, FeatureError
-from torch_tfrecord.features import Features
-from torch_tfrecord.formats.base import INFER_ALL_BYTES, BaseFormat, decode_records
-from torch_tfrecord.formats.inference import Inference, StoredSpecs
+from torch_tfrecord.cli.preview import image_format, with_item_spec, write_contact_sheet
+from torch_tfrecord.errors import DataError, FeatureError
+from torch_tfrecord.features import Feature, Features, Fixed, Image, Mask, Raw, Serialized, image_files
+from torch_tfrecord.features.raw import parse_tensor
+from torch_tfrecord.features.values import Parsed, Values
+from torch_tfrecord.formats.base import BaseFormat, is_small_and_local
+from torch_tfrecord.formats.inference import StoredSpecs
+from torch_tfrecord.formats.statistics import ColumnStatistics, Range, Statistics, Survey
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.index.scan import progress
-from torch_tfrecord.native import codes
-from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, SHARD, Records
+from torch_tfrecord.native import codes, core
+from torch_tfrecord.records import NUMBER, SHARD, Records
 from torch_tfrecord.threads import side_by_side
 
-Span = tuple[int, int]  # the least and the most
+_SHARDS_LISTED = 8
+_REMOTE_SHARDS_OPENED = 1024  # to find out their compression, which costs a request each
+_CHANNEL_FEATURES = ("channels", "depth", "num_channels")
+_CONTENT_NAMES = {"csv": "CSV rows", "text": "lines", "fixed": "fixed-length"}
 
 
 @dataclass
-class Column:
-    """One line of the table. Lengths leave out the records in which the feature is missing or empty."""
+class _FeatureRow:
+    """One row of the table of features. The fields' names are keys of the JSON output.
+
+    Each pair is the least and the most, over the records in which the feature is neither missing nor empty.
+    """
 
     name: str
     type: str | None  # None if no record has a value
-    missing: float
-    values: Span | None = (1, 1)  # in a record, or in a step
-    steps: Span | None = None  # of a feature list
-    bytes: Span | None = None  # in a value
-    images: str | None = None
+    missing: float  # the fraction of records that have no value
+    values: tuple[int, int] | None = (1, 1)  # in a record, or in a step
+    steps: tuple[int, int] | None = None  # of a feature list
+    bytes: tuple[int, int] | None = None  # in a value
+    images: str | None = None  # their file formats, if all values are images
 
 
-class Census:
-    """Reads every record if `everything` or if the data is small, and otherwise the sample that datasets infer from."""
+class _Findings(NamedTuple):
+    """What reading the records has shown."""
 
-    def __init__(self, format: BaseFormat, everything: bool) -> None:
-        shards = format.shards
-        small = sum(shard.size for shard in shards) <= INFER_ALL_BYTES and not any(s.store.remote for s in shards)
-        self._format, self.whole = format, everything or small
-        self.examined = self.bad = self._good = 0
-        self.has_lists = False
-        self.sizes: Span | None = None  # of the records
-        self._first_bad: DataError | None = None
-
-    def of_examples(self, stored: Features | None) -> tuple[list[Column], Features]:
-        """With the specs to paste: those `stored`, or else the best. Raises if the payloads are not Examples."""
-        survey, contents = Inference(), dict[str, Contents]()
-        survey.watch = functools.partial(add_contents, contents)
-        survey.read(self._format, True, self._intact())
-        features = stored or {
-            name: contents.get(name, Contents()).best_spec(spec) for name, spec in survey.checked_features().items()
-        }
-        self.bad, self._good = self.bad + survey.failures, survey.records
-        self._first_bad = self._first_bad or survey.first_failure
-        columns = []
-        for (name, in_lists), seen in sorted(survey.seen.items()):
-            lengths, widths = ((one.least, one.most) if one.filled else None for one in (seen.lengths, seen.widths))
-            kind, missing = codes.KIND_NAMES[seen.kind] if seen.kind else None, 1 - seen.lengths.filled / survey.records
-            columns.append(Column(name, kind, missing, *((widths, lengths) if in_lists else (lengths, None))))
-            self.has_lists |= in_lists
-            if found := contents.get(name):
-                columns[-1].bytes, columns[-1].images = (found.least, found.most), found.images
-        return columns, features
-
-    def of_cells(self) -> list[Column]:
-        """For CSV, where a missing cell reads as NaN or as the empty string."""
-        specs: dict[str, Any] = self._format.features
-        missing = dict.fromkeys(specs, 0)
-        for columns in self._decoded():
-            for name, cells in columns.items():
-                missing[name] += cells.count("") if isinstance(cells, list) else int(np.isnan(np.asarray(cells)).sum())
-        return [Column(name, spec.dtype, missing[name] / max(self._good, 1)) for name, spec in specs.items()]
-
-    def of_sizes(self) -> list[Column]:
-        """For records that have no parts."""
-        for _ in self._decoded():
-            pass
-        specs: dict[str, Any] = self._format.features
-        return [
-            Column(name, spec.dtype if spec.dtype == "str" else "bytes", 0, bytes=self.sizes)
-            for name, spec in specs.items()
-        ]
-
-    def report_damage(self) -> None:
-        """An error where nothing at all could be read."""
-        if not self.examined and not self._first_bad:  # a sample passes over damage in silence
-            for records in self._everything():
-                self._without_holes(records)
-                break
-        if self._first_bad and not self._good:
-            raise self._first_bad
-        if self._first_bad:
-            more = f" ({self.bad - 1:,} more like this.)" if self.bad > 1 else ""
-            warnings.warn(f"{self._first_bad}{more}", stacklevel=1)
-
-    def _intact(self) -> Iterator[Records]:
-        for chunk in self._everything() if self.whole else self._format.sample():
-            records = self._without_holes(chunk)
-            if records.size:
-                lengths = records.table[:, LENGTH]
-                known = [int(lengths.min()), int(lengths.max()), *(self.sizes or ())]
-                self.examined, self.sizes = self.examined + records.size, (min(known), max(known))
-                yield records
-
-    def _decoded(self) -> Iterator[Columns]:
-        for records in self._intact():
-            decoded = decode_records(records, self._format, True, False)
-            self._note(records, decoded.bad)
-            self._good += len(decoded.rows)
-            yield decoded.columns
-
-    def _everything(self) -> Iterator[Records]:
-        shards = self._format.shards
-        counts = [0] * len(shards)
-        with progress(None, "Reading", " records") as advance:
-            for records in self._format.walk(tolerant=True):
-                counts[records.table[-1, SHARD]] = int(records.table[-1, NUMBER]) + 1
-                yield records
-                advance(records.size)
-        for shard, count in zip(shards, counts, strict=True):
-            shard.count = shard.count if shard.part else count
-
-    def _without_holes(self, records: Records) -> Records:
-        self._note(records, records.holes())
-        return records.take(records.table[:, DAMAGE] == 0)
-
-    def _note(self, records: Records, bad: list[BadRow]) -> None:
-        self.bad += len(bad)
-        if bad and not self._first_bad:
-            self._first_bad = self._format.locate(records, bad[0])
-
-
-_SHARDS_LISTED = 8
-_MOST_ASKED = 1024  # remote shards whose compression is looked up, at a request each
+    content: str  # such as "TFRecord, Example"
+    statistics: Statistics
+    rows: list[_FeatureRow]
+    specs: Features  # to print as code
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -162,54 +74,199 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.images is not None and not arguments.images.lower().endswith(".png"):
         raise ValueError("--images takes the PNG file to write, such as sheet.png.")
     format = open_format(arguments, tolerant=False)
-    indexes, limit = indexes_of(format, arguments), arguments.max_record_bytes or MAX_RECORD_BYTES
+    indexes = indexes_of(format, arguments)
     indexes.check(tolerant=True)
     if format.counts_itself:
         format.count(scan=None)
-    census = Census(format, arguments.all)
+    read_all = arguments.all or is_small_and_local(format.shards)
     if arguments.format == "tfrecord":
-        kind = "ArrayRecord" if format.counts_itself else "TFRecord"
+        container = "ArrayRecord" if format.counts_itself else "TFRecord"
         try:
-            columns, features = census.of_examples(StoredSpecs(format, indexes).features())
-            if columns:
-                kind += ", SequenceExample" if census.has_lists else ", Example"
+            findings = _examine_examples(format, read_all, container, StoredSpecs(format, indexes).features())
         except FeatureError as error:
             warnings.warn(str(error), stacklevel=1)
-            census = Census(format, arguments.all)
-            kind, columns, features = f"{kind}, other payloads", census.of_sizes(), {}
-    elif arguments.format == "csv":
-        kind, columns, features = "CSV rows", census.of_cells(), format.features
+            findings = _examine_columns(format, read_all, f"{container}, other payloads", is_csv=False)
     else:
-        kind, columns, features = "lines" if arguments.format == "text" else "fixed-length", census.of_sizes(), {}
-    census.report_damage()
-    if not census.whole:
+        findings = _examine_columns(format, read_all, _CONTENT_NAMES[arguments.format], arguments.format == "csv")
+    _complain_of_bad_records(format, findings.statistics)
+    if not read_all:
         format.count(scan=None)
-    report = _report(format, census, kind, columns, features)
+    summary = _summary(format, findings)
     if arguments.images:
-        report["sheet"] = {
-            "path": arguments.images,
-            "images": draw_sheet(format.shards, features, limit, arguments.images),
-        }
+        limit = arguments.max_record_bytes or MAX_RECORD_BYTES
+        shown = write_contact_sheet(format.shards, findings.specs, limit, arguments.images)
+        summary["sheet"] = {"path": arguments.images, "images": shown}
     if arguments.json:
-        say_json(report)
+        say_json(summary)
     else:
-        _print(report)
+        _print(summary)
     return 0
 
 
-def _report(format: BaseFormat, census: Census, kind: str, columns: list[Column], features: Features) -> dict[str, Any]:
-    shards = format.shards
+def _examine_examples(format: BaseFormat, read_all: bool, container: str, stored: Features | None) -> _Findings:
+    """The specs are the `stored` ones if there are any, and else the best guess. Raises for other payloads."""
+    contents: dict[str, _BytesContents] = defaultdict(_BytesContents)
+
+    def add_contents(parsed: Parsed) -> None:
+        for key, (_, kind) in parsed.places.items():
+            if kind == codes.BYTES and len((values := parsed.values(*key)).flat):
+                contents[values.name].add(values)
+
+    statistics = Survey()
+    statistics.on_parsed = add_contents
+    statistics.read(format, _all_records(format) if read_all else None)
+    specs = stored or {name: contents[name].best_spec(spec) for name, spec in statistics.checked_specs().items()}
+    rows = []
+    for (name, in_lists), feature in sorted(statistics.stored.items()):
+        row = _FeatureRow(
+            name,
+            type=codes.KIND_NAMES[feature.kind] if feature.kind else None,
+            missing=1 - feature.lengths.count / statistics.records,
+            values=feature.step_lengths.bounds if in_lists else feature.lengths.bounds,
+            steps=feature.lengths.bounds if in_lists else None,
+            bytes=contents[name].sizes.bounds,
+            images=contents[name].images,
+        )
+        rows.append(row)
+    message = "SequenceExample" if any(in_lists for _, in_lists in statistics.stored) else "Example"
+    return _Findings(f"{container}, {message}" if rows else container, statistics, rows, specs)
+
+
+def _examine_columns(format: BaseFormat, read_all: bool, content: str, is_csv: bool) -> _Findings:
+    """Examine records whose specs the format knows. Except in CSV, the one feature is the whole record."""
+    statistics = ColumnStatistics(format).read(format, _all_records(format) if read_all else None)
+    specs: dict[str, Any] = format.features
+    if is_csv:
+        records = max(statistics.records, 1)
+        rows = [_FeatureRow(name, spec.dtype, statistics.missing[name] / records) for name, spec in specs.items()]
+        return _Findings(content, statistics, rows, specs)
+    sizes = statistics.record_bytes.bounds
+    rows = [
+        _FeatureRow(name, "str" if spec.dtype == "str" else "bytes", 0, bytes=sizes) for name, spec in specs.items()
+    ]
+    return _Findings(content, statistics, rows, {})
+
+
+def _all_records(format: BaseFormat) -> Iterator[Records]:
+    """Yield every record, damaged ones included, with a progress bar. At the end, give the shards their counts."""
+    counts = [0] * len(format.shards)
+    with progress(None, "Reading", " records") as advance:
+        for records in format.walk(tolerant=True):
+            counts[records.table[-1, SHARD]] = int(records.table[-1, NUMBER]) + 1
+            yield records
+            advance(records.size)
+    for shard, count in zip(format.shards, counts, strict=True):
+        if not shard.part:
+            shard.count = count
+
+
+def _complain_of_bad_records(format: BaseFormat, statistics: Statistics) -> None:
+    """Warn of one bad record, and say how many more there are. Raise if no record at all could be read."""
+    if not statistics.record_bytes.count and not statistics.first_error:
+        # `records_to_examine` leaves damaged records out, so look whether the files start with one.
+        for records in _all_records(format):
+            statistics.without_damaged(format, records)
+            break
+    error: DataError | None = statistics.first_error
+    if isinstance(statistics, Survey):
+        error = statistics.first_damage or error
+    if error and not statistics.records:
+        raise error
+    if error:
+        others = statistics.damaged + statistics.refused - 1
+        warnings.warn(f"{error} ({others:,} more like this.)" if others else str(error), stacklevel=1)
+
+
+@dataclass
+class _BytesContents:
+    """What all the values of one bytes feature hold. In each set, None stands for a value that is no such thing."""
+
+    sizes: Range = field(default_factory=Range)
+    image_formats: set[str | None] = field(default_factory=set)
+    tensor_dtypes: set[str | None] = field(default_factory=set)  # of values from tf.io.serialize_tensor
+    mask_dtypes: set[str | None] = field(default_factory=set)  # see `_mask_dtype`
+    pixel_shapes: set[tuple[Any, ...]] | None = None  # the shapes that have suited every value as uint8 pixels
+
+    @property
+    def images(self) -> str | None:
+        """Such as "JPEG or PNG", if every value is an image."""
+        formats = self.image_formats
+        return " or ".join(sorted(map(str, formats))) if formats and None not in formats else None
+
+    def add(self, values: Values) -> None:
+        self.sizes.add(values.flat[:, 1])
+        if self.pixel_shapes is None:
+            self.pixel_shapes = _pixel_shapes(values)
+        elif self.pixel_shapes:
+            self.pixel_shapes &= _pixel_shapes(values)
+        if None in self.image_formats and None in self.tensor_dtypes:
+            return
+        for value in core.slices(values.data, values.flat):
+            self.image_formats.add(image_format(value))
+            self.mask_dtypes.add(_mask_dtype(value))
+            if None not in self.tensor_dtypes:
+                tensor = parse_tensor(value)
+                self.tensor_dtypes.add(tensor[1] if tensor else None)
+
+    def best_spec(self, inferred: Feature) -> Feature:
+        """A spec that decodes these values, or else the `inferred` one, which leaves them as they are stored."""
+        if None not in self.mask_dtypes and self.mask_dtypes - {"grey"}:
+            return with_item_spec(inferred.storage, Mask("uint16" if "uint16" in self.mask_dtypes else "uint8"))
+        if self.images:
+            return with_item_spec(inferred.storage, Image())
+        if len(self.tensor_dtypes) == 1 and None not in self.tensor_dtypes:
+            return with_item_spec(inferred.storage, Serialized(*self.tensor_dtypes))
+        if self.pixel_shapes and inferred == Fixed("bytes"):
+            return Raw("uint8", min(self.pixel_shapes, key=str))
+        return inferred
+
+
+def _mask_dtype(value: bytes) -> str | None:
+    """The dtype of a PNG whose values only `Mask` would keep, or "grey" for one that suits `Image` as well."""
+    depth_and_colour = value[24:26] if value.startswith(image_files.PNG) else b""
+    if image_files.is_mask(value):
+        return "uint16" if depth_and_colour[0] == 16 else "uint8"
+    return "grey" if depth_and_colour[1:] == b"\0" else None
+
+
+def _pixel_shapes(values: Values) -> set[tuple[Any, ...]]:
+    """The shapes, made of other features' names, that account for the size of each value as uint8 pixels.
+
+    For "image/raw", one may be ("image/height", "image/width", 3).
+    """
+    parsed, shapes = values.parsed, set[tuple[Any, ...]]()
+    if len(values.flat) != parsed.rows:
+        return shapes
+    for prefix in {"", values.name[: values.name.rfind("/") + 1]}:
+        sizes: dict[Any, Any] = {}
+        for name in (prefix + size for size in ("height", "width", *_CHANNEL_FEATURES)):
+            _, kind = parsed.places.get((name, False), (0, codes.UNSET))
+            if kind == codes.INT64 and np.all(parsed.values(name).counts == 1):
+                sizes[name] = parsed.values(name).flat
+        names = list(sizes)
+        if names[:2] == [f"{prefix}height", f"{prefix}width"]:
+            for shape in ((*names[:2], channels) for channels in names[2:] or (1, 3, 4)):
+                if np.all(math.prod(sizes.get(size, size) for size in shape) == values.flat[:, 1]):
+                    shapes.add(shape)
+    return shapes
+
+
+def _summary(format: BaseFormat, findings: _Findings) -> dict[str, Any]:
+    """The dict that --json prints, and that the tables are made from."""
+    shards, statistics = format.shards, findings.statistics
     counts = [shard.part[1] - shard.part[0] if shard.part else shard.count for shard in shards]
-    known = [shard for shard in shards if shard.compression or not shard.store.remote or shard.number < _MOST_ASKED]
+    known = [
+        shard for shard in shards if shard.compression or not shard.store.remote or shard.number < _REMOTE_SHARDS_OPENED
+    ]
     found = side_by_side(format.opener.compression, known)
     compressions = {shard.number: compression for shard, compression in zip(known, found, strict=True)}
     return {
-        "format": kind,
+        "format": findings.content,
         "records": None if None in counts else sum(filter(None, counts)),
         "bytes": sum(shard.size for shard in shards),
-        "record_bytes": census.sizes,
-        "examined": census.examined,
-        "bad": census.bad,
+        "record_bytes": statistics.record_bytes.bounds,
+        "examined": statistics.record_bytes.count,
+        "bad": statistics.damaged + statistics.refused,
         "shards": [
             {
                 "path": shard.path,
@@ -220,46 +277,47 @@ def _report(format: BaseFormat, census: Census, kind: str, columns: list[Column]
             }
             for shard, count in zip(shards, counts, strict=True)
         ],
-        "features": [dataclasses.asdict(column) for column in columns],
-        "code": features_code(features) if features else None,
+        "features": [dataclasses.asdict(row) for row in findings.rows],
+        "code": features_code(findings.specs) if findings.specs else None,
     }
 
 
-def _print(report: dict[str, Any]) -> None:
-    say_table(_totals(report))
+def _print(summary: dict[str, Any]) -> None:
+    say_table(_totals(summary))
     say()
-    shards = report["shards"]
+    shards = summary["shards"]
     say_table([("shard", "records", "size"), *map(_shard_row, shards[:_SHARDS_LISTED])])
     if len(shards) > _SHARDS_LISTED:
         say(f"and {len(shards) - _SHARDS_LISTED:,} more")
-    if report["features"]:
+    if summary["features"]:
         say()
-        say_table([("feature", "type", "length", "missing", "each value"), *map(_feature_row, report["features"])])
-    if report["code"]:
+        say_table([("feature", "type", "length", "missing", "each value"), *map(_feature_row, summary["features"])])
+    if summary["code"]:
         say()
-        for line in report["code"].split("\n"):
+        for line in summary["code"].split("\n"):
             say(line)
 
 
-def _totals(report: dict[str, Any]) -> list[tuple[str, str]]:
-    shards, records, examined = report["shards"], report["records"], report["examined"]
+def _totals(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    """The first table, without the rows that have nothing to say."""
+    shards, records, examined = summary["shards"], summary["records"], summary["examined"]
     compressions = Counter(shard["compression"] for shard in shards if shard["compression"] and shard["bytes"])
     indexes = sorted({shard["index"] for shard in shards if shard["index"]})
     indexed = sum(bool(shard["index"]) for shard in shards)
     rows = {
-        "format": report["format"],
+        "format": summary["format"],
         "shards": f"{len(shards):,}",
         "records": "not counted: --all reads them all" if records is None else f"{records:,}",
-        "size": size_text(report["bytes"]),
-        "record size": report["record_bytes"] and bytes_text(*report["record_bytes"]),
+        "size": size_text(summary["bytes"]),
+        "record size": summary["record_bytes"] and bytes_text(*summary["record_bytes"]),
         "compression": ", ".join(
             f"{name} ({n:,})" if len(compressions) > 1 else name for name, n in compressions.items()
         ),
         "index": ", ".join(indexes if len(indexes) <= 3 else [*indexes[:3], "..."])
         + (f" (for {counted(indexed, 'shard')})" if 0 < indexed < len(shards) else ""),
-        "examined": examined != records and counted(examined, "record") + ("" if report["bad"] else ", a sample"),
-        "bad": report["bad"] and counted(report["bad"], "record"),
-        "sheet": "sheet" in report and f"{report['sheet']['path']}, {counted(report['sheet']['images'], 'image')}",
+        "examined": examined != records and counted(examined, "record") + ("" if summary["bad"] else ", a sample"),
+        "bad": summary["bad"] and counted(summary["bad"], "record"),
+        "sheet": "sheet" in summary and f"{summary['sheet']['path']}, {counted(summary['sheet']['images'], 'image')}",
     }
     return [(label, text) for label, text in rows.items() if text]
 
@@ -268,11 +326,12 @@ def _shard_row(shard: dict[str, Any]) -> tuple[str, ...]:
     return shard["path"], "?" if shard["records"] is None else f"{shard['records']:,}", size_text(shard["bytes"])
 
 
-def _feature_row(column: dict[str, Any]) -> tuple[str, ...]:
-    length = span_text(*column["values"] or (0, 0))
-    if column["steps"]:
-        length = f"{span_text(*column['steps'])} steps of {length}"
-    share = column["missing"]
-    missing = f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
-    each = [column["images"], column["bytes"] and bytes_text(*column["bytes"])]
-    return column["name"], column["type"] or "unset", length, missing, ", ".join(filter(None, each))
+def _feature_row(feature: dict[str, Any]) -> tuple[str, ...]:
+    length = span_text(*feature["values"] or (0, 0))
+    if feature["steps"]:
+        length = f"{span_text(*feature['steps'])} steps of {length}"
+    fraction = feature["missing"]
+    # A feature that is rarely missing, or rarely there, must not be rounded to 0% or 100%.
+    missing = f"{fraction:.0%}" if fraction in (0, 1) else f"{min(max(fraction, 0.001), 0.999):.1%}"
+    details = [feature["images"], feature["bytes"] and bytes_text(*feature["bytes"])]
+    return feature["name"], feature["type"] or "unset", length, missing, ", ".join(filter(None, details))

@@ -1,6 +1,6 @@
-"""A contact sheet of the first images.
+"""A look at the first records: their samples, for `head`, and a contact sheet of their images, for `inspect`.
 
-Samples as a dataset with no `features` would give them, in NumPy arrays since torch is slow to load.
+The samples hold NumPy arrays where a dataset gives tensors, because torch is slow to import.
 """
 
 from __future__ import annotations
@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.cli.contents import in_place_of
 from torch_tfrecord.columns import Column, Ragged, cut, stack_if_alike
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError
-from torch_tfrecord.features import Feature, Features, Fixed, Image
+from torch_tfrecord.features import Feature, Features, Fixed, Image, Sequence, VarLen, image_files
 from torch_tfrecord.features.base import Storage
 from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.formats.tfrecord import ExampleFormat
@@ -26,9 +25,18 @@ from torch_tfrecord.records import NUMBER, SHARD
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.writing.files import write_file
 
+_SIGNATURE_BYTES = 16  # a value no longer than this is no image, even if it is a word such as "GIF89a"
+_MAX_IMAGES = 64  # on a contact sheet
+_MAX_RECORDS = 1000  # that are searched for those images
+_TILE, _CAPTION, _GAP = 128, 14, 4  # in pixels: an image's side, the height of its caption, and the gap around both
+_CHANNELS = (1, 3, 4)
+
 
 def samples(format: BaseFormat) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each sample with its key. They are decoded one by one, so nothing after the last one taken can fail."""
+    """Yield each sample with its key, in the order of the files.
+
+    Records are decoded one by one, so a bad record after the last one that the caller takes raises nothing.
+    """
     for records in format.walk(ahead=False):
         for row, (shard, number) in enumerate(records.table[:, [SHARD, NUMBER]].tolist()):
             record = records.take([row])
@@ -40,6 +48,7 @@ def samples(format: BaseFormat) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _rows(column: Column) -> Any:
+    """The column as an array or a list, with an entry for each row."""
     if not isinstance(column, Ragged):
         return column
     bounds = column.bounds()
@@ -49,17 +58,23 @@ def _rows(column: Column) -> Any:
     ]
 
 
-_IMAGES, _RECORDS = 64, 1000  # drawn at most, and searched for them
-_TILE, _CAPTION, _GAP = 128, 14, 4  # pixels
-_CHANNELS = (1, 3, 4)
+def image_format(value: bytes) -> str | None:
+    """The name of the image file format that `value` is in, if it is in one."""
+    return image_files.image_format(value) if len(value) > _SIGNATURE_BYTES else None
 
 
-def draw_sheet(shards: list[Shard], features: Features, limit: int, path: str) -> int:
+def with_item_spec(storage: Storage, item: Feature) -> Feature:
+    """A spec for a feature that is stored as `storage` says, which reads each of its values with `item`."""
+    spec = VarLen(item) if storage.many or storage.shape else item
+    return Sequence(spec) if storage.steps else spec
+
+
+def write_contact_sheet(shards: list[Shard], features: Features, limit: int, path: str) -> int:
     """Write a PNG with the first image of each image feature of the first records. Returns how many it shows."""
     import PIL.Image
     import PIL.ImageDraw
 
-    tiles = list(itertools.islice(_tiles(shards, features, limit), _IMAGES))
+    tiles = list(itertools.islice(_tiles(shards, features, limit), _MAX_IMAGES))
     if not tiles:
         cause = "there are no images to draw: no feature holds encoded images, or uint8 pixels of a known shape."
         raise FeatureError(f"{cause} Leave out --images.", path=shards[0].path)
@@ -78,12 +93,13 @@ def draw_sheet(shards: list[Shard], features: Features, limit: int, path: str) -
 
 
 def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tuple[Any, str]]:
+    """Yield a thumbnail and a caption for each image. A caption has the record's number, and its label if any."""
     pictured = {name: _in_colour(spec) for name, spec in features.items() if _may_be_image(spec.storage)}
     if not pictured:
         return
     labels = {name: spec for name, spec in features.items() if name.endswith("label") and spec == Fixed("int64")}
     format = ExampleFormat(shards, labels | pictured, Indexes(), limit)
-    for number, (_, sample) in enumerate(itertools.islice(samples(format), _RECORDS)):
+    for number, (_, sample) in enumerate(itertools.islice(samples(format), _MAX_RECORDS)):
         caption = f"#{number}" + "".join(f"  label {sample[name]}" for name in list(labels)[:1])
         for name, spec in pictured.items():
             if (pixels := _first_image(sample[name], spec.storage)) is not None:
@@ -91,9 +107,9 @@ def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tupl
 
 
 def _in_colour(spec: Feature) -> Feature:
-    """A mask's class numbers would all look black."""
+    """The spec to show a feature with. A mask is read as an `Image`, since its class numbers would all look black."""
     storage = spec.storage
-    return in_place_of(storage, Image()) if storage.item.encoding == "image" and not storage.item.private else spec
+    return with_item_spec(storage, Image()) if storage.item.encoding == "image" and not storage.item.private else spec
 
 
 def _may_be_image(storage: Storage) -> bool:
@@ -104,7 +120,10 @@ def _may_be_image(storage: Storage) -> bool:
 
 
 def _first_image(value: Any, storage: Storage) -> Array | None:
-    """Height, width and channel. Of raw pixels, the short axis is taken for the channels."""
+    """The first image in a sample's value as [height, width, channels], or None if it has none.
+
+    Raw pixels may have their channels first or last, so the short axis is taken to be the channels.
+    """
     for _ in range(0 if storage.with_shape else storage.steps + storage.many):
         if not len(value):
             return None
@@ -118,6 +137,7 @@ def _first_image(value: Any, storage: Storage) -> Array | None:
 
 
 def _tile(pixels: Array) -> Any:
+    """The pixels as a Pillow image with no alpha, whose longer side is `_TILE`."""
     import PIL.Image
 
     picture = PIL.Image.fromarray(np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., 0]))

@@ -1,6 +1,8 @@
-"""ArrayRecord shards, through the `array-record` package, which checks each chunk's hash.
+"""ArrayRecord files, which `TFRecordFormat` reads through the `array-record` package.
 
-The package finds records by number and tells no byte offsets, so here a record's offset is its number.
+Such a file stores its records in groups, each compressed and hashed as one, and ends with a table of the groups. The
+package checks the hashes. It finds records by number and gives no byte offsets, so here a record's offset is its
+number, and a cursor does the work that a framer does in other formats.
 """
 
 from __future__ import annotations
@@ -26,20 +28,24 @@ _SIGNATURE = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
 _NO_READAHEAD = "readahead_buffer_size:0,max_parallelism:0"
 _READ_BYTES = 2**18
 _MAX_ROWS = 4096
-_MAX_IDLE = 16
-_LARGE_GROUP = 2**22
+_MAX_IDLE = 16  # files that are kept open while no cursor uses them
+_LARGE_GROUP = 2**22  # bytes
 
 
 def is_array_record(shard: Shard) -> bool:
-    """The package reads by path, so only a local file can be one."""
+    """Whether a shard is a local ArrayRecord file. The package reads by path, so it cannot read a remote one."""
     try:
         return isinstance(shard.store, LocalStore) and shard.head(len(_SIGNATURE)) == _SIGNATURE
     except OSError:
         return False  # reading will report it
 
 
-class ArrayRecords(Framer):
-    """Opens the shards of one dataset. Opening parses a shard's whole index, so a few idle readers are kept."""
+class ArrayRecordFiles(Framer):
+    """Opens the ArrayRecord shards of one dataset, as instances of the package's `ArrayRecordReader`.
+
+    Opening a file parses its whole table of groups, so a few are kept open between uses. This class is a `Framer` only
+    so that a format can hold it in a framer's place. `path` is the shard that showed the dataset to be ArrayRecord.
+    """
 
     def __init__(self, path: str, limit: int) -> None:
         try:
@@ -47,17 +53,18 @@ class ArrayRecords(Framer):
         except ImportError as error:
             cause = 'it is an ArrayRecord file. To read those, run `pip install "torch_tfrecord[array-record]"`.'
             raise DataError(cause, path=path) from error
-        self._path, self.limit, self._reader = path, limit, ArrayRecordReader
-        self._idle: dict[tuple[int, str], Any] = {}  # by process too, since a fork shares the file's position
+        self._path, self.limit, self._open = path, limit, ArrayRecordReader
+        # By process id and path. A forked worker must not use its parent's files, whose offsets it shares.
+        self._idle: dict[tuple[int, str], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayRecords, (self._path, self.limit)
+        return ArrayRecordFiles, (self._path, self.limit)
 
     def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
-        raise NotImplementedError("only the package finds these records, so they have a cursor of their own")
+        raise NotImplementedError("only the package finds these records, so `ArrayRecordCursor` reads them")
 
     def take(self, shard: Shard) -> Any:
-        """Raises `RuntimeError` for a damaged file, as the reader's own methods do."""
+        """Return an open file for the caller's sole use. A damaged one raises `RuntimeError`, as the package does."""
         now = shard.store.entry(shard.entry.name)
         if not now or (now.size, now.modified) != (shard.size, shard.entry.modified):
             raise DataError("the file changed or went while in use. Make the dataset again.", path=shard.path)
@@ -67,20 +74,20 @@ class ArrayRecords(Framer):
             cause = f"it is not a local ArrayRecord file, and {printable(self._path)} is."
             raise DataError(f"{cause} Narrow the pattern, or restore the file.", path=shard.path)
         path = os.fsencode(shard.store.locate(shard.entry.name))
-        reader = self._reader(path, _NO_READAHEAD, file_reader_buffer_size=_READ_BYTES // 4)
-        if not reader.ok():
-            reader.close()  # which raises the cause
-        return reader
+        file = self._open(path, _NO_READAHEAD, file_reader_buffer_size=_READ_BYTES // 4)
+        if not file.ok():
+            file.close()  # which raises the cause
+        return file
 
-    def give_back(self, shard: Shard, reader: Any) -> None:
-        """A reader holds its last group of records, so only those of small groups are worth their memory."""
-        if not _has_large_groups(reader, shard):
-            self._idle[os.getpid(), shard.path] = reader
+    def give_back(self, shard: Shard, file: Any) -> None:
+        """Keep a file from `take` for the next caller, unless its groups are large: it holds the last one in memory."""
+        if not _has_large_groups(file, shard):
+            self._idle[os.getpid(), shard.path] = file
         for key in list(self._idle)[:-_MAX_IDLE]:
             self._idle.pop(key, None)
 
     def count(self, shards: list[Shard]) -> None:
-        """Each shard ends with its count, so this is no scan."""
+        """Give the shards their counts. Each file stores its count, so no records are read."""
         self._idle.clear()  # no file stays open until iterating begins
         for shard in shards:
             in_order = False
@@ -88,43 +95,47 @@ class ArrayRecords(Framer):
                 shard.count = shard.count or 0
             elif not shard.count:
                 try:
-                    reader = self.take(shard)
-                    shard.count, in_order = reader.num_records(), _has_large_groups(reader, shard)
-                except RuntimeError:  # one damaged place, which reading will report
+                    file = self.take(shard)
+                    shard.count, in_order = file.num_records(), _has_large_groups(file, shard)
+                except RuntimeError:  # count it as one damaged record, which reading will report
                     shard.count, shard.unreadable = 1, shard.size
-            # A group is decoded whole, so the blocks of a large one keep their order, as those of a gzip shard do.
+            # A group is decompressed whole, so a shard of large groups is read in order, as a gzip shard is.
             shard.offsets = None if in_order else range(shard.count or 0)
 
 
-def _group_size(reader: Any) -> int:
-    found = re.search(r"group_size:(\d+)", reader.writer_options_string() or "")
+def _group_size(file: Any) -> int:
+    """The number of records in each of the file's groups."""
+    found = re.search(r"group_size:(\d+)", file.writer_options_string() or "")
     return max(int(found[1]), 1) if found else 1
 
 
-def _has_large_groups(reader: Any, shard: Shard) -> bool:
-    group = min(_group_size(reader), reader.num_records())
-    return bool(group > 1 and group * shard.size > _LARGE_GROUP * reader.num_records())
+def _has_large_groups(file: Any, shard: Shard) -> bool:
+    group = min(_group_size(file), file.num_records())
+    return bool(group > 1 and group * shard.size > _LARGE_GROUP * file.num_records())
 
 
 class ArrayRecordCursor(Cursor):
-    """Damage costs the group of records that it lies in, or all of them if it is in the shard's index."""
+    """Reads one ArrayRecord shard.
 
-    def __init__(self, shard: Shard, files: ArrayRecords, opener: Opener, tolerant: bool) -> None:
+    Damage loses the group of records that it lies in, or all records if it lies in the file's table of groups.
+    """
+
+    def __init__(self, shard: Shard, files: ArrayRecordFiles, opener: Opener, tolerant: bool) -> None:
         super().__init__(shard, files, opener, tolerant)
         self._files = files
-        self._reader: Any = None
-        self._lost, self._cause = range(0), ""  # the records of the last damaged place
+        self._file: Any = None
+        self._damaged_records, self._cause = range(0), ""  # of the last damage that was found
 
     def close(self) -> None:
-        if self._reader is not None:
-            self._files.give_back(self.shard, self._reader)
-        self._reader = None
+        if self._file is not None:
+            self._files.give_back(self.shard, self._file)
+        self._file = None
 
     def approach(self, number: int, likely_stop: int | None) -> None:
         self.number = number
 
     def confirm(self) -> None:
-        """The count was checked when the shard was opened."""
+        """Do nothing, because the count was checked when the shard was opened."""
 
     def chunks(self, check: bool = True) -> Iterator[Records]:
         self.seek(0)
@@ -132,63 +143,66 @@ class ArrayRecordCursor(Cursor):
             yield records
 
     def read(self, limit: int) -> Records | None:
-        payloads = self._payloads(min(limit, _MAX_ROWS)) if self.number not in self._lost else []
+        payloads = self._read_payloads(min(limit, _MAX_ROWS)) if self.number not in self._damaged_records else []
         if payloads:
-            return self._placed(Records.of(payloads))
-        if self.number not in self._lost:
+            return self._with_numbers(Records.of(payloads))
+        if self.number not in self._damaged_records:
             return None
         if not self._tolerant:
             raise CorruptRecordError(self._cause, path=self.shard.path, record=self.number, skippable=True)
-        holes = Records.of([self._cause.encode()] * min(limit, self._lost.stop - self.number, _MAX_ROWS))
-        holes.table[:, DAMAGE] = SHORTFALL
-        if self.number == self._lost.start:
-            holes.table[0, DAMAGE] = ONE_RECORD
-        return self._placed(holes)
+        count = min(limit, self._damaged_records.stop - self.number, _MAX_ROWS)
+        damaged = Records.of([self._cause.encode()] * count)
+        damaged.table[:, DAMAGE] = SHORTFALL
+        if self.number == self._damaged_records.start:
+            damaged.table[0, DAMAGE] = ONE_RECORD
+        return self._with_numbers(damaged)
 
-    def _payloads(self, limit: int) -> list[bytes]:
-        """The records up to the next damage, which is noted."""
+    def _read_payloads(self, limit: int) -> list[bytes]:
+        """Read up to `limit` records. At damage, note it and return the records before it."""
         payloads: list[bytes] = []
         if not self._open():
             return payloads
-        size, reader = 0, self._reader
-        group, count = _group_size(reader), reader.num_records()
+        size, file = 0, self._file
+        group, count = _group_size(file), file.num_records()
         try:
-            if reader.record_index() != self.number:
-                reader.seek(self.number)
+            if file.record_index() != self.number:
+                file.seek(self.number)
             for number in range(self.number, min(self.number + limit, count)):
-                payload = reader.read()
+                payload = file.read()
                 if len(payload) > self._files.limit:
-                    self._lose(number, 1, too_large(len(payload), self._files.limit, None).cause)
+                    self._note_damage(number, 1, too_large(len(payload), self._files.limit, None).cause)
                     break
                 payloads.append(payload)
                 size += len(payload)
                 if size >= _READ_BYTES:
                     break
         except RuntimeError as error:
-            self._reader = None  # it fails from now on
+            self._file = None  # after an error, all its methods fail
             start = (self.number + len(payloads)) // group * group
-            self._lose(start, min(group, count - start), f"the data is damaged ({error}). Restore the file.")
+            self._note_damage(start, min(group, count - start), f"the data is damaged ({error}). Restore the file.")
         return payloads
 
     def _open(self) -> bool:
+        """Open the shard if need be, and return whether there is a file to read from."""
         shard = self.shard
-        if self._reader is None and (shard.size or shard.count):
+        if self._file is None and (shard.size or shard.count):
             try:
-                reader = self._files.take(shard)
+                file = self._files.take(shard)
             except RuntimeError as error:
                 cause = f"the ArrayRecord file is cut short or damaged, or is plain Riegeli ({error}). Restore it."
-                self._lose(0, shard.count or 1, cause)
+                self._note_damage(0, shard.count or 1, cause)
                 return False
-            if shard.count not in (None, count := reader.num_records()):
+            if shard.count not in (None, count := file.num_records()):
                 cause = f"it holds {count} records, and {printable(shard.counted_by or '')} gives {shard.count}."
                 raise DataError(f"{cause} Restore the one that changed.", path=shard.path)
-            self._reader = reader
-        return self._reader is not None
+            self._file = file
+        return self._file is not None
 
-    def _lose(self, start: int, count: int, cause: str) -> None:
-        self._lost, self._cause = range(start, start + count), printable(cause)
+    def _note_damage(self, start: int, count: int, cause: str) -> None:
+        self._damaged_records, self._cause = range(start, start + count), printable(cause)
 
-    def _placed(self, records: Records) -> Records:
+    def _with_numbers(self, records: Records) -> Records:
+        """Fill in the records' shard and numbers, and move past them."""
         records.table[:, SHARD] = self.shard.number
         records.table[:, NUMBER] = records.table[:, OFFSET] = np.arange(self.number, self.number + records.size)
         self.number += records.size

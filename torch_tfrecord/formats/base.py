@@ -1,10 +1,7 @@
-"""What the engine needs from a format.
+"""`BaseFormat`, the class that every format extends, and the engine's two ways to use one.
 
-What the engine tells a decoder, beside the records.
-
-Decoding a tray of records, around those that are bad.
-
-A dataset's records: their format, and which of each shard's belong to it.
+The package's docstring, in __init__.py, says how to add a format. `decode_records` is how the engine decodes records,
+and `Source` is a format together with the records of it that belong to one dataset.
 """
 
 from __future__ import annotations
@@ -29,75 +26,136 @@ from torch_tfrecord.index.scan import count_records, walk
 from torch_tfrecord.order.hashing import fold
 from torch_tfrecord.order.plan import Interleaving, choose_interleaving
 from torch_tfrecord.reading.cursor import Cursor, Framer
-from torch_tfrecord.records import DAMAGE, LENGTH, NUMBER, OFFSET, PASS, SHARD, Records
+from torch_tfrecord.records import DAMAGE, NUMBER, OFFSET, PASS, SHARD, Records
 from torch_tfrecord.storage.damage import NO_TFRECORD, ONLY_ZEROS, OTHER_DATASETS, REST
 from torch_tfrecord.storage.fetching import Fetcher
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
 ANY_SIZE = 2**62
+HOW_TO_COUNT = (
+    "Pass scan=True to count them or, for TFRecord, CSV and text, run `torch-tfrecord index` on the shards once."
+)
+
+# Features are inferred from every record of local data up to this size.
+INFER_ALL_BYTES = 32 * 2**20
+# Of other data, a few shards are examined, each from its start until it has given this many records or bytes.
+_SHARDS_EXAMINED = 8
+_RECORDS_EXAMINED = 1000
+_BYTES_EXAMINED = 16 * 2**20
+
+_NAME_OF_OTHER_FORMAT = re.compile(r"(\.(csv|tsv|txt|jsonl|data?|bin|raw|idx\d?)|ubyte)(\.\w+)?$", re.IGNORECASE)
 
 
 class NoRoom(Exception):
-    """The records are too large once decoded. The engine asks again for fewer."""
+    """The records would be too large once decoded. The engine then asks the format to decode fewer."""
 
 
 @dataclass
 class Request:
-    """`key` stands for the seed and the epoch. `room` is how many bytes the result may take."""
+    """What the engine tells `BaseFormat.decode` besides the records. A simple format can ignore it."""
 
-    key: int = 0
-    room: int = ANY_SIZE
-    batch_size: int = 0  # where the rows will only be stacked, so a column may come in `Pieces`
+    key: int = 0  # made from the seed and the epoch
+    room: int = ANY_SIZE  # the bytes that the decoded columns may still take
+    batch_size: int = 0  # if not 0, the rows will only be cut into such batches, so a column may be a `SplitArray`
 
     def keys(self, records: Records) -> Array:
-        """A uint64 for each record, which is all that a random spec may draw from."""
+        """A random uint64 for each record. A spec that makes random choices, such as a crop, must use only these."""
         return fold(self.key, *records.table[:, [PASS, SHARD, NUMBER]].T)
 
     def spend(self, size: int) -> None:
-        """Call this before allocating much more than the records' own size."""
+        """Take `size` bytes from `room`, or raise `NoRoom`. Call it before allocating far more than the records."""
         self.room -= size
         if self.room < 0:
             raise NoRoom
 
 
-# Features are inferred from every record of small, local data, and from a sample of the rest.
-INFER_ALL_BYTES = 32 * 2**20
-SAMPLE_SHARDS = 8
-SAMPLE_RECORDS = 1000  # from the start of each sampled shard
-SAMPLE_BYTES = 16 * 2**20
-_OTHER_NAME = re.compile(r"(\.(csv|tsv|txt|jsonl|data?|bin|raw|idx\d?)|ubyte)(\.\w+)?$", re.IGNORECASE)
-
-
-def spread(shards: list[Shard], count: int) -> list[Shard]:
-    """Up to `count` shards, evenly spaced from the first to the last."""
-    return shards if len(shards) <= count else [shards[i * (len(shards) - 1) // (count - 1)] for i in range(count)]
-
-
 class BaseFormat(ABC):
-    """One format, bound to a dataset's shards. `decode` may run in several threads at once."""
+    """How one kind of file is split into records and decoded, bound to the shards of one dataset.
 
-    features: Features
-    slow = False  # decoding a record takes long or makes it much larger, so few are decoded ahead
-    calls_user = False  # `decode` runs a user's code
-    counts_itself = False  # shards hold their counts, and give records by number and not by byte
+    A subclass sets `features` and implements `framer` and `decode`. The other methods have defaults that suit a simple
+    format. An instance must be picklable, because it is sent to workers that are spawned.
+
+    `opener` opens a shard's stream and decompresses it. A plain `Opener()` serves any binary format.
+    """
+
+    features: Features  # the spec of each column that `decode` returns
+    slow = False  # decoding a record takes long or makes it much larger, so the engine decodes few ahead
+    calls_user = False  # `decode` runs the user's code, so with `threads=` it never runs in the caller's thread
+    counts_itself = False  # each shard stores its count, and gives records by number and not by byte offset
 
     def __init__(self, shards: list[Shard], opener: Opener) -> None:
         self.shards, self.opener = shards, opener
-        self.class_names: dict[str, list[str]] = {}
+        self.class_names: dict[str, list[str]] = {}  # by feature, where the metadata names its classes
+
+    # What a format must implement.
 
     @abstractmethod
-    def framer(self, shard: Shard) -> Framer: ...
+    def framer(self, shard: Shard) -> Framer:
+        """The framer that finds where this shard's records start and end. All shards may share one."""
 
     @abstractmethod
     def decode(self, records: Records, request: Request) -> Columns:
-        """Raises `BadRow` for any one record that cannot be decoded."""
+        """Return a column for each feature: a NumPy array or a list, with one entry for each record.
+
+        `core.slices(records.data, records.spans)` gives the records as a list of bytes. They may come from several
+        shards, in any order, and none is damaged. Their memory is used again, so a column must not be a view of it.
+
+        If a record cannot be decoded, raise `BadRow(row, cause)`. The engine adds the file and the record's number to
+        the error, or skips the record. This method may run in several threads at once.
+        """
+
+    # What a format may override.
+
+    def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
+        """The full cause of a `BadRow`, for its error. This may be slow: most skipped records are never explained."""
+        return bad.cause
+
+    def layout(self, shard: Shard) -> Layout:
+        """The options and guesses that decide where this shard's records start and end, as plain data.
+
+        An index stores them, and is used only by a format that gives the same.
+        """
+        return {}
+
+    def variants(self) -> list[BaseFormat]:
+        """This format, and copies of it that split the shards as a dataset with other `features` would.
+
+        `torch-tfrecord index` does not know the features, so it counts the records for each variant.
+        """
+        return [self]
 
     def cursor(self, shard: Shard, opener: Opener, tolerant: bool = False) -> Cursor:
+        """A cursor that reads one shard. Override this only if a framer cannot find the records in a stream."""
         return Cursor(shard, self.framer(shard), opener, tolerant)
 
+    def count(self, scan: bool | None) -> None:
+        """Give the shards their counts and offsets, where that is possible. `scan` is the dataset's option."""
+        count_records(self, scan)
+
+    def refuse_early(self, tolerant: bool) -> None:
+        """Raise the errors that are known after `count`, which would otherwise wait until a reader came to them."""
+        for shard in self.shards:
+            if shard.garbled and not tolerant:
+                cause, record, offset = shard.garbled
+                raise CorruptRecordError(cause, path=shard.path, record=record, offset=offset)
+        if self.opener.recognises and not self.counts_itself:
+            self._refuse_other_formats(tolerant)
+
+    # What every format offers.
+
+    def locate(self, records: Records, bad: BadRow) -> DataError:
+        """Turn a `BadRow` among `records` into the error for the user, with its file, record number and offset."""
+        shard, number, offset = records.table[bad.row, [SHARD, NUMBER, OFFSET]].tolist()
+        cause = self.explain(records.payload(bad.row), bad, self.shards[shard], offset)
+        offset = None if self.counts_itself else offset
+        return bad.kind(cause, path=self.shards[shard].path, record=number, offset=offset, skippable=bad.skippable)
+
     def walk(self, tolerant: bool = False, ahead: bool = True) -> Iterator[Records]:
-        """All records in order, each chunk valid until the next. Whoever wants only a few does not fetch `ahead`."""
+        """Yield all records in the order of the files, a run at a time. Each run is valid until the next is read.
+
+        A caller that wants only the first few passes `ahead=False`, so that remote bytes are not fetched ahead.
+        """
         with closing(Fetcher()) as fetcher:
             for shard in self.shards:
                 start, stop = shard.part or (0, REST)
@@ -108,33 +166,34 @@ class BaseFormat(ABC):
                     if first + records.size >= stop:
                         break
 
-    def count(self, scan: bool | None) -> None:
-        """Give the shards their counts and offsets, where that is possible."""
-        count_records(self, scan)
-
-    def refuse_early(self, tolerant: bool) -> None:
-        """After `count`, raise what would otherwise wait until a reader came to that shard."""
-        for shard in () if tolerant else self.shards:
-            if shard.garbled:
-                cause, record, offset = shard.garbled
-                raise CorruptRecordError(cause, path=shard.path, record=record, offset=offset)
-        if self.opener.recognises and not self.counts_itself:
-            self._refuse_other_formats(tolerant)
+    def records_to_examine(self) -> Iterator[Records]:
+        """Yield the intact records that features are inferred from: all if the data is small and local, else some."""
+        shards = [shard for shard in self.shards if shard.size and shard.count != 0]
+        read_all = is_small_and_local(shards)
+        for shard in shards if read_all else spread(shards, _SHARDS_EXAMINED):
+            size = 0
+            for records in walk(self, shard, tolerant=True):
+                yield records.take(records.table[:, DAMAGE] == 0)
+                size += records.payload_bytes
+                if not read_all and (records.table[-1, NUMBER] + 1 >= _RECORDS_EXAMINED or size >= _BYTES_EXAMINED):
+                    break
 
     def _refuse_other_formats(self, tolerant: bool) -> None:
-        """To a scan, a file of another format is one damaged place. Of the shards that none has seen, a few are opened.
+        """Raise if a shard is another kind of file, such as CSV that was given to `TFRecordDataset`.
 
-        A remote one costs a request, so it takes a reason: its name, or that no feature was found.
+        A scan counts such a file as one damaged record, so the shards with a count of 1 are opened. So are a few of
+        those that were not counted. A remote one costs a request, and is opened only if its name is suspicious or if
+        no feature was found.
         """
         filled = [shard for shard in self.shards if shard.size]
         unseen = [
             shard
             for shard in filled
             if shard.count is None
-            and not (shard.store.remote and self.features and not _OTHER_NAME.search(shard.entry.base))
+            and not (shard.store.remote and self.features and not _NAME_OF_OTHER_FORMAT.search(shard.entry.base))
         ]
         suspects = [shard for shard in filled if shard.count == 1 and not shard.counted_by]
-        suspects += spread(unseen, SAMPLE_SHARDS)
+        suspects += spread(unseen, _SHARDS_EXAMINED)
         cursors = (self.cursor(shard.uncounted(), self.opener.for_pass()) for shard in suspects)
         errors = [error for cursor in cursors if (error := cursor.wrong_format())]
         # Skipping leaves out a stray file, but there must be something else to read.
@@ -146,121 +205,105 @@ class BaseFormat(ABC):
             zeros = "It holds only zeros. Restore it, unless that is its data."
             raise DataError(f"{NO_TFRECORD} {zeros} {OTHER_DATASETS}", path=errors[0].path)
 
-    def layout(self, shard: Shard) -> Layout:
-        """Whatever options and guesses decide about a shard's records. An index holds only for the same."""
-        return {}
 
-    def variants(self) -> list[BaseFormat]:
-        """This codec, and those whose layouts differ from it by what only a dataset's features say."""
-        return [self]
+def is_small_and_local(shards: list[Shard]) -> bool:
+    """Whether the shards are cheap enough to read whole just to look at them."""
+    return sum(shard.size for shard in shards) <= INFER_ALL_BYTES and not any(shard.store.remote for shard in shards)
 
-    def locate(self, records: Records, bad: BadRow) -> DataError:
-        shard, number, offset = records.table[bad.row, [SHARD, NUMBER, OFFSET]].tolist()
-        cause = self.explain(records.payload(bad.row), bad, self.shards[shard], offset)
-        offset = None if self.counts_itself else offset
-        return bad.kind(cause, path=self.shards[shard].path, record=number, offset=offset, skippable=bad.skippable)
 
-    def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
-        """The cause in full. It may take its time: most skipped records are never explained."""
-        return bad.cause
-
-    def sample(self) -> Iterator[Records]:
-        """The intact records that features are inferred from."""
-        shards = [shard for shard in self.shards if shard.size and shard.count != 0]
-        whole = sum(shard.size for shard in shards) <= INFER_ALL_BYTES and not any(s.store.remote for s in shards)
-        for shard in shards if whole else spread(shards, SAMPLE_SHARDS):
-            size = 0
-            for records in walk(self, shard, tolerant=True):
-                yield records.take(records.table[:, DAMAGE] == 0)
-                size += int(records.table[:, LENGTH].sum())
-                if not whole and (records.table[-1, NUMBER] + 1 >= SAMPLE_RECORDS or size >= SAMPLE_BYTES):
-                    break
+def spread(shards: list[Shard], count: int) -> list[Shard]:
+    """Up to `count` shards, evenly spaced from the first to the last."""
+    return shards if len(shards) <= count else [shards[i * (len(shards) - 1) // (count - 1)] for i in range(count)]
 
 
 @dataclass
 class Decoded:
-    tray: Records
+    """What `decode_records` made of some records."""
+
+    tray: Records  # the records that it was given
     columns: Columns
-    rows: Array | range  # of the tray, one for each row of the columns
-    bad: list[BadRow]  # by row. Unless errors are skipped there is at most one, and `rows` stops before it.
+    rows: Array | range  # for each row of the columns, which of the records it came from
+    bad: list[BadRow]  # in order. Unless errors are skipped there is at most one, and `rows` stops before it.
 
 
 def decode_records(
-    tray: Records, format: BaseFormat, tolerant: bool, with_keys: bool, request: Request | None = None
+    records: Records, format: BaseFormat, tolerant: bool, with_keys: bool, request: Request | None = None
 ) -> Decoded:
+    """Decode the records that are good, and list those that are damaged or that the format cannot decode.
+
+    With `skip_errors` every good record is decoded, and otherwise only those before the first bad one. `with_keys` adds
+    the column "_key", of "path:number".
+    """
     request = request or Request()
-    if tolerant and tray.table[:, DAMAGE].any():
-        decoded = _sift(tray, format, tolerant, request)
+    if tolerant and records.table[:, DAMAGE].any():
+        decoded = _decode_around_bad(records, format, tolerant, request)
     else:
-        try:
-            decoded = Decoded(tray, format.decode(tray, replace(request)), range(tray.size), [])
+        try:  # with a copy of the request, because decoding spends its room
+            decoded = Decoded(records, format.decode(records, replace(request)), range(records.size), [])
         except BadRow:
-            decoded = _sift(tray, format, tolerant, request)
+            decoded = _decode_around_bad(records, format, tolerant, request)
     if with_keys:
-        if "_key" in decoded.columns:  # of a format of the user's, whose features no constructor can know
+        if "_key" in decoded.columns:  # only from a user's `Format`, whose features the dataset could not check
             raise ValueError('with_keys=True adds "_key", and would overwrite the feature of that name. Rename that.')
-        places = tray.table[decoded.rows][:, [SHARD, NUMBER]].tolist()
+        places = records.table[decoded.rows][:, [SHARD, NUMBER]].tolist()
         decoded.columns["_key"] = [f"{format.shards[shard].path}:{number}" for shard, number in places]
     return decoded
 
 
-def _sift(tray: Records, format: BaseFormat, tolerant: bool, request: Request) -> Decoded:
-    """Halve what follows each bad row, so that many bad rows do not take quadratic time."""
-    damage = tray.table[:, DAMAGE]
-    bad = [BadRow(row, tray.payload(row).decode(), CorruptRecordError) for row in np.flatnonzero(damage).tolist()]
-    parts, good, waiting = [], [], [np.flatnonzero(damage == 0)]
+def _decode_around_bad(records: Records, format: BaseFormat, tolerant: bool, request: Request) -> Decoded:
+    """Each time that the format refuses a record, try again with the records before it and those after it.
+
+    Those after it are tried in two halves, so that many bad records do not take quadratic time.
+    """
+    bad = records.holes()
+    parts, good_rows = [], []
+    waiting = [np.flatnonzero(records.table[:, DAMAGE] == 0)]  # a stack, with the earliest rows on top
     while waiting:
         rows = waiting.pop()
         if not len(rows):
             continue
         try:
-            parts.append(format.decode(tray.take(rows), replace(request)))
-            good.append(rows)
+            parts.append(format.decode(records.take(rows), replace(request)))
+            good_rows.append(rows)
         except BadRow as failure:
-            place, failure.row = failure.row, int(rows[failure.row])
-            failure.__traceback__ = failure.__context__ = None
-            bad = [*bad, failure] if tolerant else [failure]
-            waiting += np.array_split(rows[place + 1 :], 2)[::-1] if tolerant else []
+            place = failure.row
+            failure.row = int(rows[place])
+            failure.__traceback__ = failure.__context__ = None  # which would keep the decoder's frames alive
+            if tolerant:
+                bad.append(failure)
+                waiting += reversed(np.array_split(rows[place + 1 :], 2))
+            else:
+                bad = [failure]
             waiting.append(rows[:place])
     bad.sort(key=lambda failure: failure.row)
-    return Decoded(tray, join_all(parts), np.concatenate(good), bad) if parts else Decoded(tray, {}, range(0), bad)
-
-
-HOW_TO_COUNT = (
-    "Pass scan=True to count them or, for TFRecord, CSV and text, run `torch-tfrecord index` on the shards once."
-)
-
-
-def _size_of_part(shard: Shard) -> int:
-    return shard.size * (shard.part[1] - shard.part[0]) // shard.count if shard.part and shard.count else shard.size
-
-
-def _digest_of(shards: list[Shard], bases: list[str]) -> bytes:
-    """Base names only: data may move between a checkpoint and its resume."""
-    listing = "\0".join(f"{base}\0{shard.size}" for base, shard in zip(bases, shards, strict=True))
-    return hashlib.sha256(listing.encode(errors="surrogatepass")).digest()
+    if not parts:
+        return Decoded(records, {}, range(0), bad)
+    return Decoded(records, join_all(parts), np.concatenate(good_rows), bad)
 
 
 @dataclass(frozen=True)
 class Source:
-    """Shard i gives records `starts[i]:stops[i]`. Both are empty where counts are unknown."""
+    """A format, and which of its records belong to a dataset. `split=` and `subset()` may take only some."""
 
     format: BaseFormat
-    starts: Array
+    starts: Array  # shard i gives the records `starts[i]:stops[i]`. Both are empty if any shard's count is unknown.
     stops: Array
-    size: int
-    streamed: bool
-    remote: bool
-    shards_digest: bytes
+    size: int  # about how many bytes of the files those records take
+    streamed: bool  # some shard has no known offsets, so it can only be read from its start
+    remote: bool  # some shard is in a remote store
+    shards_digest: bytes  # of the shards' names and sizes
 
     @staticmethod
     def of(format: BaseFormat) -> Source:
+        """All the records of a format whose `count` has been called."""
         shards = format.shards
         counted = all(shard.count is not None for shard in shards)
         if not counted and (sliced := next((shard for shard in shards if shard.part), None)):
             cause = "split= takes a part of this shard, but the counts in dataset_info.json do not match the files."
             raise DataError(f"{cause} Restore them, or pass scan=True.", path=sliced.path)
-        parts = [np.minimum(s.part, s.count or 0) if s.part else (0, s.count) for s in shards] if counted else []
+        parts = [
+            np.minimum(shard.part, shard.count or 0) if shard.part else (0, shard.count) for shard in shards if counted
+        ]
         starts, stops = np.array(parts, np.int64).reshape(-1, 2).T
         return Source(
             format,
@@ -274,20 +317,21 @@ class Source:
 
     @cached_property
     def records(self) -> int | None:
+        """The number of records, or None if it is unknown."""
         return int((self.stops - self.starts).sum()) if len(self.stops) else None
 
     @cached_property
     def identity(self) -> str:
-        """Of the records, wherever they are kept."""
+        """A digest of which records these are. It is the same wherever the files are kept."""
         return self._digest(b"")
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that decides their order."""
+        """A digest of all that decides the records' order: which they are, and how the files can be read."""
         return self._digest(bytes([self.streamed, self.remote]))
 
     def signed_fingerprint(self) -> str:
-        """As version 1 of a state has it, for which a URL's signature was part of a shard's name."""
+        """The fingerprint as version 1 of a state stores it, with a URL's signature as part of a shard's name."""
         shards = self.format.shards
         bases = [os.path.basename(shard.store.signed(shard.entry.name)) for shard in shards]
         return replace(self, shards_digest=_digest_of(shards, bases)).fingerprint
@@ -297,20 +341,26 @@ class Source:
         return hashlib.sha256(self.shards_digest + bounds + more).hexdigest()[:16]
 
     def part(self, first: int, last: int) -> Source:
-        """Records `first` to `last`, in the order of the files."""
+        """A source of the records from `first` up to but not including `last`, in the order of the files."""
         counts = self.stops - self.starts
         before = np.cumsum(counts) - counts
         starts, stops = (self.starts + np.clip(edge - before, 0, counts) for edge in (first, last))
         return replace(self, starts=starts, stops=stops, size=self.size * (last - first) // (self.records or 1))
 
     def interleaving(self, min_after_dequeue: int, world_size: int) -> Interleaving:
+        """How a reader should interleave these records on their way into a buffer of `min_after_dequeue`."""
         shards = int(np.count_nonzero(self.stops > self.starts))
         return choose_interleaving(
-            self.records or 0,
-            self.size,
-            shards,
-            min_after_dequeue,
-            world_size,
-            self.streamed,
-            self.remote,
+            self.records or 0, self.size, shards, min_after_dequeue, world_size, self.streamed, self.remote
         )
+
+
+def _size_of_part(shard: Shard) -> int:
+    """About how many of a shard's bytes belong to the dataset, if its records are of even size."""
+    return shard.size * (shard.part[1] - shard.part[0]) // shard.count if shard.part and shard.count else shard.size
+
+
+def _digest_of(shards: list[Shard], bases: list[str]) -> bytes:
+    """Hash the shards' sizes and base names. Folders are left out, since data may move before a state is loaded."""
+    listing = "\0".join(f"{base}\0{shard.size}" for base, shard in zip(bases, shards, strict=True))
+    return hashlib.sha256(listing.encode(errors="surrogatepass")).digest()

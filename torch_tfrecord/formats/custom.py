@@ -1,4 +1,8 @@
-"""A user's own format."""
+"""`tfr.Format`, with which users read a format of theirs, and the adapter that makes a `BaseFormat` of it.
+
+A `Format` works on plain bytes and lists. The adapter checks whatever it returns, since a mistake there would otherwise
+lose or mix up records silently.
+"""
 
 from __future__ import annotations
 
@@ -15,35 +19,81 @@ from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
 from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.native import core
 from torch_tfrecord.reading.cursor import Framer
-from torch_tfrecord.records import Records
+from torch_tfrecord.records import LENGTH, OFFSET, START, Records
 from torch_tfrecord.storage.damage import REST, Damage, too_large
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 
 
 class Format(ABC):
-    """How to split a file into records and decode them. `RecordDataset` does the rest.
+    """Says how to split a kind of file into records, and how to decode them. Subclass it for a format of yours.
 
-    Both methods raise `ValueError` for bad data. They may run in several threads at once.
+    Pass an instance to `RecordDataset`, which does the rest: decompressing, shuffling, splitting between ranks and
+    workers, batching and resuming.
+
+    Both methods raise `ValueError` for bad data, which is then reported with the path, record and offset. With
+    `on_error="skip"`, an error from `decode` loses one record, and one from `split` loses the rest of the file. Other
+    exceptions pass through.
+
+    Neither method may keep any state, since they see records in any order and may run in several threads at once. For
+    spawned workers, define the class at the top level of a module.
+
+    Attributes:
+        header_bytes: How many bytes to pass over at the start of each file. 0 by default.
+
+    Example:
+        Words that each follow one byte with their length:
+
+        >>> class Words(tfr.Format):
+        ...     def split(self, data, final):
+        ...         at = 0
+        ...         while at < len(data) and (stop := at + 1 + data[at]) <= len(data):
+        ...             yield at + 1, stop, stop
+        ...             at = stop
+        ...
+        ...     def decode(self, records):
+        ...         return {"word": [record.decode() for record in records]}
+        >>> with open("words.bin", "wb") as file:
+        ...     _ = file.write(bytes([3]) + b"cat" + bytes([4]) + b"bird")
+        >>> [sample["word"] for sample in tfr.RecordDataset("words.bin", Words())]
+        ['cat', 'bird']
     """
 
-    header_bytes = 0  # passed over at the start of each file
+    header_bytes = 0
 
     @abstractmethod
     def split(self, data: memoryview, final: bool) -> Iterable[tuple[int, int, int]]:
-        """Yield `(start, stop, end)` for each whole record at the front of `data`.
+        """Find the whole records at the front of some bytes of a file.
 
-        The record is `data[start:stop]`, and the next one's framing begins at `end`. What is left comes again
-        with more bytes after it, unless `final` says that the file ends here.
+        Stop at a record that is not whole. It comes again, with more bytes after it.
+
+        Args:
+            data: Bytes of the decompressed file, which start where a record's framing does.
+            final: Whether the file ends with `data`. Bytes that are left over then are an error.
+
+        Yields:
+            `(start, stop, end)` for each record. The record is `data[start:stop]`, and the next one's framing begins
+            at `end`.
         """
 
     @abstractmethod
     def decode(self, records: list[bytes]) -> Mapping[str, Any]:
-        """For each feature, an array, tensor or list with one entry for each record."""
+        """Decode many records at once.
+
+        Args:
+            records: The bytes of each record that `split` found.
+
+        Returns:
+            For each feature, an array, tensor or list with one entry for each record. Python ints become int64. Python
+            floats become float32, and one over 2**24 that this would change is an error. A list's type depends on the
+            records that are decoded together, so return arrays for stable dtypes.
+        """
 
 
 @dataclass
 class _CustomFramer(Framer):
+    """Calls the user's `Format.split`, and checks what it yields."""
+
     format: Format
     start: int
     limit: int
@@ -65,10 +115,10 @@ class _CustomFramer(Framer):
                 if len(rows) == len(table):
                     break
         except (ValueError, Damage) as error:
-            if not rows:
+            if not rows:  # otherwise the good records come first, and the next call meets the error again
                 raise error if isinstance(error, Damage) else Damage(str(error)) from None
         if rows:
-            table[: len(rows), :3] = rows
+            table[: len(rows), [START, LENGTH, OFFSET]] = rows
         elif len(data) > self.limit + 2**16:  # room for any framing
             raise too_large(None, self.limit, REST)
         elif final and len(data):
@@ -77,6 +127,8 @@ class _CustomFramer(Framer):
 
 
 class CustomFormat(BaseFormat):
+    """The user's `Format` as a `BaseFormat`. Its `features` are unknown, so they are empty."""
+
     calls_user = True
 
     def __init__(self, shards: list[Shard], format: Format, limit: int) -> None:
@@ -94,7 +146,7 @@ class CustomFormat(BaseFormat):
         try:
             decoded = self._format.decode(payloads)
         except ValueError:
-            for row, payload in enumerate(payloads):
+            for row, payload in enumerate(payloads):  # find the record that is at fault
                 try:
                     self._format.decode([payload])
                 except ValueError as error:
@@ -111,24 +163,27 @@ class CustomFormat(BaseFormat):
 
 
 def _column(name: str, values: Any) -> Column:
+    """Turn what the user's `decode` gave for one feature into a column."""
     if hasattr(values, "__array__"):
         array = np.asarray(values)
+        if array.dtype.kind not in "biufc":
+            items: list[Any] = array.tolist()
+            return items
         # Tensors need writable, contiguous numbers in the machine's byte order.
-        return (
-            np.require(array, array.dtype.newbyteorder("="), ("C", "W"))
-            if array.dtype.kind in "biufc"
-            else array.tolist()
-        )
+        return np.require(array, array.dtype.newbyteorder("="), ("C", "W"))
     if all(isinstance(value, int | float) and not isinstance(value, np.generic) for value in values):
         numbers = np.array(values)
-        return _narrowed(name, numbers) if numbers.dtype.kind == "f" else _column(name, numbers)
+        return _as_float32(name, numbers) if numbers.dtype.kind == "f" else _column(name, numbers)
     if all(hasattr(value, "__array__") and not isinstance(value, str | bytes) for value in values):
         return stack_if_alike([np.asarray(_column(name, value)) for value in values])
     return list(values)
 
 
-def _narrowed(name: str, numbers: Array) -> Array:
-    """Past 2**24, float32 changes a number's whole part, so ids and times that differ would become equal."""
+def _as_float32(name: str, numbers: Array) -> Array:
+    """Convert Python's floats to float32, or raise if that would change a number's whole part.
+
+    That happens above 2**24, where ids and times that differ would become equal.
+    """
     with np.errstate(over="ignore"):
         narrow = numbers.astype(np.float32)
     for value in numbers[(abs(numbers) > 2**24) & (narrow != numbers)][:1].tolist():

@@ -1,6 +1,7 @@
-"""Decoding Examples and SequenceExamples to the features that were asked for.
+"""Decoding Example and SequenceExample payloads into columns.
 
-Running the parser over Examples, and looking closely at those that it refuses.
+The C core's parser finds the stored values of the wanted features in many records at once, and each spec then makes
+its column from those. A record that the parser refuses is taken apart in Python, to say what is wrong with it.
 """
 
 from __future__ import annotations
@@ -25,105 +26,65 @@ from torch_tfrecord.records import Records
 
 
 class NotExample(Exception):
-    pass
-
-
-def make_parser(kinds: Mapping[Key, int], strict: bool) -> core.Parser:
-    wanted = [(name.encode(errors="surrogateescape"), kind, in_lists) for (name, in_lists), kind in kinds.items()]
-    return core.Parser(wanted, strict)
-
-
-def parse(parser: core.Parser, records: Records) -> list[Output]:
-    """As `Parser.parse`. Almost any message parses as an empty Example, so records that gave nothing are checked."""
-    outputs = parser.parse(records.data, records.table)
-    if any(isinstance(counts, int) and counts for _, counts, _ in outputs):
-        return outputs
-    empty = np.arange(records.size)
-    for _, counts, _ in outputs:
-        if len(empty) and not isinstance(counts, int):
-            empty = empty[np.frombuffer(counts, np.int64)[empty] == 0]
-    if (foreign := core.first_foreign(records.data, records.table[empty])) >= 0:
-        raise ValueError(codes.FOREIGN, int(empty[foreign]), 0)
-    return outputs
-
-
-def as_parsed(
-    records: Records, outputs: list[Output], places: Mapping[Key, tuple[int, int]], request: Request
-) -> Parsed:
-    return Parsed(
-        records.data, records.size, outputs, places, lambda: request.keys(records), request.spend, request.batch_size
-    )
-
-
-def describe(payload: bytes) -> dict[Key, list[tuple[int, int]]]:
-    """The kind and count of each step of each feature in one record. A context feature has one step."""
-    if core.first_foreign(*Records.of([payload])) == 0:
-        raise NotExample
-    try:
-        return {
-            (name.decode(errors="surrogateescape"), in_lists): [
-                (kind, len(values)) for kind, values in example.steps(parts, in_lists)
-            ]
-            for (name, in_lists), parts in example.entries(payload).items()
-        }
-    except (DecodeError, example.NotAnExample):
-        raise NotExample from None
-
-
-def not_example(payload: bytes) -> str:
-    # An Event starts with its wall time: field 1, a double.
-    guess = " It looks like a TensorBoard event." if payload[:1] == b"\x09" else ""
-    return f"the payload is not an Example or SequenceExample.{guess} Pass parse=False to get its bytes."
+    """A payload is neither an Example nor a SequenceExample."""
 
 
 class ExampleDecoder:
-    """With `strict`, a key that `features` does not name is an error."""
+    """Decodes payloads into a column for each of `features`.
+
+    With `strict`, a stored feature that no spec reads is an error. Otherwise it is ignored.
+    """
 
     def __init__(self, features: Features, strict: bool) -> None:
         self._features, self._strict = features, strict
-        self._places: dict[Key, tuple[int, int]] = {}
-        self._unchecked = [] if strict else optional_keys(features)
+        self._places: dict[Key, tuple[int, int]] = {}  # of each stored feature: its place in the output, and its kind
+        self._unchecked = [] if strict else optional_keys(features)  # see `_check_sections`
         for name, spec in features.items():
             for key, kind in spec.wanted(name):
                 known = self._places.setdefault(key, (len(self._places), kind))[1]
                 if known != kind:
                     kinds = f"{codes.KIND_NAMES[known]} and as {codes.KIND_NAMES[kind]}"
                     raise ValueError(f"feature {quote(key[0])} is declared both as {kinds}.")
-        self._plan = [(name, spec, *self._as_stored(name, spec)) for name, spec in features.items()]
+        self._plan = [(name, spec, *self._plain_numbers(name, spec)) for name, spec in features.items()]
         self._parser = make_parser({key: kind for key, (_, kind) in self._places.items()}, strict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExampleDecoder, (self._features, self._strict)
 
-    def _as_stored(self, name: str, spec: Feature) -> tuple[int, int, tuple[int, ...], Any]:
-        """The place, count, shape and dtype of numbers that need no decoding. No row has a count of -1."""
+    def _plain_numbers(self, name: str, spec: Feature) -> tuple[int, int, tuple[int, ...], Any]:
+        """For a spec whose column is just the parser's output: its place there, values in a record, shape and dtype.
+
+        Any other spec gets a count of -1, which no output has.
+        """
         if not (isinstance(spec, Fixed) and spec.dtype in ("int64", "float32")):
             return 0, -1, (), None
         place, kind = self._places[name, False]
         return place, math.prod(spec.shape), spec.shape, STORED[kind]
 
     def decode(self, records: Records, request: Request) -> Columns:
+        """Do the work of `BaseFormat.decode`."""
         try:
             outputs = parse(self._parser, records)
         except ValueError as error:
-            raise self._refusal(records, *error.args) from None
+            raise self._bad_row(records, *error.args) from None
         rows, parsed = records.size, as_parsed(records, outputs, self._places, request)
         if self._unchecked:
             self._check_sections(records, parsed)
         columns: Columns = {}
         for name, spec, place, count, shape, dtype in self._plan:
-            # Wide tables meet the first case hundreds of times a batch.
             buffer, counts, _ = outputs[place]
             try:
-                columns[name] = (
-                    np.ndarray((rows, *shape), dtype, buffer) if counts == count else spec.read(name, parsed)
-                )
+                if counts == count:  # a shortcut, which wide tables take hundreds of times a batch
+                    columns[name] = np.ndarray((rows, *shape), dtype, buffer)
+                else:
+                    columns[name] = spec.read(name, parsed)
             except NotText as bad:
                 bad.cause += f" Pass features={{**dataset.features, {quote(name)}: {_as_bytes(spec).short_code()}}}."
                 raise
         return columns
 
     def explain(self, payload: bytes, bad: BadRow) -> str:
+        """The cause of a `BadRow`. If a feature is absent, it also lists those that the record has."""
         if not isinstance(bad, Absent):
             return bad.cause
         try:
@@ -134,7 +95,8 @@ class ExampleDecoder:
         lists = [name for name, in_lists in held if in_lists]
         return f"{cause} Its feature lists, which need Sequence, are: {quote_some(lists)}." if lists else cause
 
-    def _refusal(self, records: Records, status: int, row: int, column: int) -> BadRow:
+    def _bad_row(self, records: Records, status: int, row: int, column: int) -> BadRow:
+        """Say why the parser refused a record. The last three arguments are those of its `ValueError`."""
         payload = records.payload(row)
         with suppress(NotExample):
             if status == codes.UNKNOWN_KEY:
@@ -144,15 +106,15 @@ class ExampleDecoder:
                 key, (_, kind) = list(self._places.items())[column]
                 other = next(other for other, _ in describe(payload)[key] if other not in (kind, codes.UNSET))
                 expected, found = codes.KIND_NAMES[kind], codes.KIND_NAMES[other]
-                fix = _other_kind(self._features.get(key[0]), found)
+                fix = _fix_for_kind(self._features.get(key[0]), found)
                 return BadRow(row, f"feature {quote(key[0])}: expected {expected}, found {found}. {fix}")
-        return BadRow(row, not_example(payload), CorruptRecordError)
+        return BadRow(row, not_example_cause(payload), CorruptRecordError)
 
     def _check_sections(self, records: Records, parsed: Parsed) -> None:
-        """A feature list declared as VarLen or with a default, or the reverse, would read as empty for ever.
+        """Raise if a feature that may be absent is declared as a context feature but is a feature list, or the reverse.
 
-        Until a feature has had a value, its name is sought in the other section. Any value there is of the
-        wrong kind for `UNSET`, so the parser stops at it.
+        It would otherwise read as empty for ever. So until a feature has had a value, its name is looked for in the
+        other section of each record. The parser is asked for the kind `UNSET`, so it stops at any value there.
         """
         self._unchecked = empty = [key for key in self._unchecked if parsed.outputs[self._places[key][0]][1] == 0]
         if not empty:
@@ -170,8 +132,65 @@ class ExampleDecoder:
                     raise BadRow(row, f"feature {quote(name)}: it is {fix} Sequence.") from None
 
 
+def make_parser(kinds: Mapping[Key, int], strict: bool) -> core.Parser:
+    """A parser for these stored features and their kinds. With `strict`, it refuses records that have others."""
+    wanted = [(name.encode(errors="surrogateescape"), kind, in_lists) for (name, in_lists), kind in kinds.items()]
+    return core.Parser(wanted, strict)
+
+
+def parse(parser: core.Parser, records: Records) -> list[Output]:
+    """Run the parser, which raises `ValueError(status, row, column)` at the first record that it refuses.
+
+    Almost any protobuf message parses as an empty Example, so records that gave no value are checked as well.
+    """
+    outputs = parser.parse(records.data, records.table)
+    if any(isinstance(counts, int) and counts for _, counts, _ in outputs):
+        return outputs
+    empty = np.arange(records.size)  # the rows in which no feature has a value
+    for _, counts, _ in outputs:
+        if len(empty) and not isinstance(counts, int):
+            empty = empty[np.frombuffer(counts, np.int64)[empty] == 0]
+    if (foreign := core.first_foreign(records.data, records.table[empty])) >= 0:
+        raise ValueError(codes.FOREIGN, int(empty[foreign]), 0)
+    return outputs
+
+
+def as_parsed(
+    records: Records, outputs: list[Output], places: Mapping[Key, tuple[int, int]], request: Request
+) -> Parsed:
+    """Wrap the parser's outputs as the `Parsed` that specs read from."""
+    return Parsed(
+        records.data, records.size, outputs, places, lambda: request.keys(records), request.spend, request.batch_size
+    )
+
+
+def describe(payload: bytes) -> dict[Key, list[tuple[int, int]]]:
+    """Take one record apart: for each feature, the kind and the number of values of each step.
+
+    A context feature has one step. Raises `NotExample` for any other payload.
+    """
+    if core.first_foreign(*Records.of([payload])) == 0:
+        raise NotExample
+    try:
+        return {
+            (name.decode(errors="surrogateescape"), in_lists): [
+                (kind, len(values)) for kind, values in example.steps(parts, in_lists)
+            ]
+            for (name, in_lists), parts in example.entries(payload).items()
+        }
+    except (DecodeError, example.NotAnExample):
+        raise NotExample from None
+
+
+def not_example_cause(payload: bytes) -> str:
+    """What to tell the user about a payload that is not an Example."""
+    # An Event starts with its wall time: field 1, a double.
+    guess = " It looks like a TensorBoard event." if payload[:1] == b"\x09" else ""
+    return f"the payload is not an Example or SequenceExample.{guess} Pass parse=False to get its bytes."
+
+
 def _as_bytes(spec: Any) -> Feature:
-    """A spec of str, with bytes in its place."""
+    """The spec that reads as "bytes" what `spec` reads as "str"."""
     if isinstance(spec, Sequence):
         return replace(spec, feature=_as_bytes(spec.feature))
     if isinstance(spec, Shaped):
@@ -180,8 +199,8 @@ def _as_bytes(spec: Any) -> Feature:
     return changed
 
 
-def _other_kind(spec: Feature | None, found: str) -> str:
-    """What to declare for a feature that is stored as `found`."""
+def _fix_for_kind(spec: Feature | None, found: str) -> str:
+    """Tell the user what to declare in place of `spec`, for a feature whose stored kind is `found`."""
     if isinstance(spec, Raw) and spec.shape:
         return f"Declare it as {Fixed(found, spec.shape) if spec.nbytes else VarLen(found)!r}."
     if found != "bytes":

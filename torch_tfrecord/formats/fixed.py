@@ -1,4 +1,7 @@
-"""Records of one length, between an optional header and footer."""
+"""Binary files whose records all have one length, between an optional header and footer.
+
+A plain file is counted from its size alone, and the offset of any record follows from its number.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +29,13 @@ _PARTIAL = "the file is no whole number of records"
 
 @dataclass
 class FixedFramer(Framer):
-    start: int
-    record: int
-    hop: int
-    footer: int
-    drop_partial: bool
+    """Finds records of one length, which start a fixed number of bytes apart."""
+
+    start: int  # the bytes of the header
+    record: int  # the bytes of a record
+    hop: int  # from the start of one record to the start of the next
+    footer: int  # the bytes of the footer
+    drop_partial: bool  # whether a last record that is cut short is left out, and is no error
 
     @property
     def framing(self) -> Framing:
@@ -38,8 +43,9 @@ class FixedFramer(Framer):
 
     def split(self, data: Array, table: Array, final: bool, check: bool) -> tuple[int, int]:
         body = len(data) - self.footer
-        # Until the end is in sight, a record is taken only together with the gap after it.
-        count = min(len(table), (body - (self.record if final else max(self.record, self.hop))) // self.hop + 1)
+        # Unless the shard ends here, a record is taken only together with the gap after it.
+        needed = self.record if final else max(self.record, self.hop)
+        count = min(len(table), (body - needed) // self.hop + 1)
         if count > 0:
             table[:count, START] = table[:count, OFFSET] = np.arange(0, count * self.hop, self.hop)
             table[:count, LENGTH] = self.record
@@ -47,30 +53,34 @@ class FixedFramer(Framer):
         if final and body < 0:
             raise Damage(f"the file is shorter than its header and footer. {_FIX}")
         if final and self._is_partial(body):
-            raise Garbled(self.partial_cause(body))
+            raise Garbled(self._partial_cause(body))
         return 0, 0
 
     def _is_partial(self, left: int) -> bool:
-        """Overlapping windows always leave a tail, which is no record."""
+        """Whether `left` bytes after the last whole record are an error. Records that overlap always leave some."""
         return left > 0 and self.hop >= self.record and not self.drop_partial
 
-    def partial_cause(self, left: int) -> str:
+    def _partial_cause(self, left: int) -> str:
         fix = "If only that record is at fault, as in a flat file of tokens, pass drop_partial=True."
         return f"{_PARTIAL}: the last is truncated to {left} of {self.record} bytes. {_FIX} {fix}"
 
     def measure(self, shard: Shard) -> None:
-        """Count a plain file by its size. A partial record counts, so that some reader reports it."""
+        """Set the count and offsets of a plain shard from its size.
+
+        A partial record is counted too, so that some reader comes to it and reports it.
+        """
         body = shard.size - self.start - self.footer
         whole = max((body - self.record) // self.hop + 1, 0)
-        if is_partial := self._is_partial(left := body - whole * self.hop):
-            shard.garbled = self.partial_cause(left), whole, self.start + whole * self.hop
+        left = body - whole * self.hop
+        if is_partial := self._is_partial(left):
+            shard.garbled = self._partial_cause(left), whole, self.start + whole * self.hop
         shard.count = whole + (body < 0 or is_partial)
         shard.offsets = range(self.start, self.start + shard.count * self.hop, self.hop) if body >= 0 else range(1)
 
 
 @dataclass
-class _LeftOut(Framer):
-    """Makes one damaged place of a whole file."""
+class _RefusingFramer(Framer):
+    """Treats a whole file as one damaged record, so that `on_error="skip"` leaves it out."""
 
     cause: str
     start: int = 0
@@ -80,6 +90,8 @@ class _LeftOut(Framer):
 
 
 class FixedLengthFormat(BaseFormat):
+    """Reads each record as `Raw` features laid end to end. `FixedLengthDataset` explains the arguments."""
+
     def __init__(
         self,
         shards: list[Shard],
@@ -93,7 +105,7 @@ class FixedLengthFormat(BaseFormat):
     ) -> None:
         super().__init__(shards, Opener())
         self.features = as_features(features)
-        self._fields: list[tuple[str, Raw, int, int]] = []
+        self._fields: list[tuple[str, Raw, int, int]] = []  # each feature's name, spec, first byte and size
         used = 0
         for name, spec in self.features.items():
             if not isinstance(spec, Raw) or (size := spec.nbytes) is None:
@@ -103,18 +115,15 @@ class FixedLengthFormat(BaseFormat):
             used += size
         record_bytes = used if record_bytes is None else record_bytes
         require_int("record_bytes (the features' size, or more)", record_bytes, used)
-        for name, value in (
-            ("header_bytes", header_bytes),
-            ("footer_bytes", footer_bytes),
-            ("hop_bytes", hop_bytes or 0),
-        ):
-            require_int(name, value, 0)
+        require_int("header_bytes", header_bytes, 0)
+        require_int("footer_bytes", footer_bytes, 0)
+        require_int("hop_bytes", hop_bytes or 0, 0)
         if not isinstance(drop_partial, bool):
             raise TypeError(f"drop_partial must be True or False, not {drop_partial!r}.")
         if record_bytes > limit:
             raise ValueError(f"Records of {record_bytes} bytes are over max_record_bytes={limit}. Raise that limit.")
         self._framer = FixedFramer(header_bytes, record_bytes, hop_bytes or record_bytes, footer_bytes, drop_partial)
-        self._left_out: dict[int, Framer] = {}
+        self._left_out: dict[int, Framer] = {}  # by shard; see `refuse_early`
 
     def framer(self, shard: Shard) -> Framer:
         return self._left_out.get(shard.number, self._framer)
@@ -126,11 +135,14 @@ class FixedLengthFormat(BaseFormat):
         super().count(scan)
 
     def refuse_early(self, tolerant: bool) -> None:
-        """With another record size, every record after the first is misaligned, so skipping keeps none."""
+        """If errors are skipped, leave out each file that is no whole number of records.
+
+        Its records may have another size than was declared, and then all but the first would be misaligned.
+        """
         super().refuse_early(tolerant)
         for shard in self.shards:
             if shard.garbled and shard.garbled[0].startswith(_PARTIAL):
-                self._left_out[shard.number] = _LeftOut(shard.garbled[0])
+                self._left_out[shard.number] = _RefusingFramer(shard.garbled[0])
                 shard.count, shard.offsets = 1, None if shard.offsets is None else range(1)
 
     def decode(self, records: Records, request: Request) -> Columns:

@@ -1,23 +1,25 @@
-"""Which features some shards of Examples have: by our index, by TFDS's metadata, or by their records.
+"""The specs of Examples as their metadata gives them, and a check of the specs that a user declares.
 
-Telling a misspelt name from a feature that is simply absent. Both would read as a default, or as empty rows.
+`ExampleFormat` uses this file when a dataset is made. With no `features=`, it asks `StoredSpecs` for the specs in our
+indexes or in TFDS's features.json, and only if there are none does it infer them from the records (statistics.py).
+With `features=`, it calls `refuse_misspelt`.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
 from torch_tfrecord import proto
-from torch_tfrecord.errors import BadRow, DataError, FeatureError, printable, quote, quote_some
+from torch_tfrecord.errors import DataError, FeatureError, printable, quote, quote_some
 from torch_tfrecord.features import Features, can_be_inferred, optional_keys, stored_names
 from torch_tfrecord.features.stored import merge_features
 from torch_tfrecord.formats.base import BaseFormat
-from torch_tfrecord.formats.statistics import Conflict, Survey
+from torch_tfrecord.formats.statistics import Survey
 from torch_tfrecord.formats.tfds_features import tfds_features
 from torch_tfrecord.index import tfds
 from torch_tfrecord.index.lookup import Indexes
@@ -25,51 +27,22 @@ from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.shard import Shard
 
-_NO_VALUES = "no record holds a value: the payloads are empty, or are not Examples. Pass parse=False for their bytes."
-
-
-class Inference(Survey):
-    """A survey of a codec's records, which knows where the first bad one is."""
-
-    def __init__(self, only: Iterable[str] | None = None) -> None:
-        super().__init__(only)
-        self.failures = 0
-        self.first_failure: DataError | None = None
-        self._no_values: DataError | None = None
-
-    def read(self, format: BaseFormat, tolerant: bool, chunks: Iterable[Records] | None = None) -> Inference:
-        """Take in `chunks`, or else the sample. Unless `tolerant`, a record that conflicts with others is an error."""
-        for records in format.sample() if chunks is None else chunks:
-            if self._no_values is None and records.size:
-                self._no_values = format.locate(records, BadRow(0, _NO_VALUES))
-            for bad in self.add(records):
-                if isinstance(bad, Conflict) and not tolerant:
-                    raise format.locate(records, bad)
-                self.failures += 1
-                self.first_failure = self.first_failure or format.locate(records, bad)
-            if self.failures > max(self.records, 100):
-                break
-        return self
-
-    def checked_features(self) -> Features:
-        """Raises if the payloads are not Examples."""
-        if self.first_failure and self.failures > self.records:
-            raise self.first_failure
-        if self._no_values and not any(seen.kind for seen in self.seen.values()):
-            raise self._no_values
-        return self.features()
+# The parts of a feature's name: a number, a word of camelCase, a word in capitals, or a sign that is no separator.
+_WORD = re.compile(r"\d+|[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])|[^\w\s./:-]")
+_TFDS_SUFFIXES = ("/ragged_flat_values", "/value")  # that TFDS's records add to a name in its features.json
+_MOST_SPARSE_NAMES = 100
 
 
 class StoredSpecs:
-    """The specs that our indexes and TFDS's metadata give for some shards, merged over all of them."""
+    """The specs that our indexes and TFDS's metadata give for the shards of `payloads`, merged over all shards."""
 
     def __init__(self, payloads: BaseFormat, indexes: Indexes) -> None:
         self._payloads = payloads
-        self._parts: list[tuple[Shard, Features]] = []  # each different set of specs, and the first shard that has it
+        self._parts: list[tuple[Shard, Features]] = []  # each different set of specs, with the first shard that has it
         self._without: list[Shard] = []  # shards with no stored specs
-        self._undecoded: list[str] = []  # TFDS's features of types that have no spec here
+        self._undecoded: list[str] = []  # the features whose TFDS types have no spec in this package
         filled = [shard for shard in payloads.shards if shard.size and shard.count != 0]
-        known: set[int | str] = set()
+        known: set[int | str] = set()  # many shards share one index or one features.json
         for shard in filled or payloads.shards:
             indexed, file = indexes.features.get(shard.number), indexes.tfds_features.get(shard.number)
             if indexed and id(indexed) not in known:
@@ -82,22 +55,26 @@ class StoredSpecs:
                 self._undecoded += others
             elif filled and not (indexed or file):
                 self._without.append(shard)
+        # `_clashing` names the features that no one spec reads in all shards.
         self._merged, self._clashing = merge_features([features for _, features in self._parts])
 
     def names(self) -> set[str]:
-        """Those that any shard's specs read."""
+        """The stored names of all features that any shard's specs read."""
         return {name for _, features in self._parts for name in stored_names(features)}
 
     def features(self) -> Features | None:
-        """None where the records must tell. A feature that has no one spec comes as it is stored."""
+        """The merged specs, or None if some shard has no stored specs, so that they must be inferred.
+
+        A feature on which the shards disagree, or whose TFDS type is unknown, is inferred and comes as it is stored.
+        """
         if self._without or not self._parts:
             return None
         features = dict(self._merged)
         if self._undecoded:
-            inferred = Inference().read(self._payloads, tolerant=True).checked_features()
+            inferred = Survey().read(self._payloads).checked_specs()
             features |= {name: spec for name, spec in inferred.items() if name not in features}
         elif self._clashing:
-            features |= Inference(self._clashing).read(self._payloads, tolerant=True).features()
+            features |= Survey(self._clashing).read(self._payloads).specs()
         return features or None
 
     def refuse_differences(self, names: Collection[str] | None = None) -> None:
@@ -105,7 +82,9 @@ class StoredSpecs:
         for name in self._clashing:
             if names is None or name in names:
                 raise self._clash(name)
-        for name, spec in self._merged.items() if self._without else ():
+        if not self._without:
+            return
+        for name, spec in self._merged.items():
             if (names is None or name in names) and not can_be_inferred(spec):
                 other = next(shard for shard, features in self._parts if name in features)
                 cause = f"it has no stored specs, while {printable(other.path)} stores {quote(name)} as {spec!r}."
@@ -113,7 +92,10 @@ class StoredSpecs:
                 raise FeatureError(f"{cause} {fix}", path=self._without[0].path)
 
     def refuse_undecoded(self, found: Features) -> None:
-        """Numbers that only a dataset's own code can decode would pass for decoded ones. Bytes cannot."""
+        """Raise if `found` has a numeric feature whose TFDS type only that dataset's Python code can decode.
+
+        The stored numbers would be mistaken for decoded ones. Nobody makes that mistake with bytes, so they pass.
+        """
         for name, spec in found.items():
             if self._undecoded and name not in self._merged and spec.storage.kind != codes.BYTES:
                 cause = f"feature {quote(name)} has a TFDS type that cannot be decoded here."
@@ -136,14 +118,11 @@ def stored_features(payloads: BaseFormat, indexes: Indexes) -> Features | None:
     return stored.features()
 
 
-# A number, a word of camelCase, a word in capitals, or a sign that does more than separate words.
-_WORD = re.compile(r"\d+|[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])|[^\w\s./:-]")
-_TFDS_SUFFIXES = ("/ragged_flat_values", "/value")  # what its records add to a name in features.json
-_MOST_SPARSE_NAMES = 100
-
-
 def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) -> None:
-    """Raise if the data lacks a feature that may be absent, and has an undeclared one of nearly the same name."""
+    """Raise if the data lacks a feature that may be absent, and has an undeclared one of nearly the same name.
+
+    Otherwise a misspelt name, such as "lable", would silently read as its default or as empty rows.
+    """
     optional = {name for name, _ in optional_keys(declared)}
     held: set[str] = set()
     if optional:
@@ -151,14 +130,14 @@ def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) 
             held |= StoredSpecs(payloads, indexes).names()
     if optional <= held:
         return
-    in_first: set[str] = set()
-    for records in payloads.sample():
+    in_first: set[str] = set()  # the names in the first record
+    for records in payloads.records_to_examine():
         in_first = in_first or _names_in(records.take(slice(1)))
         held |= _names_in(records)
         if optional <= held:  # usually in the first records
             return
     others = held - set(stored_names(declared))
-    # So many names that come and go are a vocabulary, in which "word_cart" and "word_card" are both spelt right.
+    # Very many names that come and go are a vocabulary, in which "word_cart" and "word_card" are both spelt right.
     sparse = {name for name in held - in_first if not _numbers(name)}
     if len(sparse) > _MOST_SPARSE_NAMES:
         others -= sparse
@@ -170,7 +149,11 @@ def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) 
 
 
 def _names_in(records: Records) -> set[str]:
-    """Merging takes time by the byte, where a survey takes it for every name in every record."""
+    """The names of all features in these Examples.
+
+    Merging them takes time in proportion to their bytes. `ExampleStatistics` would take it for every name in every
+    record.
+    """
     merged = proto.SequenceExample()
     for payload in core.slices(records.data, records.spans):
         with suppress(DecodeError, UnicodeDecodeError):  # reading reports it
@@ -179,6 +162,7 @@ def _names_in(records: Records) -> set[str]:
 
 
 def _near_pair(names: set[str], others: set[str]) -> tuple[str, str] | None:
+    """The first of `names` that is nearly the same as one of `others`, and that other name."""
     by_numbers = defaultdict(list)
     for other in sorted(others):
         by_numbers[_numbers(other)].append((other, _words(other)))
@@ -195,17 +179,17 @@ def _words(name: str) -> list[str]:
 
 
 def _numbers(name: str) -> tuple[str, ...]:
-    """Names with different numbers are siblings, as "f_12" and "f_13" are."""
+    """The numbers in a name. Names whose numbers differ, such as "f_12" and "f_13", are never taken for a typo."""
     return tuple(re.findall(r"\d+", name))
 
 
-def _nearly_same(one: list[str], other: list[str]) -> bool:
-    """Whether two names differ only in case, separators, plurals, and one slip of the hand in a word."""
-    if _singulars("".join(one)) & _singulars("".join(other)):
+def _nearly_same(words: list[str], other_words: list[str]) -> bool:
+    """Whether two names, given as their words, differ only in case, separators, plurals and one typo to a word."""
+    if _singulars("".join(words)) & _singulars("".join(other_words)):
         return True
-    return len(one) == len(other) and all(
-        any(a == b or _is_slip(a, b) for a in _singulars(word) for b in _singulars(other_word))
-        for word, other_word in zip(one, other, strict=True)
+    return len(words) == len(other_words) and all(
+        any(a == b or _is_typo(a, b) for a in _singulars(word) for b in _singulars(other_word))
+        for word, other_word in zip(words, other_words, strict=True)
     )
 
 
@@ -216,9 +200,12 @@ def _singulars(word: str) -> set[str]:
     return {word, word[:-1], re.sub(r"(?<=[sxh])es$", "", word), re.sub(r"ies$", "y", word)}
 
 
-def _is_slip(one: str, other: str) -> bool:
-    """One letter swapped with the next, left out or replaced. The shorter a word, the more real ones are that near."""
-    short, long = sorted((one, other), key=len)
+def _is_typo(word: str, other: str) -> bool:
+    """Whether two words differ by one letter that is swapped with the next, left out or replaced.
+
+    Short words do not count, because the shorter a word is, the more real words are that near to it.
+    """
+    short, long = sorted((word, other), key=len)
     at = next((place for place, letter in enumerate(short) if letter != long[place]), len(short))
     if len(short) < len(long):
         return short[at:] == long[at + 1 :] and len(long) >= (4 if at else 5)  # not "min" and "xmin"

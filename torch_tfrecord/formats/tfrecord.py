@@ -1,4 +1,10 @@
-"""The TFRecord format: frames, and where the features of their payloads come from."""
+"""TFRecord files, in which each payload is framed by its length and two checksums.
+
+    length (8 bytes) | CRC of the length (4) | payload | CRC of the payload (4)
+
+`TFRecordFormat` gives the payloads as bytes, and `ExampleFormat` decodes them as Examples. Both also read ArrayRecord
+files, which hold the same payloads.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +18,11 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError, quote
 from torch_tfrecord.features import Features, Fixed, as_features, pick, picked_names
 from torch_tfrecord.features.images import refuse_shifted_masks
-from torch_tfrecord.formats.array_record import ArrayRecordCursor, ArrayRecords, is_array_record
+from torch_tfrecord.formats.array_record import ArrayRecordCursor, ArrayRecordFiles, is_array_record
 from torch_tfrecord.formats.base import BaseFormat, NoRoom, Request
 from torch_tfrecord.formats.example import ExampleDecoder
-from torch_tfrecord.formats.inference import Inference, StoredSpecs, refuse_misspelt
+from torch_tfrecord.formats.inference import StoredSpecs, refuse_misspelt
+from torch_tfrecord.formats.statistics import Survey
 from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.shards import require_indexed_records, tfrecord_shards
 from torch_tfrecord.native import codes, core
@@ -34,10 +41,13 @@ _FIX = "Restore the file."
 
 
 def starts_with_header(data: bytes) -> bool:
+    """Whether `data` starts with a length and its checksum, as a TFRecord file does."""
     return len(data) >= HEADER_BYTES and codes.mask(core.crc32c(data[:8])) == int.from_bytes(data[8:12], "little")
 
 
 class TFRecordFramer(Framer):
+    """Finds TFRecord payloads of up to `limit` bytes, and checks their checksums."""
+
     def __init__(self, limit: int) -> None:
         self.start, self._limit = 0, limit
 
@@ -60,32 +70,33 @@ class TFRecordFramer(Framer):
         raise Damage(f"the file is truncated: it ends {len(data)} bytes into {whole}. {_FIX}")
 
     def resync(self, data: Array) -> tuple[int, bool]:
+        """After damage, search for a length whose checksum holds. A header may straddle the end of `data`."""
         found = core.find_header(data)
         return (found, True) if found >= 0 else (max(len(data) - HEADER_BYTES + 1, 0), False)
 
 
 class TFRecordFormat(BaseFormat):
-    """Gives each payload as it is, from TFRecord or ArrayRecord shards. The first shard tells which."""
+    """Gives each payload as `{"record": bytes}`. The first shard shows whether all are TFRecord or ArrayRecord."""
 
     def __init__(self, shards: list[Shard], limit: int = MAX_RECORD_BYTES) -> None:
         super().__init__(shards, Opener(starts_with_header))
         self.features = {"record": Fixed("bytes")}
         self._framer: Framer = TFRecordFramer(limit)
         first = next((shard for shard in shards if shard.size), None)
-        # An index that gave a compression has said that it is TFRecord, and spares us a look.
+        # If an index gave the shard's compression, the shard is TFRecord and need not be opened.
         if first and not (first.counted_by and first.compression) and is_array_record(first):
-            self._framer, self.counts_itself = ArrayRecords(first.path, limit), True
+            self._framer, self.counts_itself = ArrayRecordFiles(first.path, limit), True
 
     def framer(self, shard: Shard) -> Framer:
         return self._framer
 
     def cursor(self, shard: Shard, opener: Opener, tolerant: bool = False) -> Cursor:
-        if isinstance(self._framer, ArrayRecords):
+        if isinstance(self._framer, ArrayRecordFiles):
             return ArrayRecordCursor(shard, self._framer, opener, tolerant)
         return super().cursor(shard, opener, tolerant)
 
     def count(self, scan: bool | None) -> None:
-        if isinstance(self._framer, ArrayRecords):
+        if isinstance(self._framer, ArrayRecordFiles):
             self._framer.count(self.shards)
         else:
             super().count(scan)
@@ -94,36 +105,12 @@ class TFRecordFormat(BaseFormat):
         return {"record": core.slices(records.data, records.spans)}
 
 
-def read_records(
-    path: Files,
-    *,
-    compression: str | None = None,
-    max_record_bytes: int = MAX_RECORD_BYTES,
-    storage_options: dict[str, Any] | None = None,
-) -> Iterator[bytes]:
-    """Yield the payloads of one TFRecord file, or of several, in order and with both checksums checked."""
-    shards = tfrecord_shards(path, None, storage_options, compression_name(compression))
-    require_indexed_records(shards, storage_options)
-    chunks = TFRecordFormat(shards, max_record_bytes).walk()
-    return (payload for records in chunks for payload in core.slices(records.data, records.spans))
-
-
-def all_hold(shards: list[Shard], features: Features) -> bool:
-    """Whether features that were stored for other files, or for earlier versions of these, still read them."""
-    decoder = ExampleDecoder(features, strict=True)
-    try:
-        for shard in shards:
-            for records in TFRecordFormat([shard.uncounted()]).sample():
-                with suppress(NoRoom):  # the names and kinds have been checked by then
-                    decoder.decode(records.take(slice(16)), Request(room=2**26))
-                break
-    except BadRow:
-        return False
-    return True
-
-
 class ExampleFormat(TFRecordFormat):
-    """With no `features` or only their names, takes them from our index, TFDS's metadata, or the records."""
+    """Decodes each payload as an Example or SequenceExample.
+
+    If `features` is None or a list of names, the specs come from our index or TFDS's metadata, which `indexes` has
+    found, or else are inferred from the records.
+    """
 
     def __init__(
         self,
@@ -135,10 +122,11 @@ class ExampleFormat(TFRecordFormat):
     ) -> None:
         super().__init__(shards, limit)
         payloads, names = TFRecordFormat(shards, limit), picked_names(features)
-        self._inferred_from: Inference | None = None
+        self._inferred_from: Survey | None = None
         if features is not None and names is None:
-            seen = functools.cache(lambda: Inference().read(payloads, tolerant=True).seen)
-            found = as_features(features, lambda name: (name, True) in seen() and (name, False) not in seen())
+            # The records are read only if a spec leaves open whether its feature is a feature list.
+            keys = functools.cache(lambda: Survey().read(payloads).stored)
+            found = as_features(features, lambda name: (name, True) in keys() and (name, False) not in keys())
             refuse_shifted_masks(found)
             refuse_misspelt(found, indexes, payloads)
         else:
@@ -149,26 +137,82 @@ class ExampleFormat(TFRecordFormat):
                 found = pick(found, names)
             else:
                 stored.refuse_undecoded(found)
-        self.features, self.slow = found, any(spec.storage.item.slow for spec in found.values())
+        self.features = found
+        self.slow = any(spec.storage.item.slow for spec in found.values())
+        # If all features were inferred, a record with another one is an error, or that would be lost silently.
         self._decoder = ExampleDecoder(found, strict=self._inferred_from is not None and not names)
 
     def _infer(self, payloads: TFRecordFormat, names: list[str] | None, tolerant: bool) -> Features:
-        """Features that are not among `names` can do no harm, but must be listed if one of those is missing."""
-        self._inferred_from = Inference(names).read(payloads, tolerant)
+        """Infer the specs of `names`, or of all features.
+
+        Other features are ignored, so their conflicts do no harm. But if one of `names` is missing, all features are
+        inferred, for the error to list them.
+        """
+        self._inferred_from = Survey(names, tolerant).read(payloads)
         if names is None:
-            return self._inferred_from.checked_features()
-        found = self._inferred_from.features()
+            return self._inferred_from.checked_specs()
+        found = self._inferred_from.specs()
         return found if found.keys() >= set(names) else self._infer(payloads, None, tolerant=True)
 
     def decode(self, records: Records, request: Request) -> Columns:
         return self._decoder.decode(records, request)
 
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
+        """If the specs were inferred, add the `features=` that would read this record too."""
         cause = self._decoder.explain(payload, bad)
         if self._inferred_from is None or bad.kind is not FeatureError:
             return cause
-        changes = ", ".join(
-            f"{quote(name)}: {spec.code()}" for name, spec in self._inferred_from.changes(payload).items()
-        )
+        changed = self._inferred_from.specs_changed_by(payload)
+        changes = ", ".join(f"{quote(name)}: {spec.code()}" for name, spec in changed.items())
         fix = f"features={{**dataset.features, {changes}}}" if changes else "features= without that feature"
         return f"{cause} The features were inferred from {self._inferred_from.records} other records. Pass {fix}."
+
+
+def read_records(
+    path: Files,
+    *,
+    compression: str | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    storage_options: dict[str, Any] | None = None,
+) -> Iterator[bytes]:
+    """Yield the payloads of one TFRecord file, or of several, in order and with both checksums checked.
+
+    Nothing is decoded, shuffled or split between ranks, and torch is not imported. A damaged record raises
+    `CorruptRecordError` when the iteration comes to it.
+
+    Args:
+        path: A path, glob, folder, `name@N` or fsspec URL, or a list of them.
+        compression: `"gzip"`, `"zlib"`, `"bzip2"`, `"xz"`, `"zstd"` or `"none"`. By default, each file's content
+            decides.
+        max_record_bytes: A longer record is an error.
+        storage_options: Passed to fsspec, for credentials and endpoints.
+
+    Example:
+        >>> from torch_tfrecord.proto import Example
+        >>> payloads = list(tfr.read_records("data/train-*"))
+        >>> len(payloads)
+        100
+        >>> Example.FromString(payloads[1]).features.feature["word"].bytes_list.value[0]
+        b'dog'
+    """
+    shards = tfrecord_shards(path, None, storage_options, compression_name(compression))
+    require_indexed_records(shards, storage_options)
+    runs = TFRecordFormat(shards, max_record_bytes).walk()
+    return (payload for records in runs for payload in core.slices(records.data, records.spans))
+
+
+def all_hold(shards: list[Shard], features: Features) -> bool:
+    """Whether `features` read the first records of each shard, and leave none of their features out.
+
+    `torch-tfrecord index` asks this before it keeps specs that were stored for other files, or for earlier versions.
+    """
+    decoder = ExampleDecoder(features, strict=True)
+    try:
+        for shard in shards:
+            for records in TFRecordFormat([shard.uncounted()]).records_to_examine():
+                with suppress(NoRoom):  # the names and kinds have been checked by then
+                    decoder.decode(records.take(slice(16)), Request(room=2**26))
+                break
+    except BadRow:
+        return False
+    return True
