@@ -1,19 +1,14 @@
-"""Threads that take turns at drawing items and at working on them, with the caller's help whenever it would wait.
+"""Work in threads, with results and errors in the order that one thread would give.
 
-With a thread for each job, some would wait for a core, or for one another, while a core is idle.
+`OrderedMap` is the one mechanism for mapping over items. A `ThreadPool` stands for a user's `threads=`: it starts such
+maps for the stages, and ends them all together. `map_in_threads` is the short form, for requests to a store.
 
-There is one lock, and no executor or future: Ctrl-C can leave their locks held.
-
-Working ahead in threads, within a bound, with results and errors in their order.
-
-Running a reader's stages ahead in threads, without changing their order.
-
-Slow steps in threads, with their results in the order of asking.
+Two kinds of work are not maps, and go to the pool's plain executor: `read_ahead`, where many streams share a few
+threads, and the steps that a writer submits.
 """
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import threading
@@ -23,103 +18,18 @@ from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecu
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from typing import Any, Generic, TypeAlias, TypeVar
+from itertools import chain, islice
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
-STORE_THREAD = "torch_tfrecord"  # how the names of all our threads start
-FETCH_THREAD = f"{STORE_THREAD}_fetch"
-_SIDE_BY_SIDE = 32
+Promised: TypeAlias = bytes | Future[bytes]  # bytes that a thread may still be making
 
-
-def may_wait(needed: str = STORE_THREAD) -> bool:
-    """Whether this thread may wait for work that needs threads of that name, or fsspec's.
-
-    The garbage collector can run finalizers in any of them, even from one that has no name yet.
-    """
-    return not threading.current_thread().name.startswith((needed, "fsspecIO", "Dummy"))
-
-
-def side_by_side(function: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
-    """As `map`, for calls that wait on a store. No thread is left when it ends or is closed."""
-    items = iter(items)
-    first = list(itertools.islice(items, 2 * _SIDE_BY_SIDE))
-    if len(first) < 2:
-        yield from map(function, first)
-        return
-    pool = ThreadPoolExecutor(_SIDE_BY_SIDE, FETCH_THREAD)
-    try:
-        futures = deque(pool.submit(function, item) for item in first)
-        while futures:
-            yield futures.popleft().result()
-            futures.extend(pool.submit(function, item) for item in itertools.islice(items, 1))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def read_ahead(chunks: Generator[bytes, None, None], executor: Executor, limit: int) -> Generator[bytes, None, None]:
-    """The same chunks, drawn in `executor` from now on, until `limit` bytes wait.
-
-    No thread is held while there is no room, so many of these can share a few threads. Closing it closes `chunks`.
-    """
-    ahead = _ahead(chunks, executor, limit)
-    next(ahead)
-    return ahead
-
-
-def _ahead(chunks: Generator[bytes, None, None], executor: Executor, limit: int) -> Generator[bytes, None, None]:
-    ready: deque[bytes] = deque()
-    news, closed, process = threading.Event(), threading.Event(), os.getpid()
-    made = taken = 0  # each has one writer
-    drawer: int | None = None
-
-    def draw() -> bool:
-        """Returns whether there may be more."""
-        nonlocal made, drawer
-        drawer = threading.get_ident()
-        try:
-            for chunk in chunks:
-                made += len(chunk)
-                ready.append(chunk)
-                news.set()
-                if made - taken >= limit or closed.is_set():
-                    return True
-            return False
-        finally:
-            drawer = None
-
-    def order() -> Future[bool]:
-        future = executor.submit(draw)
-        future.add_done_callback(lambda _: news.set())
-        return future
-
-    drawing = order()
-    try:
-        yield b""
-        while True:
-            while not ready and not drawing.done():
-                news.wait()
-                news.clear()
-            if not ready and not drawing.result():  # an error comes only after the chunks before it
-                return
-            chunk = [ready.popleft()] if ready else []  # a name would keep it in memory until the next one
-            taken += sum(map(len, chunk))
-            if made - taken < limit and drawing.done() and not drawing.exception() and drawing.result():
-                drawing = order()
-            if chunk:
-                yield chunk.pop()
-    finally:
-        # A forked child has no threads to wait for, and their locks may be held for ever.
-        if os.getpid() == process:
-            closed.set()
-            if may_wait(FETCH_THREAD) and drawer != threading.get_ident():
-                with closing(chunks):
-                    wait([] if drawing.cancel() else [drawing])
-
-
-CLOSED = "The reader was closed by another thread."
-_SPARE = 2  # drawn items that nobody works on yet. With fewer, drawing comes first.
+THREAD_PREFIX = "torch_tfrecord"  # the names of all our threads start with this
+FETCH_THREAD = f"{THREAD_PREFIX}_fetch"  # and those of threads that wait for a store, with this
+_CLOSED = "The reader was closed by another thread."
+_REQUEST_THREADS = 32
+_ENOUGH_UNSTARTED = 2  # while fewer items than this wait for a thread, taking the next item comes before working
 
 
 @dataclass
@@ -128,52 +38,71 @@ class _Task:
     error: BaseException | None = None
     done: bool = False
 
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
 
-class Crew(Generic[T, U]):
-    """`size` threads, of which one at a time draws. `ahead()` is how many items may be drawn and not handed over."""
+
+class OrderedMap(Generic[T, U]):
+    """Maps `function` over `items` in `threads` threads. At most `ahead()` items are taken and not yet handed over.
+
+    Each thread does whatever is needed next: it takes an item from `items`, which only one may do at a time, or it
+    calls the function. If `caller_helps`, the caller calls the function too whenever it would otherwise wait. With a
+    thread for each kind of work, some would wait for a core, or for one another, while a core is idle.
+
+    There is one lock, and no executor or future, since Ctrl-C can leave their locks held.
+    """
 
     def __init__(
         self,
         function: Callable[[T], U],
         items: Generator[T, None, None],
-        size: int,
+        threads: int,
         ahead: Callable[[], int],
         caller_helps: bool = True,
+        name: str = THREAD_PREFIX,
     ) -> None:
-        self._function, self._items, self._size, self._ahead = function, items, size, ahead
-        self._caller_helps = caller_helps
-        self._lock, self._process = threading.RLock(), os.getpid()
-        self._news = threading.Condition(self._lock)
+        self._function, self._items, self._ahead, self._caller_helps = function, items, ahead, caller_helps
+        self._size, self._name, self._process = threads, name, os.getpid()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._threads: list[threading.Thread] = []
         self._tasks: deque[_Task] = deque()  # in order, whether done or not
-        self._spare: deque[_Task] = deque()
-        self._drawing = self._ended = self._stopped = False
+        self._unstarted: deque[_Task] = deque()
+        self._taking = self._exhausted = self.stopped = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop(join=True)
 
     def results(self) -> Generator[U, None, None]:
-        """In the items' order, and an error in its turn."""
+        """Start the threads, and yield the results in the items' order. An error is raised in its item's turn."""
         try:
             for _ in range(self._size):
-                self._threads.append(threading.Thread(target=self._serve, name=STORE_THREAD, daemon=True))
+                self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
                 self._threads[-1].start()
-            yield from map(_outcome, iter(self._next_done, None))
+            yield from map(_Task.result, iter(self._next_done, None))
         finally:
-            # Ctrl-C must not wait for a long draw, so it leaves this to the reader, which stops earlier stages first.
+            # Ctrl-C must not wait for a slow item. It leaves stopping to the owner, which stops earlier stages first.
             if not isinstance(sys.exception(), KeyboardInterrupt):
-                self.stop()
+                self.stop(join=may_wait())
 
-    def stop(self) -> None:
-        """End the threads, and close the items."""
+    def stop(self, join: bool) -> None:
+        """Tell the threads to end, and close the items. With `join`, wait until the threads have ended."""
         if os.getpid() != self._process or sys.is_finalizing():  # the threads are gone, perhaps with the lock
             return
         with self._lock:
-            self._stopped, is_drawing = True, self._drawing
-            self._spare.clear()
+            self.stopped, is_taking = True, self._taking
+            self._unstarted.clear()
             self._tasks.clear()
-            self._news.notify_all()
-        if not is_drawing:  # or else the thread that draws closes them
+            self._changed.notify_all()
+        if not is_taking:  # or else the thread that is taking an item closes them
             self._close_items()
-        for thread in self._threads if may_wait() else ():
-            if thread.is_alive():
+        for thread in self._threads:
+            if join and thread.is_alive():
                 thread.join()
 
     def _close_items(self) -> None:
@@ -181,141 +110,103 @@ class Crew(Generic[T, U]):
             self._items.close()
 
     def _next_done(self) -> _Task | None:
+        """The caller's side: wait, or help, until the first task is done. Returns None after the last task."""
         while True:
             with self._lock:
-                if self._stopped:
-                    raise CancelledError(CLOSED)
+                if self.stopped:
+                    raise CancelledError(_CLOSED)
                 if self._tasks and self._tasks[0].done:
-                    self._news.notify_all()
+                    self._changed.notify_all()
                     return self._tasks.popleft()
-                if self._ended and not self._tasks:
+                if self._exhausted and not self._tasks:
                     return None
-                if not (self._spare and self._caller_helps):
-                    self._news.wait()
+                if not (self._unstarted and self._caller_helps):
+                    self._changed.wait()
                     continue
-                task = self._spare.popleft()
-            self._work(task, Exception)  # Ctrl-C does not wait for its turn
+                task = self._unstarted.popleft()
+            self._work(task, deferred=Exception)  # Ctrl-C is no `Exception`, so it is raised at once
 
     def _serve(self) -> None:
-        while job := self._next_job():
-            job()
-            del job  # it would keep a result in memory while this thread waits
+        while step := self._next_step():
+            step()
+            del step  # it would keep a result in memory while this thread waits
 
-    def _next_job(self) -> Callable[[], None] | None:
+    def _next_step(self) -> Callable[[], None] | None:
+        """A thread's side: wait until there is something to do, and return it. Returns None once stopped."""
         with self._lock:
-            while not self._stopped:
-                may_draw = not (self._drawing or self._ended) and len(self._tasks) < self._ahead()
-                if may_draw and len(self._spare) < _SPARE:
-                    self._drawing = True
-                    return self._draw
-                if self._spare:
-                    return partial(self._work, self._spare.popleft(), BaseException)
-                self._news.wait()
+            while not self.stopped:
+                may_take = not (self._taking or self._exhausted) and len(self._tasks) < self._ahead()
+                if may_take and len(self._unstarted) < _ENOUGH_UNSTARTED:
+                    self._taking = True
+                    return self._take_item
+                if self._unstarted:
+                    return partial(self._work, self._unstarted.popleft(), BaseException)
+                self._changed.wait()
         return None
 
-    def _draw(self) -> None:
+    def _take_item(self) -> None:
         try:
-            drawn = [_Task(item) for item in islice(self._items, 1)]
+            task = next(map(_Task, self._items), None)
         except BaseException as error:
-            drawn = [_Task(error=error, done=True)]
+            task = _Task(error=error, done=True)
         with self._lock:
-            self._drawing, self._ended, was_stopped = False, not drawn or drawn[0].done, self._stopped
-            if not was_stopped:
-                self._tasks.extend(drawn)
-                self._spare.extend(() if self._ended else drawn)
-            self._news.notify_all()
+            self._taking, was_stopped = False, self.stopped
+            self._exhausted = task is None or task.done
+            if task and not was_stopped:
+                self._tasks.append(task)
+                if not task.done:
+                    self._unstarted.append(task)
+            self._changed.notify_all()
         if was_stopped:
             self._close_items()
 
     def _work(self, task: _Task, deferred: type[BaseException]) -> None:
+        """Call the function. An error of the class `deferred` is kept until the task's turn comes."""
         try:
             task.value = self._function(task.value)
         except deferred as error:
             task.error = error
         with self._lock:
             task.done = True
-            self._news.notify_all()
-
-
-def _outcome(task: _Task) -> Any:
-    if task.error is not None:
-        raise task.error
-    return task.value
+            self._changed.notify_all()
 
 
 class Background:
-    """With no threads, everything runs in the caller's."""
+    """The threads of one chain while it is read, or of one writer. With no threads, the caller does all the work."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads, self._process, self._stopped = threads, os.getpid(), False
-        self.inflaters = ThreadPoolExecutor(threads, STORE_THREAD) if threads else None
-        self._turns = threading.Semaphore(threads)
-        self._crews: list[Crew[Any, Any]] = []
+    def __init__(self, threads: int = 0) -> None:
+        self.threads = threads
+        self.ahead = 4 * threads  # how many submitted steps a writer lets wait
+        self.inflaters = ThreadPoolExecutor(threads, THREAD_PREFIX) if threads else None  # starts threads as needed
+        self._user_calls = threading.Semaphore(threads)
+        self._maps: list[OrderedMap[Any, Any]] = []
+        self._process, self._closed = os.getpid(), False
 
     def map(self, function: Callable[[T], U], items: Generator[T, None, None]) -> Generator[U, None, None]:
-        """For a user's functions, which must not see the caller's thread and its modes, such as autocast.
+        """Map a user's function. The caller never helps, since its thread may have modes such as autocast.
 
-        No more than `threads` of them run at once, over all stages. The crew has one more, which can draw meanwhile.
+        At most `threads` calls run at once, over all stages. Each map has one thread more, to take items meanwhile.
         """
         if not self.threads:
-            return self._in_caller(function, items)
+            return self._map_in_caller(function, items)
         size = self.threads + 1
-        return self._start(Crew(partial(self._in_turn, function), items, size, lambda: size, caller_helps=False))
+        limited = partial(self._call_limited, function)
+        return self._start(OrderedMap(limited, items, size, lambda: size, caller_helps=False))
 
     def share(
         self, function: Callable[[T], U], items: Generator[T, None, None], ahead: Callable[[], int]
     ) -> Generator[U, None, None]:
-        """As `map`, for work that the caller may as well do while it waits."""
+        """Map one of our functions, such as decoding. The caller shares the work whenever it would wait."""
         if not self.threads:
-            return self._in_caller(function, items)
-        return self._start(Crew(function, items, self.threads, ahead))
-
-    def _in_caller(self, function: Callable[[T], U], items: Generator[T, None, None]) -> Generator[U, None, None]:
-        """The caller may be a thread of a mix, and is then stopped like any other."""
-        with closing(items):
-            yield from map(partial(self._if_running, function), items)
-
-    def _start(self, crew: Crew[T, U]) -> Generator[U, None, None]:
-        self._crews.append(crew)
-        self.require_running()
-        return crew.results()
-
-    def _in_turn(self, function: Callable[[T], U], item: T) -> U:
-        with self._turns:
-            return self._if_running(function, item)
-
-    def _if_running(self, function: Callable[[T], U], item: T) -> U:
-        self.require_running()
-        return function(item)
-
-    def require_running(self) -> None:
-        if self._stopped:
-            raise CancelledError(CLOSED)
-
-    def stop(self) -> None:
-        """End all threads. In a forked child there are none, and their locks may be held for ever."""
-        self._stopped = True
-        if not self.inflaters or os.getpid() != self._process:
-            return
-        for crew in reversed(self._crews):  # the earlier stages first, since the later ones wait for them
-            crew.stop()
-        self.inflaters.shutdown(cancel_futures=True)
-
-
-Promised: TypeAlias = bytes | Future[bytes]
-
-
-class Workers:
-    """With no threads, each step is done at once."""
-
-    def __init__(self, threads: int = 0) -> None:
-        self._pool = ThreadPoolExecutor(threads, "torch_tfrecord") if threads else None
-        self.ahead = 4 * threads
+            return self._map_in_caller(function, items)
+        return self._start(OrderedMap(function, items, self.threads, ahead))
 
     def submit(self, step: Callable[..., bytes], *arguments: Any) -> Promised:
-        return self._pool.submit(step, *arguments) if self._pool else step(*arguments)
+        """Start one step of a writer, such as compressing. With no threads it is done at once."""
+        return self.inflaters.submit(step, *arguments) if self.inflaters else step(*arguments)
 
     def in_order(self, items: Iterable[Promised]) -> Iterator[bytes]:
+        """Yield the bytes of each item. `items` is iterated in the caller's thread, and `ahead` items in advance."""
         waiting: deque[Promised] = deque()
         for item in items:
             waiting.append(item)
@@ -323,10 +214,128 @@ class Workers:
                 yield result(waiting.popleft())
         yield from map(result, waiting)
 
+    def require_running(self) -> None:
+        """Raise if the pool has been closed. Long loops call this, so that closing need not wait for their end."""
+        if self._closed:
+            raise CancelledError(_CLOSED)
+
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+        """End all threads. In a forked child there are none, and their locks may be held for ever."""
+        self._closed = True
+        if not self.inflaters or os.getpid() != self._process:
+            return
+        for mapping in reversed(self._maps):  # the earlier stages first, since the later ones wait for them
+            mapping.stop(join=may_wait())
+        self.inflaters.shutdown(cancel_futures=True)
+
+    stop = close
+
+    def _start(self, mapping: OrderedMap[T, U]) -> Generator[U, None, None]:
+        self._maps.append(mapping)
+        self.require_running()
+        return mapping.results()
+
+    def _map_in_caller(self, function: Callable[[T], U], items: Generator[T, None, None]) -> Generator[U, None, None]:
+        """The caller may itself be a thread of a mix, so it too must notice that the pool is closed."""
+        with closing(items):
+            yield from map(partial(self._call, function), items)
+
+    def _call_limited(self, function: Callable[[T], U], item: T) -> U:
+        with self._user_calls:
+            return self._call(function, item)
+
+    def _call(self, function: Callable[[T], U], item: T) -> U:
+        self.require_running()
+        return function(item)
+
+
+Workers = Background
 
 
 def result(item: Promised) -> bytes:
+    """Return the bytes, waiting for them if a thread is still making them."""
     return item if isinstance(item, bytes) else item.result()
+
+
+def side_by_side(function: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
+    """Like `map`, for calls that mostly wait for a store. No thread is left once it has ended or is closed."""
+    items = iter(items)
+    first = list(islice(items, _REQUEST_THREADS))  # no more threads are started than there are items
+    if len(first) < 2:
+        yield from map(function, first)
+        return
+    all_items = (item for item in chain(first, items))
+    ahead = 2 * _REQUEST_THREADS
+    with OrderedMap(function, all_items, len(first), lambda: ahead, caller_helps=False, name=FETCH_THREAD) as mapping:
+        yield from mapping.results()
+
+
+def may_wait(needed: str = THREAD_PREFIX) -> bool:
+    """Whether the current thread may wait for work that needs fsspec's thread, or threads whose names start `needed`.
+
+    It may not if it is one of those. The garbage collector can run a finalizer in any thread, even in one that is just
+    starting and is still called "Dummy".
+    """
+    return not threading.current_thread().name.startswith((needed, "fsspecIO", "Dummy"))
+
+
+def read_ahead(pieces: Generator[bytes, None, None], executor: Executor, limit: int) -> Generator[bytes, None, None]:
+    """Return the same pieces of a stream, which `executor` starts to read at once, until `limit` bytes wait.
+
+    A stream holds no thread while it is at its limit, so many streams can share a few. Closing it closes `pieces`.
+    """
+    ahead = _read_ahead(pieces, executor, limit)
+    next(ahead)  # starts the reading, and enters the `try` whose `finally` ends it
+    return ahead
+
+
+def _read_ahead(pieces: Generator[bytes, None, None], executor: Executor, limit: int) -> Generator[bytes, None, None]:
+    ready: deque[bytes] = deque()
+    changed, closed, process = threading.Event(), threading.Event(), os.getpid()
+    bytes_read = bytes_taken = 0  # only one thread writes each, so they need no lock
+    filling_thread: int | None = None
+
+    def fill() -> bool:
+        """Read up to the limit, and return whether the stream may have more."""
+        nonlocal bytes_read, filling_thread
+        filling_thread = threading.get_ident()
+        try:
+            for piece in pieces:
+                bytes_read += len(piece)
+                ready.append(piece)
+                changed.set()
+                if bytes_read - bytes_taken >= limit or closed.is_set():
+                    return True
+            return False
+        finally:
+            filling_thread = None
+
+    def start_filling() -> Future[bool]:
+        future = executor.submit(fill)
+        future.add_done_callback(lambda _: changed.set())
+        return future
+
+    filling = start_filling()
+    try:
+        yield b""
+        while True:
+            while not ready and not filling.done():
+                changed.wait()
+                changed.clear()
+            if not ready and not filling.result():  # so an error is raised only after the pieces before it
+                return
+            taken = [ready.popleft()] if ready else []  # a plain variable would keep the piece alive after the yield
+            bytes_taken += sum(map(len, taken))
+            is_paused = filling.done() and not filling.exception() and filling.result()
+            if is_paused and bytes_read - bytes_taken < limit:
+                filling = start_filling()
+            if taken:
+                yield taken.pop()
+    finally:
+        # A forked child has no threads to wait for, and their locks may be held for ever.
+        if os.getpid() == process:
+            closed.set()
+            if may_wait(FETCH_THREAD) and filling_thread != threading.get_ident():
+                with closing(pieces):
+                    if not filling.cancel():
+                        wait([filling])
