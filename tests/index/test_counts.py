@@ -16,7 +16,8 @@ import tqdm
 import torch_tfrecord as tfr
 from tests.storage.reading import frames, no_warning, opened, payloads, read
 from tests.support import worker_iterator
-from torch_tfrecord.index import folders, scan
+from torch_tfrecord.index import scan
+from torch_tfrecord.index.files import MAX_INDEX_BYTES
 
 RECORDS = [b"%d" % number * (number % 5 + 1) for number in range(30)]
 VERSION_1 = Path(__file__).parents[1] / "storage" / "version_1"
@@ -179,7 +180,7 @@ def test_an_index_that_is_not_json_is_ignored(tmp_path, series, text):
 
 
 def test_an_oversized_index_is_ignored_unread(tmp_path, series):
-    os.truncate(tmp_path / "a.index.json", folders.MAX_INDEX_BYTES + 1)
+    os.truncate(tmp_path / "a.index.json", MAX_INDEX_BYTES + 1)
     assert_ignored(series, "larger than 128 MiB")
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import torch_tfrecord as tfr
 from tests.index.folders import write_folder
@@ -290,6 +291,20 @@ def test_an_index_shows_that_one_series_is_spread_over_disks(run):
         assert read(opened("*/t-*")) == payloads(2)
         assert run("verify", *glob.glob("*/t-*")).status == 0
         shutil.copy("disk0/t.index.json", "disk1")
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+def test_the_index_of_a_series_that_is_spread_over_disks_is_fetched_once(tmp_path, monkeypatch, reader):
+    os.mkdir("disk1")
+    shutil.move(tfr.write_shards("disk0/t", payloads(2), num_shards=2)[1], "disk1")
+    fetched, real = [], LocalFileSystem._open
+    monkeypatch.setattr(
+        LocalFileSystem,
+        "_open",
+        lambda system, path, *rest, **more: fetched.append(path) or real(system, path, *rest, **more),
+    )
+    reader(f"local://{tmp_path}/*/t-*")
+    assert fetched.count(f"{tmp_path}/disk0/t.index.json") == 1
 
 
 @pytest.mark.parametrize("change", ["gzip", "suffix", "prefix"])

@@ -71,7 +71,7 @@ def test_a_store_that_fails_is_an_error_and_not_a_dataset_without_counts(tmp_pat
 def test_other_compressions_are_indexed_however_much_they_shrink(run, tmp_path, compress):
     (tmp_path / "a").write_bytes(compress(frames([b""]) * 50_000))
     assert run("index", tmp_path).status == 0
-    assert json.loads((tmp_path / "a.index.json").read_text())["shards"] == []  # 1.0.0 would call it damaged
+    assert [shard["records"] for shard in json.loads((tmp_path / "a.index.json").read_text())["shards"]] == [50_000]
     with no_warning():
         dataset = opened(upload(tmp_path))
     assert len(dataset) == len(read(dataset)) == 50_000

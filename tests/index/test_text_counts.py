@@ -166,14 +166,19 @@ def test_a_bad_quote_stops_indexing(run, tmp_path):
     assert not list(tmp_path.glob("*.json"))
 
 
-def test_release_1_0_finds_in_an_index_only_what_it_can_read(run, tmp_path):
-    """It takes any other version for an error, and any entry of "shards" for a TFRecord shard."""
+@pytest.mark.parametrize("as_release_1_1", [False, True], ids=["shards", "other_shards"])
+def test_all_shards_are_listed_under_one_key_and_the_second_key_of_1_1_is_read(run, tmp_path, as_release_1_1):
     for format in "tfrecord", "csv":
         for name in "ab":
             (tmp_path / f"{name}.{format}").write_bytes(encode(format, range(3)))
         run("index", tmp_path / f"*.{format}")
-    stored = json.loads((tmp_path / "shards.index.json").read_text())
-    assert (stored["version"], [one["name"] for one in stored["shards"]]) == (1, ["a.tfrecord", "b.tfrecord"])
+    index = tmp_path / "shards.index.json"
+    stored = json.loads(index.read_text())
+    shards = stored["shards"]
+    assert (list(stored), stored["version"]) == (["format", "version", "features", "shards"], 1)
+    assert [shard["name"] for shard in shards] == ["a.csv", "a.tfrecord", "b.csv", "b.tfrecord"]
+    if as_release_1_1:
+        index.write_text(json.dumps(stored | {"shards": shards[1::2], "other_shards": shards[::2]}))
     for format in "tfrecord", "csv":
         with no_warning():
             assert len(open_numbered(tmp_path / f"*.{format}", format, scan=False)) == 6

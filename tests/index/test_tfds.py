@@ -80,7 +80,7 @@ def test_a_list_of_splits_is_their_sum(folder):
 
 
 @pytest.mark.parametrize("scan", [None, False])
-def test_a_slice_is_shuffled_dealt_and_resumed_like_any_dataset(folder, scan):
+def test_a_slice_is_shuffled_divided_and_resumed_like_any_dataset(folder, scan):
     expected = [*range(7, 20), *range(40, 110), *range(130, 135)]
     options = {"split": "train[7:20]+train[40:110]+test[50%:]", "scan": scan, "min_after_dequeue": 9}
     ranks = [tfr.TFRecordDataset(folder, rank=rank, world_size=2, **options) for rank in range(2)]

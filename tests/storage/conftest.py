@@ -15,7 +15,7 @@ def web(monkeypatch):
 
 @pytest.fixture
 def watched(tmp_path, monkeypatch):
-    """Call it with a hook. `watched://h/` is the folder `tmp_path / "h"`."""
+    """Gives a function that sets a hook for each request. `watched://h/` is the folder `tmp_path / "h"`."""
     fsspec.register_implementation("watched", Watched, clobber=True)
     monkeypatch.setattr(remote, "FIRST_PAUSE", 0)
     monkeypatch.setattr(Watched, "root", tmp_path)

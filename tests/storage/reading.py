@@ -52,7 +52,7 @@ def load(dataset, workers, context="fork"):
 
 
 def until_error(items):
-    """What came before a DataError, and the error."""
+    """Return the items that came before a DataError, and the error."""
     seen = []
     try:
         for item in items:

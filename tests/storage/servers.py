@@ -32,7 +32,7 @@ class Files(http.server.BaseHTTPRequestHandler):
         if status := server.status(self) or (server.absent if body is None else None):
             return self.reply(status, b"no", {})
         headers = {"Content-Type": "application/octet-stream"}
-        headers |= {"ETag": f'"{zlib.crc32(body)}"'} if server.tags else {}
+        headers |= {"ETag": f'"{zlib.crc32(body)}"'} if server.etags else {}
         if server.compresses and "gzip" in self.headers.get("Accept-Encoding", ""):
             return self.reply(200, gzip.compress(body), headers | {"Content-Encoding": "gzip"})
         if server.ranges and "Range" in self.headers:
@@ -56,7 +56,7 @@ class Web(http.server.ThreadingHTTPServer):
     request_queue_size = 128
     link, more_links = str, ()
     lists, ranges, compresses, absent = True, True, False, 404
-    tags, longest = True, 2**40  # a longer reply is cut
+    etags, longest = True, 2**40  # a longer reply is cut
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Files)

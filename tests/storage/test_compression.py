@@ -147,7 +147,7 @@ def test_other_compressions_are_streams_in_every_format(shard, kind, format):
 
 
 @pytest.mark.parametrize("kind", OTHERS)
-def test_other_compressions_may_inflate_far_beyond_a_chunk(shard, kind):
+def test_other_compressions_may_inflate_far_beyond_one_piece(shard, kind):
     records = payloads(3, size=1_500_000)
     assert read(opened(shard(OTHERS[kind](frames(records))), scan=False)) == records
 
@@ -179,7 +179,7 @@ def test_sparks_bzip2_is_read(real_data):
 
 
 @pytest.mark.parametrize("flags", [2, 8, 4 | 8, 8 | 16, 2 | 4 | 8 | 16])
-def test_a_gzip_header_with_optional_fields_may_lie_across_two_chunks(shard, monkeypatch, flags):
+def test_a_gzip_header_with_optional_fields_may_lie_across_two_reads(shard, monkeypatch, flags):
     plain = gzip.compress(DATA)
     fields = {4: b"\4\0AB\0\0", 8: b"name\0", 16: b"comment\0"}
     header = plain[:3] + bytes([flags]) + plain[4:10] + b"".join(fields[bit] for bit in fields if flags & bit)
@@ -187,13 +187,13 @@ def test_a_gzip_header_with_optional_fields_may_lie_across_two_chunks(shard, mon
     path = shard(plain + header + plain[10:])
     assert gzip.decompress(path.read_bytes()) == DATA * 2
     for inside in range(len(header) + 1):
-        monkeypatch.setattr(streams, "_LOCAL_CHUNK", len(plain) + inside)
+        monkeypatch.setattr(streams, "_LOCAL_READ_BYTES", len(plain) + inside)
         assert list(tfr.read_records(path)) == RECORDS * 2, inside
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_records_of_any_size_cross_the_seams_of_chunks(shard, monkeypatch, seed):
-    draw = random.Random(seed)
-    monkeypatch.setattr(compression, "_CHUNK", draw.choice([1000, 20_000, 100_000]))
-    records = [draw.randbytes(draw.choice([0, 10, 3000, 17_000, 150_000])) for _ in range(30)]
+def test_records_of_any_size_cross_from_one_piece_of_a_stream_to_the_next(shard, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(compression, "_OUTPUT_BYTES", rng.choice([1000, 20_000, 100_000]))
+    records = [rng.randbytes(rng.choice([0, 10, 3000, 17_000, 150_000])) for _ in range(30)]
     assert read(opened(shard(gzip.compress(frames(records), 1)))) == records

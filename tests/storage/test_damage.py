@@ -94,7 +94,7 @@ def test_a_file_that_is_something_else_is_named_as_that(tmp_path, guess, feature
 
 
 def snappy_block(data):
-    """Up to 127 bytes as one literal."""
+    """Encode up to 127 bytes as one snappy literal."""
     block = bytes([len(data), 60 << 2, len(data) - 1]) + data
     return len(block).to_bytes(4) + block
 

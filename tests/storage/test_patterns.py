@@ -119,7 +119,7 @@ def test_other_subfolders_are_not_entered(lay):
     assert found("d") == ["d/part"]
 
 
-def test_a_shells_expansion_may_include_sidecars_but_a_hidden_folder_is_data(lay):
+def test_a_shells_expansion_may_include_metadata_but_a_hidden_folder_is_data(lay):
     lay("a", "_SUCCESS", ".cache/b", ".c")
     assert found(["a", "_SUCCESS", ".cache"]) == [".cache/b", "a"]
     assert found(".c") == [".c"]

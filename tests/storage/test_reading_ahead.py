@@ -16,8 +16,8 @@ import torch_tfrecord as tfr
 from tests.conftest import ROOT
 from tests.storage.reading import opened, payloads, read, until_error
 from tests.support import FORMATS, ids, open_numbered, worker_iterator, write_numbered
-from torch_tfrecord.storage import fetching
-from torch_tfrecord.threads import FETCH_THREAD, STORE_THREAD, read_ahead, side_by_side
+from torch_tfrecord.storage import streams
+from torch_tfrecord.threads import FETCH_THREAD, THREAD_PREFIX, read_ahead, side_by_side
 
 RECORDS = payloads(2000, size=1000)
 
@@ -41,7 +41,7 @@ class Meeting:
 
 @pytest.fixture
 def small_requests(monkeypatch):
-    monkeypatch.setattr(fetching, "REQUEST_BYTES", 10_000)
+    monkeypatch.setattr(streams, "REQUEST_BYTES", 10_000)
 
 
 @pytest.mark.parametrize("shards", [1, 4, 250])
@@ -62,8 +62,8 @@ def test_what_is_fetched_ahead_is_bounded_and_nothing_is_fetched_twice(tmp_path,
     dataset, sizes = opened("watched://h/t-*", batch_size=100), []
     watched(lambda _, kind, path, start=0, end=0: sizes.append(end - start))
     for number, _ in enumerate(dataset):
-        # The reader's own tray runs ahead of what it has delivered.
-        assert sum(sizes) <= 1016 * 100 * number + 2**22 + 10_000 * (fetching.REQUESTS_AHEAD + 2)
+        # The records that the reader is decoding are ahead of those that it has delivered.
+        assert sum(sizes) <= 1016 * 100 * number + 2**22 + 10_000 * (streams.REQUESTS_AHEAD + 2)
     assert sum(sizes) == 1016 * 20_000
 
 
@@ -89,7 +89,7 @@ COLLECTED_IN_AN_INFLATER = """
 import gc, os, sys, threading, time, weakref
 from concurrent.futures import Future
 import torch_tfrecord as tfr
-from torch_tfrecord.storage import fetching
+from torch_tfrecord.storage import streams
 
 fetching.REQUEST_BYTES = 10_000
 tfr.write_shards("memory://t", (os.urandom(10_000) for _ in range(8000)), records_per_shard=1000, compression="gzip")
@@ -103,7 +103,7 @@ reader, make = weakref.ref(cycle[0]), Future.__init__
 turn, waiting, dropped = threading.Condition(), [], []
 
 
-def make_and_collect(future):  # an inflater does this while it holds the locks of the fetcher and of its pool
+def make_and_collect(future):  # a thread that inflates does this with the fetcher's and its executor's locks
     make(future)
     if threading.current_thread().name in ("torch_tfrecord_0", "torch_tfrecord_1") and reader():
         with turn:
@@ -135,10 +135,10 @@ def test_a_reader_that_is_collected_inside_one_of_its_own_threads_ends_them_all(
     assert subprocess.check_output(command, cwd=ROOT, text=True, timeout=120) == "True 0\n"
 
 
-def test_the_thread_that_draws_records_waits_for_what_it_closes():
+def test_the_thread_that_reads_records_waits_for_what_it_closes():
     started, release, closed = threading.Event(), threading.Event(), []
 
-    def chunks():
+    def pieces():
         try:
             started.set()
             release.wait(10)
@@ -146,11 +146,11 @@ def test_the_thread_that_draws_records_waits_for_what_it_closes():
         finally:
             closed.append(True)
 
-    with ThreadPoolExecutor(1, STORE_THREAD) as pool, ThreadPoolExecutor(1, STORE_THREAD) as drawer:
-        source = chunks()
+    with ThreadPoolExecutor(1, THREAD_PREFIX) as pool, ThreadPoolExecutor(1, THREAD_PREFIX) as reader:
+        source = pieces()
         ahead = read_ahead(source, pool, 1)
         started.wait(10)
-        closing = drawer.submit(ahead.close)
+        closing = reader.submit(ahead.close)
         release.set()
         closing.result()
         assert closed
@@ -158,19 +158,19 @@ def test_the_thread_that_draws_records_waits_for_what_it_closes():
 
 @pytest.mark.parametrize("seed", range(24))
 def test_fetching_ahead_changes_no_order_and_resumes(tmp_path, watched, monkeypatch, seed):
-    draw = random.Random(seed)
-    format, sizes = FORMATS[seed % 4], [draw.choice([1, 30, 200]) for _ in range(draw.choice([1, 3, 20]))]
-    write_numbered(tmp_path / "h", sizes, format, draw.choice([None, None, "gzip"]))
+    rng = random.Random(seed)
+    format, sizes = FORMATS[seed % 4], [rng.choice([1, 30, 200]) for _ in range(rng.choice([1, 3, 20]))]
+    write_numbered(tmp_path / "h", sizes, format, rng.choice([None, None, "gzip"]))
     options = {
-        "min_after_dequeue": draw.choice([0, 50]),
-        "scan": draw.random() < 0.6,
-        "num_epochs": draw.choice([1, 2]),
+        "min_after_dequeue": rng.choice([0, 50]),
+        "scan": rng.random() < 0.6,
+        "num_epochs": rng.choice([1, 2]),
     }
-    dataset = open_numbered("watched://h/part-*", format, threads=draw.choice([0, 2]), **options)
+    dataset = open_numbered("watched://h/part-*", format, threads=rng.choice([0, 2]), **options)
     dataset.set_epoch(0)
-    monkeypatch.setattr(fetching, "REQUEST_BYTES", 700)
+    monkeypatch.setattr(streams, "REQUEST_BYTES", 700)
     with monkeypatch.context() as patch:
-        patch.setattr(fetching.Fetcher, "fetch", lambda _, extent: fetching.fetch_in_turn(extent))
+        patch.setattr(streams.Fetcher, "fetch", lambda _, extent: streams.fetch_on_demand(extent))
         expected = [ids(worker_iterator(dataset, worker, 2)) for worker in range(2)]
     assert sorted(itertools.chain(*expected)) == sorted([*range(sum(sizes))] * options["num_epochs"])
     samples = worker_iterator(dataset, 0, 2)
@@ -217,7 +217,7 @@ def test_many_patterns_and_their_indexes_are_fetched_side_by_side(tmp_path, watc
     assert meeting.met
 
 
-def test_side_by_side_keeps_the_order_of_results_and_errors_and_draws_lazily():
+def test_mapping_in_threads_keeps_the_order_of_results_and_errors_and_takes_items_lazily():
     results = side_by_side(lambda number: 1 / (100 - number), itertools.count())
     assert list(itertools.islice(results, 100)) == [1 / (100 - number) for number in range(100)]
     with pytest.raises(ZeroDivisionError):

@@ -13,7 +13,7 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.storage.reading import flipped, frames, load, no_warning, opened, payloads, read, until_error
-from torch_tfrecord.storage import fetching, remote
+from torch_tfrecord.storage import remote, streams
 
 HOST = "127.0.0.1"
 RECORDS = [random.Random(number).randbytes(1000) for number in range(600)]
@@ -90,8 +90,8 @@ def bucket(server):
 @pytest.fixture
 def small_requests(monkeypatch):
     """Requests come one at a time. Only our own retries are left, and they do not pause."""
-    monkeypatch.setattr(fetching, "REQUEST_BYTES", 100_000)
-    monkeypatch.setattr(fetching, "REQUESTS_AHEAD", 1)
+    monkeypatch.setattr(streams, "REQUEST_BYTES", 100_000)
+    monkeypatch.setattr(streams, "REQUESTS_AHEAD", 1)
     monkeypatch.setattr(remote, "FIRST_PAUSE", 0)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
 

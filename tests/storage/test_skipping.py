@@ -14,7 +14,7 @@ from tests.support import example, ids, worker_iterator
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped:UserWarning", "ignore:This reader skipped:UserWarning")
 
-FRAME = 24  # of each of `payloads`
+FRAME = 24  # the bytes that each record of `payloads` takes in a file
 COUNTS = ["index", "scan", "none"]
 
 
@@ -117,7 +117,7 @@ def test_the_parent_sees_what_its_workers_skipped_in_the_latest_epoch(tmp_path, 
 
 @st.composite
 def damages(draw):
-    """Stretches to overwrite in a shard of 60 records. They spare its last, by which the index knows it."""
+    """Stretches to overwrite in a shard of 60 records. They leave the last, by which the index knows it."""
     return draw(st.lists(st.tuples(st.integers(0, 55 * FRAME), st.integers(1, 3 * FRAME)), min_size=1, max_size=3))
 
 

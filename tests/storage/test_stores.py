@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from tests.storage.reading import frames, load, no_warning, opened, payloads, read
-from torch_tfrecord.storage import fetching, remote
+from torch_tfrecord.storage import remote, streams
 
 RECORDS = [random.Random(number).randbytes(1000) for number in range(300)]
 
@@ -197,7 +197,7 @@ def test_a_workers_garbage_collection_leaves_the_parents_connections_alone(web, 
 @pytest.mark.parametrize("kind", ["tar", "zip"])
 @pytest.mark.parametrize("scan", [False, True])
 def test_threads_get_the_right_bytes_of_an_archives_members(tmp_path, monkeypatch, kind, scan):
-    monkeypatch.setattr(fetching, "REQUEST_BYTES", 3000)
+    monkeypatch.setattr(streams, "REQUEST_BYTES", 3000)
     lines = [f"{number:099}" for number in range(4000)]
     for part in range(8):
         (tmp_path / f"{part}.txt").write_text("\n".join(lines[part::8]))
@@ -228,7 +228,7 @@ def test_one_name_in_two_archives_or_on_two_hosts_is_two_shards(tmp_path, watche
 
 
 def test_a_back_end_without_cat_file_fetches_only_what_is_needed(watched, tmp_path, monkeypatch):
-    monkeypatch.setattr(fetching, "REQUEST_BYTES", 50_000)
+    monkeypatch.setattr(streams, "REQUEST_BYTES", 50_000)
     (tmp_path / "h/a").write_bytes(frames(RECORDS))
     sizes = []
     watched(lambda _, kind, path, start=0, end=0: sizes.append(end - start))
@@ -270,9 +270,9 @@ def test_a_cache_gives_the_new_data_after_a_rewrite_at_the_same_size(web, watche
         assert read(opened(place.format(cache=cache, web=web.url), storage_options=options)) == records
 
 
-@pytest.mark.parametrize(("tags", "fetches"), [(True, 2), (False, 4)], ids=["ETag", "no version"])
-def test_a_copy_serves_later_datasets_only_if_the_store_shows_versions(web, tmp_path, tags, fetches):
-    web.tags, options = tags, {"simplecache": {"cache_storage": str(tmp_path)}}
+@pytest.mark.parametrize(("etags", "fetches"), [(True, 2), (False, 4)], ids=["ETag", "no version"])
+def test_a_copy_serves_later_datasets_only_if_the_store_shows_versions(web, tmp_path, etags, fetches):
+    web.etags, options = etags, {"simplecache": {"cache_storage": str(tmp_path)}}
     for first in 0, 0, 3, 3:
         web.files["/a"] = frames(payloads(3, first))
         dataset = opened(f"simplecache::{web.url}/a", storage_options=options)

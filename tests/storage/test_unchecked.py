@@ -27,6 +27,6 @@ def test_a_gzip_checksum_that_the_scan_saw_fail_stops_the_constructor(tmp_path, 
     (tmp_path / "part").write_bytes(data)
     with pytest.raises(tfr.CorruptRecordError, match=r"gzip stream is damaged.*may be wrong"):
         open_numbered(tmp_path, format)
-    tolerant = open_numbered(tmp_path, format, on_error="skip")
+    skipping = open_numbered(tmp_path, format, on_error="skip")
     with pytest.warns(UserWarning, match=r"Skipped: .*may be wrong"):
-        assert len(ids(tolerant)) == 3000
+        assert len(ids(skipping)) == 3000

@@ -1,1 +1,5 @@
-"""How many records each shard holds, and where they start: from index files, TFDS metadata or a scan."""
+"""Finds out how many records each shard holds and where they start, which the order of reading depends on.
+
+A dataset's constructor gets its shards from `shards`. Then `lookup` takes their counts from the files beside them,
+which `folders` finds, and `files` and `tfds` parse. `scan` counts by reading. `building` serves the command line.
+"""

@@ -1,6 +1,7 @@
-"""Making indexes for shards that exist: which files to write, and what goes in them.
+"""The work of two commands that read every record of existing shards.
 
-What a dataset does not take the time to check: every record, and all that the indexes say.
+`torch-tfrecord index` chooses the files to write (`targets_in`), reads the shards (`list_shards`), and makes each
+file's content (`updated_index`). `torch-tfrecord verify` checks what a dataset has no time for (`check_shards`).
 """
 
 from __future__ import annotations
@@ -17,8 +18,17 @@ import numpy as np
 
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printable
 from torch_tfrecord.features import Features
-from torch_tfrecord.index.files import UNKNOWN_FEATURES, BadIndex, Index, Listing, is_plausible, listing_of
-from torch_tfrecord.index.folders import Folder, IndexFile, load_index
+from torch_tfrecord.index.files import (
+    UNKNOWN_FEATURES,
+    BadIndex,
+    Index,
+    IndexFile,
+    Listing,
+    is_plausible,
+    listing_of,
+    load_index,
+)
+from torch_tfrecord.index.folders import Folder
 from torch_tfrecord.index.lookup import RENEW, Indexes
 from torch_tfrecord.index.scan import read_in_parallel
 from torch_tfrecord.reading.cursor import Readable
@@ -29,17 +39,19 @@ from torch_tfrecord.storage.stores import is_http, public
 
 _SERIES = re.compile(r"([^.].*?)[-_.]?\d+-of-\d+.*", re.DOTALL)
 ELSEWHERE = f"Pass --output FILE{INDEX_SUFFIX}, and give that file to the dataset as index=."
+_MAX_BAD_ROWS = 100  # listed for one CSV or text file, which is read again to find each one's line
 
 
 class Target(NamedTuple):
-    """An index to write."""
+    """An index file that is to be written."""
 
     path: str  # with any secrets that it takes to write there
-    kept: Index  # what it says of other shards, and goes on saying
-    shards: list[Shard]  # that it is renewed for
+    kept: Index  # what the old file says about other shards, which stays in the new one
+    shards: list[Shard]  # those whose listings are made anew
 
 
 def target_at(path: str, shards: list[Shard], storage_options: dict[str, Any] | None) -> Target:
+    """Return the one index for all shards that `--output` asks for."""
     if not path.endswith(".json"):
         raise ValueError(f"--output must end in .json, as in train{INDEX_SUFFIX}.")
     store, name = open_store(path, storage_options)
@@ -49,21 +61,22 @@ def target_at(path: str, shards: list[Shard], storage_options: dict[str, Any] | 
 
 
 def targets_in(folder: Folder) -> list[Target]:
-    """An index that lists a shard is renewed, so that no stale one is left to contradict the new."""
+    """Return the indexes to write in a folder. All that list a shard are renewed, so that no stale one is left."""
     first = folder.shards[0]
     store, where = first.store, os.path.dirname(first.path) or "."
-    elsewhere = store.origin or is_http(first.path)  # in an archive, or on a host that `url` leaves out or only reads
-    if elsewhere or not (store.remote or os.access(where, os.W_OK)):
+    # We cannot write into an archive, over HTTP, or to a host that `store.url` leaves out.
+    if store.origin or is_http(first.path) or not (store.remote or os.access(where, os.W_OK)):
         raise DataError(f"an index cannot be written there. {ELSEWHERE}", path=where)
-    stored = {one.file.entry.base: one for one in folder.indexes}
-    others = folder.all_names() - {shard.entry.base for shard in folder.shards}
+    stored = {index.file.entry.base: index for index in folder.indexes}
+    others = {entry.base for entry in store.children(folder.name or "")} - {shard.entry.base for shard in folder.shards}
     targets = []
-    for name, own in _assign(folder).items():
+    for name, shards in _by_index_name(folder).items():
         path = store.url(first.entry.name.removesuffix(first.entry.base) + name)
         old = _replaceable(stored.pop(name), ELSEWHERE) if name in stored else Index([])
         if old.unknown_features:
             raise DataError(f"{UNKNOWN_FEATURES}, or delete the index.", path=public(path))
-        targets.append(Target(path, old._replace(listings=[one for one in old.listings if one.name in others]), own))
+        kept = old._replace(listings=[listing for listing in old.listings if listing.name in others])
+        targets.append(Target(path, kept, shards))
     for file, _, flaw in stored.values():
         if isinstance(flaw, BadIndex):
             cause = f"{printable(file.path)} is damaged, and may be for other shards."
@@ -72,6 +85,7 @@ def targets_in(folder: Folder) -> list[Target]:
 
 
 def _replaceable(old: IndexFile, fix: str) -> Index:
+    """Return the content of a file that is about to be replaced. Raises if it is of a later version, or not ours."""
     if isinstance(old.flaw, DataError):
         raise old.flaw
     if not (old.content or old.flaw):
@@ -79,12 +93,12 @@ def _replaceable(old: IndexFile, fix: str) -> Index:
     return old.content or Index([])
 
 
-def _assign(folder: Folder) -> dict[str, list[Shard]]:
-    """The shards, by the name of their index."""
+def _by_index_name(folder: Folder) -> dict[str, list[Shard]]:
+    """Group the shards by the indexes that list them. One that none lists goes to an index named for its prefix."""
     listed = defaultdict(list)
-    for file, index, _ in folder.indexes:
-        for listing in index.listings if index else ():
-            listed[listing.name].append(file.entry.base)
+    for index in folder.indexes:
+        for listing in index.listings:
+            listed[listing.name].append(index.file.entry.base)
     assigned = defaultdict(list)
     for shard in folder.shards:
         base = shard.entry.base
@@ -98,21 +112,28 @@ def _assign(folder: Folder) -> dict[str, list[Shard]]:
 
 
 def list_shards(variants: Sequence[Readable], allow_damage: bool) -> list[list[Listing]]:
-    """Read the shards in each way that a dataset may. Each gets a listing for every count that it then has."""
-    passes = [read_in_parallel(one, one.shards, partial(_listing, one, allow_damage), "Indexing") for one in variants]
+    """Read the shards, and return each one's listings.
+
+    `variants` are the ways in which a dataset may read them. A shard gets one listing for each count that these give.
+    """
+    by_variant = [
+        read_in_parallel(format, format.shards, partial(_list_shard, format, allow_damage), "Indexing")
+        for format in variants
+    ]
     listings = []
-    for found in zip(*passes, strict=True):
+    for found in zip(*by_variant, strict=True):
         by_count: dict[int, Listing] = {}
-        for listing in found:  # one variant only leaves out rows that another keeps
+        # One variant only leaves out rows that another keeps, so equal counts mean equal records.
+        for listing in found:
             if by_count.setdefault(listing.records, listing) is not listing:
-                by_count[listing.records].layouts += listing.layouts
+                by_count[listing.records].text_options += listing.text_options
         listings.append(list(by_count.values()))
     return listings
 
 
-def _listing(format: Readable, allow_damage: bool, shard: Shard, chunks: Iterator[Records]) -> Listing:
+def _list_shard(format: Readable, allow_damage: bool, shard: Shard, runs: Iterator[Records]) -> Listing:
     offsets, damaged = SparseOffsets(), False
-    for records in chunks:
+    for records in runs:
         offsets.add(records.table[:, OFFSET])
         if not damaged and (bad := records.holes()):
             damaged, error = True, format.locate(records, bad[0])
@@ -122,7 +143,7 @@ def _listing(format: Readable, allow_damage: bool, shard: Shard, chunks: Iterato
     listing = listing_of(shard, offsets, format.layout(shard))
     if not format.opener.can_enter(shard):
         listing.offsets = None
-    if not (listing.layouts or is_plausible(listing.records, listing.size, listing.compression)):
+    if not (listing.is_text or is_plausible(listing.records, listing.size, listing.compression)):
         raise CorruptRecordError("it holds no records to index. Restore it, or leave it out.", path=shard.path)
     return listing
 
@@ -130,48 +151,51 @@ def _listing(format: Readable, allow_damage: bool, shard: Shard, chunks: Iterato
 def renewed(
     target: Target, listings: list[list[Listing]], indexes: Indexes, all_hold: Callable[[list[Shard], Features], bool]
 ) -> Index:
-    """`all_hold` says whether features that were stored for other files, or earlier versions, read these shards."""
+    """Return the new content of an index, with the features that were stored before if they still hold.
+
+    `all_hold` tries features on shards that they were not stored for, or that have changed since.
+    """
     fresh = [listing for shard in target.shards for listing in listings[shard.number]]
-    known = [shard for shard in target.shards if shard.number in indexes.features]
-    merged, clashing = indexes.merged_features(known) or ({}, [])
+    with_features = [shard for shard in target.shards if shard.number in indexes.features]
+    merged, clashing = indexes.merged_features(with_features) or ({}, [])
     features = target.kept.features or merged
-    vouched = [shard for shard in target.shards if shard.counted_by and shard.number in indexes.features]
-    sure = {shard for shard in vouched if indexes.features[shard.number] == features}
-    unsure = [shard for shard in target.shards if shard not in sure and not fresh[0].layouts]
+    unchanged = [shard for shard in with_features if shard.counted_by]
+    sure = {shard for shard in unchanged if indexes.features[shard.number] == features}
+    unsure = [shard for shard in target.shards if shard not in sure and not fresh[0].is_text]
     if (features or clashing) and (clashing or not all_hold(unsure, features)):
         path = public(target.path)
-        if vouched or any(not listing.layouts for listing in target.kept.listings):
+        if unchanged or any(not listing.is_text for listing in target.kept.listings):
             cause = "the shards differ in their features, so one index would lose the specs that some of them need."
             raise DataError(f"{cause} Keep each kind in a folder of its own, and index them apart.", path=path)
         warnings.warn(f"{printable(path)} now has no features, because no shard still holds them.", stacklevel=1)
         features = {}
-    listed = sorted(target.kept.listings + fresh, key=lambda one: one.name)
+    listed = sorted(target.kept.listings + fresh, key=lambda listing: listing.name)
     return Index(listed, features or None, class_names=target.kept.class_names)
-
-
-_MAX_BAD_ROWS = 100  # listed for one CSV or text file, which is read again to find each one's line
 
 
 def check_shards(
     format: Readable, indexes: Indexes, undecodable: Callable[[Records], list[BadRow]] | None
 ) -> tuple[int, list[DataError]]:
-    """How many records are intact, and all that is wrong in them. Without `undecodable`, only frames are checked."""
+    """Return how many records are intact, and every problem in the shards and their indexes.
+
+    `undecodable` finds the bad rows of CSV or text. Without it, only the records' framing is checked.
+    """
     problems = [*indexes.shrunk, *indexes.problems]
-    problems += [problem for folder in indexes.folders for problem in _check_indexes(folder)]
-    results = read_in_parallel(format, format.shards, partial(_check, format, undecodable), "Verifying")
+    problems += [problem for folder in indexes.folders for problem in _changed_shards(folder)]
+    results = read_in_parallel(format, format.shards, partial(_check_shard, format, undecodable), "Verifying")
     return sum(count for count, _ in results), problems + [problem for _, found in results for problem in found]
 
 
-def _check(
-    format: Readable, undecodable: Callable[[Records], list[BadRow]] | None, shard: Shard, chunks: Iterator[Records]
+def _check_shard(
+    format: Readable, undecodable: Callable[[Records], list[BadRow]] | None, shard: Shard, runs: Iterator[Records]
 ) -> tuple[int, list[DataError]]:
     intact, bad_rows, misplaced = 0, 0, None
     problems: list[DataError] = []
     try:
-        for records in chunks:
+        for records in runs:
             bad = undecodable(records) if undecodable else records.holes()
             room = max(_MAX_BAD_ROWS - bad_rows, 0) if undecodable else len(bad)
-            problems += [format.locate(records, one) for one in bad[:room]]
+            problems += [format.locate(records, row) for row in bad[:room]]
             intact, bad_rows = intact + records.size - len(bad), bad_rows + len(bad)
             misplaced = misplaced or _misplaced(shard, records)
     except DataError as error:
@@ -189,7 +213,7 @@ def _check(
 
 
 def _misplaced(shard: Shard, records: Records) -> str | None:
-    """What is wrong with the first of these records' offsets that the shard's index has wrong."""
+    """Return a message about the first of these records to which the shard's index gives a wrong offset, if any."""
     if not (isinstance(shard.offsets, np.ndarray) and shard.counted_by):
         return None
     numbers, offsets = records.table[:, NUMBER], records.table[:, OFFSET]
@@ -201,14 +225,14 @@ def _misplaced(shard: Shard, records: Records) -> str | None:
     return None
 
 
-def _check_indexes(folder: Folder) -> Iterator[DataError]:
-    """That listed shards still end as they did."""
-    for file, index, _ in folder.indexes:
-        listed: dict[str, list[Listing]] = defaultdict(list)
-        for listing in index.listings if index else ():
+def _changed_shards(folder: Folder) -> Iterator[DataError]:
+    """Compare each shard's fingerprint with that in the index that counted it."""
+    for index in folder.indexes:
+        file, listed = index.file, defaultdict(list)
+        for listing in index.listings:
             listed[listing.name].append(listing)
-        own = [shard for shard in folder.shards if shard.entry.base in listed]
-        for shard in own:
-            if shard.counted_by == file.path and not any(one.is_of(shard) for one in listed[shard.entry.base]):
+        for shard in folder.shards:
+            listings = listed.get(shard.entry.base)
+            if listings and shard.counted_by == file.path and not any(listing.is_of(shard) for listing in listings):
                 cause = f"{printable(shard.path)} has changed since this index was written."
                 yield DataError(f"{cause} {RENEW}", path=file.path)

@@ -1,4 +1,8 @@
-"""Index files: our `*.index.json`, and the `offset length` lists of DALI and the `tfrecord` package."""
+"""Reads and writes index files. All the code that knows how an index is stored is here.
+
+Our index is a `*.index.json` with a `Listing` for each shard, and the features' specs. docs/writing.md gives its keys.
+An *offset list* is the index of DALI and of the `tfrecord` package: one shard's records, as lines of `offset length`.
+"""
 
 from __future__ import annotations
 
@@ -16,82 +20,97 @@ from torch_tfrecord.features import Features, from_json, to_json
 from torch_tfrecord.storage.compression import COMPRESSIONS
 from torch_tfrecord.storage.shard import Shard, SparseOffsets
 
+# What decides where the records of a CSV or text file lie: its "format", and the options that it is read with.
+Layout: TypeAlias = dict[str, Any]
+
 FORMAT = "torch_tfrecord.index"
 VERSION = 1
+MAX_INDEX_BYTES = 2**27
+FRAME_BYTES = 16  # what TFRecord adds to each record: its length and two checksums
 UNKNOWN_FEATURES = "this release cannot read the features in this index. Upgrade torch_tfrecord"
-_FRAME_BYTES = 16
 _MAX_OFFSETS = 2**20
-_WINDOW = 2**16
-# Release 1.0.0 passes over keys that it does not know, so what it could not read is listed apart from "shards".
-_OTHERS = "other_shards"
-_FIRST_COMPRESSIONS = ("none", "gzip", "zlib")
-
-Layout: TypeAlias = dict[str, Any]  # of a text file: its "format", and what else decides where its records lie
+_FINGERPRINT_BYTES = 2**16  # from each of three places in a text file
 
 
 class BadIndex(ValueError):
-    """The file cannot be an index of any shard."""
+    """A file is damaged or unreadable, and so cannot be the index of any shard."""
 
 
 @dataclass(slots=True)
 class Listing:
     """What an index says about one shard."""
 
-    name: str
+    name: str  # the shard's base name
     size: int
     records: int
     compression: str
-    tail: str | None  # see `_mark`
+    tail: str | None  # the shard's `_fingerprint`. An offset list has none.
     stride: int
-    offsets: Array | None  # None if compressed or recoded
-    layouts: tuple[Layout, ...] = ()  # under which this holds. TFRecord needs none.
+    offsets: Array | None  # of every `stride`-th record. None if the shard is compressed or recoded.
+    text_options: tuple[Layout, ...] = ()  # each way of reading under which this listing holds. TFRecord has none.
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.text_options)
 
     def is_of(self, shard: Shard) -> bool:
-        """Whether a shard of the right size still has the content that was indexed, as far as a glance tells."""
-        return self.tail is None or self.tail == _mark(shard, bool(self.layouts))
-
-
-def _mark(shard: Shard, is_text: bool) -> str:
-    """A TFRecord shard ends with a checksum. Text has none, so its start, middle and end get one."""
-    if not is_text:
-        return shard.tail()
-    if shard.size <= 3 * _WINDOW:
-        return f"{zlib.crc32(shard.head(shard.size)):08x}"
-    starts = 0, (shard.size - _WINDOW) // 2, shard.size - _WINDOW
-    return f"{zlib.crc32(b''.join(shard.store.read_all(shard.entry.name, at, at + _WINDOW) for at in starts)):08x}"
-
-
-def listing_of(shard: Shard, found: SparseOffsets, layout: Layout | None = None) -> Listing:
-    """For a shard whose compression is known, and whose records have all been seen."""
-    compression, layouts = shard.compression or "none", (layout,) if layout else ()
-    offsets, mark = found.offsets() if compression == "none" else None, _mark(shard, bool(layout))
-    return Listing(shard.entry.base, shard.size, found.count, compression, mark, found.stride, offsets, layouts)
+        """Whether a shard of the right size still has the content that was indexed, judging by a few of its bytes."""
+        return self.tail is None or self.tail == _fingerprint(shard, self.is_text)
 
 
 class Index(NamedTuple):
+    """The content of one of our index files."""
+
     listings: list[Listing]
     features: Features | None = None
-    unfinished: dict[str, str] | None = None  # the `prefix` being replaced, and the `folder` with both versions
+    # While `write_shards` replaces a series: its "prefix", and the "folder" that holds the old and the new shards.
+    unfinished: dict[str, str] | None = None
     unknown_features: bool = False  # it has features that this release cannot parse
     class_names: dict[str, list[str]] | None = None  # by feature
 
 
+class IndexFile(NamedTuple):
+    """A file that was loaded as an index. With neither `content` nor a `flaw`, it is another program's JSON."""
+
+    file: Shard
+    content: Index | None
+    flaw: BadIndex | DataError | None = None  # `BadIndex` if it is damaged, and `DataError` if it is of a later version
+
+    @property
+    def listings(self) -> list[Listing]:
+        return self.content.listings if self.content else []
+
+
+def listing_of(shard: Shard, found: SparseOffsets, options: Layout | None = None) -> Listing:
+    """Make the listing of a shard that has been read to its end. `options` is given for text."""
+    compression = shard.compression or "none"
+    offsets = found.offsets() if compression == "none" else None
+    tail, text_options = _fingerprint(shard, bool(options)), (options,) if options else ()
+    return Listing(shard.entry.base, shard.size, found.count, compression, tail, found.stride, offsets, text_options)
+
+
+def _fingerprint(shard: Shard, is_text: bool) -> str:
+    """A TFRecord shard ends with a checksum, which serves. For text we checksum the start, the middle and the end."""
+    if not is_text:
+        return shard.tail()
+    size = _FINGERPRINT_BYTES
+    if shard.size <= 3 * size:
+        return f"{zlib.crc32(shard.head(shard.size)):08x}"
+    starts = 0, (shard.size - size) // 2, shard.size - size
+    data = b"".join(shard.store.read_all(shard.entry.name, start, start + size) for start in starts)
+    return f"{zlib.crc32(data):08x}"
+
+
 def dump_index(index: Index) -> bytes:
-    """The file's bytes. Offsets are thinned to about one per MiB, or a thousand in all if that is more."""
+    """Return the file's bytes. Offsets are thinned to about one per MiB, or a thousand in all if that is more."""
     records = sum(listing.records for listing in index.listings)
     size = sum(listing.size for listing in index.listings)
-    spacing = max(min(records * 2**20 // max(size, 1), records // 512), 2 * records // _MAX_OFFSETS, 1)
+    records_per_mib = records * 2**20 // max(size, 1)
+    spacing = max(min(records_per_mib, records // 512), 2 * records // _MAX_OFFSETS, 1)
+    stride = 1 << spacing.bit_length() - 1  # rounded down to a power of two
     features = {name: to_json(spec) for name, spec in index.features.items()} if index.features else None
-    stored: dict[str, Any] = {"format": FORMAT, "version": VERSION, "features": features, "shards": []}
-    for listing in index.listings:
-        factor = max((1 << spacing.bit_length() - 1) // listing.stride, 1)
-        shard = {key: getattr(listing, key) for key in ("name", "size", "records", "compression", "tail")}
-        if listing.offsets is not None:
-            shard |= {"stride": listing.stride * factor, "offsets": listing.offsets[::factor].tolist()}
-        if listing.layouts:
-            shard["layouts"] = listing.layouts
-        is_new = listing.layouts or listing.compression not in _FIRST_COMPRESSIONS
-        stored.setdefault(_OTHERS if is_new else "shards", []).append(shard)
+    shards = [_dump_listing(listing, stride) for listing in index.listings]
+    stored: dict[str, Any] = {"format": FORMAT, "version": VERSION, "features": features, "shards": shards}
     if index.class_names:
         stored["class_names"] = index.class_names
     if index.unfinished:
@@ -99,18 +118,49 @@ def dump_index(index: Index) -> bytes:
     return json.dumps(stored, separators=(",", ":"), allow_nan=False).encode() + b"\n"
 
 
+def _dump_listing(listing: Listing, least_stride: int) -> dict[str, Any]:
+    stored = {key: getattr(listing, key) for key in ("name", "size", "records", "compression", "tail")}
+    if listing.offsets is not None:
+        step = max(least_stride // listing.stride, 1)
+        stored |= {"stride": listing.stride * step, "offsets": listing.offsets[::step].tolist()}
+    if listing.is_text:
+        stored["layouts"] = listing.text_options
+    return stored
+
+
+def load_index(file: Shard) -> IndexFile:
+    """Read and parse a file that may be one of our indexes. Only a failure of the store raises."""
+    try:
+        return IndexFile(file, parse_index(read_whole(file), file.path))
+    except OSError:  # going on without the index after a passing failure would leave the ranks with different counts
+        raise
+    except (BadIndex, DataError) as flaw:
+        return IndexFile(file, None, flaw)
+
+
+def read_whole(file: Shard) -> bytes:
+    """Return the bytes of an index or metadata file. Raises `BadIndex` if it is too large, gone or forbidden."""
+    if file.size > MAX_INDEX_BYTES:
+        raise BadIndex(f"it is larger than {MAX_INDEX_BYTES >> 20} MiB")
+    try:
+        return file.head(file.size)
+    except (PermissionError, FileNotFoundError) as error:
+        raise BadIndex(f"it cannot be opened ({error.strerror or 'it is gone'})") from None
+
+
 def parse_index(data: bytes, path: str) -> Index | None:
-    """None for another program's JSON. Raises `BadIndex` if it is damaged, and `DataError` if it is newer."""
+    """Return None for another program's JSON. Raises `BadIndex` for damage, and `DataError` for a later version."""
     try:
         stored = json.loads(data)
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             return None
-        if _whole(stored["version"], 1) > VERSION:
+        if _whole_number(stored["version"], 1) > VERSION:
             cause = f"the index has version {stored['version']}, and this release reads up to {VERSION}."
             raise DataError(f"{cause} Upgrade torch_tfrecord.", path=path)
-        features = _features(stored["features"] or {})
+        features = _parse_features(stored["features"] or {})
         unfinished = stored.get("unfinished") and {key: str(stored["unfinished"][key]) for key in ("prefix", "folder")}
-        listings = [_listing(shard) for shard in (*stored["shards"], *stored.get(_OTHERS, ()))]
+        # Release 1.1 listed text, bzip2, xz and zstd shards under "other_shards", to hide them from release 1.0.
+        listings = [_parse_listing(shard) for shard in (*stored["shards"], *stored.get("other_shards", ()))]
         classes = {name: list(map(str, names)) for name, names in stored.get("class_names", {}).items()}
         return Index(listings, features or None, unfinished or None, features is None, classes or None)
     except DataError:
@@ -119,36 +169,38 @@ def parse_index(data: bytes, path: str) -> Index | None:
         raise BadIndex(f"it is damaged ({type(error).__name__}: {error})") from None
 
 
-def _features(stored: dict[str, Any]) -> Features | None:
-    """None if any has a type, field or value that this release does not know."""
+def _parse_features(stored: dict[str, Any]) -> Features | None:
+    """Return None if any spec has a type, field or value that this release does not know."""
     try:
         return {name: from_json(spec) for name, spec in stored.items()}
     except (ValueError, KeyError, TypeError):
         return None
 
 
-def _whole(value: Any, least: int) -> int:
+def _parse_listing(stored: dict[str, Any]) -> Listing:
+    size, records = _whole_number(stored["size"], 0), _whole_number(stored["records"], 0)
+    compression = stored["compression"]
+    if not isinstance(stored["name"], str) or compression not in COMPRESSIONS:
+        raise ValueError("a shard has no name or no known compression")
+    text_options = tuple(stored.get("layouts", ()))
+    if not all(isinstance(options["format"], str) for options in text_options):
+        raise ValueError('an entry of "layouts" has no format')
+    is_text = bool(text_options)
+    if not is_plausible(records, size, compression, is_text):
+        raise ValueError(f"{records} records cannot make {size} bytes")
+    stride, offsets = 1, None
+    if compression == "none" and (not is_text or "offsets" in stored):
+        stride, offsets = _whole_number(stored["stride"], 1), np.array(stored["offsets"], np.int64)
+        starts_well = not records or offsets[0] == 0 or (is_text and offsets[0] > 0)  # text may have a header
+        if offsets.shape != (-(-records // stride),) or not (starts_well and _ascend(stored["offsets"], size)):
+            raise ValueError("the offsets do not suit the count and size")
+    return Listing(stored["name"], size, records, compression, str(stored["tail"]), stride, offsets, text_options)
+
+
+def _whole_number(value: Any, least: int) -> int:
     if type(value) is not int or not least <= value < 2**62:
         raise ValueError(f"{value!r} is not a whole number from {least} up")
     return value
-
-
-def _listing(shard: dict[str, Any]) -> Listing:
-    size, records, compression = _whole(shard["size"], 0), _whole(shard["records"], 0), shard["compression"]
-    if not isinstance(shard["name"], str) or compression not in COMPRESSIONS:
-        raise ValueError("a shard has no name or no known compression")
-    layouts = tuple(shard.get("layouts", ()))
-    if not all(isinstance(layout["format"], str) for layout in layouts):
-        raise ValueError("a layout has no format")
-    if not is_plausible(records, size, compression, bool(layouts)):
-        raise ValueError(f"{records} records cannot make {size} bytes")
-    stride, offsets = 1, None
-    if compression == "none" and (not layouts or "offsets" in shard):
-        stride, offsets = _whole(shard["stride"], 1), np.array(shard["offsets"], np.int64)
-        starts_well = not records or offsets[0] == 0 or (layouts and offsets[0] > 0)  # text may have a header
-        if offsets.shape != (-(-records // stride),) or not (starts_well and _ascend(shard["offsets"], size)):
-            raise ValueError("the offsets do not suit the count and size")
-    return Listing(shard["name"], size, records, compression, str(shard["tail"]), stride, offsets, layouts)
 
 
 def _ascend(offsets: Sequence[int], size: int) -> bool:
@@ -156,20 +208,20 @@ def _ascend(offsets: Sequence[int], size: int) -> bool:
 
 
 def is_plausible(records: int, size: int, compression: str, is_text: bool = False) -> bool:
-    """Whether a shard of this size can hold so many records. Deflate shrinks data at most 1,032 times."""
-    most = size * {"none": 1, "gzip": 1032, "zlib": 1032}.get(compression, 2**32)
-    if is_text:  # which may be all header
-        return records <= most
-    return records * _FRAME_BYTES <= most and (records > 0 or size <= (0 if compression == "none" else 512))
+    """Whether a shard of this size can hold this many records. Deflate shrinks data at most 1,032 times."""
+    most_bytes = size * {"none": 1, "gzip": 1032, "zlib": 1032}.get(compression, 2**32)
+    if is_text:  # it may be all header, and so have no records whatever its size
+        return records <= most_bytes
+    return records * FRAME_BYTES <= most_bytes and (records > 0 or size <= (0 if compression == "none" else 512))
 
 
 def parse_offset_list(data: bytes) -> Listing:
-    """Lines of `offset length`, which must tile a plain shard from its first byte."""
+    """Parse lines of `offset length`, which must cover an uncompressed shard from its first byte, with no gaps."""
     try:
         offsets, lengths = np.array(data.split(), np.int64).reshape(-1, 2).T
     except (ValueError, OverflowError):
         raise BadIndex("it is not lines of an offset and a length") from None
     ends = np.cumsum(lengths)
-    if ((lengths < _FRAME_BYTES) | (lengths > 2**40) | (ends - lengths != offsets)).any():
+    if ((lengths < FRAME_BYTES) | (lengths > 2**40) | (ends - lengths != offsets)).any():
         raise BadIndex("its records do not follow one another from byte 0")
     return Listing("", int(ends[-1]) if len(ends) else 0, len(offsets), "none", None, 1, offsets.copy())

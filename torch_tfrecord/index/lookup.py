@@ -1,4 +1,8 @@
-"""Taking counts, offsets and features from the files beside the shards, where they match."""
+"""Takes the shards' counts, offsets and features from the files that describe them, where those can be trusted.
+
+Our own index comes first, then an offset list, then TFDS's metadata. A file that does not match its shard is ignored
+with a warning, unless it shows that records have been lost, which is an error.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from torch_tfrecord.features import Features, can_be_inferred
 from torch_tfrecord.features.stored import merge_features
 from torch_tfrecord.index import tfds
 from torch_tfrecord.index.files import (
+    FRAME_BYTES,
     UNKNOWN_FEATURES,
     BadIndex,
     Index,
@@ -22,17 +27,18 @@ from torch_tfrecord.index.files import (
     Listing,
     is_plausible,
     parse_offset_list,
+    read_whole,
 )
-from torch_tfrecord.index.folders import Folder, fetch_each, find_folders, find_indexes, missing_shards, read_whole
+from torch_tfrecord.index.folders import Folder, find_folders, missing_shards, with_indexes
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files, plain_name
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stores import Entry, Refused, Store, StoreError
+from torch_tfrecord.storage.stores import Entry, Refused, Store, StoreError, map_requests
 
 RENEW = "Run `torch-tfrecord index` on the shards, or restore them if they should not have changed."
 
 
 class _Claim(NamedTuple):
-    """One index's word on a shard."""
+    """What one index file says about one shard."""
 
     listing: Listing
     file: Shard
@@ -41,21 +47,21 @@ class _Claim(NamedTuple):
 
 @dataclass
 class Indexes:
-    """What was learned, beyond the counts and offsets that are set on the shards."""
+    """All that `read_indexes` has learned, besides the counts and offsets that it sets on the shards."""
 
-    folders: list[Folder] = field(default_factory=list)  # with their indexes
-    features: dict[int, Features] = field(default_factory=dict)  # by shard number, from our index
-    tfds_folders: list[Folder] = field(default_factory=list)
-    tfds_features: dict[int, tuple[Store, Entry]] = field(default_factory=dict)
-    problems: list[DataError] = field(default_factory=list)  # files that were not trusted, at the cost of their counts
-    missing: list[DataError] = field(default_factory=list)  # shards that an index lists
+    folders: list[Folder] = field(default_factory=list)  # the shards' folders, with their indexes
+    features: dict[int, Features] = field(default_factory=dict)  # from our index, by shard number
+    tfds_folders: list[Folder] = field(default_factory=list)  # those whose metadata lists any of the shards
+    tfds_features: dict[int, tuple[Store, Entry]] = field(default_factory=dict)  # features.json, by shard number
+    problems: list[DataError] = field(default_factory=list)  # files that were ignored, which costs only their counts
+    missing: list[DataError] = field(default_factory=list)  # shards that an index lists, and that are gone
     shrunk: list[DataError] = field(default_factory=list)  # shards that have lost records since they were indexed
-    lost_features: DataError | None = None  # why stored specs, which the records do not show, cannot be used
+    lost_features: DataError | None = None  # why stored specs cannot be used, if the records alone do not show them
 
     def check(self, tolerant: bool = False, needs_features: bool = False) -> None:
-        """Raise where records, or the specs that are needed, are lost. Other problems only cost a count.
+        """Raise if records are lost, or specs are lost and `needs_features`. Warn of the other problems.
 
-        `tolerant` is `on_error="skip"`, which asks for what is left of a shard.
+        With `skip_errors`, a shard that has shrunk only warns, since the user has asked for whatever is left.
         """
         if self.missing:
             raise self.missing[0]
@@ -70,7 +76,7 @@ class Indexes:
                 warnings.warn(f"{kind}{found[0]}{more}", stacklevel=2)
 
     def merged_features(self, shards: list[Shard]) -> tuple[Features, list[str]] | None:
-        """As `merge_features`, over the indexes of these shards. None unless each shard with records has some."""
+        """Return `merge_features` of these shards' stored specs, or None if a shard with records has none."""
         found = [self.features.get(shard.number) for shard in shards if shard.size and shard.count != 0]
         parts = {id(features): features for features in found if features}
         return merge_features(list(parts.values())) if found and all(found) else None
@@ -80,47 +86,44 @@ def read_indexes(
     shards: list[Shard],
     index: Files | None,
     storage_options: dict[str, Any] | None,
-    layout: Callable[[Shard], Layout] | None = None,
+    options_of: Callable[[Shard], Layout] | None = None,
 ) -> Indexes:
-    """Fill in `shards` from the given index files, or else from those in their own folders.
+    """Set the shards' counts and offsets from the `index` files, or else from the files in their own folders.
 
-    Shards of text need `layout`, since options decide what their records are.
+    For CSV and text, pass `options_of`. It gives the options that a shard is read with, which decide its records.
     """
-    beside = find_folders(shards)
-    indexes = Indexes(find_indexes(beside, index, storage_options))
+    is_text = options_of is not None
+    folders = find_folders(shards)
+    indexes = Indexes(with_indexes(folders, index, storage_options))
     for folder in indexes.folders:
-        if not _apply_indexes(folder, indexes, layout) and folder.given:
+        if not _apply_indexes(folder, indexes, options_of) and folder.given:
             cause = "index= lists none of the shards. Run `torch-tfrecord index` on them, or leave index= out."
             raise DataError(cause, path=folder.files[0].path)
-    indexes.missing += missing_shards(shards, indexes.folders, layout is not None)
-    if layout is None:
-        described = [folder for folder in beside + find_folders(shards, of_tfds=True) if folder.file(tfds.INFO)]
-        for folder in described:
-            _apply_tfds(folder, indexes)
+    indexes.missing += missing_shards(shards, indexes.folders, is_text)
+    if not is_text:
+        for folder in folders + find_folders(shards, of_tfds=True):
+            if info := folder.file(tfds.INFO):
+                _apply_tfds(folder, info, indexes)
     return indexes
 
 
-def _distrust(file: Shard, cause: str, fix: str = RENEW) -> DataError:
-    return DataError(f"this index is ignored, because {cause}. {fix}", path=file.path)
-
-
-def _apply_indexes(folder: Folder, indexes: Indexes, layout: Callable[[Shard], Layout] | None) -> bool:
-    """Returns whether any file spoke of any shard."""
-    problems, shards = len(indexes.problems), folder.shards
-    claims = _claims(folder, indexes, layout is not None)
-    lists = _pair(folder) if layout is None else {}
+def _apply_indexes(folder: Folder, indexes: Indexes, options_of: Callable[[Shard], Layout] | None) -> bool:
+    """Apply one folder's indexes and offset lists. Returns whether any of them was used, or gave a problem."""
+    problems_before, shards, is_text = len(indexes.problems), folder.shards, options_of is not None
+    claims = _collect_claims(folder, indexes, is_text)
+    offset_lists = {} if is_text else _pair_offset_lists(folder)
 
     def apply(shard: Shard) -> _Claim | DataError | None:
-        own = claims.get(shard.entry.base, [])
-        if not own and (file := lists.get(shard.number)):
+        candidates = claims.get(shard.entry.base, [])
+        if not candidates and (file := offset_lists.get(shard.number)):
             try:
-                own = [_Claim(parse_offset_list(read_whole(file)), file)]
+                candidates = [_Claim(parse_offset_list(read_whole(file)), file)]
             except BadIndex as error:
-                return _distrust(file, str(error))
-        return _accept(shard, own, layout(shard) if own and layout else None)
+                return _ignored(file, str(error))
+        return _accept(shard, candidates, options_of(shard) if candidates and options_of else None)
 
     remote = any(file.store.remote for file in (*shards, *folder.files))
-    outcomes = fetch_each(apply, shards, remote and bool(claims or lists))
+    outcomes = map_requests(apply, shards, remote and bool(claims or offset_lists))
     trusted = {shard.counted_by for shard in shards}
     for shard, outcome in zip(shards, outcomes, strict=True):
         has_shrunk = isinstance(outcome, CorruptRecordError)
@@ -134,41 +137,45 @@ def _apply_indexes(folder: Folder, indexes: Indexes, layout: Callable[[Shard], L
                     indexes.lost_features = outcome
         elif outcome and outcome.features:
             indexes.features[shard.number] = outcome.features
-    if layout is None:
-        _keep_specs(folder, [shard for shard in shards if shard.entry.base not in claims], indexes)
-    return len(indexes.problems) > problems or any(outcomes)
+    if not is_text:
+        _keep_features(folder, [shard for shard in shards if shard.entry.base not in claims], indexes)
+    return len(indexes.problems) > problems_before or any(outcomes)
 
 
-def _keep_specs(folder: Folder, unlisted: list[Shard], indexes: Indexes) -> None:
-    """Shards that were compressed or renamed after they were indexed still hold the same features."""
+def _keep_features(folder: Folder, unlisted: list[Shard], indexes: Indexes) -> None:
+    """Give shards that were compressed or renamed after they were indexed the features of their old listings."""
+    if not unlisted:
+        return
     present = {shard.entry.base for shard in folder.shards}
-    for _, index, _ in folder.indexes if unlisted else ():
-        if index and index.features:
-            gone = [one for one in index.listings if one.name not in present]
-            names, by_size = {plain_name(one.name) for one in gone}, defaultdict(list)
-            for listing in gone:
+    for _, index, _ in folder.indexes:
+        if not (index and index.features):
+            continue
+        old_names, by_size = set(), defaultdict(list)
+        for listing in index.listings:
+            if listing.name not in present:
+                old_names.add(plain_name(listing.name))
                 by_size[listing.size].append(listing)
-            for shard in unlisted:
-                if plain_name(shard.entry.base) in names or any(one.is_of(shard) for one in by_size[shard.size]):
-                    indexes.features[shard.number] = index.features
+        for shard in unlisted:
+            if plain_name(shard.entry.base) in old_names or any(old.is_of(shard) for old in by_size[shard.size]):
+                indexes.features[shard.number] = index.features
 
 
-def _claims(folder: Folder, indexes: Indexes, of_text: bool) -> dict[str, list[_Claim]]:
-    """What our indexes say, by the shard's name."""
+def _collect_claims(folder: Folder, indexes: Indexes, of_text: bool) -> dict[str, list[_Claim]]:
+    """Return what our indexes say about the folder's shards, by base name. Flawed indexes are noted in `indexes`."""
     claims, names = defaultdict(list), {shard.entry.base for shard in folder.shards}
     for file, index, flaw in folder.indexes:
         if flaw:
-            # Its shards may need what only it can say. It need not stop the reading of others in the folder.
+            # Shards with this index's prefix may need specs that only it has. Other shards can do without it.
             stem = file.entry.base.removesuffix(INDEX_SUFFIX)
             is_needed = folder.given or any(name.startswith(stem) for name in names)
             if is_needed and isinstance(flaw, DataError):
                 raise flaw
-            indexes.problems.append(flaw if isinstance(flaw, DataError) else _distrust(file, str(flaw)))
+            indexes.problems.append(flaw if isinstance(flaw, DataError) else _ignored(file, str(flaw)))
             if is_needed:
                 indexes.lost_features = indexes.problems[-1]
         elif index:
             _refuse_unfinished(index, file, names)
-            listings = [one for one in index.listings if one.name in names and bool(one.layouts) == of_text]
+            listings = [listing for listing in index.listings if listing.name in names and listing.is_text == of_text]
             if index.unknown_features and listings:
                 indexes.problems.append(DataError(f"{UNKNOWN_FEATURES}.", path=file.path))
                 indexes.lost_features = indexes.problems[-1]
@@ -186,29 +193,39 @@ def _refuse_unfinished(index: Index, file: Shard, names: set[str]) -> None:
             raise DataError(f"{cause} Write them again. The others, old and new, are in {folder}.", path=file.path)
 
 
-def _pair(folder: Folder) -> dict[int, Shard]:
-    """An offset list belongs to the shard whose name it has. Lists given by hand may also go in order."""
-    shards, ours = folder.shards, {one.file for one in folder.indexes}
-    lists = [f for f in folder.files if f.entry.base.endswith(OFFSET_LIST_SUFFIXES) or (folder.given and f not in ours)]
-    by_stem = {os.path.splitext(file.entry.base)[0]: file for file in lists} | {f.entry.base: f for f in lists}
+def _pair_offset_lists(folder: Folder) -> dict[int, Shard]:
+    """Return the offset list of each shard that has one, by shard number.
+
+    A list belongs to the shard whose name it has. If the names in `index=` do not all match, but there is one list for
+    each shard, they are paired in order.
+    """
+    shards, ours = folder.shards, {index.file for index in folder.indexes}
+    lists = [
+        file
+        for file in folder.files
+        if file.entry.base.endswith(OFFSET_LIST_SUFFIXES) or (folder.given and file not in ours)
+    ]
+    if not lists:
+        return {}
+    by_name = {os.path.splitext(file.entry.base)[0]: file for file in lists} | {file.entry.base: file for file in lists}
     paired = {}
-    for shard in shards if lists else ():
+    for shard in shards:
         base = shard.entry.base
-        if file := by_stem.get(base) or by_stem.get(os.path.splitext(base)[0]):
+        if file := by_name.get(base) or by_name.get(os.path.splitext(base)[0]):
             paired[shard.number] = file
     if folder.given and len(lists) == len(shards) and len(set(paired.values())) < len(shards):
         return {shard.number: file for shard, file in zip(shards, lists, strict=True)}
     return paired
 
 
-def _accept(shard: Shard, claims: list[_Claim], layout: Layout | None) -> _Claim | DataError | None:
-    """Count the shard by the first claim that holds, and return that. Or else say why none does."""
-    if layout:  # whoever reads a table as lines has no use for its index, and has made no mistake
-        claims = [claim for claim in claims if claim.listing.layouts[0]["format"] == layout["format"]]
+def _accept(shard: Shard, claims: list[_Claim], options: Layout | None) -> _Claim | DataError | None:
+    """Count the shard by the first claim that holds, and return that claim. If all fail, return the first's error."""
+    if options:  # reading a CSV file as lines is no mistake, so its index is passed over in silence
+        claims = [claim for claim in claims if claim.listing.text_options[0]["format"] == options["format"]]
     doubt = None
-    # One that has features comes first: `write_shards` knew dtypes that the records do not show.
+    # A claim with features comes first, since `write_shards` knew dtypes that the records do not show.
     for claim in sorted(claims, key=lambda claim: claim.features is None):
-        if problem := _mismatch(shard, claim, layout, contested=len(claims) > 1):
+        if problem := _mismatch(shard, claim, options, contested=len(claims) > 1):
             doubt = doubt or problem
             continue
         shard.count, shard.counted_by = claim.listing.records, claim.file.path
@@ -219,50 +236,44 @@ def _accept(shard: Shard, claims: list[_Claim], layout: Layout | None) -> _Claim
     return doubt
 
 
-def _has_shrunk(shard: Shard, claim: _Claim) -> bool:
-    listing = claim.listing
-    if shard.size >= listing.size or not listing.records:
-        return False
-    # An offset list may be for the shard before its compression. A cut inside a record shows when it is read.
-    return listing.tail is not None or listing.offsets is None or shard.size in listing.offsets
-
-
-def _shrunk(shard: Shard, index: Shard, held: str) -> CorruptRecordError:
-    if not shard.size:
-        cause = f"the file is empty, but {printable(index.path)} gives it {held}. Restore it, or leave it out."
-        return CorruptRecordError(cause, path=shard.path)
-    cause = f"it gives {printable(shard.path)} {held}, and the file has only {shard.size}, so records may be lost."
-    return CorruptRecordError(f"{cause} {RENEW}", path=index.path)
-
-
-def _mismatch(shard: Shard, claim: _Claim, layout: Layout | None, contested: bool) -> DataError | None:
+def _mismatch(shard: Shard, claim: _Claim, options: Layout | None, contested: bool) -> DataError | None:
+    """Return why the claim does not hold for the shard, or None if it does. `contested`: there are other claims."""
     listing, file, name = claim.listing, claim.file, printable(shard.path)
-    if _has_shrunk(shard, claim):
+    if _has_shrunk(shard, listing):
         return _shrunk(shard, file, f"{listing.records} records in {listing.size} bytes")
     if listing.size != shard.size:
         cause = f"it gives {name} {listing.records} records in {listing.size} bytes, and the file has {shard.size}"
-        return _distrust(file, cause)
-    # Opening every shard is too slow for large data. Text is opened anyway, and has no checksums to fall back on.
-    times = shard.entry.modified, file.entry.modified
-    newer = times[0] is not None and times[1] is not None and times[0] > times[1] and not shard.store.remote
-    if (layout or contested or newer) and not listing.is_of(shard):
-        return _distrust(file, f"{name} has changed")
-    if layout and layout not in listing.layouts:
-        made = listing.layouts[0]
+        return _ignored(file, cause)
+    # Opening every shard is too slow for large data, so a fingerprint is compared only where there is doubt. Text is
+    # opened anyway, and has no checksums to fall back on.
+    written, indexed = shard.entry.modified, file.entry.modified
+    is_newer = written is not None and indexed is not None and written > indexed and not shard.store.remote
+    if (options or contested or is_newer) and not listing.is_of(shard):
+        return _ignored(file, f"{name} has changed")
+    if options and options not in listing.text_options:
+        stored = listing.text_options[0]
         changes = ", ".join(
-            f"{key} {made.get(key)!r}, not {own!r}" for key, own in layout.items() if own != made.get(key)
+            f"{key} {stored.get(key)!r}, not {value!r}" for key, value in options.items() if value != stored.get(key)
         )
         cause = f"it was made with other options, which read {name} with {printable(changes)}"
-        return _distrust(file, cause, "Run `torch-tfrecord index` with flags for the options that you read with.")
+        return _ignored(file, cause, "Run `torch-tfrecord index` with flags for the options that you read with.")
     return None
 
 
-def _apply_tfds(folder: Folder, indexes: Indexes) -> None:
-    info, features = folder.file(tfds.INFO), folder.file(tfds.FEATURES)
-    assert info is not None
+def _has_shrunk(shard: Shard, listing: Listing) -> bool:
+    if shard.size >= listing.size or not listing.records:
+        return False
+    # An offset list may describe the shard before it was compressed. So it shows a loss only if the shard ends just
+    # where a record should start. A cut inside a record shows when that is read.
+    return listing.tail is not None or listing.offsets is None or shard.size in listing.offsets
+
+
+def _apply_tfds(folder: Folder, info: Shard, indexes: Indexes) -> None:
+    """Take the counts that are still unknown from a TFDS folder's dataset_info.json, and note its features.json."""
+    features = folder.file(tfds.FEATURES)
     try:
         formats = tfds.read_splits(info.store, info.entry)
-    except DataError as error:  # the shards were named without its help
+    except DataError as error:  # the shards were found without this file, so they can be read without it
         if isinstance(error, StoreError) and not isinstance(error, Refused):
             raise  # a passing failure must not leave the ranks with different counts
         indexes.problems.append(error)
@@ -277,16 +288,28 @@ def _apply_tfds(folder: Folder, indexes: Indexes) -> None:
         if features:
             indexes.tfds_features |= {shard.number: (features.store, features.entry) for shard in members}
         sizes = {names[shard]: shard.size for shard in members}
-        size, frames = sum(sizes.values()), 16 * sum(split.counts.values())
-        # TFDS has counted numBytes both with and without the frames. Where the files have fewer bytes, the counts
-        # stay, so that reading shows which records are gone.
+        size, frames = sum(sizes.values()), FRAME_BYTES * sum(split.counts.values())
+        # TFDS has counted numBytes both with and without the frames, so the larger sum is allowed. If the files have
+        # fewer bytes, the counts are kept, so that reading shows which records are gone.
         if len(sizes) == len(split.counts) and split.size and size > split.size + frames:
             if any(shard.count is None for shard in members):
                 cause = f"it gives the split {split.size + frames} bytes, and the files have {size}"
-                indexes.problems.append(_distrust(info, cause))
+                indexes.problems.append(_ignored(info, cause))
             continue
         for shard, count in members.items():
             if shard.count is None and is_plausible(count, shard.size, "gzip"):
                 shard.count, shard.counted_by = count, info.path
             elif count and not shard.size and shard.count is None:
                 indexes.shrunk.append(_shrunk(shard, info, f"{count} records"))
+
+
+def _ignored(file: Shard, cause: str, fix: str = RENEW) -> DataError:
+    return DataError(f"this index is ignored, because {cause}. {fix}", path=file.path)
+
+
+def _shrunk(shard: Shard, index: Shard, held: str) -> CorruptRecordError:
+    if not shard.size:
+        cause = f"the file is empty, but {printable(index.path)} gives it {held}. Restore it, or leave it out."
+        return CorruptRecordError(cause, path=shard.path)
+    cause = f"it gives {printable(shard.path)} {held}, and the file has only {shard.size}, so records may be lost."
+    return CorruptRecordError(f"{cause} {RENEW}", path=index.path)

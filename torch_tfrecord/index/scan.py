@@ -1,16 +1,15 @@
-"""Walking shards, and counting their records that way.
+"""Learns about records by reading them, where no index says enough.
 
-Fetching records by their place in the files.
+A *scan* reads whole shards for their counts and offsets, when a dataset is made. `RandomAccess`, which serves
+`dataset.indexed()`, reads the stretch around a record for its offset.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Protocol, TypeVar
@@ -21,20 +20,26 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError, printable
 from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import DAMAGE, LENGTH, OFFSET, ONE_RECORD, Records
-from torch_tfrecord.storage.fetching import Fetcher
 from torch_tfrecord.storage.shard import Shard, SparseOffsets
-from torch_tfrecord.storage.streams import Opener
+from torch_tfrecord.storage.streams import Fetcher, Opener
+from torch_tfrecord.threads import OrderedMap
 
 T = TypeVar("T")
+
+# How many bytes are scanned unasked: in all, and of compressed or recoded shards.
 # Counts decide the order, so changing these changes users' orders and refuses their checkpoints.
 PLAIN_LIMIT = 2 * 2**30
 COMPRESSED_LIMIT = 128 * 2**20
+_MOST_THREADS = 16
 
 
 def walk(
     format: Readable, shard: Shard, tolerant: bool, fetcher: Fetcher | None = None, check: bool = True
 ) -> Iterator[Records]:
-    """A whole shard's records. If `tolerant`, they are what it holds whatever its index says, with damage as holes."""
+    """Yield all of a shard's records, a run at a time.
+
+    With `skip_errors`, its index is disregarded, and damage yields records that are marked as damaged.
+    """
     opener = replace(format.opener.for_pass(), fetcher=fetcher)
     with format.cursor(shard.uncounted() if tolerant else shard, opener, tolerant) as cursor:
         yield from cursor.chunks(check)
@@ -42,41 +47,55 @@ def walk(
 
 
 def count_records(format: Readable, scan: bool | None) -> None:
-    """Scan the shards that lack a count or could have offsets: if `scan` says so, or if they are small.
+    """Scan the shards that lack a count or offsets. `scan` is the user's option: None means "if they are small".
 
-    The choice rests on the files alone, so all ranks make the same one. Damage is left for reading to report.
+    Damage is not raised here, but when the dataset is read.
     """
-    shards, opener = format.shards, format.opener
-    lacking = [shard for shard in shards if shard.count is None]
-    unmapped = [s for s in shards if s.count is None or (s.offsets is None and s.compression in (None, "none"))]
-    if scan is None:
-        chosen = unmapped if _is_small(unmapped, opener) else lacking if _is_small(lacking, opener) else []
-    else:
-        chosen = unmapped if scan else []
-    if scan is not False:  # reading checks every other count, but never opens a shard that is said to be empty
-        chosen = list(dict.fromkeys([*chosen, *(shard for shard in shards if shard.count == 0 and shard.size)]))
-
+    opener, chosen = format.opener, _shards_to_scan(format, scan)
     claims = {shard: (shard.counted_by, shard.count or 0) for shard in chosen if shard.counted_by}
 
-    def count(shard: Shard, chunks: Iterator[Records]) -> None:
-        offsets, intact, gaps, end = SparseOffsets(), False, 0, 0
-        for records in chunks:
+    def count(shard: Shard, runs: Iterator[Records]) -> None:
+        offsets, any_intact, gap_bytes, end = SparseOffsets(), False, 0, 0
+        for records in runs:
             offsets.add(records.table[:, OFFSET])
-            start, length, damage = records.table[-1, [OFFSET, LENGTH, DAMAGE]].tolist()  # a hole comes alone
+            # The last record tells all, since a damaged one comes in a run of its own.
+            start, length, damage = records.table[-1, [OFFSET, LENGTH, DAMAGE]].tolist()
             gap = damage if damage > ONE_RECORD else 0
-            intact, gaps, end = intact or not damage, gaps + gap, start + (gap if damage else length)
-        hopeless = offsets.count and not intact and shard.compression != "none"
-        shard.unreadable = shard.size if hopeless else shard.size * gaps // max(end, 1)
+            any_intact = any_intact or not damage
+            gap_bytes += gap
+            end = start + (gap if damage else length)
+        is_hopeless = offsets.count and not any_intact and shard.compression != "none"
+        shard.unreadable = shard.size if is_hopeless else shard.size * gap_bytes // max(end, 1)
         shard.count, shard.counted_by = offsets.count, None
         if opener.can_enter(shard):
             shard.offsets, shard.stride = offsets.offsets(), offsets.stride
 
     read_in_parallel(format, chosen, count, "Counting records", check=False)
-    _compare(claims)
+    _warn_of_wrong_counts(claims)
 
 
-def _compare(claims: dict[Shard, tuple[str, int]]) -> None:
-    """Of scanned shards, with the file that had counted each and its count. Records may move, but must not go."""
+def _shards_to_scan(format: Readable, scan: bool | None) -> list[Shard]:
+    """The choice rests on the files alone, so that all ranks make the same one."""
+    if scan is False:
+        return []
+
+    def lacks_offsets(shard: Shard) -> bool:
+        return shard.offsets is None and shard.compression in (None, "none")
+
+    chosen = [shard for shard in format.shards if shard.count is None or lacks_offsets(shard)]
+    if scan is None and not _is_small(chosen, format.opener):
+        uncounted = [shard for shard in chosen if shard.count is None]
+        chosen = uncounted if _is_small(uncounted, format.opener) else []
+    # Reading checks every other count, but never opens a shard that is said to be empty.
+    said_empty = [shard for shard in format.shards if shard.count == 0 and shard.size]
+    return list(dict.fromkeys(chosen + said_empty))
+
+
+def _warn_of_wrong_counts(claims: dict[Shard, tuple[str, int]]) -> None:
+    """`claims` holds the file that had counted each scanned shard, and its count.
+
+    Records may have moved between shards. If there are fewer in all, the shards that lack some are marked as damaged.
+    """
     has_lost = sum((shard.count or 0) - claimed for shard, (_, claimed) in claims.items()) < 0
     for shard, (path, claimed) in claims.items():
         if (count := shard.count or 0) == claimed:
@@ -92,7 +111,9 @@ def _is_small(shards: list[Shard], opener: Opener) -> bool:
     size = sum(shard.size for shard in shards)
     if size > PLAIN_LIMIT or any(shard.store.remote for shard in shards):
         return False
-    return size <= COMPRESSED_LIMIT or sum(s.size for s in shards if not opener.can_enter(s)) <= COMPRESSED_LIMIT
+    if size <= COMPRESSED_LIMIT:  # then no shard need be opened to learn its compression
+        return True
+    return sum(shard.size for shard in shards if not opener.can_enter(shard)) <= COMPRESSED_LIMIT
 
 
 def read_in_parallel(
@@ -102,34 +123,35 @@ def read_in_parallel(
     label: str,
     check: bool = True,
 ) -> list[T]:
-    """Call `consume` with each shard's tolerant walk, in threads."""
-    stopping, fetcher = threading.Event(), Fetcher()
+    """Return `consume(shard, runs)` for each shard, where `runs` is its `walk` with `skip_errors`.
 
-    def chunks(shard: Shard, advance: Callable[[int], object]) -> Iterator[Records]:
-        shown, plain = 0, format.opener.compression(shard) == "none"
+    The calls are made in threads, under a progress bar with this `label`.
+    """
+    if not shards:
+        return []
+
+    def runs(shard: Shard) -> Iterator[Records]:
+        shown, is_plain = 0, format.opener.compression(shard) == "none"
         for records in walk(format, shard, True, fetcher, check):
-            if stopping.is_set():
+            if mapping.stopped:  # by Ctrl-C or another shard's error, which must not wait for the end of this shard
                 raise InterruptedError
             yield records
-            reached = int(records.table[-1, OFFSET]) if plain else 0
+            reached = int(records.table[-1, OFFSET]) if is_plain else 0
             advance(reached - shown)
             shown = reached
         advance(shard.size - shown)
 
-    if not shards:
-        return []
-    threads = min(len(shards), 16 if shards[0].store.remote else os.cpu_count() or 1, 16)
+    threads = min(len(shards), _MOST_THREADS if shards[0].store.remote else os.cpu_count() or 1, _MOST_THREADS)
+    items = (shard for shard in shards)
+    mapping = OrderedMap(lambda shard: consume(shard, runs(shard)), items, threads, shards.__len__, caller_helps=False)
     size = sum(shard.size for shard in shards)
-    with progress(size, label) as advance, closing(fetcher), ThreadPoolExecutor(threads) as pool:
-        try:
-            return list(pool.map(lambda shard: consume(shard, chunks(shard, advance)), shards))
-        finally:
-            stopping.set()
+    with progress(size, label) as advance, closing(Fetcher()) as fetcher, mapping:
+        return list(mapping.results())
 
 
 @contextmanager
 def progress(total: int | None, label: str, unit: str = "B") -> Iterator[Callable[[int], object]]:
-    """A bar that shows on a terminal once the job has taken half a second."""
+    """Give a function that advances a progress bar. The bar shows only on a terminal, and after half a second."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
@@ -140,6 +162,8 @@ def progress(total: int | None, label: str, unit: str = "B") -> Iterator[Callabl
 
 
 class _Source(Protocol):
+    """A format, and for each of its shards the range of records that belongs to the dataset."""
+
     @property
     def format(self) -> Readable: ...
 
@@ -151,18 +175,24 @@ class _Source(Protocol):
 
 
 class Places:
-    """Learns the offsets between an index's sparse ones as it needs them, at 8 bytes a record."""
+    """Fetches a dataset's records by their place in it.
+
+    An index has only every so-many-th offset. Those between are learned when first needed, and kept, at 8 bytes each.
+    """
 
     def __init__(self, source: _Source) -> None:
         self._format, self._starts = source.format, source.starts
         self._edges = np.concatenate([[0], np.cumsum(source.stops - source.starts)])
-        self._dense: dict[int, Shard] = {}
+        self._dense: dict[
+            int, Shard
+        ] = {}  # copies of the shards with an offset for each record, or -1 if not yet known
         for shard in self._format.shards:
             if shard.count and shard.offsets is None and not self._format.opener.can_enter(shard):
                 cause = "indexed() seeks to each record, which a compressed or recoded shard does not allow."
                 raise DataError(f"{cause} Store it plain, or iterate over the dataset.", path=shard.path)
 
     def fetch(self, places: Sequence[int]) -> Records:
+        """Read the records at these places, where 0 is the dataset's first record."""
         parts = []
         for place, number in zip(places, np.searchsorted(self._edges, places, "right") - 1, strict=True):
             record = int(self._starts[number] + place - self._edges[number])
@@ -177,6 +207,7 @@ class Places:
         return self._format.cursor(shard, self._format.opener.for_pass(), tolerant)
 
     def _with_offset(self, shard: Shard, record: int) -> Shard:
+        """Return the shard, or a copy of it, with the offset of this record known."""
         if shard.offsets is not None and shard.stride == 1:
             return shard
         count = shard.count or 0

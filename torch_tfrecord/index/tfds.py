@@ -1,6 +1,7 @@
-"""A TensorFlow Datasets folder: its splits, their shards and their counts.
+"""Reads a TensorFlow Datasets (TFDS) folder: its splits, their shards and their counts, from dataset_info.json.
 
-TFDS's split strings, such as "train[:80%]+test", by TFDS's own arithmetic.
+The last part parses split strings such as "train[:80%]+test", with TFDS's own arithmetic. `formats/tfds_features.py`
+turns the folder's features.json into specs.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import itertools
 import json
 import posixpath  # object keys have slashes on every system, and Windows takes them in paths too
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch_tfrecord.errors import DataError, MissingShardError, quote, quote_some
@@ -19,73 +20,13 @@ from torch_tfrecord.storage.stores import Entry, Store
 
 SplitArgument: TypeAlias = str | Sequence[str] | None
 
-_TERM = re.compile(r"([^\[]*)(?:\[(.*)\])?", re.DOTALL)
-_SLICE = re.compile(r"(?:(-?[\d_.]+)(%|shard)?)?:(?:(-?[\d_.]+)(%|shard)?)?")
-_SPELLING = 'Write it as "train[:80%]", "train[100:200]", "train[:2shard]", "train+test" or "all"'
-
-
-class Selection(NamedTuple):
-    split: str
-    start: int
-    stop: int
-
-
-def select(split: str | Sequence[str], lengths: Mapping[str, Sequence[int]]) -> list[Selection]:
-    """`lengths` gives each split's records, shard by shard. A list of strings selects what their sum does."""
-    texts = list(split) if isinstance(split, Iterable) and not isinstance(split, str) else [split]
-    if not texts or not all(isinstance(text, str) for text in texts):
-        raise TypeError(f'split must be a string such as "train[:80%]", or a list of them, not {split!r}.')
-    selections = []
-    for term in map(str.strip, "+".join(map(str, texts)).split("+")):
-        match = _TERM.fullmatch(term)
-        if match and match[1] in lengths:
-            selections.append(Selection(match[1], *_bounds(term, match[2], lengths[match[1]])))
-        elif term == "all":
-            selections += [Selection(name, 0, sum(own)) for name, own in lengths.items()]
-        else:
-            raise ValueError(f"there is no split {quote(term)}. Pass split= as one of: {quote_some(lengths)}.")
-    return selections
-
-
-def _bounds(term: str, selector: str | None, lengths: Sequence[int]) -> tuple[int, int]:
-    total = sum(lengths)
-    try:
-        start, stop = (0, total) if selector is None else _edges(selector, lengths)
-    except (ValueError, OverflowError):
-        raise ValueError(f"split={quote(term)} is not a slice that TFDS takes. {_SPELLING}.") from None
-    if max(abs(start), abs(stop)) > total:
-        raise ValueError(f"split={quote(term)} reaches past the split's {total} records.")
-    start, stop = (edge + total if edge < 0 else edge for edge in (start, stop))
-    if start > stop:  # TFDS fails on most of these, and reads to the end of a shard on the rest
-        raise ValueError(f"split={quote(term)} starts at record {start}, after its end at {stop}.")
-    return start, stop
-
-
-def _edges(selector: str, lengths: Sequence[int]) -> tuple[int, int]:
-    """Negative ones count from the end."""
-    if one := re.fullmatch(r"(-?\d+)shard", selector):
-        selector += f":{int(one[1]) + 1}"
-    match = _SLICE.fullmatch(selector)
-    if not match:
-        raise ValueError
-    start, stop, unit, total = match[1], match[3], match[2] or match[4], sum(lengths)
-    if unit == "shard":
-        last = int(stop or 0)
-        return sum(lengths[: int(start or 0)]), sum(lengths[: last if last > 0 else len(lengths) + last])
-    if unit == "%":
-        least, most = float(start or 0), float(stop or 100)
-        if max(abs(least), abs(most)) > 100:
-            raise ValueError
-        return round(least * total / 100), round(most * total / 100)
-    return int(start or 0), int(stop or total)
-
-
 INFO = "dataset_info.json"
 FEATURES = "features.json"
 LABELS_SUFFIX = ".labels.txt"
 _FORMATS = ("tfrecord", "array_record")  # by preference, where a folder has both
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
+# The kinds of feature that are not simply their Python class's name with a small first letter
 _KINDS_OF_CLASSES = {
     "BBoxFeature": "boundingBox",
     "Dataset": "sequence",
@@ -94,10 +35,24 @@ _KINDS_OF_CLASSES = {
     "TranslationVariableLanguages": "translation",
 }
 
+_TERM = re.compile(r"([^\[]*)(?:\[(.*)\])?", re.DOTALL)
+_SLICE = re.compile(r"(?:(-?[\d_.]+)(%|shard)?)?:(?:(-?[\d_.]+)(%|shard)?)?")
+_SPELLING = 'Write it as "train[:80%]", "train[100:200]", "train[:2shard]", "train+test" or "all"'
+
 
 class Split(NamedTuple):
+    """What dataset_info.json says about one split."""
+
     counts: dict[str, int]  # by the shard's path within the folder
     size: int  # of all payloads, or 0 if the files' sizes do not follow from it
+
+
+class Selection(NamedTuple):
+    """A range of one split's records."""
+
+    split: str
+    start: int
+    stop: int
 
 
 def load_json(store: Store, entry: Entry) -> Any:
@@ -109,7 +64,7 @@ def load_json(store: Store, entry: Entry) -> Any:
 
 
 def unwrap(node: dict[str, Any]) -> tuple[str, Any]:
-    """A feature's kind and body. Today's features.json names the kind by a key, and older ones give a class."""
+    """Return the kind and body of a node of features.json. New files give the kind as a key, old ones a class."""
     if "content" not in node:
         (kind,) = node.keys() - {"pythonClassName", "description", "valueRange"}
         return kind, node[kind]
@@ -122,8 +77,22 @@ def unwrap(node: dict[str, Any]) -> tuple[str, Any]:
     return _KINDS_OF_CLASSES.get(name, name[0].lower() + name[1:]), body
 
 
+def class_counts(node: dict[str, Any], keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], int]]:
+    """Yield the keys that lead to each feature in features.json, and its number of classes, or 0 if it is no label."""
+    kind, body = unwrap(node)
+    if kind == "featuresDict":
+        for key, child in body.get("features", {}).items():
+            yield from class_counts(child, (*keys, key))
+    elif kind == "sequence":
+        yield from class_counts(body["feature"], keys)
+    elif kind == "classLabel":
+        yield keys, int(body.get("numClasses") or body.get("num_classes") or 0)
+    else:
+        yield keys, 0
+
+
 def read_splits(store: Store, info: Entry) -> list[dict[str, Split]]:
-    """The splits by name, once for each of the dataset's formats that we read."""
+    """Return the splits by name, once for each of the dataset's file formats that we read, the preferred one first."""
     stored = load_json(store, info)
     try:
         offered = [stored.get("fileFormat") or "tfrecord", *stored.get("alternativeFileFormats", ())]
@@ -131,7 +100,7 @@ def read_splits(store: Store, info: Entry) -> list[dict[str, Split]]:
             cause = f"the dataset is stored as {quote_some(offered)}, not as TFRecord or ArrayRecord."
             raise DataError(f'{cause} Prepare it with file_format="tfrecord".', path=store.path(info.name))
         return [
-            {split["name"]: _split(stored["name"], split, format) for split in stored["splits"]}
+            {split["name"]: _parse_split(stored["name"], split, format) for split in stored["splits"]}
             for format in _FORMATS
             if format in offered and stored["splits"]
         ]
@@ -141,7 +110,7 @@ def read_splits(store: Store, info: Entry) -> list[dict[str, Split]]:
         return []  # other libraries use the same file name
 
 
-def _split(dataset: str, split: dict[str, Any], format: str) -> Split:
+def _parse_split(dataset: str, split: dict[str, Any], format: str) -> Split:
     lengths = [int(length) for length in split.get("shardLengths", [])]
     if not all(0 <= length < 2**62 for length in lengths):
         raise ValueError
@@ -159,7 +128,7 @@ def _split(dataset: str, split: dict[str, Any], format: str) -> Split:
 
 
 def split_shards(files: Files, split: SplitArgument, storage_options: dict[str, Any] | None) -> list[Shard] | None:
-    """The shards of a split, if `files` is a TFDS folder. The split may be left out where there is only one."""
+    """Return a split's shards, or None if `files` is no TFDS folder. `split` may be None if there is only one."""
     paths = as_paths(files)
     store, folder = open_store(paths[0], storage_options)
     folder, info = _find_info(store, folder, split is not None) if len(paths) == 1 else (folder, None)
@@ -173,25 +142,26 @@ def split_shards(files: Files, split: SplitArgument, storage_options: dict[str, 
     missing = []
     for splits in formats:  # people often fetch the files of one format only
         try:
-            return [shard for one in selections for shard in _shards(store, folder, splits[one.split], one)]
+            return [shard for chosen in selections for shard in _shards(store, folder, splits[chosen.split], chosen)]
         except MissingShardError as error:
             missing.append(error)
     raise missing[0]
 
 
 def _find_info(store: Store, folder: str, surely_tfds: bool) -> tuple[str, Entry | None]:
-    """The folder itself, or its only version, with the metadata there."""
+    """Return the folder with dataset_info.json, and that file. It is `folder`, or its one subfolder such as 3.0.1."""
     found = store.entry(folder)
     if not (found and found.is_folder):
         return folder, None
     if info := store.entry(posixpath.join(folder, INFO)):
         return folder, info
     versions = store.children(folder, lambda base: bool(_VERSION.fullmatch(base)))
-    infos = {one: info for one in versions if one.is_folder and (info := store.entry(posixpath.join(one.name, INFO)))}
+    subfolders = (entry for entry in versions if entry.is_folder)
+    infos = {version: info for version in subfolders if (info := store.entry(posixpath.join(version.name, INFO)))}
     if not infos or not (surely_tfds or _holds_no_shards(store, folder)):
         return folder, None
     if len(infos) > 1:
-        cause = f"it holds several versions of a TFDS dataset: {quote_some(sorted(one.base for one in infos))}."
+        cause = f"it holds several versions of a TFDS dataset: {quote_some(sorted(entry.base for entry in infos))}."
         raise DataError(f"{cause} Pass the folder of one.", path=store.path(folder))
     version, info = infos.popitem()
     return version.name, info
@@ -204,17 +174,18 @@ def _holds_no_shards(store: Store, folder: str) -> bool:
 def _selections(split: SplitArgument, splits: dict[str, Split], path: str) -> list[Selection]:
     if split is None and len(splits) > 1:
         raise DataError(f"pass split= as one of: {quote_some(splits)}. Or name its shards with a glob.", path=path)
+    lengths = {name: list(stored.counts.values()) for name, stored in splits.items()}
     try:
-        selections = select("all" if split is None else split, {n: [*one.counts.values()] for n, one in splits.items()})
+        selections = _parse_selections("all" if split is None else split, lengths)
     except ValueError as error:
         raise DataError(str(error), path=path) from None
-    if not any(splits[one.split].counts for one in selections):
+    if not any(splits[chosen.split].counts for chosen in selections):
         raise DataError(f"it lists no shards for split {quote(selections[0].split)}. Name them with a glob.", path=path)
     return selections
 
 
 def _shards(store: Store, folder: str, split: Split, selection: Selection) -> list[Shard]:
-    """Only the files that hold some of the selection need exist."""
+    """Return the shards that hold the selection, each with its `part`. The split's other files need not exist."""
     parts, first = {}, 0
     whole = selection.stop - selection.start == sum(split.counts.values())
     for name, count in split.counts.items():
@@ -226,8 +197,60 @@ def _shards(store: Store, folder: str, split: Split, selection: Selection) -> li
     shards = []
     for subfolder, group in itertools.groupby(parts, posixpath.dirname):
         names = list(group)
-        entries = require_all(store, [posixpath.join(folder, one) for one in names], f"split {quote(selection.split)}")
+        paths = [posixpath.join(folder, name) for name in names]
+        entries = require_all(store, paths, f"split {quote(selection.split)}")
         for name, entry in zip(names, entries, strict=True):
             home = folder if subfolder else None
             shards.append(Shard(store, entry, store.path(entry.name), part=parts[name], tfds_folder=home))
     return shards
+
+
+def _parse_selections(split: str | Sequence[str], lengths: Mapping[str, Sequence[int]]) -> list[Selection]:
+    """Parse the user's `split`. `lengths` has each split's counts, shard by shard. ["a", "b"] means "a+b"."""
+    texts = list(split) if isinstance(split, Iterable) and not isinstance(split, str) else [split]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f'split must be a string such as "train[:80%]", or a list of them, not {split!r}.')
+    selections = []
+    for term in map(str.strip, "+".join(map(str, texts)).split("+")):
+        match = _TERM.fullmatch(term)
+        if match and match[1] in lengths:
+            selections.append(Selection(match[1], *_bounds(term, match[2], lengths[match[1]])))
+        elif term == "all":
+            selections += [Selection(name, 0, sum(counts)) for name, counts in lengths.items()]
+        else:
+            raise ValueError(f"there is no split {quote(term)}. Pass split= as one of: {quote_some(lengths)}.")
+    return selections
+
+
+def _bounds(term: str, selector: str | None, lengths: Sequence[int]) -> tuple[int, int]:
+    """Return the start and stop of a term such as "train[:80%]", whose `selector` is ":80%"."""
+    total = sum(lengths)
+    try:
+        start, stop = (0, total) if selector is None else _edges(selector, lengths)
+    except (ValueError, OverflowError):
+        raise ValueError(f"split={quote(term)} is not a slice that TFDS takes. {_SPELLING}.") from None
+    if max(abs(start), abs(stop)) > total:
+        raise ValueError(f"split={quote(term)} reaches past the split's {total} records.")
+    start, stop = (edge + total if edge < 0 else edge for edge in (start, stop))
+    if start > stop:  # TFDS fails on most of these, and reads to the end of a shard on the rest
+        raise ValueError(f"split={quote(term)} starts at record {start}, after its end at {stop}.")
+    return start, stop
+
+
+def _edges(selector: str, lengths: Sequence[int]) -> tuple[int, int]:
+    """Convert a slice's shards or percentages to records. A negative result counts from the end."""
+    if single := re.fullmatch(r"(-?\d+)shard", selector):
+        selector += f":{int(single[1]) + 1}"
+    match = _SLICE.fullmatch(selector)
+    if not match:
+        raise ValueError
+    start, stop, unit, total = match[1], match[3], match[2] or match[4], sum(lengths)
+    if unit == "shard":
+        last = int(stop or 0)
+        return sum(lengths[: int(start or 0)]), sum(lengths[: last if last > 0 else len(lengths) + last])
+    if unit == "%":
+        least, most = float(start or 0), float(stop or 100)
+        if max(abs(least), abs(most)) > 100:
+            raise ValueError
+        return round(least * total / 100), round(most * total / 100)
+    return int(start or 0), int(stop or total)

@@ -1,4 +1,7 @@
-"""Telling a stream's compression by its content, and inflating it."""
+"""Detects a shard's compression by its first bytes, and inflates its stream.
+
+A compressed file may be several *members*, each complete in itself, as `cat a.gz b.gz` makes.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,10 @@ from isal import igzip_lib
 from torch_tfrecord.errors import quote_some
 from torch_tfrecord.storage.damage import Damage, Garbled
 
-Chunks: TypeAlias = Generator[bytes, None, None]
+BytePieces: TypeAlias = Generator[bytes, None, None]  # a stream, in pieces of any size
 
-HEAD_BYTES = 4096
+COMPRESSIONS = ("none", "gzip", "zlib", "bzip2", "xz", "zstd")
+HEAD_BYTES = 4096  # what `detect` needs
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08(?![\x20-\xff])",
@@ -25,27 +29,28 @@ _MAGIC = {
     "xz": rb"\xfd7zXZ\0",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
 }
-COMPRESSIONS = ("none", "gzip", "zlib", "bzip2", "xz", "zstd")
-_CHUNK = 2**20
-_STEP = 2**19  # of the input. What a call leaves of it is copied.
+_OUTPUT_BYTES = 2**20  # the most that one call of an inflater returns
+_STEP = 2**19  # the most input that one call is given, since what it leaves over is copied
 _GZIP_HEADER_BYTES = 2**17
 
 
 class _Library(NamedTuple):
-    inflater: Callable[[], Any]
+    """How one compression is inflated."""
+
+    inflater: Callable[[], Any]  # makes the object that inflates one member
     error: Any  # the class that it raises for damage
     start: Callable[[bytes, Iterator[bytes]], bytes] = lambda data, _: data  # readies the first bytes of a member
-    padded: bool = False  # whether zeros may follow a member, as tapes and tar's blocks leave them
+    padded: bool = False  # whether zeros may follow a member, as tapes and tar leave them
 
 
 def _whole_header(data: bytes, steps: Iterator[bytes]) -> bytes:
-    """ISA-L misreads a gzip header with optional fields that it is given in parts."""
+    """Gather all of a gzip header that has optional fields. ISA-L misreads such a header if it comes in parts."""
     while data[3:4] != b"\0" and len(data) < _GZIP_HEADER_BYTES and (more := next(steps, b"")):
         data += more
     return data
 
 
-# All are imported now, since a fork hangs while another thread imports. Python can be built without some.
+# None is imported lazily, since a fork hangs while another thread imports. Python can be built without some.
 _LIBRARIES = {
     # Unlike isal_zlib, this allocates a call's output at once, and so needs the GIL only once for it.
     "gzip": _Library(
@@ -72,7 +77,7 @@ with suppress(ImportError):
 
 
 def compression_name(compression: str | None, known: Collection[str] = COMPRESSIONS[1:]) -> str | None:
-    """A user's `compression=`, in lower case. TensorFlow spells "none" as the empty string."""
+    """Check a user's `compression=`, and return it in lower case. TensorFlow spells "none" as the empty string."""
     name = None if compression is None else str(compression).lower() or "none"
     if name not in (None, "none", *known):
         raise ValueError(f'compression must be {quote_some(known)} or "none", not {compression!r}.')
@@ -80,7 +85,11 @@ def compression_name(compression: str | None, known: Collection[str] = COMPRESSI
 
 
 def detect(head: bytes, recognises: Callable[[bytes], bool] | None) -> str:
-    """Magic bytes are not enough: plain records can start with them. `recognises` knows the plain format."""
+    """Return the compression of a file that starts with `head`.
+
+    Plain records can start with a compression's magic bytes. So `recognises`, if the format has it, is asked first
+    whether these are plain records.
+    """
     if recognises and recognises(head):
         return "none"
     for name, magic in _MAGIC.items():
@@ -97,39 +106,42 @@ def detect(head: bytes, recognises: Callable[[bytes], bool] | None) -> str:
     return "none"
 
 
-def inflate(chunks: Chunks, compression: str, reopen: Callable[[], Chunks]) -> Chunks:
-    """The bytes of every member or stream, in chunks of bounded size. `reopen` gives `chunks` again."""
+def inflate(pieces: BytePieces, compression: str, reopen: Callable[[], BytePieces]) -> BytePieces:
+    """Yield the inflated bytes, in pieces of bounded size. `reopen` gives the stored bytes again, after damage."""
     if compression not in _LIBRARIES:
         fix = "Run `pip install backports.zstd`" if compression == "zstd" else "Use another Python"
         raise Damage(f"this Python has no library for {compression}. {fix}, or unpack the file.", fatal=True)
     given = 0
     try:
-        for chunk in _members(_steps(chunks, lambda: _STEP), _LIBRARIES[compression], compression):
-            given += len(chunk)
-            yield chunk
+        for piece in _inflate_members(_steps(pieces, lambda: _STEP), _LIBRARIES[compression], compression):
+            given += len(piece)
+            yield piece
     except Garbled:
         yield from _salvage(reopen, compression, given)
         raise
 
 
-def _steps(chunks: Chunks, size: Callable[[], int]) -> Iterator[bytes]:
-    for chunk in chunks:
+def _steps(pieces: BytePieces, size: Callable[[], int]) -> Iterator[bytes]:
+    """Cut the pieces so that none is longer than `size()`."""
+    for piece in pieces:
         at = 0
-        while step := chunk[at : at + size()]:
+        while step := piece[at : at + size()]:
             at += len(step)
             yield step
 
 
-def _members(steps: Iterator[bytes], library: _Library, compression: str) -> Chunks:
+def _inflate_members(steps: Iterator[bytes], library: _Library, compression: str) -> BytePieces:
+    """Inflate one member after another."""
     inflater, may_be_padding = None, False
     for data in steps:
         while data or inflater:
             if not inflater:
                 if may_be_padding and not (data := data.lstrip(b"\0")):
                     break
-                data, inflater, may_be_padding = library.start(data, steps), library.inflater(), library.padded
+                data = library.start(data, steps)
+                inflater, may_be_padding = library.inflater(), library.padded
             try:
-                plain = inflater.decompress(data, _CHUNK)
+                plain = inflater.decompress(data, _OUTPUT_BYTES)
             except library.error as error:
                 cause = f"the {compression} stream is damaged ({error}). Restore the file, or check compression=."
                 raise Garbled(cause) from None
@@ -144,8 +156,11 @@ def _members(steps: Iterator[bytes], library: _Library, compression: str) -> Chu
         raise Damage(f"the {compression} stream is cut short, or has other bytes after it. Restore the file.")
 
 
-def _salvage(reopen: Callable[[], Chunks], compression: str, given: int) -> Chunks:
-    """A failing call takes its output with it. Inflate again, feeding the last stretch in small steps."""
+def _salvage(reopen: Callable[[], BytePieces], compression: str, given: int) -> BytePieces:
+    """Yield the bytes between the `given` ones and the damage, which were lost with the call that failed.
+
+    The stream is inflated again from its start, in steps that shrink to one byte as they near the damage.
+    """
     made, saved, library = 0, bytearray(), _LIBRARIES[compression]
     if compression in WINDOW_BITS:
         library = _Library(partial(zlib.decompressobj, WINDOW_BITS[compression]), zlib.error, padded=library.padded)
@@ -153,11 +168,11 @@ def _salvage(reopen: Callable[[], Chunks], compression: str, given: int) -> Chun
     def step() -> int:
         return max((given - made) // 2048, 1)  # deflate expands a byte at most 1,032 times
 
-    with closing(reopen()) as chunks, suppress(Damage):
-        for plain in _members(_steps(chunks, step), library, compression):
+    with closing(reopen()) as pieces, suppress(Damage):
+        for plain in _inflate_members(_steps(pieces, step), library, compression):
             saved += plain[max(given - made, 0) :]
             made += len(plain)
-            if len(saved) > _CHUNK:
+            if len(saved) > _OUTPUT_BYTES:
                 break
     if saved:
         yield bytes(saved)

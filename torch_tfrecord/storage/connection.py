@@ -1,6 +1,7 @@
-"""One process's use of an fsspec file system, within what that kind of file system allows.
+"""A `RemoteStore`'s connection in one process: the fsspec file system, and all that works around its quirks.
 
-Keeping fsspec's local copies up to date. Left alone, `simplecache::` serves a copy for ever.
+These concern threads, forks, archives and local caches. A URL may be a chain of links, such as the three in
+`zip://*::simplecache::s3://bucket/a.zip`. This module is imported late, since importing fsspec is slow.
 """
 
 from __future__ import annotations
@@ -29,61 +30,29 @@ from fsspec.spec import AbstractBufferedFile
 
 from torch_tfrecord.storage.stores import is_http, public, version_of
 
-
-def refresh(cache: Any, name: str, since: float) -> str | None:
-    """Replace the copy of a file, unless it is of the version that the store has. Returns a whole copy's path.
-
-    Where the store shows no version, a copy serves if it was fetched after `since`, when the dataset was made.
-    """
-    places: list[str] = [os.path.join(folder, cache.hash_name(name)) for folder in cache.storage]
-    own = places[-1]  # the other folders are only read
-    with FileLock(f"{own}.lock"):
-        info = cache.fs.info(name)
-        stamp = {"size": info["size"], "version": version_of(info), "fetched": time.time()}
-        current = [place for place in places if _is_current(place, stamp, since)]
-        if not isinstance(cache, SimpleCacheFileSystem):  # the others fetch what they lack by themselves
-            cache.load_cache()
-            if not current:
-                cache.pop_from_cache(name)
-                Path(f"{own}.version").write_text(json.dumps(stamp))
-            return None
-        for place in current:
-            if os.path.exists(place) and os.path.getsize(place) == info["size"]:
-                return place
-        # fsspec would download straight to the final name, where other workers would read the unfinished file.
-        cache.fs.get_file(name, f"{own}.part")
-        os.replace(f"{own}.part", own)
-        Path(f"{own}.version").write_text(json.dumps(stamp))
-        return own
-
-
-def _is_current(place: str, now: dict[str, Any], since: float) -> bool:
-    with suppress(FileNotFoundError, ValueError):
-        old = json.loads(Path(f"{place}.version").read_text())
-        is_same = old["version"] == now["version"] if old["version"] else old["fetched"] >= since
-        return bool(is_same and old["size"] == now["size"])
-    return False
-
-
-_SESSIONS = ("ftp", "sftp", "ssh", "smb")  # their servers allow a client only a few
+_SESSION_PROTOCOLS = ("ftp", "sftp", "ssh", "smb")  # their servers allow a client only a few sessions
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
-_OPEN_MEMBERS = 32
+_OPEN_MEMBERS = 32  # how many files in an archive stay open
 _GCS_OVER_HTTP = "torch_tfrecord_gs"
+
 _process = os.getpid()
-_inherited: list[object] = []  # kept, since closing them would end the parent's sessions
+_inherited: list[object] = []  # a forked child keeps these alive, since closing them would end the parent's sessions
 
 
 class Connection:
-    """Threads share an asynchronous file system. Any other is not thread-safe: each thread gets its own, as in
-    fsspec's own cache, or, where that is costly, all take turns at one, and `serial` says so."""
+    """Gives each thread an fsspec file system that it may use, and reads ranges of bytes through it.
+
+    Threads share an asynchronous file system. Other kinds are not thread-safe, so each thread gets its own, as in
+    fsspec's own cache. Where that is costly, `serial` is true, and all threads take turns at one, by `lock`.
+    """
 
     def __init__(self, url: str, options: dict[str, Any], since: float) -> None:
-        """`since` is when the dataset was made. `options` is given the folder of a temporary cache."""
+        """`since` is the time when the dataset was made. A cache's folder is added to `options`, for workers."""
         _leave_parents_connections()
         self._url, self._since = url, since
         _refresh_cached_archive(url, options, since)
-        self._options = _uncompressed(url, options)
-        self._own = threading.local()
+        self._options = _without_http_compression(url, options)
+        self._per_thread = threading.local()
         first, self.name = self._open()
         self.unstrip_protocol = first.unstrip_protocol
         links = [link for link in url.split("::") if link.removesuffix("://") not in _CACHES] or [url]
@@ -97,15 +66,20 @@ class Connection:
             self.name = f"./{self.name}"
         if links[0].endswith("/") and glob.has_magic(self.name) and "**" not in self.name:
             self.name = self.name.rstrip("/") + "/"  # fsspec drops it, but it says that only folders match
-        self.serial = any(map(_takes_turns, layers))
-        self.walks = _walks(layers[-1])
-        self.turn = threading.RLock() if self.serial else nullcontext()
+        self.serial = any(map(_is_serial, layers))
+        self.lists_by_folder = _lists_by_folder(layers[-1])
+        self.lock = threading.RLock() if self.serial else nullcontext()
         self._shared = first if self.serial or layers[-1].async_impl else None
-        self._member = lru_cache(_OPEN_MEMBERS)(first.open)
-        self._copies: dict[str, str | None] = {}  # the cached files that are up to date, and where they lie whole
+        self._open_member = lru_cache(_OPEN_MEMBERS)(first.open)
+        self._copies: dict[
+            str, str | None
+        ] = {}  # the files that are up to date in the cache, with any whole copy's path
 
     def _settle_cache(self, cache: Any, options: dict[str, Any]) -> Any:
-        """A cache knows a file by its name alone, so each archive or unnamed host gets a folder of its own in it."""
+        """Choose the cache's folders, and return the file system opened with them.
+
+        A cache knows a file by its name alone, so each archive, or host that names leave out, gets a subfolder.
+        """
         kind = self._url.partition(":")[0]
         options.pop("cache_storage", None)
         _share_folder(cache, kind, options)
@@ -113,35 +87,35 @@ class Connection:
             host, *archives = self.origin.split("::")
             places = [
                 public(f"://{host}"),
-                *(public(one) if "://" in one else os.path.abspath(one) for one in archives),
+                *(public(archive) if "://" in archive else os.path.abspath(archive) for archive in archives),
             ]
-            own = hashlib.sha256(os.fsencode("::".join(places))).hexdigest()[:16]
-            folders = [os.path.join(folder, own) for folder in cache.storage]
+            subfolder = hashlib.sha256(os.fsencode("::".join(places))).hexdigest()[:16]
+            folders = [os.path.join(folder, subfolder) for folder in cache.storage]
             options = options | {kind: options[kind] | {"cache_storage": folders}}
-        self._options = _uncompressed(self._url, options)
+        self._options = _without_http_compression(self._url, options)
         return self._open()[0]
 
     def _open(self) -> tuple[Any, str]:
         system, name = _file_system(self._url, self._options)
-        self._own.system = system
+        self._per_thread.system = system
         return system, name
 
     @property
     def system(self) -> Any:
-        return self._shared or getattr(self._own, "system", None) or self._open()[0]
+        return self._shared or getattr(self._per_thread, "system", None) or self._open()[0]
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         system = self.system
         if isinstance(system, AbstractArchiveFileSystem):
             return self._read_member(name, start, stop)
         if isinstance(system, CachingFileSystem) and name not in self._copies:
-            self._copies[name] = refresh(system, name, self._since)
+            self._copies[name] = _refresh(system, name, self._since)
         if copy := self._copies.get(name):
             return self._read_copy(name, copy, start, stop)
         if system.async_impl or type(system).cat_file is not AbstractFileSystem.cat_file:
             return bytes(system.cat_file(name, start=start, end=stop))
         with system.open(name, "rb") as file:
-            if isinstance(file, AbstractBufferedFile):  # its cache would fetch a block more, only to drop it
+            if isinstance(file, AbstractBufferedFile):  # its cache would read ahead, only to drop those bytes
                 file.cache = BaseCache(0, file.cache.fetcher, file.size)
             file.seek(start)
             return bytes(file.read(stop - start))
@@ -156,91 +130,131 @@ class Connection:
             return self.read(name, start, stop)
 
     def _read_member(self, name: str, start: int, stop: int) -> bytes:
-        """A member stays open, since zipfile seeks by reading from the start."""
+        """Read from a file in an archive. It stays open, since zipfile seeks by reading from the start."""
         try:
-            file = self._member(name)
+            file = self._open_member(name)
             file.seek(start)
             return bytes(file.read(stop - start))
         except BaseException:
-            self._member.cache_clear()
+            self._open_member.cache_clear()
             raise
 
 
 def _file_system(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    """Return fsspec's file system for a URL, and the URL's name in it."""
     options = {key: dict(value) if type(value) is dict else value for key, value in options.items()}
     scheme = url.split("::")[-1].partition(":")[0]
     if scheme in ("gs", "gcs") and _is_default_gcsfs(scheme):
         # The default class talks gRPC, which hangs or aborts in a forked worker. Its base class needs only HTTP.
         register_implementation(_GCS_OVER_HTTP, "gcsfs.core.GCSFileSystem")
         options |= {"protocol": _GCS_OVER_HTTP, _GCS_OVER_HTTP: options.pop(scheme, {})}
-    system, name = url_to_fs(url, **options)  # which writes into the dicts among them
+    system, name = url_to_fs(url, **options)  # it changes nested dicts, which is why they were copied
     system.invalidate_cache()
     return system, name
 
 
 def _is_default_gcsfs(scheme: str) -> bool:
-    """Whether the user has chosen no class, by gcsfs's own switch or by registering one."""
+    """Whether the user has left the class for GCS at its default: no other is registered, or chosen in gcsfs."""
     is_gcsfs: bool = get_filesystem_class(scheme).__module__.partition(".")[0] == "gcsfs"
     return is_gcsfs and "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" not in os.environ
 
 
 def _share_folder(cache: Any, kind: str, options: dict[str, Any]) -> None:
-    """Each thread and worker would otherwise make a temporary folder of its own, and fetch everything again."""
+    """Put the cache's folder in `options`. Or each thread and worker would make a temporary one, and fetch anew."""
     options[kind] = options.get(kind, {}) | {"cache_storage": cache.storage}
 
 
 def _refresh_cached_archive(url: str, options: dict[str, Any], since: float) -> None:
-    """In `zip://*::simplecache::s3://bucket/a.zip`, the copy is opened along with the archive."""
+    """Refresh the cached copy of an archive, as in `zip://*::simplecache::s3://bucket/a.zip`, before it is opened."""
     links = url.split("::")
     for number, link in enumerate(links[1:], 1):
         if (kind := link.removesuffix("://")) in _CACHES:
-            inner = "::".join(links[number:])
-            kinds = {one.partition(":")[0] for one in links[number:]}
-            cache, name = _file_system(
-                inner, _uncompressed(inner, {key: options[key] for key in kinds & options.keys()})
-            )
+            inner_url = "::".join(links[number:])
+            protocols = {inner.partition(":")[0] for inner in links[number:]}
+            inner_options = {key: options[key] for key in protocols & options.keys()}
+            cache, name = _file_system(inner_url, _without_http_compression(inner_url, inner_options))
             _share_folder(cache, kind, options)
-            refresh(cache, name, since)
+            _refresh(cache, name, since)
+
+
+def _refresh(cache: Any, name: str, since: float) -> str | None:
+    """Replace the cached copy of a file if the store has another version. `simplecache::` would serve it for ever.
+
+    If the store shows no versions, a copy is current if it was fetched after `since`, when the dataset was made.
+    Returns the path of the whole copy for `simplecache::`, and None for other caches.
+    """
+    paths: list[str] = [os.path.join(folder, cache.hash_name(name)) for folder in cache.storage]
+    writable = paths[-1]  # the other folders are only read
+    with FileLock(f"{writable}.lock"):
+        info = cache.fs.info(name)
+        now = {"size": info["size"], "version": version_of(info), "fetched": time.time()}
+        current = [path for path in paths if _is_current(path, now, since)]
+        if not isinstance(cache, SimpleCacheFileSystem):  # the others fetch what they lack by themselves
+            cache.load_cache()
+            if not current:
+                cache.pop_from_cache(name)
+                Path(f"{writable}.version").write_text(json.dumps(now))
+            return None
+        for path in current:
+            if os.path.exists(path) and os.path.getsize(path) == info["size"]:
+                return path
+        # fsspec would download straight to the final name, where other workers would read the unfinished file.
+        cache.fs.get_file(name, f"{writable}.part")
+        os.replace(f"{writable}.part", writable)
+        Path(f"{writable}.version").write_text(json.dumps(now))
+        return writable
+
+
+def _is_current(path: str, now: dict[str, Any], since: float) -> bool:
+    with suppress(FileNotFoundError, ValueError):
+        old = json.loads(Path(f"{path}.version").read_text())
+        is_same = old["version"] == now["version"] if old["version"] else old["fetched"] >= since
+        return bool(is_same and old["size"] == now["size"])
+    return False
 
 
 def _origin(links: list[str], named: str) -> str:
-    """The host and the archives of a URL, as far as `named`, fsspec's spelling of it, leaves them out."""
+    """Return the host and the archives of a URL, as far as they are missing from `named`, fsspec's spelling of it."""
     host, named_host = (link.partition("://")[2].lstrip("/").split("/")[0] for link in (links[0], named))
     return "::".join(["" if host == named_host else host, *links[1:]])
 
 
 def _starts_with_dots(system: Any) -> bool:
-    """Whether it is an archive whose names all start with "./", as `tar cf a.tar .` gives them."""
+    """Whether this is an archive whose names all start with "./", as `tar cf a.tar .` gives them."""
     return isinstance(system, AbstractArchiveFileSystem) and system.ls("", detail=False) == ["."]
 
 
-def _takes_turns(system: Any) -> bool:
+def _is_serial(system: Any) -> bool:
+    """Whether threads must take turns at one instance: a cache with a metadata file, an archive, or a session."""
     has_metadata = isinstance(system, CachingFileSystem) and not isinstance(system, SimpleCacheFileSystem)
     protocol = system.protocol if isinstance(system.protocol, str) else system.protocol[0]
-    return has_metadata or isinstance(system, AbstractArchiveFileSystem) or protocol in _SESSIONS
+    return has_metadata or isinstance(system, AbstractArchiveFileSystem) or protocol in _SESSION_PROTOCOLS
 
 
-def _walks(system: Any) -> bool:
-    """Whether it finds what is below a folder by a request for each folder. Object stores list a whole tree at once."""
+def _lists_by_folder(system: Any) -> bool:
+    """Whether listing a tree takes a request for each folder. Object stores list a whole tree at once."""
     if system.async_impl:
         return type(system)._find is AsyncFileSystem._find
     return type(system).find is AbstractFileSystem.find and not isinstance(system, AbstractArchiveFileSystem)
 
 
-def _uncompressed(url: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The options, asking an HTTP server for the stored bytes: ranges would count those of a compressed reply."""
+def _without_http_compression(url: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Add the header that asks an HTTP server for the bytes as stored. Ranges would count a compressed reply's."""
     last = url.split("::")[-1]
     if not is_http(last):
         return options
     scheme = last.partition(":")[0]
-    own = options.get(scheme, {}) | (options if last == url else {})
-    headers = {"headers": dict(own.get("headers") or {}) | {"Accept-Encoding": "identity"}}
-    return options | (headers if last == url else {scheme: own | headers})
+    given = options.get(scheme, {}) | (options if last == url else {})
+    headers = {"headers": dict(given.get("headers") or {}) | {"Accept-Encoding": "identity"}}
+    return options | (headers if last == url else {scheme: given | headers})
 
 
 def _leave_parents_connections() -> None:
-    """In a forked child fsspec lets go of its parent's file systems. Collecting one takes its sockets out of the
-    epoll set that both processes share, and the parent then waits for ever for its replies."""
+    """In a forked child, keep the garbage collector away from the parent's file systems, which fsspec lets go of.
+
+    Collecting one takes its sockets out of the epoll set that both processes share. The parent would then wait for
+    ever for its replies.
+    """
     global _process
     if _process != os.getpid():
         _process = os.getpid()

@@ -1,6 +1,7 @@
-"""Bytes that are not what they should be, before anyone knows which record they cost.
+"""What to say about bytes that are not records.
 
-Guessing what a file is, when it is not what it should be.
+Streams and framers raise `Damage`, and the cursor adds which shard and record it was in. The functions below it guess
+from a file's first bytes what the file really is, so that an error can say "The file is Parquet".
 """
 
 from __future__ import annotations
@@ -10,39 +11,17 @@ import struct
 
 from torch_tfrecord.native import codes, core
 
-REST = 2**62
-CHANGED = "the file changed while in use. Make the dataset again once it is written."
-
-
-class Damage(Exception):
-    """The bytes at the cursor are not a record.
-
-    `skip` is how many bytes that costs: `REST` for the rest of the shard, or None to ask the framer's
-    `resync`. A `gap` may hide many records. A `fatal` damage is an error even under `on_error="skip"`.
-    """
-
-    def __init__(self, cause: str, skip: int | None = REST, *, gap: bool = False, fatal: bool = False) -> None:
-        super().__init__(cause)
-        self.cause, self.skip, self.gap, self.fatal = cause, skip, gap, fatal
-
-
-class Garbled(Damage):
-    """A compressed stream shows its damage late, so the bytes that it gave before may be wrong too."""
-
-
-def too_large(size: int | None, limit: int, skip: int | None, likely: str = "") -> Damage:
-    found = "is longer" if size is None else f"has {size} bytes, more"
-    return Damage(f"the record {found} than max_record_bytes={limit}. {likely}Raise that limit if it is real.", skip)
-
-
+REST = 2**62  # as a number of bytes: all the rest of the shard
 LFS_POINTER = b"version https://git-lfs"
+
+CHANGED = "the file changed while in use. Make the dataset again once it is written."
 NO_TFRECORD = "it is no TFRecord file."
 ONLY_ZEROS = "it holds only zeros, as a crash or a failed download may leave. Restore the file."
+OTHER_DATASETS = "FixedLengthDataset reads records of one length, and CSVDataset and TextLineDataset read text."
 _UNPACK = "The file is compressed with {}, which we do not read. Unpack it, or write it with gzip or zstd."
 _CONVERT = "The file is {}, which we do not read. Load it with its own library, and pass that to write_shards."
 
-OTHER_DATASETS = "FixedLengthDataset reads records of one length, and CSVDataset and TextLineDataset read text."
-
+# Magic bytes, and suffixes, of files that we do not read
 _COMPRESSIONS = {
     rb"\xff\x06\0\0sNaPpY|\x82SNAPPY\0": "snappy",
     rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18": "LZ4",
@@ -73,28 +52,39 @@ _SIGNATURES = {
 }
 
 
-def _first_match(signatures: dict[bytes, str], head: bytes) -> str | None:
-    return next((found for signature, found in signatures.items() if re.match(signature, head)), None)
+class Damage(Exception):
+    """The bytes that come next in a stream are not a record.
+
+    `skip` is how many bytes to pass over: `REST` for the rest of the shard, or None to let the framer's `resync` find
+    the next record. `gap` says that those bytes may hold many records. `fatal` damage is an error even under
+    `on_error="skip"`.
+    """
+
+    def __init__(self, cause: str, skip: int | None = REST, *, gap: bool = False, fatal: bool = False) -> None:
+        super().__init__(cause)
+        self.cause, self.skip, self.gap, self.fatal = cause, skip, gap, fatal
 
 
-def _snappy_size(block: bytes, stored: int) -> int | None:
-    """The plain size that a snappy block starts with, if a literal follows and `stored` bytes could hold it."""
-    match = re.match(rb"(?s)([\x80-\xff]{0,3}[\x01-\x7f])(.)", block)
-    if not match or match[2][0] % 4:
-        return None
-    size = sum((byte & 127) << 7 * place for place, byte in enumerate(match[1]))
-    return size if size // 22 < stored <= 32 + size * 7 // 6 else None
+class Garbled(Damage):
+    """Damage in a compressed stream. It shows late, so the bytes that came before it may be wrong too."""
+
+
+def too_large(size: int | None, limit: int, skip: int | None, likely: str = "") -> Damage:
+    """Return the damage for a record over `max_record_bytes`. `likely` is a sentence that names a likely cause."""
+    found = "is longer" if size is None else f"has {size} bytes, more"
+    return Damage(f"the record {found} than max_record_bytes={limit}. {likely}Raise that limit if it is real.", skip)
 
 
 def other_compression(head: bytes) -> str | None:
-    # Hadoop, and so Spark, writes no magic bytes: only the plain and the stored size of each block.
+    """Return a message if the file has a compression that we do not read."""
+    # Hadoop, and so Spark, writes no magic bytes: only the plain and the stored size of each snappy block.
     is_hadoop = _snappy_size(head[8:], int.from_bytes(head[4:8])) == int.from_bytes(head[:4])
     name = "snappy" if is_hadoop else _first_match(_COMPRESSIONS, head)
     return name and _UNPACK.format(name)
 
 
 def unread_format(head: bytes) -> str | None:
-    """What a healthy file in a format that we do not read is, and what to do. Nothing is corrupt in it."""
+    """Return a message if the file is not corrupt, but has a format or compression that we do not read."""
     if head.startswith(b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"):
         return "The file is ArrayRecord, which TFRecordDataset reads from a disk or mount, and not beside TFRecords."
     name = _first_match(_FORMATS, head)
@@ -102,18 +92,21 @@ def unread_format(head: bytes) -> str | None:
 
 
 def unmarked_compression(head: bytes, base: str) -> str | None:
-    """The same where checksummed frames have failed, for what has no magic bytes, such as TensorFlow's snappy."""
+    """Return a message if the file seems to have a compression with no magic bytes, such as TensorFlow's snappy.
+
+    This is only a guess, for a file that has already failed as TFRecord. `base` is its name.
+    """
     name = "snappy" if _snappy_size(head[4:], int.from_bytes(head[:4])) else _SUFFIXES.get(base.rpartition(".")[2])
     return name and _UNPACK.format(name)
 
 
 def foreign_file(head: bytes) -> str | None:
-    """What the file is and what to do, if its first bytes tell."""
+    """Return a message if the file is something that no dataset reads, such as Parquet, a zip or a web page."""
     return unread_format(head) or _first_match(_SIGNATURES, head)
 
 
 def unframed_file(head: bytes) -> str | None:
-    """The same, for what is only a mistake where checksummed frames are expected."""
+    """Return a message if the inflated bytes are an image, or compressed again. Only for TFRecord is that wrong."""
     if head.startswith((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")):
         return "The file is compressed twice. Unpack it once."
     if head.startswith((b"\xff\xd8\xff", b"\x89PNG")):
@@ -122,7 +115,10 @@ def unframed_file(head: bytes) -> str | None:
 
 
 def other_records(head: bytes, is_whole: bool) -> str | None:
-    """What a file is that starts with `head` and shows no trace of a TFRecord. None if it may be a damaged one."""
+    """Return a message if the file shows no trace of TFRecord, or None if it may be a damaged TFRecord file.
+
+    `is_whole` says whether `head` is all of the file.
+    """
     if len(head) > 4 and not re.search(rb"[\0-\x08\x0e-\x1f]", head[: 2**16]) and core.find_header(head) < 0:
         found = "It is text."
     elif _has_trace_of_frames(head, is_whole) or _has_trace_of_deflate(head):
@@ -139,17 +135,34 @@ def other_records(head: bytes, is_whole: bool) -> str | None:
 
 
 def _has_trace_of_deflate(head: bytes) -> bool:
-    """A gzip or zlib file whose start is damaged passes for a plain one."""
+    """Whether it starts within one bit of gzip's or zlib's magic bytes. Such a damaged file is detected as plain."""
     magics = b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"
     return any((int.from_bytes(head[: len(magic)]) ^ int.from_bytes(magic)).bit_count() <= 1 for magic in magics)
 
 
 def _has_trace_of_frames(head: bytes, is_whole: bool) -> bool:
-    """A sound header, a first one with a changed bit, or half of a sole record's. Too little to tell counts too."""
+    """Whether `head` may be from a damaged TFRecord file.
+
+    It may if it has a sound header anywhere, or a first header with one wrong bit. If it could be one whole record,
+    either that record's length or the length's checksum will do. So will having too few bytes to tell.
+    """
     if len(head) < 12 or core.find_header(head) >= 0 or (not is_whole and head.count(0) == len(head)):
         return True
     length, checksum = struct.unpack_from("<QI", head)
     sole = [max(len(head) - 16, 0)] if is_whole else []
     lengths = [length, *sole, *(length ^ 1 << bit for bit in range(64))]
-    checksums = (codes.mask(core.crc32c(one.to_bytes(8, "little"))) for one in lengths)
-    return length in sole or any((one ^ checksum).bit_count() <= 1 for one in checksums)
+    checksums = (codes.mask(core.crc32c(candidate.to_bytes(8, "little"))) for candidate in lengths)
+    return length in sole or any((expected ^ checksum).bit_count() <= 1 for expected in checksums)
+
+
+def _first_match(signatures: dict[bytes, str], head: bytes) -> str | None:
+    return next((found for signature, found in signatures.items() if re.match(signature, head)), None)
+
+
+def _snappy_size(data: bytes, stored: int) -> int | None:
+    """Return the inflated size that a snappy block states first, if a literal follows and `stored` bytes suit it."""
+    match = re.match(rb"(?s)([\x80-\xff]{0,3}[\x01-\x7f])(.)", data)
+    if not match or match[2][0] % 4:
+        return None
+    size = sum((byte & 127) << 7 * place for place, byte in enumerate(match[1]))
+    return size if size // 22 < stored <= 32 + size * 7 // 6 else None

@@ -1,97 +1,112 @@
-"""A shard's bytes, front to back: fetched, inflated and recoded as needed."""
+"""Gives a shard's bytes as a stream, front to back, for a cursor to split into records.
+
+`Opener.open` reads a plain local file directly. Any other shard passes through generators of bytes, which fetch it,
+inflate it and recode it to UTF-8 as needed. For remote shards, a `Fetcher` keeps many requests ahead of the reader.
+"""
 
 from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Callable
-from concurrent.futures import Executor
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.storage.compression import HEAD_BYTES, Chunks, detect, inflate
+from torch_tfrecord.storage.compression import HEAD_BYTES, BytePieces, detect, inflate
 from torch_tfrecord.storage.damage import CHANGED, LFS_POINTER, Damage, other_compression
-from torch_tfrecord.storage.fetching import Extent, Fetcher, fetch_in_turn
+from torch_tfrecord.storage.remote import RemoteStore
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import LocalStore
-from torch_tfrecord.threads import read_ahead
+from torch_tfrecord.threads import FETCH_THREAD, may_wait, read_ahead
 
-_LOCAL_CHUNK = 2**19
-_SEAM = 2**14
-_AHEAD_BYTES = 3 * 2**19  # for each open shard
+REQUEST_BYTES = 4 * 2**20
+REQUESTS_AHEAD = 32  # under way or waiting to be read: two for each open shard, since open shards advance in step
+_LOCAL_READ_BYTES = 2**19
+_FIRST_COPY_BYTES = 2**14  # see `_PieceStream`
+_AHEAD_BYTES = 3 * 2**19  # how far threads inflate ahead, for each open shard
 _SHRANK = "the file shrank while in use. Restore it."
 
 
 class Stream(Protocol):
+    """A shard's bytes after inflating and recoding."""
+
     def readinto(self, buffer: memoryview) -> int:
-        """Fill some of `buffer`. 0 is the end of the shard."""
+        """Copy the next bytes into `buffer`, and return how many. 0 means the end of the shard."""
 
     def lend(self, held: int) -> memoryview | None:
-        """The last `held` bytes again and more after them, if the stream has them in one piece."""
+        """Read without copying: return the last `held` bytes again, and more after them.
+
+        Returns None if the stream does not have those bytes in one piece. Then use `readinto`.
+        """
 
     def close(self) -> None: ...
 
 
 @dataclass
 class Opener:
-    """Opens the shards of one dataset. Each pass over them uses a copy of its own."""
+    """Opens the shards of one dataset as streams. Each pass over them uses a copy, from `for_pass`."""
 
-    recognises: Callable[[bytes], bool] | None = None  # whether a file starts as the plain format does
-    encoding: str | None = None  # to recode from, where it is not UTF-8
-    executor: Executor | None = None  # inflates ahead
+    recognises: Callable[[bytes], bool] | None = None  # says whether bytes start as the format does when uncompressed
+    encoding: str | None = None  # the text's encoding, if it is not UTF-8
+    executor: Executor | None = None  # the threads that inflate ahead
     fetcher: Fetcher | None = None
-    stamps: dict[int, tuple[int, int]] = field(default_factory=dict)  # each file as this pass first saw it
+    # By shard number: the inode and modification time of each local file when this pass first read it.
+    stamps: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     def for_pass(self, executor: Executor | None = None) -> Opener:
+        """Return a copy that has seen no file yet, and has no fetcher."""
         return Opener(self.recognises, self.encoding, executor)
 
     @property
     def has_checksums(self) -> bool:
-        """Only a format whose records can be checked can also be recognised."""
+        """Whether the format's records have checksums. Just those formats can be recognised by their first bytes."""
         return self.recognises is not None
 
     def detect(self, shard: Shard) -> str:
+        """Return the compression that the shard's first bytes show, whatever the user or an index has said."""
         head = shard.head(HEAD_BYTES)
-        # With no checksums, these bytes would pass for records.
+        # With no checksums, the bytes of a compression that we do not read would pass for records.
         if not self.has_checksums and shard.compression is None and (found := other_compression(head)):
             raise DataError(found, path=shard.path)
         return detect(head, self.recognises)
 
     def compression(self, shard: Shard) -> str:
+        """Return the shard's compression, detecting it if it is not yet known."""
         if shard.compression is None:
             shard.compression = self.detect(shard)
         return shard.compression
 
     def can_enter(self, shard: Shard) -> bool:
+        """Whether the stream can start at any byte, because the shard is neither compressed nor recoded."""
         return self.encoding is None and self.compression(shard) == "none"
 
     def open(self, shard: Shard, start: int = 0, likely_stop: int | None = None) -> Stream:
-        """`start` needs `can_enter`. `likely_stop` only sizes the requests."""
+        """Open a stream at byte `start`, which must be 0 unless `can_seek`.
+
+        Nothing past `likely_stop` is fetched ahead from an uncompressed shard, but the stream may be read past it.
+        """
         if self.can_enter(shard) and not shard.store.remote:
             return _LocalFile(shard, start, self)
         stop = shard.size if likely_stop is None else min(likely_stop, shard.size)
         extent = Extent(shard, start, stop if self.compression(shard) == "none" else shard.size)
-        stages = ExitStack()
+        cleanup = ExitStack()
         try:
-            return _ChunkStream(stages.enter_context(closing(self._plain(extent, stages))), stages.close)
+            pieces = cleanup.enter_context(closing(self._plain_bytes(extent, cleanup)))
+            return _PieceStream(pieces, cleanup.close)
         except BaseException:  # the threads may just have been stopped
-            stages.close()
+            cleanup.close()
             raise
 
-    def _plain(self, extent: Extent, stages: ExitStack) -> Chunks:
-        shard, chunks = extent.shard, self._stored(extent, stages)
-        if (compression := self.compression(shard)) != "none":
-            chunks = inflate(chunks, compression, lambda: self.for_pass()._stored(Extent(shard, 0, shard.size), stages))
-        if self.encoding:
-            chunks = _recode(chunks, self.encoding)
-        if self.executor and not self.can_enter(shard):
-            chunks = read_ahead(chunks, self.executor, _AHEAD_BYTES)
-        return chunks
-
     def plain_file(self, shard: Shard) -> tuple[str, int, int] | None:
-        """The path, inode and modification time of a local shard that can be read as it is."""
+        """Return the path, inode and modification time of a shard that the native reader can read, or else None.
+
+        Such a shard is local, neither compressed nor recoded, and unchanged since it was listed.
+        """
         if not isinstance(shard.store, LocalStore) or not self.can_enter(shard):
             return None
         head = bytearray(len(LFS_POINTER))
@@ -102,36 +117,49 @@ class Opener:
         return None
 
     def read_head(self, shard: Shard, size: int) -> tuple[bytes, bool]:
-        """Up to `size` plain bytes from the start, and whether they are the whole shard."""
-        buffer, filled = memoryview(bytearray(size)), 0
+        """Return up to `size` bytes from the start of the stream, and whether they are the whole of it."""
+        head, filled = memoryview(bytearray(size)), 0
         with closing(self.for_pass().open(shard, 0, size)) as stream:
             try:
-                while filled < size and (count := stream.readinto(buffer[filled:])):
+                while filled < size and (count := stream.readinto(head[filled:])):
                     filled += count
             except Damage:
                 if not filled:
                     raise
-                return bytes(buffer[:filled]), False
-        return bytes(buffer[:filled]), filled < size
+                return bytes(head[:filled]), False
+        return bytes(head[:filled]), filled < size
 
-    def _stored(self, extent: Extent, stages: ExitStack) -> Chunks:
-        """The extent, and then the rest of the shard, which is fetched only if it is asked for."""
+    def _plain_bytes(self, extent: Extent, cleanup: ExitStack) -> BytePieces:
+        shard, pieces = extent.shard, self._stored_bytes(extent, cleanup)
+
+        def reopen() -> BytePieces:
+            return self.for_pass()._stored_bytes(Extent(shard, 0, shard.size), cleanup)
+
+        if (compression := self.compression(shard)) != "none":
+            pieces = inflate(pieces, compression, reopen)
+        if self.encoding:
+            pieces = _recode(pieces, self.encoding)
+        if self.executor and not self.can_enter(shard):
+            pieces = read_ahead(pieces, self.executor, _AHEAD_BYTES)
+        return pieces
+
+    def _stored_bytes(self, extent: Extent, cleanup: ExitStack) -> BytePieces:
+        """Return the extent's bytes, and then the rest of the shard, which is fetched only if it is asked for."""
         shard = extent.shard
         if not shard.store.remote:
-            return _local_chunks(stages.enter_context(closing(_LocalFile(shard, extent.start, self))), shard.size)
-        likely = stages.enter_context(closing(self.fetcher.fetch(extent) if self.fetcher else fetch_in_turn(extent)))
-        rest = fetch_in_turn(Extent(shard, max(extent.start, extent.stop), shard.size))
-        return (chunk for part in (likely, rest) for chunk in part)
-
-
-def _local_chunks(file: _LocalFile, size: int) -> Chunks:
-    buffer = memoryview(bytearray(min(_LOCAL_CHUNK, size + 1)))
-    while count := file.readinto(buffer):
-        yield bytes(buffer[:count])
+            file = cleanup.enter_context(closing(_LocalFile(shard, extent.start, self)))
+            return _local_pieces(file, shard.size)
+        likely = self.fetcher.fetch(extent) if self.fetcher else fetch_on_demand(extent)
+        cleanup.callback(likely.close)
+        rest = fetch_on_demand(Extent(shard, max(extent.start, extent.stop), shard.size))
+        return (piece for part in (likely, rest) for piece in part)
 
 
 class _LocalFile:
-    """Plain reads, not mmap: a mapped file that is truncated kills the process."""
+    """The stream of a local file as it is stored. After each read it checks that the file has not changed.
+
+    The file is read and not mapped, since a mapped file that is truncated kills the process.
+    """
 
     def __init__(self, shard: Shard, start: int, opener: Opener) -> None:
         assert isinstance(shard.store, LocalStore)
@@ -160,34 +188,175 @@ class _LocalFile:
         self._file.close()
 
 
-class _ChunkStream:
-    """Only the seams are copied: enough of each chunk to finish the record that the one before it began."""
+class _PieceStream:
+    """A stream over pieces of bytes that are already in memory, which it avoids copying.
 
-    def __init__(self, chunks: Chunks, close: Callable[[], None]) -> None:
-        self._chunks, self._close = chunks, close
-        self._chunk, self._at = memoryview(b""), 0
+    `readinto` copies only the start of a piece, and more with each call, until the record that began in the piece
+    before is complete. The reader then gets the rest from `read_view`.
+    """
+
+    def __init__(self, pieces: BytePieces, close: Callable[[], None]) -> None:
+        self._pieces, self._close = pieces, close
+        self._piece, self._at = memoryview(b""), 0
 
     def readinto(self, buffer: memoryview) -> int:
-        if self._at == len(self._chunk):
-            self._chunk, self._at = memoryview(next(filter(None, self._chunks), b"")), 0
-        part = self._chunk[self._at :][: min(len(buffer), max(_SEAM, 3 * self._at))]
+        if self._at == len(self._piece):
+            self._piece, self._at = memoryview(next(filter(None, self._pieces), b"")), 0
+        size = min(len(buffer), max(_FIRST_COPY_BYTES, 3 * self._at))
+        part = self._piece[self._at : self._at + size]
         buffer[: len(part)] = part
         self._at += len(part)
         return len(part)
 
     def lend(self, held: int) -> memoryview | None:
-        if not held <= self._at < len(self._chunk):
+        if not held <= self._at < len(self._piece):
             return None
-        start, self._at = self._at - held, len(self._chunk)
-        return self._chunk[start:]
+        start, self._at = self._at - held, len(self._piece)
+        return self._piece[start:]
 
     def close(self) -> None:
         self._close()
 
 
-def _recode(chunks: Chunks, encoding: str) -> Chunks:
+def _local_pieces(file: _LocalFile, size: int) -> BytePieces:
+    space = memoryview(bytearray(min(_LOCAL_READ_BYTES, size + 1)))
+    while count := file.readinto(space):
+        yield bytes(space[:count])
+
+
+def _recode(pieces: BytePieces, encoding: str) -> BytePieces:
     try:
-        for text in codecs.iterdecode(chunks, encoding):
+        for text in codecs.iterdecode(pieces, encoding):
             yield text.encode()
     except UnicodeError as error:
         raise Damage(f"the text is not {encoding} ({error}). Check encoding=.", fatal=True) from None
+
+
+class Extent(NamedTuple):
+    """A range of a shard's stored bytes, which will be read from front to back."""
+
+    shard: Shard
+    start: int
+    stop: int
+
+    @property
+    def store(self) -> RemoteStore:
+        assert isinstance(self.shard.store, RemoteStore)
+        return self.shard.store
+
+    def requests(self) -> Iterator[Extent]:
+        """Cut the extent into ranges of one request each."""
+        for start in range(self.start, self.stop, REQUEST_BYTES):
+            yield Extent(self.shard, start, min(start + REQUEST_BYTES, self.stop))
+
+
+class _Download:
+    """The requests for one extent: `pending` have been started and not yet read, and `requests` gives the rest."""
+
+    def __init__(self, extent: Extent) -> None:
+        self.stop, self.requests = extent.stop, extent.requests()
+        self.pending: deque[Future[bytes]] = deque()
+
+    def cancel(self) -> None:
+        while self.pending:
+            self.pending.pop().cancel()
+
+
+class Fetcher:
+    """Keeps `REQUESTS_AHEAD` requests ahead of one reader.
+
+    The extents that are open share these equally. Any that they leave go to the extents that will be opened next.
+    """
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(REQUESTS_AHEAD, FETCH_THREAD)  # it starts no thread until it has work
+        self._process = os.getpid()
+        self._lock = threading.RLock()  # the threads that inflate also fetch
+        self._open: list[_Download] = []
+        self._expected: dict[Extent, _Download] = {}
+
+    def expect(self, extents: Iterable[Extent]) -> None:
+        """Say which extents will be opened next, in order. What was fetched for others, not yet open, is dropped."""
+        wanted = dict.fromkeys(extent for extent in extents if not extent.store.serial)
+        with self._lock:
+            before = self._expected
+            self._expected = {extent: before.get(extent) or _Download(extent) for extent in wanted}
+            for extent in before.keys() - wanted:
+                before[extent].cancel()
+
+    def fetch(self, extent: Extent) -> BytePieces:
+        """Open an extent. Its requests start at the first read, so that extents opened together get equal shares."""
+        if extent.store.serial:
+            return fetch_on_demand(extent)
+        pieces = self._pieces(extent)
+        next(pieces)  # counts the extent as open, and enters the `try` whose `finally` ends that
+        return pieces
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            self.expect(())
+            self._executor.shutdown(wait=may_wait(FETCH_THREAD))
+
+    def _pieces(self, extent: Extent) -> BytePieces:
+        with self._lock:
+            download = self._expected.pop(extent, None) or _Download(extent)
+            self._open.append(download)
+        try:
+            yield b""
+            while future := self._next_finished(download):
+                yield future.result()
+        finally:
+            if os.getpid() == self._process:  # in a forked child the locks may be held for ever
+                with self._lock:
+                    self._open = [other for other in self._open if other is not download]
+                    download.cancel()
+
+    def _next_finished(self, download: _Download) -> Future[bytes] | None:
+        """Wait for the download's next request, and return it. Returns None after the last."""
+        with self._lock:
+            self._start_requests()
+            if not download.pending:
+                return None
+            future = download.pending[0]
+        wait([future])  # it stays in `pending` meanwhile, and so counts against the limit
+        with self._lock:
+            download.pending.popleft()
+            self._start_requests()
+        return future
+
+    def _start_requests(self) -> None:
+        downloads = [*self._open, *self._expected.values()]
+        room = REQUESTS_AHEAD - sum(len(download.pending) for download in downloads)
+        share = max(REQUESTS_AHEAD // len(self._open), 1)
+        for place, download in enumerate(downloads):
+            least = int(place < len(self._open))  # an open extent gets one request even if there is no room
+            while len(download.pending) < (share if room > 0 else least) and (request := next(download.requests, None)):
+                is_last = request.stop == download.stop
+                earlier = [future for future in download.pending if is_last and not future.done()]
+                download.pending.append(self._executor.submit(_fetch, request, is_last, earlier))
+                room -= 1
+
+
+def fetch_on_demand(extent: Extent) -> BytePieces:
+    """Fetch an extent in the caller's thread, making each request only when its bytes are asked for."""
+    for request in extent.requests():
+        yield _fetch(request, request.stop == extent.shard.size)
+
+
+def _fetch(request: Extent, is_last: bool, earlier: Iterable[Future[bytes]] = ()) -> bytes:
+    """Make one request.
+
+    If the file is replaced, each request may meet another version of it. So we ask the store whether it has changed
+    after a request that fails, and after the last one, once the `earlier` ones have ended too.
+    """
+    store, entry = request.store, request.shard.entry
+    try:
+        data = store.read_all(entry.name, request.start, request.stop)
+    except DataError:
+        if not store.has_changed(entry):
+            raise
+    else:
+        wait(earlier)
+        if not (is_last and store.has_changed(entry)):
+            return data
+    raise Damage(CHANGED, fatal=True)

@@ -44,9 +44,9 @@ def generate(rng):
         lines = b"".join(b"%d %d\n" % pair for pair in zip(offsets.tolist(), lengths.tolist(), strict=True))
         return False, mutate(rng, lines, b"0199 \n-+e._\0\xff") if rng.random() < 0.8 else lines
     compression = rng.choice(("none", "gzip", "zstd"))
-    layouts = rng.choice(((), ({"format": "csv", "start": 7},)))
-    kept = offsets + 7 * len(layouts) if compression == "none" else None
-    listing = Listing("shard", int(lengths.sum()), len(lengths), compression, "00", 1, kept, layouts)
+    text_options = rng.choice(((), ({"format": "csv", "start": 7},)))
+    kept = offsets + 7 * len(text_options) if compression == "none" else None
+    listing = Listing("shard", int(lengths.sum()), len(lengths), compression, "00", 1, kept, text_options)
     features = {f"f{i}": spec for i, spec in enumerate(rng.sample(_SPECS, rng.randrange(3)))}
     data = json.dumps(disturb(rng, json.loads(dump_index(Index([listing], features))))).encode()
     return True, mutate(rng, data, b'[]{}",:-09e\\\xff') if rng.random() < 0.2 else data
@@ -59,11 +59,11 @@ def check(native, ours, data):
         return False
     for listing in index.listings if index else ():
         assert listing.records >= 0 and listing.size >= 0 and listing.stride >= 1
-        assert all(isinstance(layout["format"], str) for layout in listing.layouts)
+        assert all(isinstance(layout["format"], str) for layout in listing.text_options)
         if listing.offsets is not None:
             offsets = listing.offsets.tolist()
             assert len(offsets) == -(-listing.records // listing.stride)
-            assert min(offsets, default=0) >= 0 and (listing.layouts or offsets[:1] in ([], [0]))
+            assert min(offsets, default=0) >= 0 and (listing.text_options or offsets[:1] in ([], [0]))
             assert offsets == sorted(set(offsets)) and all(offset < listing.size for offset in offsets)
     check_specs(index.features if index and index.features else {})
     return index is not None
