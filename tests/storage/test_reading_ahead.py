@@ -91,7 +91,7 @@ from concurrent.futures import Future
 import torch_tfrecord as tfr
 from torch_tfrecord.storage import streams
 
-fetching.REQUEST_BYTES = 10_000
+streams.REQUEST_BYTES = 10_000
 tfr.write_shards("memory://t", (os.urandom(10_000) for _ in range(8000)), records_per_shard=1000, compression="gzip")
 before = threading.active_count()
 gc.disable()
