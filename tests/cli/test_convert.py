@@ -42,7 +42,10 @@ def test_given_classes_are_stored_and_outlast_a_new_index(run, tmp_path):
     assert run("convert", "images", tmp_path / "in", tmp_path / "out", "--classes", 'dog,"ox, wild",cat').status == 0
     assert run("index", tmp_path / "out").status == 0
     dataset = tfr.TFRecordDataset(tmp_path / "out")
-    assert ([int(one["label"]) for one in dataset], dataset.class_names) == ([2], {"label": ["dog", "ox, wild", "cat"]})
+    assert ([int(sample["label"]) for sample in dataset], dataset.class_names) == (
+        [2],
+        {"label": ["dog", "ox, wild", "cat"]},
+    )
 
 
 def test_csv_takes_several_files_and_their_dialect(run, tmp_path):

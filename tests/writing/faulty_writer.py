@@ -34,6 +34,7 @@ def write_file(folder):
 
 
 def arrange(fault, step):
+    """Make the fault happen at this step. Returns the counter of steps, if they are counted."""
     if fault == "file size":  # the kernel itself cuts a write short, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (step * 50, step * 50))
         return None

@@ -17,7 +17,7 @@ def split(folder, classes):
 
 
 def labels(files):
-    """Those of the samples, and the stored classes."""
+    """The label that the samples give each class, and the stored class names joined into one string."""
     dataset = tfr.TFRecordDataset(files)
     return {sample["class_name"]: int(sample["label"]) for sample in dataset}, "".join(dataset.class_names["label"])
 
@@ -38,7 +38,7 @@ def test_a_split_takes_the_classes_of_those_in_the_output_folder(tmp_path, remot
 
 @pytest.mark.parametrize("names", [("val", "train", "test"), ("seg_Test", "seg_Training", "seg_valid")])
 def test_a_split_takes_the_classes_of_those_beside_its_source(tmp_path, names):
-    first, second, third = (split(tmp_path / name, own) for name, own in zip(names, ("c", "bc", "ab"), strict=True))
+    first, second, third = (split(tmp_path / name, held) for name, held in zip(names, ("c", "bc", "ab"), strict=True))
     split(tmp_path / "other_train", "cd"), split(tmp_path / "dev", ["images"])
     assert converted(first, tmp_path / "1") == ({"c": 2}, "abc")
     assert converted(second, tmp_path / "2") == ({"b": 1, "c": 2}, "abc")

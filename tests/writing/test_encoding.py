@@ -16,9 +16,7 @@ from hypothesis import strategies as st
 
 import torch_tfrecord as tfr
 from tests.support import frame
-from torch_tfrecord.writing import encoding, sink
-from torch_tfrecord.writing import specs as declared
-from torch_tfrecord.writing import specs as history
+from torch_tfrecord.writing import encoding
 
 _SCALARS = [0, 1, -(2**63), 2**63, 0.5, 2.0**24 + 1, 1e39, True, "é", b"a", None, np.float32(2), np.int8(-1)]
 _VALUES = st.sampled_from(
@@ -52,8 +50,7 @@ def test_a_rule_stores_a_value_as_protobuf_would_have(values, spec):
     values = [values[0], *values, values[-1]]
     fast = outcome(values, spec, True)
     with pytest.MonkeyPatch.context() as patch:
-        for module in history, declared:
-            patch.setattr(module, "rule_for", lambda *_, **__: None)
+        patch.setattr(encoding, "rule_for", lambda *_, **__: None)
         assert fast == outcome(values, spec, True)
 
 
@@ -66,8 +63,9 @@ def test_in_one_file_a_record_does_not_depend_on_the_one_before(before, value):
 
 
 def test_usual_values_reach_python_only_once(monkeypatch):
-    seen, put = [], history.History.put
-    monkeypatch.setattr(history.History, "put", lambda self, *rest: seen.append(self.name) or put(self, *rest))
+    inferred = encoding.InferredFeature
+    seen, accept = [], inferred.accept
+    monkeypatch.setattr(inferred, "accept", lambda self, value: seen.append(self.name) or accept(self, value))
     sample = {"i": 1, "f": 0.5, "s": "a", "l": [1, 2], "a": np.ones((2, 2), "u1"), "t": torch.ones(2), "n": {"x": 1}}
     encoder = encoding.Encoder()
     assert len({encoder.encode(sample) for _ in range(5)}) == 1
@@ -88,7 +86,7 @@ def test_the_work_for_sparse_names_grows_with_their_number_and_no_faster(tmp_pat
 
 @pytest.mark.parametrize("compression", [None, "gzip", "zlib"])
 def test_threads_change_no_byte_even_if_the_caller_reuses_its_arrays(tf, tmp_path, monkeypatch, compression):
-    monkeypatch.setattr(sink, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr("torch_tfrecord.writing.writer.WRITE_BYTES", 5000)
     images = np.random.default_rng(0).integers(0, 4, (60, 3, 16, 16), np.uint8)
 
     def samples():
@@ -113,7 +111,7 @@ def test_threads_change_no_byte_even_if_the_caller_reuses_its_arrays(tf, tmp_pat
 
 
 @pytest.mark.parametrize(("compression", "undo"), [("gzip", gzip.decompress), ("zlib", zlib.decompress)])
-def test_blocks_join_into_one_stream_whichever_thread_made_them(tmp_path, compression, undo):
+def test_compressed_parts_join_into_one_stream_whichever_thread_made_them(tmp_path, compression, undo):
     rng = np.random.default_rng(0)
     payloads = [rng.integers(0, 9, size, np.uint8).tobytes() for size in rng.integers(0, 100_000, 60)]
     written = {
@@ -125,9 +123,9 @@ def test_blocks_join_into_one_stream_whichever_thread_made_them(tmp_path, compre
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_threads_may_share_a_writer(tmp_path, monkeypatch, compression):
-    monkeypatch.setattr("torch_tfrecord.writing.writer.BLOCK_BYTES", 50_000)
+    monkeypatch.setattr("torch_tfrecord.writing.writer.WRITE_BYTES", 50_000)
     samples = [{"id": number, "noise": os.urandom(20_000)} for number in range(200)]
     with tfr.TFRecordWriter(tmp_path / "a", compression) as writer, ThreadPoolExecutor(4) as pool:
         list(pool.map(writer.write, samples))
     found = tfr.TFRecordDataset(tmp_path / "a", {"id": "int64", "noise": "bytes"})
-    assert sorted((int(one["id"]), one["noise"]) for one in found) == [tuple(one.values()) for one in samples]
+    assert sorted((int(s["id"]), s["noise"]) for s in found) == [tuple(sample.values()) for sample in samples]

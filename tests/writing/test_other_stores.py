@@ -14,17 +14,16 @@ from tests.storage.clouds import Azure, WebHdfs, running
 from tests.storage.reading import no_warning, opened, payloads, read
 from tests.support import frame
 from torch_tfrecord.writing import files, series
-from torch_tfrecord.writing import files as targets
 
 OLD, NEW = payloads(4), payloads(4, 4)
 
 
 class SmbError(OSError):
-    """As smbprotocol's, it is no FileNotFoundError whatever its number."""
+    """Like smbprotocol's errors, this is never a FileNotFoundError, whatever its errno."""
 
 
 class Share(MemoryFileSystem):
-    """As SMB, it refuses to rename onto a file."""
+    """A file system that, like SMB, refuses to rename onto a file."""
 
     protocol, cachable = "share", False
 
@@ -50,7 +49,7 @@ class Share(MemoryFileSystem):
 
 @pytest.fixture(params=["azure", "webhdfs", "smb"])
 def store(request, monkeypatch):
-    """Has a folder's `url`, its `options`, `contents()` by name, and `stall(which)` to make some moves fail."""
+    """A folder's `url`, its `options`, `contents()` by name, and `stall(which)` to make some moves fail."""
     for name in [name for name in os.environ if name.startswith("AZURE_") or name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     if request.param == "smb":
@@ -108,7 +107,7 @@ def test_a_move_that_fails_is_an_error_and_loses_nothing(store, monkeypatch, wri
     write(store, OLD)
     before = store.contents()
     store.stall(lambda source: source.endswith(ending))
-    monkeypatch.setattr(targets, "COPY_SECONDS", 1, raising=False)
+    monkeypatch.setattr(files, "COPY_SECONDS", 1)
     with pytest.raises(OSError, match="/d/a"):
         write(store, NEW)
     assert store.contents() == before

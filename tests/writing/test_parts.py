@@ -1,4 +1,4 @@
-"""The recipes for many writers."""
+"""The scripts in docs/writing.md: parts from many processes, and a Parquet file."""
 
 import runpy
 import subprocess

@@ -13,7 +13,7 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.support import frame
-from torch_tfrecord.writing import sink as spool
+from torch_tfrecord.writing import reshard, series
 
 PAYLOADS = [b"", b"\xff not an Example", *(random.Random(size).randbytes(size) for size in range(0, 900, 30)), b""]
 
@@ -74,10 +74,10 @@ def test_a_tensor_that_tfds_deflated_still_reads_as_a_tensor(tmp_path):
     assert sample["x"].tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("memory", [2**26, 3000], ids=["in memory", "in piles"])
+@pytest.mark.parametrize("memory", [2**26, 3000], ids=["in memory", "in temporary files"])
 def test_a_shuffle_keeps_each_payload_and_rests_on_the_seed_alone(tmp_path, one_gzip, monkeypatch, memory):
-    monkeypatch.setattr(spool, "SHUFFLE_BYTES", memory)
-    monkeypatch.setattr(spool, "PILES", 3)
+    monkeypatch.setattr(reshard, "SHUFFLE_BYTES", memory)
+    monkeypatch.setattr(reshard, "SHUFFLE_FILES", 3)
     plain = tfr.write_shards(tmp_path / "plain", PAYLOADS, records_per_shard=5)
     first, same, other = (
         in_shards(tfr.reshard(files, tmp_path / "out", num_shards=3, shuffle=True, seed=seed, compression="zlib"))
@@ -88,25 +88,25 @@ def test_a_shuffle_keeps_each_payload_and_rests_on_the_seed_alone(tmp_path, one_
     assert sorted(itertools.chain(*first)) == sorted(PAYLOADS)
 
 
-@pytest.mark.parametrize("memory", [2**26, 250, 1], ids=["in memory", "in piles", "each record too large"])
+@pytest.mark.parametrize("memory", [2**26, 250, 1], ids=["in memory", "in temporary files", "each record too large"])
 def test_every_order_is_equally_likely(monkeypatch, memory):
-    monkeypatch.setattr(spool, "SHUFFLE_BYTES", memory)
-    monkeypatch.setattr(spool, "PILES", 2)
+    monkeypatch.setattr(reshard, "SHUFFLE_BYTES", memory)
+    monkeypatch.setattr(reshard, "SHUFFLE_FILES", 2)
     keys = random.Random(0).sample(range(2**62), 720)
-    orders = collections.Counter(b"".join(spool.shuffled([b"a", b"b", b"c", b"d"], key, None)) for key in keys)
+    orders = collections.Counter(b"".join(reshard.shuffled([b"a", b"b", b"c", b"d"], key, None)) for key in keys)
     assert len(orders) == 24
     assert sum((count - 30) ** 2 / 30 for count in orders.values()) < 49.7  # chi-squared for 23 degrees, p = 0.001
 
 
 def test_a_shuffle_holds_no_more_for_ten_times_the_data(monkeypatch):
-    monkeypatch.setattr(spool, "SHUFFLE_BYTES", 2**20)
-    monkeypatch.setattr(spool, "PILES", 8)
-    monkeypatch.setattr(spool, "BLOCK_BYTES", 2**16)
+    monkeypatch.setattr(reshard, "SHUFFLE_BYTES", 2**20)
+    monkeypatch.setattr(reshard, "SHUFFLE_FILES", 8)
+    monkeypatch.setattr(series, "WRITE_BYTES", 2**16)
 
     def peak(count):
         tracemalloc.start()
         try:
-            assert sum(1 for _ in spool.shuffled((bytes(20_000) for _ in range(count)), 0, None)) == count
+            assert sum(1 for _ in reshard.shuffled((bytes(20_000) for _ in range(count)), 0, None)) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -42,9 +42,9 @@ def copy_of(dataset, folder):
 @pytest.mark.parametrize(("spec", "value"), CASES, ids=lambda case: repr(case)[:40])
 def test_a_value_reads_back_and_a_copy_of_the_dataset_keeps_the_spec(tmp_path, spec, value):
     dataset = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", [{"x": value}] * 2, features={"x": spec}))
-    for one in dataset, copy_of(dataset, tmp_path / "b"), copy_of(dataset.filter(bool), tmp_path / "c"):
-        assert one.features == {"x": spec}
-        assert [plain(sample["x"]) for sample in one] == [value] * 2
+    for version in dataset, copy_of(dataset, tmp_path / "b"), copy_of(dataset.filter(bool), tmp_path / "c"):
+        assert version.features == {"x": spec}
+        assert [plain(sample["x"]) for sample in version] == [value] * 2
 
 
 def test_a_copy_of_steps_of_different_lengths_has_the_same_records(tmp_path):
@@ -96,7 +96,7 @@ def test_a_spec_that_would_change_a_datasets_samples_is_not_kept(tmp_path):
     stored |= {"word": tfr.Hashed(9), "raw": tfr.Raw("uint8", ("size",))}
     dataset = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", [written], features=stored), transform=transform)
     copy = copy_of(dataset, tmp_path)
-    torch.testing.assert_close(*([dict(sample) for sample in one] for one in (copy, dataset)), rtol=0, atol=0)
+    torch.testing.assert_close(*([dict(sample) for sample in version] for version in (copy, dataset)), rtol=0, atol=0)
     assert copy.features["steps"] == tfr.Sequence("int64")
 
 
@@ -129,7 +129,7 @@ def test_batches_become_records_only_if_that_is_asked_for(tmp_path, ten):
             tfr.write_shards(tmp_path / "b", batches)
         assert written_ids(tmp_path, batches, batched=True) == list(range(10))
     assert len(tfr.TFRecordDataset(tfr.write_shards(tmp_path / "b", dataset.batch(5).map(dict)))) == 2
-    for samples in DataLoader(dataset, batch_size=None), DataLoader(dataset, collate_fn=lambda one: one[0]):
+    for samples in DataLoader(dataset, batch_size=None), DataLoader(dataset, collate_fn=lambda batch: batch[0]):
         assert written_ids(tmp_path, samples) == list(range(10))
 
 

@@ -81,7 +81,7 @@ def test_a_null_or_an_empty_list_adds_no_axis(tmp_path, dtype, rows):
     assert columns_of(tmp_path, pa.table({"a": column})) == {"a": [row or [] for row in rows]}
 
 
-def test_arrows_other_layouts_hold_nulls_too(tmp_path):
+def test_arrows_other_encodings_hold_nulls_too(tmp_path):
     runs = pa.RunEndEncodedArray.from_arrays([1, 2], pa.array([2**53 + 1, None]))
     table = pa.table({"runs": runs, "view": pa.array(["a", None], pa.string_view())})
     assert columns_of(tmp_path, table) == {"runs": [[2**53 + 1], []], "view": [["a"], []]}
@@ -193,7 +193,7 @@ def test_uneven_nested_lists_become_feature_lists(tmp_path, monkeypatch, kind, i
     )
     assert columns_of(tmp_path, iter([table[:1], table[2:]]))["x"] == [rows[0], *rows[2:]]
     with pytest.raises(tfr.FeatureError, match=r'"x": .*after row 1') as caught:
-        tfr.write_shards(tmp_path / "stream", iter([table]))
+        tfr.write_shards(tmp_path / "iterator", iter([table]))
     assert f"features= as {tfr.Sequence(spec)!r}" in str(caught.value)
 
 
@@ -254,7 +254,7 @@ def test_arrows_tensors_keep_their_shape(tmp_path):
 def test_parquet_streams_and_tensorflow_reads_the_rows(tf, tmp_path, monkeypatch):
     parquet = pytest.importorskip("pyarrow.parquet")
     monkeypatch.setattr(tables, "_PART_ROWS", 70)
-    monkeypatch.setattr(encoding, "_LOT_BYTES", 1000)
+    monkeypatch.setattr(encoding, "_ROWS_BYTES", 1000)
     ids = np.arange(500)
     table = pa.table({"id": ids, "x": ids.astype(np.float32) / 4, "name": [f"n{number}" for number in ids]})
     parquet.write_table(table, tmp_path / "in.parquet", row_group_size=130)

@@ -1,4 +1,4 @@
-"""The arguments that say which files to read and how, and the codecs that they lead to."""
+"""The flags that the subcommands share, which say which files to read and how, and the opening of those files."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ from torch_tfrecord.storage import compression
 from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_metadata, suspect_a_shell
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
-from torch_tfrecord.writing.converters import column_format
+from torch_tfrecord.writing.converters import all_columns_format
 
-COMPRESSIONS = ("gzip", "zlib", "none")  # that shards are written with
-_BY_SUFFIX = {"csv": r"\.(csv|tsv|data)", "text": r"\.(txt|jsonl)"}
-_COMPRESSED = r"(\.(gz|bz2|xz|zst))?$"
+# The suffixes that suggest a format, and those that may follow them.
+_FORMAT_SUFFIXES = {"csv": r"\.(csv|tsv|data)", "text": r"\.(txt|jsonl)"}
+_COMPRESSION_SUFFIX = r"(\.(gz|bz2|xz|zst))?$"
+# The flags that are keyword arguments of `CSVDataset`.
 _DIALECT = (
     "header",
     "names",
@@ -51,6 +52,8 @@ _FLAG_FORMATS = {
 
 
 def at_least(least: int) -> Callable[[str], int]:
+    """Return an argparse `type` for a whole number of `least` or more."""
+
     def number(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"must be {least} or more")
@@ -87,6 +90,7 @@ def _column_type(text: str) -> tuple[str, str]:
 
 
 def add_files(parser: argparse.ArgumentParser) -> None:
+    """Add FILES, and the flags that every subcommand has which reads files of any format."""
     parser.add_argument("files", nargs="+", metavar="FILES", help="paths, globs, folders, name@N or fsspec URLs")
     parser.add_argument("--split", help='of a TFDS folder, such as train or "train[:10%%]+test"')
     parser.add_argument(
@@ -109,13 +113,8 @@ def add_allow_missing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-missing", action="store_true", help="go on though a series or an index lacks shards")
 
 
-def unmeant(shards: list[Shard], indexes: Indexes, arguments: argparse.Namespace) -> list[DataError]:
-    """Two series under one prefix, and missing shards unless they are allowed."""
-    problems = shard_problems(shards, indexes)
-    return [one for one in problems if not (arguments.allow_missing and isinstance(one, MissingShardError))]
-
-
 def add_formats(parser: argparse.ArgumentParser) -> None:
+    """Add --index, --format and the flags of every format."""
     parser.add_argument("--index", action="append", metavar="FILE", help="an index that is not beside the shards")
     add_text_formats(parser, "fixed")
     group = parser.add_argument_group("fixed-length records", "--record-bytes implies --format fixed.")
@@ -125,9 +124,10 @@ def add_formats(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--drop-partial", action="store_true", default=None, help="leave out a partial last record")
 
 
-def add_text_formats(parser: argparse.ArgumentParser, *others: str) -> None:
-    told = "default: csv for .csv, .tsv and .data; text for .txt and .jsonl; otherwise tfrecord"
-    parser.add_argument("--format", choices=("tfrecord", "csv", "text", *others), help=told)
+def add_text_formats(parser: argparse.ArgumentParser, *other_formats: str) -> None:
+    """Add --format, and the flags for CSV and text. --format also accepts `other_formats`."""
+    default = "default: csv for .csv, .tsv and .data; text for .txt and .jsonl; otherwise tfrecord"
+    parser.add_argument("--format", choices=("tfrecord", "csv", "text", *other_formats), help=default)
     add_dialect(parser)
 
 
@@ -152,61 +152,71 @@ def add_dialect(parser: argparse.ArgumentParser) -> None:
 
 
 def dialect_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments of `CSVDataset` that were given."""
+    """Return the CSV flags that were given, as keyword arguments of `CSVDataset`."""
     given = {name: value for name in _DIALECT if (value := getattr(arguments, name)) is not None}
     return given | {"quote": None} if arguments.no_quote else given
 
 
-def format_by_name(shards: list[Shard]) -> str:
-    """TFRecord files have any name, so a name counts only where the content does not say otherwise."""
-    for format, suffix in _BY_SUFFIX.items():
-        if all(re.search(suffix + _COMPRESSED, shard.entry.base, re.IGNORECASE) for shard in shards):
-            head, _ = Opener(starts_with_header).read_head(shards[0].uncounted(), 12)
-            return "tfrecord" if starts_with_header(head) else format
-    return "tfrecord"
-
-
-def indexes_of(format: BaseFormat, arguments: argparse.Namespace) -> Indexes:
-    """Give the shards of a codec from `open_format` what their indexes say."""
-    if arguments.format == "fixed":
-        return Indexes()
-    layout = None if arguments.format == "tfrecord" else format.layout
-    return read_indexes(format.shards, arguments.index, arguments.storage_options, layout)
-
-
 def open_format(arguments: argparse.Namespace, tolerant: bool, whole: bool = False) -> BaseFormat:
-    """For TFRecord, a codec of payloads. Sets `arguments.format` to the format that was chosen.
+    """Find the shards that the arguments name, and return their format. Its name is left in `arguments.format`.
 
-    With `whole`, a slice of a split stands for all of each file that it touches, and gaps are left to `unmeant`.
+    A TFRecord format gives each record's bytes, and does not parse them.
+
+    `whole` is for `index` and `verify`, which work on whole files. A slice of a TFDS split then stands for all of each
+    shard that it touches, and a missing shard does not raise here: ask `series_errors` about those.
     """
-    format = arguments.format or ("fixed" if arguments.record_bytes else None)
+    name = arguments.format or ("fixed" if arguments.record_bytes else None)
     options = arguments.storage_options
-    if format in (None, "tfrecord"):
+    if name in (None, "tfrecord"):
         shards = tfrecord_shards(arguments.files, arguments.split, options, arguments.compression, complete=not whole)
         shards = whole_files(shards) if whole else shards
     else:
         shards = find_shards(arguments.files, options, compression=arguments.compression, complete=not whole)
     if whole and not arguments.split:
         suspect_a_shell(shards, is_tfrecord_metadata)
-    arguments.format = format = format or format_by_name(shards)
-    for name, formats in _FLAG_FORMATS.items():
-        if format not in formats and getattr(arguments, name, None) is not None:
-            cause = f"--{name.replace('_', '-')} is for --format {' or '.join(formats)}"
-            raise ValueError(f"{cause}, and {printable(shards[0].entry.base)} is read as {format}.")
-    limit = arguments.max_record_bytes or (MAX_LINE_BYTES if format in ("csv", "text") else MAX_RECORD_BYTES)
+    arguments.format = name = name or _guess_format(shards)
+    for flag, formats in _FLAG_FORMATS.items():
+        if name not in formats and getattr(arguments, flag, None) is not None:
+            cause = f"--{flag.replace('_', '-')} is for --format {' or '.join(formats)}"
+            raise ValueError(f"{cause}, and {printable(shards[0].entry.base)} is read as {name}.")
+    limit = arguments.max_record_bytes or (MAX_LINE_BYTES if name in ("csv", "text") else MAX_RECORD_BYTES)
     limit = min(limit, 2**60)
-    if format == "csv":
-        return column_format(shards, CsvOptions(**dialect_of(arguments)), dict(arguments.dtype or ()), tolerant, limit)
-    if format == "text":
+    if name == "csv":
+        dialect, dtypes = CsvOptions(**dialect_of(arguments)), dict(arguments.dtype or ())
+        return all_columns_format(shards, dialect, dtypes, tolerant, limit)
+    if name == "text":
         return TextFormat(shards, arguments.skip_rows or 0, arguments.encoding or "utf-8", limit)
-    if format == "tfrecord":
+    if name == "tfrecord":
         return TFRecordFormat(shards, limit)
     if not arguments.record_bytes:
         raise ValueError("--format fixed needs --record-bytes.")
     features = {"record": Raw("uint8", arguments.record_bytes)}
-    sizes = arguments.header_bytes or 0, arguments.footer_bytes or 0, None, limit
-    fixed = FixedLengthFormat(shards, features, None, *sizes, bool(arguments.drop_partial))
-    if not tolerant:  # or the first records would be shown misaligned
+    header, footer = arguments.header_bytes or 0, arguments.footer_bytes or 0
+    fixed = FixedLengthFormat(shards, features, None, header, footer, None, limit, bool(arguments.drop_partial))
+    if not tolerant:  # check the files' sizes first, or a wrong record size would show misaligned records
         fixed.count(scan=None)
         fixed.refuse_early(tolerant)
     return fixed
+
+
+def _guess_format(shards: list[Shard]) -> str:
+    """Guess from the shards' names. A TFRecord file may have any name, so the first shard's content overrules them."""
+    for name, suffix in _FORMAT_SUFFIXES.items():
+        if all(re.search(suffix + _COMPRESSION_SUFFIX, shard.entry.base, re.IGNORECASE) for shard in shards):
+            head, _ = Opener(starts_with_header).read_head(shards[0].uncounted(), 12)
+            return "tfrecord" if starts_with_header(head) else name
+    return "tfrecord"
+
+
+def indexes_of(format: BaseFormat, arguments: argparse.Namespace) -> Indexes:
+    """Read and return the indexes of a format from `open_format`. Its shards get their counts from them."""
+    if arguments.format == "fixed":
+        return Indexes()
+    layout = None if arguments.format == "tfrecord" else format.layout
+    return read_indexes(format.shards, arguments.index, arguments.storage_options, layout)
+
+
+def series_errors(shards: list[Shard], indexes: Indexes, arguments: argparse.Namespace) -> list[DataError]:
+    """Return the errors for a second series under one prefix and, without --allow-missing, for missing shards."""
+    errors = shard_problems(shards, indexes)
+    return [error for error in errors if not (arguments.allow_missing and isinstance(error, MissingShardError))]

@@ -1,4 +1,4 @@
-"""Parsing the command line, and turning failures into one line and an exit code."""
+"""The command's entry point: it parses the arguments, runs a subcommand, and turns a failure into one line."""
 
 from __future__ import annotations
 
@@ -8,42 +8,65 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
 from torch_tfrecord._version import __version__
-from torch_tfrecord.cli import convert, head, index, inspect, reshard, verify
+from torch_tfrecord.cli import convert_and_reshard, head, index_and_verify, inspect
 from torch_tfrecord.cli.output import PROGRAM, complain
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
 from torch_tfrecord.storage.damage import NO_TFRECORD
 
-_COMMANDS = {"inspect": inspect, "head": head, "verify": verify, "index": index, "convert": convert, "reshard": reshard}
-_FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+_FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141  # exit codes
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        complain("error", f"{message.rstrip('.')}. See `{self.prog} --help`.")
-        raise SystemExit(_MISUSED)
+class _Subcommand(NamedTuple):
+    help: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], int]  # returns the exit code
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog=PROGRAM, description="Look into, check, index and write TFRecord files.")
-    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    return parser
+def _subcommands() -> dict[str, _Subcommand]:
+    return {
+        "inspect": _Subcommand(
+            "Describe the shards and their features, and print a `features = {...}` to paste.",
+            inspect.add_arguments,
+            inspect.run,
+        ),
+        "head": _Subcommand("Print the first samples.", head.add_arguments, head.run),
+        "verify": _Subcommand(
+            "Check every checksum and index, and list each damaged place. Exits with 1 if there is one.",
+            index_and_verify.add_verify_arguments,
+            index_and_verify.run_verify,
+        ),
+        "index": _Subcommand(
+            "Count the records of TFRecord, CSV or text files, and write an index so that datasets need not.",
+            index_and_verify.add_index_arguments,
+            index_and_verify.run_index,
+        ),
+        "convert": _Subcommand(
+            "Write CIFAR-10, MNIST, folders of images or CSV as sharded, indexed TFRecords.",
+            convert_and_reshard.add_convert_arguments,
+            convert_and_reshard.run_convert,
+        ),
+        "reshard": _Subcommand(
+            "Copy the records of TFRecord files into other shards, shuffled if you like.",
+            convert_and_reshard.add_reshard_arguments,
+            convert_and_reshard.run_reshard,
+        ),
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    """Run the command with `argv`, or else with the process's arguments, and return its exit code."""
+    subcommands = _subcommands()
+    arguments = _parser(subcommands).parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
-            status: int = _COMMANDS[arguments.command].run(arguments)
+            status = subcommands[arguments.command].run(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -54,8 +77,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("TORCH_TFRECORD_TRACEBACK"):
             raise
-        complain("error", _describe(error) + _as_flags(str(error), arguments) + _other_formats(error, arguments))
+        complain("error", _describe(error) + _flag_hint(str(error), arguments) + _format_hint(error, arguments))
         return _MISUSED if type(error) is ValueError else _FAILED
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Print one line, where argparse would print the whole usage."""
+        complain("error", f"{message.rstrip('.')}. See `{self.prog} --help`.")
+        raise SystemExit(_MISUSED)
+
+
+def _parser(subcommands: dict[str, _Subcommand]) -> argparse.ArgumentParser:
+    parser = _Parser(prog=PROGRAM, description="Look into, check, index and write TFRecord files.")
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, subcommand in subcommands.items():
+        subcommand.add_arguments(subparsers.add_parser(name, help=subcommand.help, description=subcommand.help))
+    return parser
 
 
 def _describe(error: Exception) -> str:
@@ -66,8 +105,8 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"  # from a remote store's own library, say
 
 
-def _as_flags(message: str, arguments: argparse.Namespace) -> str:
-    """The library's messages name its keyword arguments."""
+def _flag_hint(message: str, arguments: argparse.Namespace) -> str:
+    """Say which flag stands for each keyword argument that a message names: "(Here, skip_rows= is --skip-rows.)"."""
     flags = {name: f"--{name.replace('_', '-')}" for name in vars(arguments)}
     flags |= {"features": "--dtype"} if getattr(arguments, "format", None) == "csv" else {}
     flags |= {"quote": "--quote or --no-quote"} if "quote" in flags else {}
@@ -77,8 +116,8 @@ def _as_flags(message: str, arguments: argparse.Namespace) -> str:
     return f" (Here, {', '.join(f'{name}= is {flags[name]}' for name in named)}.)" if named else ""
 
 
-def _other_formats(error: Exception, arguments: argparse.Namespace) -> str:
-    """A file that fails at its first byte may never have been meant as TFRecord."""
-    at_once = isinstance(error, CorruptRecordError) and error.offset == 0
-    at_once |= isinstance(error, DataError) and NO_TFRECORD in str(error)
-    return " For other formats, pass --format." if at_once and getattr(arguments, "format", None) == "tfrecord" else ""
+def _format_hint(error: Exception, arguments: argparse.Namespace) -> str:
+    """Suggest --format for a file that fails at its first byte, since it may never have been a TFRecord file."""
+    at_start = isinstance(error, CorruptRecordError) and error.offset == 0
+    at_start |= isinstance(error, DataError) and NO_TFRECORD in str(error)
+    return " For other formats, pass --format." if at_start and getattr(arguments, "format", None) == "tfrecord" else ""

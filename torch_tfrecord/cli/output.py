@@ -1,7 +1,4 @@
-"""Writing to a terminal or a script. Whatever comes from the data is escaped here.
-
-Features as Python code to paste.
-"""
+"""Printing the subcommands' results. Control characters are escaped here, since names and values come from the data."""
 
 from __future__ import annotations
 
@@ -25,6 +22,7 @@ def say_json(value: Any) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """Print rows of cells, with the columns lined up."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -32,15 +30,18 @@ def say_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
 
 def complain(kind: str, message: str) -> None:
+    """Print one line to standard error. `kind` is "error" or "warning"."""
     clear = "\r\x1b[K" if sys.stderr.isatty() else ""  # a progress bar may be on the line
     print(f"{clear}{PROGRAM}: {kind}: {printable(message)}", file=sys.stderr)
 
 
 def counted(count: int, noun: str) -> str:
+    """Return text such as "1 shard" or "1,024 shards"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def size_text(size: float) -> str:
+    """Return a number of bytes as text such as "900 bytes" or "1.5 MiB"."""
     if size < 1024:
         return counted(round(size), "byte")
     power = min((int(size).bit_length() - 1) // 10, 5)
@@ -48,18 +49,23 @@ def size_text(size: float) -> str:
 
 
 def span_text(least: int, most: int) -> str:
+    """Return text such as "1 to 32", or one number if both are equal."""
     return f"{least:,}" if least == most else f"{least:,} to {most:,}"
 
 
 def bytes_text(least: int, most: int) -> str:
+    """Return a range of sizes as text such as "22,108 to 31,367 bytes"."""
     return counted(most, "byte") if least == most else f"{span_text(least, most)} bytes"
 
 
 def features_code(features: Features) -> str:
-    return "\n".join(["features = {", *(f"    {_entry(*item)}" for item in features.items()), "}"])
+    """Return the Python code `features = {...}`, for a user to paste."""
+    lines = [f"    {_feature_line(name, spec)}" for name, spec in features.items()]
+    return "\n".join(["features = {", *lines, "}"])
 
 
-def _entry(name: str, spec: Feature) -> str:
+def _feature_line(name: str, spec: Feature) -> str:
+    """Return one entry of the dict. A spec that users cannot build gets a comment that says so."""
     if private := spec.private or spec.storage.item.private:
         return f"# {quote(name)} {private}."
     return f"{quote(name)}: {spec.short_code()},"

@@ -1,4 +1,8 @@
-"""Other layouts as sharded, indexed TFRecords. `torch-tfrecord convert` and the examples both call these."""
+"""Converting CIFAR-10, MNIST, CSV files and folders of images to TFRecord shards with an index.
+
+`torch-tfrecord convert` calls these functions. The index holds the features' specs, so a dataset needs none. Earlier
+shards of the same name are replaced only once the new ones are whole.
+"""
 
 from __future__ import annotations
 
@@ -22,22 +26,26 @@ from torch_tfrecord.storage.damage import Damage, foreign_file
 from torch_tfrecord.storage.patterns import Files, Path, find_shards
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
-from torch_tfrecord.writing.image_folders import convert_images
+from torch_tfrecord.writing.image_folders import convert_images, missing_from, source_folder
+from torch_tfrecord.writing.reshard import read_columns, read_columns_with_progress
 from torch_tfrecord.writing.shards import write_shards
-from torch_tfrecord.writing.sources import (
-    decoded,
-    decoded_with_progress,
-    files_named,
-    lacking,
-    source_folder,
-)
 
 __all__ = ["convert_cifar10", "convert_csv", "convert_images", "convert_mnist"]
 
-_IMAGE = Raw("uint8", (3, 32, 32))
-_CLASSES = 10
-_UNPACKED = "cifar-10-batches-bin"  # the folder in the official archive
+_CIFAR_IMAGE = Raw("uint8", (3, 32, 32))
+_CIFAR_CLASSES = 10
+_CIFAR_FOLDER = "cifar-10-batches-bin"  # in the official archive
+# For each split, the pattern of its files' names and one such name.
 _CIFAR_SPLITS = {"train": (r"data_batch_\d+\.bin", "data_batch_1.bin"), "test": (r"test_batch\.bin", "test_batch.bin")}
+
+_MNIST_SPLITS = {"train": "train", "test": "t10k"}  # how the names of each split's files start
+_MNIST_FEATURES = {
+    "image_raw": Raw("uint8", ("height", "width", "depth")),
+    **dict.fromkeys(("label", "height", "width", "depth"), "int64"),
+}
+
+# The dtypes that a CSV column can have, each with the value that stands in for a missing cell.
+_COLUMN_TYPES: dict[str, Any] = {"bool": None, "int64": None, "float32": math.nan, "float64": math.nan, "str": ""}
 
 
 def convert_cifar10(
@@ -48,26 +56,40 @@ def convert_cifar10(
     compression: str | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> dict[str, list[str]]:
-    """Write `out/train-*` and `out/test-*` from a folder with `data_batch_*.bin` and `test_batch.bin`.
+    """Convert CIFAR-10's binary version to `out/train-*` and `out/test-*`, and return each split's shards.
 
-    Samples have a uint8 `image` of shape (3, 32, 32) and an int64 `label`. Returns each split's shards.
+    Samples have a uint8 `image` of shape (3, 32, 32) and an int64 `label`.
+
+    Args:
+        source: A local folder that holds `data_batch_*.bin` and `test_batch.bin`, or `cifar-10-batches-bin`.
+        out: The folder or fsspec URL to write to.
+        records_per_shard: So many records go in each shard but the last.
+        compression: `"gzip"`, `"zlib"` or None.
+        storage_options: Passed to fsspec, if `out` is a URL.
+
+    Example:
+        >>> from torch_tfrecord.writing.converters import convert_cifar10
+        >>> for name in "data_batch_1.bin", "test_batch.bin":  # one black image each, in place of the real files
+        ...     np.zeros(1 + 3 * 32 * 32, np.uint8).tofile(f"data/{name}")
+        >>> convert_cifar10("data", "cifar")
+        {'train': ['cifar/train-00000-of-00001'], 'test': ['cifar/test-00000-of-00001']}
     """
     folder = source_folder(source)
-    if os.path.isdir(os.path.join(folder, _UNPACKED)):
-        folder = os.path.join(folder, _UNPACKED)
-    files = {split: files_named(folder, pattern) for split, (pattern, _) in _CIFAR_SPLITS.items()}
+    if os.path.isdir(os.path.join(folder, _CIFAR_FOLDER)):
+        folder = os.path.join(folder, _CIFAR_FOLDER)
+    files = {split: _files_named(folder, pattern) for split, (pattern, _) in _CIFAR_SPLITS.items()}
     for split, (_, example) in _CIFAR_SPLITS.items():
         if not files[split]:
-            raise lacking(folder, example, "Unpack CIFAR-10's binary version, cifar-10-binary.tar.gz, there.")
+            raise missing_from(folder, example, "Unpack CIFAR-10's binary version, cifar-10-binary.tar.gz, there.")
     numbers = {int(path.rpartition("_")[2].removesuffix(".bin")) for path in files["train"]}
     if absent := next((number for number in range(1, max(numbers)) if number not in numbers), None):
-        raise lacking(folder, f"data_batch_{absent}.bin", "Unpack cifar-10-binary.tar.gz there again.")
+        raise missing_from(folder, f"data_batch_{absent}.bin", "Unpack cifar-10-binary.tar.gz there again.")
     return {
         split: write_shards(
             os.path.join(out, split),
-            _batches(paths),
+            _cifar_columns(paths),
             records_per_shard=records_per_shard,
-            features={"image": _IMAGE, "label": "int64"},
+            features={"image": _CIFAR_IMAGE, "label": "int64"},
             compression=compression,
             batched=True,
             storage_options=storage_options,
@@ -76,25 +98,17 @@ def convert_cifar10(
     }
 
 
-def _batches(paths: list[str]) -> Iterator[dict[str, Any]]:
-    format = FixedLengthFormat(
-        find_shards(paths), {"label": Raw("uint8"), "image": _IMAGE}, None, 0, 0, None, MAX_RECORD_BYTES
-    )
+def _cifar_columns(paths: list[str]) -> Iterator[dict[str, Any]]:
+    features = {"label": Raw("uint8"), "image": _CIFAR_IMAGE}
+    format = _fixed_length_format(find_shards(paths), features, header_bytes=0)
     format.count(scan=False)
-    for records, columns in decoded_with_progress(format):
+    for records, columns in read_columns_with_progress(format):
         labels = np.asarray(columns["label"])
-        if labels.max(initial=0) >= _CLASSES:
-            row = int((labels >= _CLASSES).argmax())
+        if labels.max(initial=0) >= _CIFAR_CLASSES:
+            row = int((labels >= _CIFAR_CLASSES).argmax())
             cause = f"the label is {labels[row]}, and CIFAR-10's go up to 9. Check that this is its binary version."
             raise format.locate(records, BadRow(row, cause))
         yield columns
-
-
-_MNIST_SPLITS = {"train": "train", "test": "t10k"}
-_FEATURES = {
-    "image_raw": Raw("uint8", ("height", "width", "depth")),
-    **dict.fromkeys(("label", "height", "width", "depth"), "int64"),
-}
 
 
 def convert_mnist(
@@ -105,21 +119,35 @@ def convert_mnist(
     compression: str | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> dict[str, list[str]]:
-    """Write `out/train-*` and `out/test-*` from a folder of idx files, plain or gzipped.
+    """Convert MNIST, or one of EMNIST's sets, to `out/train-*` and `out/test-*`, and return each split's shards.
 
     Samples have a uint8 `image_raw` of shape (height, width, depth), and `label`, `height`, `width` and `depth`.
-    A split whose files are both absent is left out. Returns each split's shards.
+
+    Args:
+        source: A local folder of idx files, plain or gzipped. A split whose files are both absent is left out.
+        out: The folder or fsspec URL to write to.
+        records_per_shard: So many records go in each shard but the last.
+        compression: `"gzip"`, `"zlib"` or None.
+        storage_options: Passed to fsspec, if `out` is a URL.
+
+    Example:
+        >>> from torch_tfrecord.writing.converters import convert_mnist
+        >>> # One blank digit and its label, in place of the real files.
+        >>> np.array([0x803, 1, 28, 28] + [0] * 196, ">u4").tofile("data/t10k-images-idx3-ubyte")
+        >>> np.frombuffer(bytes.fromhex("00000801 00000001 07"), np.uint8).tofile("data/t10k-labels-idx1-ubyte")
+        >>> convert_mnist("data", "mnist")
+        {'test': ['mnist/test-00000-of-00001']}
     """
     folder = source_folder(source)
-    pairs = {split: pair for split, stem in _MNIST_SPLITS.items() if (pair := _pair(folder, stem))}
+    pairs = {split: pair for split, stem in _MNIST_SPLITS.items() if (pair := _mnist_files(folder, stem))}
     if not pairs:
-        raise lacking(folder, "train-images-idx3-ubyte or t10k-images-idx3-ubyte", "Put MNIST's idx files there.")
+        raise missing_from(folder, "train-images-idx3-ubyte or t10k-images-idx3-ubyte", "Put MNIST's idx files there.")
     return {
         split: write_shards(
             os.path.join(out, split),
-            _samples(*pair),
+            _mnist_samples(*pair),
             records_per_shard=records_per_shard,
-            features=_FEATURES,
+            features=_MNIST_FEATURES,
             compression=compression,
             storage_options=storage_options,
         )
@@ -128,34 +156,34 @@ def convert_mnist(
 
 
 class _IdxFile:
-    """An array of bytes, with a record for each entry of its first axis."""
+    """One of MNIST's files: a header with an array's shape, then its bytes. Each image or label is a record."""
 
     def __init__(self, path: str, axes: int) -> None:
-        shards, size = find_shards(path), 4 + 4 * axes
+        shards = find_shards(path)
+        header_bytes = 4 + 4 * axes  # a magic number, then the size of each axis
         try:
             header, _ = Opener().read_head(shards[0], 64)
         except Damage as damage:
             raise CorruptRecordError(damage.cause, path=path) from None
-        if len(header) < size or header[:4] != bytes([0, 0, 8, axes]):
+        if len(header) < header_bytes or header[:4] != bytes([0, 0, 8, axes]):
             fix = foreign_file(header) or "Download it again."
             raise DataError(f"it is not an idx{axes} file of bytes. {fix}", path=path)
         self.path = path
         self.count, *self.shape = struct.unpack_from(f">{axes}I", header, 4)
         if not 0 < math.prod(self.shape) <= MAX_RECORD_BYTES:
             raise DataError(f"its header gives images of shape {self.shape}. Download it again.", path=path)
-        self.format = FixedLengthFormat(
-            shards, {"value": Raw("uint8", self.shape)}, None, size, 0, None, MAX_RECORD_BYTES
-        )
+        self.format = _fixed_length_format(shards, {"value": Raw("uint8", self.shape)}, header_bytes)
         self.format.count(scan=True)
         if shards[0].count != self.count:
             cause = f"its header gives {self.count} records, and it holds {shards[0].count}. Download it again."
             raise CorruptRecordError(cause, path=path)
 
 
-def _pair(folder: str, stem: str) -> tuple[_IdxFile, _IdxFile] | None:
+def _mnist_files(folder: str, stem: str) -> tuple[_IdxFile, _IdxFile] | None:
+    """Open the images and the labels of the split whose files' names start with `stem`. None if both are absent."""
     names = rf"({stem}|emnist-\w+-{stem.replace('t10k', 'test')})"
     image_files, label_files = (
-        files_named(folder, rf"{names}-{kind}[-.]idx\d-ubyte(\.gz)?") for kind in ("images", "labels")
+        _files_named(folder, rf"{names}-{kind}[-.]idx\d-ubyte(\.gz)?") for kind in ("images", "labels")
     )
     if len({re.split("-images|-labels", os.path.basename(path))[0] for path in image_files + label_files}) > 1:
         raise DataError("it holds the files of several datasets. Put one in a folder of its own.", path=folder)
@@ -163,7 +191,7 @@ def _pair(folder: str, stem: str) -> tuple[_IdxFile, _IdxFile] | None:
         return None
     if not image_files or not label_files:
         absent = f"{stem}-labels-idx1-ubyte" if image_files else f"{stem}-images-idx3-ubyte"
-        raise lacking(folder, absent, "Put it there, plain or as .gz.")
+        raise missing_from(folder, absent, "Put it there, plain or as .gz.")
     images, labels = _IdxFile(image_files[0], 3), _IdxFile(label_files[0], 1)
     if images.count != labels.count:
         cause = f"it has {labels.count} labels for the {images.count} images of {printable(images.path)}."
@@ -171,16 +199,24 @@ def _pair(folder: str, stem: str) -> tuple[_IdxFile, _IdxFile] | None:
     return images, labels
 
 
-def _samples(images: _IdxFile, labels: _IdxFile) -> Iterator[dict[str, Any]]:
+def _mnist_samples(images: _IdxFile, labels: _IdxFile) -> Iterator[dict[str, Any]]:
     height, width = images.shape
-    numbers = (label for _, columns in decoded(labels.format) for label in np.asarray(columns["value"]).tolist())
-    pixels = (image for _, columns in decoded_with_progress(images.format) for image in np.asarray(columns["value"]))
+    numbers = (label for _, columns in read_columns(labels.format) for label in np.asarray(columns["value"]).tolist())
+    chunks = read_columns_with_progress(images.format)
+    pixels = (image for _, columns in chunks for image in np.asarray(columns["value"]))
     for image, label in zip(pixels, numbers, strict=True):
         yield {"image_raw": image.tobytes(), "label": label, "height": height, "width": width, "depth": 1}
 
 
-# The dtypes that a column can have, and what stands in for a missing cell.
-_COLUMN_TYPES: dict[str, Any] = {"bool": None, "int64": None, "float32": math.nan, "float64": math.nan, "str": ""}
+def _files_named(folder: str, pattern: str) -> list[str]:
+    """Return the sorted paths of a folder's files whose whole names match a regular expression."""
+    paths = (os.path.join(folder, base) for base in sorted(os.listdir(folder)) if re.fullmatch(pattern, base))
+    return [path for path in paths if not os.path.isdir(path)]
+
+
+def _fixed_length_format(shards: list[Shard], features: Mapping[str, Raw], header_bytes: int) -> FixedLengthFormat:
+    """Return the format of files that hold a header, and then records that are just as long as their features."""
+    return FixedLengthFormat(shards, features, None, header_bytes, 0, None, MAX_RECORD_BYTES)
 
 
 def convert_csv(
@@ -194,22 +230,41 @@ def convert_csv(
     storage_options: dict[str, Any] | None = None,
     **dialect: Any,
 ) -> dict[str, list[str]]:
-    """Write `out/<name>-*`, which `TFRecordDataset` reads as `CSVDataset` reads `source`. Returns `{name: shards}`.
+    """Convert CSV files to `out/<name>-*`, and return `{name: shards}`.
 
-    `dtypes` overrules the inferred type of some columns. `dialect` takes `CSVDataset`'s `header`, `names`,
-    `delimiter`, `decimal`, `quote`, `escape`, `short_rows`, `skip_rows`, `skip_footer`, `na_values` and `encoding`.
+    `TFRecordDataset` reads the shards as `CSVDataset` reads `source`, with a feature for each column. A missing number
+    is NaN, and missing text is empty.
+
+    Args:
+        source: The CSV files: a path, a glob, a folder, an fsspec URL, or a list of them.
+        out: The folder or fsspec URL to write to.
+        name: How the shards' names start, so that one folder can hold several splits.
+        dtypes: Overrules the inferred types of some columns, with `"str"`, `"bool"`, `"int64"`, `"float32"` or
+            `"float64"`.
+        records_per_shard: So many records go in each shard but the last. By default a shard holds about 256 MiB.
+        compression: `"gzip"`, `"zlib"` or None.
+        storage_options: Passed to fsspec, for both `source` and `out`.
+        **dialect: `CSVDataset`'s `header`, `names`, `delimiter`, `decimal`, `quote`, `escape`, `short_rows`,
+            `skip_rows`, `skip_footer`, `na_values` and `encoding`.
+
+    Example:
+        >>> from torch_tfrecord.writing.converters import convert_csv
+        >>> convert_csv("data/cities.csv", "cities", name="train", dtypes={"area": "float64"})
+        {'train': ['cities/train-00000-of-00001']}
+        >>> [sample["city"] for sample in tfr.TFRecordDataset("cities")]
+        ['Oslo', 'Bergen', 'Bodø']
     """
-    format = column_format(find_shards(source, storage_options), CsvOptions(**dialect), dtypes or {})
+    format = all_columns_format(find_shards(source, storage_options), CsvOptions(**dialect), dtypes or {})
     specs: dict[str, Any] = format.features
     if not specs:
         raise FeatureError("there are no columns to convert. Check the file.", path=format.shards[0].path)
-    found = {column: spec.dtype for column, spec in specs.items()}
+    # A float list would round a float64, so that is stored raw.
+    features = {column: Raw("float64") if spec.dtype == "float64" else spec.dtype for column, spec in specs.items()}
     shards = write_shards(
         os.path.join(out, name),
-        (columns for _, columns in decoded_with_progress(format)),
+        (columns for _, columns in read_columns_with_progress(format)),
         records_per_shard=records_per_shard,
-        # A float list would round a float64.
-        features={column: Raw(dtype) if dtype == "float64" else dtype for column, dtype in found.items()},
+        features=features,
         compression=compression,
         batched=True,
         storage_options=storage_options,
@@ -217,19 +272,19 @@ def convert_csv(
     return {name: shards}
 
 
-def column_format(
+def all_columns_format(
     shards: list[Shard],
     options: CsvOptions,
     dtypes: Mapping[str, str],
-    tolerant: bool = False,
+    skip_errors: bool = False,
     limit: int = MAX_LINE_BYTES,
 ) -> CsvFormat:
-    """Reads every column, as its type in `dtypes` or else as inferred."""
+    """Return a CSV format that reads every column, with the type that `dtypes` gives it or else the inferred one."""
     for column, dtype in dtypes.items():
         if dtype not in _COLUMN_TYPES:
             raise ValueError(f"column {quote(column)}: its type must be one of {quote_some(_COLUMN_TYPES)}.")
     chosen: Features = {column: Fixed(dtype, default=_COLUMN_TYPES[dtype]) for column, dtype in dtypes.items()}
-    format = CsvFormat(shards, None, None, options, limit, tolerant, chosen)
+    format = CsvFormat(shards, None, None, options, limit, skip_errors, chosen)
     if unknown := [column for column in dtypes if column not in format.features]:
         cause = f"no column is called {quote(unknown[0])}. The columns are: {quote_some(format.features)}."
         raise FeatureError(cause, path=shards[0].path)

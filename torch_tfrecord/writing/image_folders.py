@@ -1,6 +1,7 @@
-"""A folder of images for each class.
+"""`convert_images`: from a folder of images for each class to shards.
 
-Which label each class of images gets, so that it is the same in every split.
+The first half finds and reads the images. The second chooses the labels, so that a class has the same one in every
+split, even in a split that lacks some classes.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import os
 import pathlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -19,7 +20,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printable, quote, quote_some
+from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, MissingShardError, printable, quote, quote_some
 from torch_tfrecord.features import Image, Raw, as_features
 from torch_tfrecord.features.image_decoding import MAX_PIXELS, decode_one
 from torch_tfrecord.features.image_files import JPEG, PNG
@@ -33,127 +34,22 @@ from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.threads import Workers, result
 from torch_tfrecord.writing.encoding import Encoder
-from torch_tfrecord.writing.files import open_target
+from torch_tfrecord.writing.files import list_folder, open_output
+from torch_tfrecord.writing.reshard import read_columns_with_progress
 from torch_tfrecord.writing.series import Series
-from torch_tfrecord.writing.sources import decoded_with_progress, lacking, source_folder, visible
 
-Labels: TypeAlias = dict[str, int]  # by the class's name
+Labels: TypeAlias = dict[str, int]  # each class's label, by its name
+
+# A word for a split in a folder's name.
 _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE)
-
-
-def choose_classes(
-    folder: str, used: set[str], given: Sequence[str] | None, series: Series, has_images: Callable[[str], bool]
-) -> list[str]:
-    """The classes in the order of their labels. `used` are those of which `folder` has images."""
-    written = {path: labels for path, labels in _written_splits(series) if not used.isdisjoint(labels)}
-    fullest = max(written.values(), key=len, default={})
-    if given is not None:
-        classes = _checked(given, used, folder)
-    elif used <= fullest.keys():
-        names = {label: name for name, label in fullest.items()}
-        classes = [names.get(label, str(label)) for label in range(max(names) + 1)]
-    else:
-        classes = _classes_of_splits(folder, has_images)
-    ours = {name: label for label, name in enumerate(classes)}
-    for path, labels in written.items():
-        for name, label in labels.items():
-            if ours.get(name) != label and (name in ours or label < len(classes)):
-                own = quote(classes[label]) if label < len(classes) else "no class"
-                cause = f"label {label} is {quote(name)} in this split, and would be {own} in the new one."
-                fix = "Pass --classes (classes=) with this split's classes first and the new ones after them"
-                raise DataError(f"{cause} {fix}, or delete this split and convert it after the new one.", path=path)
-    return classes
-
-
-def class_name(base: str) -> str:
-    """A folder's name need not be UTF-8."""
-    return base.encode(errors="backslashreplace").decode()
-
-
-def _checked(given: Sequence[str], used: set[str], folder: str) -> list[str]:
-    if isinstance(given, str) or not all(isinstance(name, str) for name in given):
-        raise TypeError('classes must be a list of names, such as ["cat", "dog"].')
-    if twice := [name for name, count in Counter(given).items() if count > 1]:
-        raise ValueError(f"--classes (classes=) has {quote(twice[0])} twice. Name each class once.")
-    if unknown := sorted(used.difference(given)):
-        cause = f"--classes (classes=) lacks {quote_some(unknown, 5)}, of which there are images."
-        raise DataError(f"{cause} Name every class.", path=folder)
-    return list(given)
-
-
-def _classes_of_splits(folder: str, has_images: Callable[[str], bool]) -> list[str]:
-    """The folder's own, and those of the splits beside it that are named as `train` and `val` are, and share some.
-
-    Any other folder of images that has half of all their classes in common with it may be a split too, or may not.
-    """
-    parent, own = os.path.split(os.path.abspath(folder))
-    classes, beside = (
-        _subfolders(folder),
-        {base: _subfolders(os.path.join(parent, base)) for base in _subfolders(parent)},
-    )
-
-    def is_named_alike(base: str) -> bool:
-        return _SPLIT.sub("/", base) == _SPLIT.sub("/", own) and bool(beside[base] & classes)
-
-    def overlaps(base: str) -> bool:
-        shared = beside[base] & classes
-        is_close = 2 * len(shared) >= len(beside[base] | classes)
-        return is_close and any(has_images(os.path.join(parent, base, name)) for name in shared)
-
-    for _ in beside:  # two splits may be linked only through a third
-        if not (splits := [base for base in beside if not beside[base] <= classes and is_named_alike(base)]):
-            break
-        classes = classes.union(*(beside[base] for base in splits))
-    for base in sorted(beside):
-        if sorted(classes | beside[base])[: len(classes)] != sorted(classes) and overlaps(base):
-            cause = f"{quote(base)} beside it has more classes: {quote_some(sorted(beside[base] - classes), 5)}."
-            fix = "Pass --classes (classes=) with those of both if they are splits of one dataset, or its own."
-            raise DataError(f"{cause} {fix}", path=folder)
-    return list(map(class_name, sorted(classes)))
-
-
-def _subfolders(folder: str) -> set[str]:
-    with suppress(OSError), os.scandir(folder) as entries:  # a folder beside the source may be somebody else's
-        return {entry.name for entry in entries if entry.is_dir()}.intersection(visible(folder))
-    return set()
-
-
-def _written_splits(series: Series) -> Iterator[tuple[str, Labels]]:
-    """The other series of images in the output folder: each one's index, and its labels."""
-    store = series.target.store
-
-    def file(base: str) -> Shard | None:
-        entry = store.entry(series.index.removesuffix(os.path.basename(series.index)) + base)
-        return entry and Shard(store, entry, store.path(entry.name))
-
-    for base in series.target.names(series.folder):
-        is_other = base.endswith(INDEX_SUFFIX) and base != os.path.basename(series.index)
-        if not (is_other and (found := file(base)) and (index := load_index(found).content)):
-            continue
-        of_images = {"class_name", "label", "filename"} <= (index.features or {}).keys()
-        if of_images and (shards := list(filter(None, (file(listing.name) for listing in index.listings)))):
-            names = (index.class_names or {}).get("label")
-            yield found.path, {name: label for label, name in enumerate(names)} if names else _labels_in(shards)
-
-
-def _labels_in(shards: list[Shard]) -> Labels:
-    """For an index that does not list them."""
-    for number, shard in enumerate(shards):
-        shard.number = number
-    format = ExampleFormat(shards, {"class_name": "str", "label": "int64"}, Indexes())
-    labels: Labels = {}
-    for _, columns in decoded_with_progress(format, "Reading classes"):
-        names: Any = columns["class_name"]
-        labels.update(zip(names, np.asarray(columns["label"]).tolist(), strict=True))
-    return labels
-
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pbm", ".pgm", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
 _UNSUPPORTED = (".avif", ".dcm", ".exr", ".heic", ".heif", ".j2k", ".jp2", ".jxl", ".pcx", ".psd", ".qoi", ".tga")
+# Pillow's names for the formats that are converted to PNG, and the first bytes of all but PPM.
 _OTHER_FORMATS = ("BMP", "GIF", "PPM", "TIFF", "WEBP")
 _OTHER_STARTS = re.compile(rb"BM.{4}\0{4}|GIF8[79]a|II\*\0|MM\0\*|RIFF.{4}WEBP", re.DOTALL)
 _SIZES = ("height", "width", "channels")
-_GROUP = 32  # images in memory at once
+_IMAGES_AT_ONCE = 32  # in memory
 _FIX = "Replace the file or remove it."
 
 
@@ -168,17 +64,34 @@ def convert_images(
     compression: str | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> dict[str, list[str]]:
-    """Write `out/<name>-*` from `source/<class>/**/*.jpg` and the like, in a shuffled order that is always the same.
+    """Convert `source/<class>/**/*.jpg` and the like to `out/<name>-*`, and return `{name: shards}`.
 
-    Samples have `image`, `label`, `class_name`, `filename`, `height`, `width` and `channels`. `image` is the JPEG or
-    PNG as it was, or with `raw` its RGB pixels, in the shape (height, width, channels). Returns `{name: shards}`.
+    Samples have `image`, `label`, `class_name`, `filename`, `height`, `width` and `channels`, and are stored in a
+    shuffled order that is always the same. JPEG and PNG files are stored as they are. BMP, GIF, PGM, PPM, TIFF and WebP
+    become PNG. Every image is decoded once, and a damaged one is an error.
 
-    A label is a place in `classes`, which come back as the dataset's `class_names`. By default they are those of the
-    other splits in `out`, or else the sorted names of the folders in `source` and in the splits beside it.
+    Args:
+        source: A local folder that holds a folder of images for each class.
+        out: The folder or fsspec URL to write to. It must lie outside `source`.
+        name: How the shards' names start, so that one folder can hold several splits.
+        classes: The classes in the order of their labels, which come back as the dataset's `class_names["label"]`. By
+            default they are those of the other splits in `out`, or else the sorted names of the folders in `source`
+            and in the splits beside it.
+        raw: Store RGB pixels of shape (height, width, channels), in place of the encoded file.
+        records_per_shard: So many records go in each shard but the last. By default a shard holds about 256 MiB.
+        compression: `"gzip"`, `"zlib"` or None.
+        storage_options: Passed to fsspec, if `out` is a URL.
+
+    Example:
+        >>> from torch_tfrecord.writing.converters import convert_images
+        >>> convert_images("data/photos", "pets", name="train")
+        {'train': ['pets/train-00000-of-00001']}
+        >>> tfr.TFRecordDataset("pets").class_names
+        {'label': ['bird', 'cat', 'dog']}
     """
     folder = source_folder(source)
-    target, place = open_target(out, storage_options)
-    if not target.store.remote and pathlib.Path(place).resolve().is_relative_to(pathlib.Path(folder).resolve()):
+    store, out_folder = open_output(out, storage_options)
+    if not store.remote and pathlib.Path(out_folder).resolve().is_relative_to(pathlib.Path(folder).resolve()):
         raise DataError("the output would pass for a class. Choose a folder outside the images' own.", path=str(out))
     features = {
         "image": Raw("uint8", _SIZES) if raw else Image(),
@@ -188,23 +101,48 @@ def convert_images(
         **dict.fromkeys(_SIZES, "int64"),
     }
     series = Series(os.path.join(out, name), None, records_per_shard, compression, storage_options)
-    images = _images(folder, classes is not None)
-    owners = [class_name(path.partition("/")[0]) for path in images]
-    classes = choose_classes(folder, set(owners), classes, series, _has_images)
-    labels = {one: label for label, one in enumerate(classes)}
-    files = [(path, labels[owner]) for path, owner in zip(images, owners, strict=True)]
+    images = _find_images(folder, classes_given=classes is not None)
+    image_classes = [_as_utf8(path.partition("/")[0]) for path in images]
+    classes = _choose_classes(folder, set(image_classes), classes, series)
+    labels = {class_name: label for label, class_name in enumerate(classes)}
+    files = [(path, labels[class_name]) for path, class_name in zip(images, image_classes, strict=True)]
+    samples = _samples(folder, list(shuffle(files, len(files))), raw)
     encoder = Encoder(as_features(features))
-    payloads = map(result, map(encoder.encode, _samples(folder, list(shuffle(files, len(files))), raw)))
+    records = map(result, map(encoder.encode, samples))
     with series:
-        return {name: series.write(payloads, lambda: None, encoder.features, Workers(), {"label": classes})}
+        return {name: series.write(records, lambda: None, encoder.features, Workers(), {"label": classes})}
 
 
-def _images(folder: str, classes_given: bool) -> list[str]:
-    """The path within the folder of each image that has a class."""
-    found = [path for base in visible(folder) for path in _files_under(folder, base) if _is_image(folder, path)]
-    images, strays = [path for path in found if "/" in path], [path for path in found if "/" not in path]
+def source_folder(source: Path) -> str:
+    """Return a converter's `source` as the path of a local folder, which must exist."""
+    folder = os.path.expanduser(source)
+    if not os.path.isdir(folder):
+        raise MissingShardError("there is no such folder. Pass the local folder that holds the files.", path=folder)
+    return folder
+
+
+def missing_from(folder: str, wanted: str, fix: str) -> MissingShardError:
+    """Return the error for a source folder that lacks `wanted`. It says what the folder holds instead."""
+    held = quote_some(sorted(os.listdir(folder)), 8)
+    return MissingShardError(f"the folder has no {wanted}. It holds: {held}. {fix}", path=folder)
+
+
+def _visible(folder: str) -> list[str]:
+    return sorted(base for base in os.listdir(folder) if not base.startswith(".") and base != "__MACOSX")
+
+
+def _as_utf8(name: str) -> str:
+    """Escape the bytes of a file's name that are not UTF-8, so that it can be stored as a str."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _find_images(folder: str, classes_given: bool) -> list[str]:
+    """Return the path, within `folder`, of each image that lies in a class's folder."""
+    found = [path for base in _visible(folder) for path in _files_under(folder, base) if _is_image(folder, path)]
+    images = [path for path in found if "/" in path]
+    strays = [path for path in found if "/" not in path]
     if not images:
-        raise lacking(folder, "folders of images", "Give each class a folder, as in cat/1.jpg and dog/1.jpg.")
+        raise missing_from(folder, "folders of images", "Give each class a folder, as in cat/1.jpg and dog/1.jpg.")
     if strays and not classes_given:
         fix = "Move them into one or, to leave them out, name the classes with --classes (classes=)."
         raise DataError(f"some images are in no class's folder: {quote_some(strays, 5)}. {fix}", path=folder)
@@ -221,7 +159,7 @@ def _has_images(folder: str) -> bool:
 
 
 def _is_image(folder: str, relative: str) -> bool:
-    """By its name, or else by its first bytes."""
+    """Whether a file is an image, by its name or else by its first bytes."""
     path = os.path.join(folder, relative)
     if relative.lower().endswith(_SUFFIXES + _UNSUPPORTED):
         return True
@@ -233,18 +171,19 @@ def _is_image(folder: str, relative: str) -> bool:
 
 
 def _files_under(folder: str, path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the files at or below `path`, relative to `folder`. `above` has the real paths of the folders above."""
     real = os.path.realpath(os.path.join(folder, path))
     if not os.path.isdir(real):
         yield path
     elif real not in above:  # a link may lead back up
-        for base in visible(real):
+        for base in _visible(real):
             yield from _files_under(folder, f"{path}/{base}", (*above, real))
 
 
 def _samples(folder: str, files: list[tuple[str, int]], raw: bool) -> Iterator[dict[str, Any]]:
     with progress(len(files), "Converting", " images") as advance, ThreadPoolExecutor(os.cpu_count()) as pool:
-        for start in range(0, len(files), _GROUP):
-            for sample in pool.map(partial(_sample, folder, raw), files[start : start + _GROUP]):
+        for start in range(0, len(files), _IMAGES_AT_ONCE):
+            for sample in pool.map(partial(_sample, folder, raw), files[start : start + _IMAGES_AT_ONCE]):
                 yield sample
                 advance(1)
 
@@ -256,7 +195,7 @@ def _sample(folder: str, raw: bool, file: tuple[str, int]) -> dict[str, Any]:
     if not encoded.startswith((JPEG, PNG)):
         encoded = _as_png(encoded, path)
     pixels = _pixels(encoded, path)
-    filename = relative.encode(errors="backslashreplace").decode()
+    filename = _as_utf8(relative)
     return {
         "image": pixels.tobytes() if raw else encoded,
         "label": label,
@@ -267,7 +206,7 @@ def _sample(folder: str, raw: bool, file: tuple[str, int]) -> dict[str, Any]:
 
 
 def _pixels(encoded: bytes, path: str) -> Array:
-    """Decoding as a reader will finds a damaged image now, and not hours into training."""
+    """Decode an image as a dataset will, to (height, width, 3). So damage shows here, not hours into training."""
     try:
         return decode_one(encoded).transpose(1, 2, 0)
     except BadRow as bad:
@@ -293,3 +232,108 @@ def _as_png(encoded: bytes, path: str) -> bytes:
     except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
         raise CorruptRecordError(f"the image cannot be read ({printable(str(error))}). {_FIX}", path=path) from None
     return png.getvalue()
+
+
+def _choose_classes(folder: str, used: set[str], given: Sequence[str] | None, series: Series) -> list[str]:
+    """Return the classes in the order of their labels. `used` are those of which `folder` has images.
+
+    Raises if a label would contradict that of a split which is in the output folder already.
+    """
+    written = {path: labels for path, labels in _written_splits(series) if not used.isdisjoint(labels)}
+    fullest = max(written.values(), key=len, default={})
+    if given is not None:
+        classes = _checked_classes(given, used, folder)
+    elif used <= fullest.keys():
+        names = {label: name for name, label in fullest.items()}
+        classes = [names.get(label, str(label)) for label in range(max(names) + 1)]
+    else:
+        classes = _classes_of_splits(folder)
+    new_labels = {name: label for label, name in enumerate(classes)}
+    for path, labels in written.items():
+        for name, label in labels.items():
+            if new_labels.get(name) != label and (name in new_labels or label < len(classes)):
+                new_class = quote(classes[label]) if label < len(classes) else "no class"
+                cause = f"label {label} is {quote(name)} in this split, and would be {new_class} in the new one."
+                fix = "Pass --classes (classes=) with this split's classes first and the new ones after them"
+                raise DataError(f"{cause} {fix}, or delete this split and convert it after the new one.", path=path)
+    return classes
+
+
+def _checked_classes(given: Sequence[str], used: set[str], folder: str) -> list[str]:
+    if isinstance(given, str) or not all(isinstance(name, str) for name in given):
+        raise TypeError('classes must be a list of names, such as ["cat", "dog"].')
+    if twice := [name for name, count in Counter(given).items() if count > 1]:
+        raise ValueError(f"--classes (classes=) has {quote(twice[0])} twice. Name each class once.")
+    if unknown := sorted(used.difference(given)):
+        cause = f"--classes (classes=) lacks {quote_some(unknown, 5)}, of which there are images."
+        raise DataError(f"{cause} Name every class.", path=folder)
+    return list(given)
+
+
+def _classes_of_splits(folder: str) -> list[str]:
+    """Return the sorted classes of `folder` and of the other splits beside it.
+
+    A folder beside it is a split if the two share a class, and their names differ only in a word such as "train" or
+    "val". Any other folder of images that shares half of all their classes may be a split too, or may not. If its
+    classes would shift a label, the user is asked to name the classes.
+    """
+    parent, folder_name = os.path.split(os.path.abspath(folder))
+    classes = _subfolders(folder)
+    beside = {base: _subfolders(os.path.join(parent, base)) for base in _subfolders(parent)}
+
+    def is_split(base: str) -> bool:
+        return _SPLIT.sub("/", base) == _SPLIT.sub("/", folder_name) and bool(beside[base] & classes)
+
+    def may_be_split(base: str) -> bool:
+        shared = beside[base] & classes
+        shares_half = 2 * len(shared) >= len(beside[base] | classes)
+        return shares_half and any(_has_images(os.path.join(parent, base, name)) for name in shared)
+
+    for _ in beside:  # two splits may be linked only through a third
+        splits = [base for base in beside if not beside[base] <= classes and is_split(base)]
+        if not splits:
+            break
+        classes = classes.union(*(beside[base] for base in splits))
+    for base in sorted(beside):
+        shifts_labels = sorted(classes | beside[base])[: len(classes)] != sorted(classes)
+        if shifts_labels and may_be_split(base):
+            cause = f"{quote(base)} beside it has more classes: {quote_some(sorted(beside[base] - classes), 5)}."
+            fix = "Pass --classes (classes=) with those of both if they are splits of one dataset, or its own."
+            raise DataError(f"{cause} {fix}", path=folder)
+    return list(map(_as_utf8, sorted(classes)))
+
+
+def _subfolders(folder: str) -> set[str]:
+    with suppress(OSError), os.scandir(folder) as entries:  # a folder beside the source may be somebody else's
+        return {entry.name for entry in entries if entry.is_dir()}.intersection(_visible(folder))
+    return set()
+
+
+def _written_splits(series: Series) -> Iterator[tuple[str, Labels]]:
+    """Yield the path of the index, and the labels, of each other series of images in the output folder."""
+    store, new_index = series.store, os.path.basename(series.index)
+
+    def find(base: str) -> Shard | None:
+        entry = store.entry(series.index.removesuffix(new_index) + base)
+        return entry and Shard(store, entry, store.path(entry.name))
+
+    for base in list_folder(store, series.folder):
+        file = find(base) if base.endswith(INDEX_SUFFIX) and base != new_index else None
+        if not (file and (index := load_index(file).content)):
+            continue
+        of_images = {"class_name", "label", "filename"} <= (index.features or {}).keys()
+        if of_images and (shards := list(filter(None, (find(listing.name) for listing in index.listings)))):
+            names = (index.class_names or {}).get("label")
+            yield file.path, {name: label for label, name in enumerate(names)} if names else _labels_in(shards)
+
+
+def _labels_in(shards: list[Shard]) -> Labels:
+    """Read the labels from the records themselves, for a series whose index has no class names."""
+    for number, shard in enumerate(shards):
+        shard.number = number
+    format = ExampleFormat(shards, {"class_name": "str", "label": "int64"}, Indexes())
+    labels: Labels = {}
+    for _, columns in read_columns_with_progress(format, "Reading classes"):
+        names: Any = columns["class_name"]
+        labels.update(zip(names, np.asarray(columns["label"]).tolist(), strict=True))
+    return labels

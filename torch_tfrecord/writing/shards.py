@@ -1,7 +1,4 @@
-"""`write_shards`: from what users hold to a stream of payloads.
-
-Writing the samples of one of our datasets, which knows things that its samples do not show.
-"""
+"""`write_shards`: from the samples, tables or dataset that a user holds to a series of shards."""
 
 from __future__ import annotations
 
@@ -16,83 +13,8 @@ from torch_tfrecord.storage.patterns import Path
 from torch_tfrecord.threads import Promised, Workers
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.series import Series
-from torch_tfrecord.writing.specs import Draft, is_writable
-from torch_tfrecord.writing.tables import NullsAndEmpties, UnevenLists, UnevenTooLate, is_table, parts
-from torch_tfrecord.writing.values import as_value
-
-
-def refuse_rank_share(samples: Any) -> None:
-    """A dataset that was given `rank=` is meant to be a share. Loaders and concatenations are looked into."""
-    held = _attributes(samples)
-    if "_tfr_placement" in held and held["_tfr_placement"].rank is None and (ranks := samples._tfr_world_size()) > 1:
-        raise ValueError(
-            f"The dataset is split over {ranks} ranks, so only this rank's share of it would be written. To write it "
-            "all, give it rank=0, world_size=1 and write on one rank, or copy its files with reshard. To write each "
-            "rank's share, give it rank= and world_size=, and give each rank a prefix of its own."
-        )
-    several = held.get("datasets")
-    for inner in filter(_attributes, [held.get("dataset"), *(several if isinstance(several, list | tuple) else ())]):
-        refuse_rank_share(inner)
-
-
-def refuse_batches(samples: Any) -> None:
-    if _makes_batches(samples):
-        raise ValueError(
-            "The samples are batches, so each batch would become one record. Leave out the batching (for a DataLoader, "
-            "pass batch_size=None), or pass batched=True. If that is meant, write dataset.batch(n).map(dict)."
-        )
-
-
-def _makes_batches(samples: Any) -> bool:
-    held = _attributes(samples)
-    if "_tfr_placement" in held:
-        return bool(samples._makes_batches())
-    # What a loader with a collate_fn of the user's own makes is not known.
-    if not getattr(held.get("collate_fn"), "__module__", "").startswith(("torch.", "torch_tfrecord.")):
-        return False
-    return held.get("batch_sampler") is not None or _makes_batches(held.get("dataset"))
-
-
-def _attributes(samples: Any) -> Mapping[str, Any]:
-    """`getattr` would find a table's columns too."""
-    return getattr(samples, "__dict__", {})
-
-
-def kept_specs(samples: Any, first: Any, declared: Features) -> Features:
-    """`declared`, and each of the dataset's own specs that still describes its samples: a transform may have run."""
-    own = samples._head_features() if hasattr(samples, "_head_features") else getattr(samples, "features", None)
-    if not isinstance(own, Mapping) or not isinstance(first, Mapping):
-        return declared
-    return {name: spec for name, spec in own.items() if _describes(spec, name, first)} | declared
-
-
-def _describes(spec: Any, name: str, sample: Mapping[str, Any]) -> bool:
-    if not isinstance(spec, Feature) or not is_writable(spec) or sample.get(name) is None:
-        return False
-    storage, value = spec.storage, sample[name]
-    dtype, shape = storage.decoded
-    item: Any = storage.item
-    # A float list would round a CSV's float64, and a crop would be cropped again.
-    if item.encoding == "text" or (item.encoding == "list" and dtype == "float64") or getattr(item, "crops", False):
-        return False
-    axes = storage.steps + storage.many
-    try:
-        Draft().put(name, value, storage)
-        while axes and isinstance(value, list) and value:  # items of different shapes come as a list
-            value, axes = value[0], axes - 1
-        found = as_value(value)
-    except (ValueError, TypeError):
-        return False
-    if found.untyped and found.dtype == "float32":  # the spec would round Python's floats, however large
-        return False
-    if found.dtype is None or storage.with_shape:
-        return found.dtype in (None, dtype)
-    sizes = found.array.shape[axes:]
-    named = all(size in sample and int(sample[size]) in sizes for size in item.sized_by)
-    shaped = shape is None or (
-        len(shape) == len(sizes) and all(n in (-1, m) for n, m in zip(shape, sizes, strict=True))
-    )
-    return found.dtype == dtype and shaped and named
+from torch_tfrecord.writing.tables import NullsAndEmpties, UnevenLists, UnevenTooLate, is_table, table_parts
+from torch_tfrecord.writing.values import ExampleBuilder, as_value, is_writable
 
 
 def write_shards(
@@ -107,33 +29,55 @@ def write_shards(
     batched: bool = False,
     storage_options: dict[str, Any] | None = None,
 ) -> list[str]:
-    """Write `<prefix>-00000-of-0000N` and `<prefix>.index.json`, and return the shards' paths.
+    """Write samples as TFRecord shards with an index, and return the shards' paths.
 
-        write_shards("data/train", ({"image": image, "label": label} for image, label in pairs))
+    The index keeps each feature's spec, so values come back from `TFRecordDataset` with their dtypes and shapes. A
+    value that cannot be stored is a `FeatureError`. Earlier shards of the same prefix are replaced once the new ones
+    are whole, and stay as they were after an error.
 
-    Samples are dicts, protobuf messages or bytes. `samples` may also be a pandas or Arrow table, or an iterable of
-    them; with `batched`, each dict holds columns. Values come back from `TFRecordDataset` with the same dtypes and
-    shapes; `features` chooses how some are stored and read instead.
+    Args:
+        prefix: A path or an fsspec URL. The shards are `<prefix>-00000-of-0000N`, and the index is
+            `<prefix>.index.json`. Folders are made as needed.
+        samples: An iterable of dicts, protobuf messages or bytes, which is read once. Nested dicts get names joined by
+            `/`. It may also be one of our datasets, a pandas or Arrow table, or an iterable of tables.
+        num_shards: Write so many shards, whose counts differ by one at most. Samples with no `len()` are counted
+            through a temporary file.
+        records_per_shard: Put so many records in each shard but the last. With neither this nor `num_shards`, a shard
+            holds about 256 MiB of records.
+        features: Specs for some or all of the names. Each of those features is stored so that its spec reads it back.
+            The specs of the others follow from their values.
+        compression: `"gzip"`, `"zlib"` or None. The shards' names get no suffix.
+        threads: How many threads compress, and encode images as PNG. They never change the bytes.
+        batched: Each dict holds columns: arrays, tensors or lists with a value for each row.
+        storage_options: Passed to fsspec, for a URL.
 
-    Shards hold about 256 MiB unless `num_shards` or `records_per_shard` is given. `threads` compress, and encode
-    images. `prefix` may be an fsspec URL. Earlier shards of the same prefix go when the new ones are whole.
+    Example:
+        >>> samples = ({"image": np.full((3, 8, 8), n, np.uint8), "label": n} for n in range(5))
+        >>> tfr.write_shards("out/train", samples, records_per_shard=3)
+        ['out/train-00000-of-00002', 'out/train-00001-of-00002']
+        >>> next(iter(tfr.TFRecordDataset("out/train-*")))["image"].shape
+        torch.Size([3, 8, 8])
     """
     series = Series(prefix, num_shards, records_per_shard, compression, storage_options)
     declared = {} if features is None else as_features(features)
     require_int("threads", threads, 0)
     if isinstance(samples, Mapping) and not batched:
         raise TypeError("samples is one dict. Pass an iterable of dicts, or batched=True if it holds columns.")
-    refuse_rank_share(samples)
-    if not batched:
-        refuse_batches(samples)
+    _refuse_rank_share(samples)
+    if not batched and _makes_batches(samples):
+        raise ValueError(
+            "The samples are batches, so each batch would become one record. Leave out the batching (for a DataLoader, "
+            "pass batch_size=None), or pass batched=True. If that is meant, write dataset.batch(n).map(dict)."
+        )
     uneven = UnevenLists(declared)
     while True:
-        known = len(uneven.specs)
+        specs_before = len(uneven.specs)
         try:
             return _write(series, samples, declared, uneven, threads, batched)
-        except UnevenTooLate:  # tables that are all at hand are written again, with what `uneven` has learned
+        except UnevenTooLate:
+            # A table or a list of tables can be written again from its start, with the spec that `uneven` has found.
             tables = samples if isinstance(samples, list | tuple) else [samples]
-            if len(uneven.specs) == known or not all(map(is_table, tables)):
+            if len(uneven.specs) == specs_before or not all(map(is_table, tables)):
                 raise
 
 
@@ -143,18 +87,29 @@ def _write(
     with series, closing(Workers(threads)) as workers:
         items = iter([samples] if is_table(samples) or isinstance(samples, Mapping) else samples)
         first = list(itertools.islice(items, 1))
-        items, in_tables = itertools.chain(first, items), batched or any(map(is_table, first))
-        payloads: Iterator[Any]
-        if in_tables:
+        items = itertools.chain(first, items)
+        items_are_tables = batched or any(map(is_table, first))
+        records: Iterator[Any]
+        if items_are_tables:
             encoder = Encoder(declared, workers)
-            payloads = itertools.chain.from_iterable(_lots(encoder, items, NullsAndEmpties(declared), uneven))
+            records = itertools.chain.from_iterable(_encode_tables(encoder, items, NullsAndEmpties(declared), uneven))
         else:
-            encoder = Encoder(kept_specs(samples, first[0], declared) if first else declared, workers)
-            payloads = map(encoder.encode, items)
+            kept = _specs_of_dataset(samples, first[0]) if first else {}
+            encoder = Encoder(kept | declared, workers)
+            records = map(encoder.encode, items)
         if threads and encoder.encodes_images:
-            payloads = workers.in_order(payloads)
-        counted = is_table(samples) or not in_tables
-        return series.write(payloads, lambda: _length(samples) if counted else None, encoder.features, workers)
+            records = workers.in_order(records)
+        len_is_count = is_table(samples) or not items_are_tables
+        return series.write(records, lambda: _length(samples) if len_is_count else None, encoder.features, workers)
+
+
+def _encode_tables(
+    encoder: Encoder, tables: Iterator[Any], nulls: NullsAndEmpties, uneven: UnevenLists
+) -> Iterator[Iterable[Promised]]:
+    """Yield the records of the tables' rows, some at a time."""
+    for table in tables:
+        for part in map(nulls.fill, table_parts(table)):
+            yield from encoder.encode_table(part, uneven.specs_for(part))
 
 
 def _length(samples: Any) -> int | None:
@@ -164,9 +119,78 @@ def _length(samples: Any) -> int | None:
         return None
 
 
-def _lots(
-    encoder: Encoder, tables: Iterator[Any], nulls: NullsAndEmpties, uneven: UnevenLists
-) -> Iterator[Iterable[Promised]]:
-    for table in tables:
-        for part in map(nulls.settled, parts(table)):
-            yield from encoder.encode_table(part, uneven.specs_for(part))
+# One of our datasets knows things that its samples do not show. Its class cannot be imported without torch, so the
+# functions below recognise it, and torch's loaders, by their attributes.
+
+
+def _attributes(samples: Any) -> Mapping[str, Any]:
+    """Return an object's attributes by name. `getattr` would also find the columns of a DataFrame."""
+    return getattr(samples, "__dict__", {})
+
+
+def _refuse_rank_share(samples: Any) -> None:
+    """Refuse a dataset that gives only this rank's share, unless the user asked for that share with `rank=`.
+
+    The datasets inside a loader or a concatenation are checked too.
+    """
+    attributes = _attributes(samples)
+    rank_not_given = "_tfr_placement" in attributes and attributes["_tfr_placement"].rank is None
+    if rank_not_given and (ranks := samples._tfr_world_size()) > 1:
+        raise ValueError(
+            f"The dataset is split over {ranks} ranks, so only this rank's share of it would be written. To write it "
+            "all, give it rank=0, world_size=1 and write on one rank, or copy its files with reshard. To write each "
+            "rank's share, give it rank= and world_size=, and give each rank a prefix of its own."
+        )
+    several = attributes.get("datasets")
+    inner = [attributes.get("dataset"), *(several if isinstance(several, list | tuple) else ())]
+    for dataset in filter(_attributes, inner):
+        _refuse_rank_share(dataset)
+
+
+def _makes_batches(samples: Any) -> bool:
+    """Whether `samples` is a dataset or a loader that is known to give batches."""
+    attributes = _attributes(samples)
+    if "_tfr_placement" in attributes:
+        return bool(samples._makes_batches())
+    # A collate_fn of the user's own may return anything.
+    if not getattr(attributes.get("collate_fn"), "__module__", "").startswith(("torch.", "torch_tfrecord.")):
+        return False
+    return attributes.get("batch_sampler") is not None or _makes_batches(attributes.get("dataset"))
+
+
+def _specs_of_dataset(samples: Any, first: Any) -> Features:
+    """Return those of a dataset's specs that describe its first sample. A transform may have changed some features."""
+    specs = samples._head_features() if hasattr(samples, "_head_features") else getattr(samples, "features", None)
+    if not isinstance(specs, Mapping) or not isinstance(first, Mapping):
+        return {}
+    return {name: spec for name, spec in specs.items() if _describes(spec, name, first)}
+
+
+def _describes(spec: Any, name: str, sample: Mapping[str, Any]) -> bool:
+    """Whether `sample[name]`, stored by `spec`, would read back unchanged."""
+    if not isinstance(spec, Feature) or not is_writable(spec) or sample.get(name) is None:
+        return False
+    storage, value = spec.storage, sample[name]
+    dtype, shape = storage.decoded
+    item: Any = storage.item
+    # An id cannot be stored as its text, a float list would round a CSV's float64, and a crop would be cropped again.
+    if item.encoding == "text" or (item.encoding == "list" and dtype == "float64") or getattr(item, "crops", False):
+        return False
+    list_axes = storage.steps + storage.many  # the leading axes, which may have any length
+    try:
+        ExampleBuilder().put(name, value, storage)
+        while list_axes and isinstance(value, list) and value:  # values of different shapes come as a list
+            value, list_axes = value[0], list_axes - 1
+        found = as_value(value)
+    except (ValueError, TypeError):
+        return False
+    if found.untyped and found.dtype == "float32":  # the spec would round Python's floats, however large
+        return False
+    if found.dtype is None or storage.with_shape:
+        return found.dtype in (None, dtype)
+    sizes = found.array.shape[list_axes:]
+    named_sizes_fit = all(size in sample and int(sample[size]) in sizes for size in item.sized_by)
+    shape_fits = shape is None or (
+        len(shape) == len(sizes) and all(wanted in (-1, size) for wanted, size in zip(shape, sizes, strict=True))
+    )
+    return found.dtype == dtype and shape_fits and named_sizes_fit

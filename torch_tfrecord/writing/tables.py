@@ -1,12 +1,12 @@
-"""Tables of pandas and Arrow, and dicts of columns, as plain columns. Neither library is imported here.
+"""Turning pandas and Arrow tables, and dicts of columns, into plain columns that the encoder can store.
 
-A table's columns whose rows hold lists of different lengths. They become feature lists, with a list a step.
+`table_parts` converts the columns, `NullsAndEmpties` deals with their gaps, and `UnevenLists` finds those that need
+feature lists. Neither library is a dependency: whoever holds such a table has imported its library already.
 """
 
 from __future__ import annotations
 
 import importlib
-import itertools
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,43 +20,49 @@ from torch_tfrecord.errors import FeatureError, printable, quote
 from torch_tfrecord.features import Feature, Features, Raw, Sequence, VarLen
 from torch_tfrecord.writing.values import Value, as_value, flatten, is_numpy_tensor, parents_of
 
-# An array of numbers with its rows along the first axis, or a list of values in which None is a null.
+# A plain column is an array of numbers with its rows along the first axis, or a list of cells in which None is a null.
 Table: TypeAlias = dict[str, Array | list[Any]]
-_Named: TypeAlias = Iterator[tuple[str, Array | list[Any]]]
-_PART_ROWS = 2**16  # converted at once
+_NamedColumns: TypeAlias = Iterator[tuple[str, Array | list[Any]]]  # one column gives several if it holds structs
+
+_PART_ROWS = 2**16  # are converted at once
 _NULL_IN_LIST = "a list holds a null, which an Example cannot. Fill it or drop it."
-_VIEWS = {"string_view": "large_string", "binary_view": "large_binary"}
-
-
-def _is_a(value: Any, module: str, *classes: str) -> bool:
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))
+_ARROW_VIEWS = {"string_view": "large_string", "binary_view": "large_binary"}  # and the types that they are cast to
+_TOO_WIDE = ("uint64", "float64", *COMPLEX)  # for an Example's lists
+_LISTS = (list, tuple, np.ndarray)
 
 
 def is_table(value: Any) -> bool:
+    """Whether `value` is a pandas DataFrame, or an Arrow Table or RecordBatch."""
     return _is_a(value, "pandas", "DataFrame") or _is_a(value, "pyarrow", "Table", "RecordBatch")
 
 
-def parts(table: Any) -> Iterator[Table]:
+def table_parts(table: Any) -> Iterator[Table]:
+    """Yield a table as plain columns, in parts of up to `_PART_ROWS` rows. A dict of columns is one part."""
     if isinstance(table, Mapping):
-        yield _table(flatten(table).items())
+        yield _plain_table(flatten(table).items())
         return
     if not is_table(table):
         raise TypeError(f"With batched=True a sample is a dict of columns or a table, not a {type(table).__name__}.")
     for start in range(0, len(table), _PART_ROWS):
         if _is_a(table, "pandas", "DataFrame"):
             part = table.iloc[start : start + _PART_ROWS]
-            yield _table([*_index_columns(part), *part.items()])
+            yield _plain_table([*_index_columns(part), *part.items()])
         else:
             part = table.slice(start, _PART_ROWS)
             for batch in part.to_batches() if hasattr(part, "to_batches") else [part]:
                 for field in batch.schema:
                     _refuse_times(field.name, field)
-                yield _table(zip(batch.schema.names, batch.columns, strict=True))
+                yield _plain_table(zip(batch.schema.names, batch.columns, strict=True))
+
+
+def _is_a(value: Any, module: str, *classes: str) -> bool:
+    """`isinstance` for the classes of a module, without importing the module."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))
 
 
 def _index_columns(frame: Any) -> Iterator[tuple[Any, Any]]:
-    """The named levels of a pandas index, but for those that a column repeats. Row numbers are left out."""
+    """Yield the named levels of a pandas index as columns, unless a column repeats them. Row numbers are left out."""
     for number, name in enumerate(frame.index.names):
         level = frame.index.get_level_values(number).to_series(index=frame.index)
         if name is not None and not (name in frame and level.equals(frame[name])):
@@ -66,40 +72,40 @@ def _index_columns(frame: Any) -> Iterator[tuple[Any, Any]]:
             raise FeatureError(f"The table's index holds {level.dtype} values, and has no name to store them by. {fix}")
 
 
-def _refusal(name: Any, cause: str) -> FeatureError:
+def _error(name: Any, cause: str) -> FeatureError:
     return FeatureError(f"column {quote(str(name))}: {cause}")
 
 
-def _table(given: Iterable[tuple[Any, Any]]) -> Table:
-    columns = [pair for name, column in given for pair in _columns(name, column)]
+def _plain_table(given: Iterable[tuple[Any, Any]]) -> Table:
+    columns = [pair for name, column in given for pair in _plain_columns(name, column)]
     counts = Counter(name for name, _ in columns)
     for name, column in columns:
         if counts[name] > 1:
-            raise _refusal(name, "two columns have this name. Rename one.")
+            raise _error(name, "two columns have this name. Rename one.")
         if len(column) != len(columns[0][1]):
-            raise _refusal(name, f"it has {len(column)} rows, and {quote(columns[0][0])} has {len(columns[0][1])}.")
+            raise _error(name, f"it has {len(column)} rows, and {quote(columns[0][0])} has {len(columns[0][1])}.")
     return dict(columns)
 
 
-def _columns(name: Any, column: Any) -> _Named:
+def _plain_columns(name: Any, column: Any) -> _NamedColumns:
     if not isinstance(name, str):
-        raise _refusal(name, "its name is not a str. Rename it, as with table.rename(columns=str).")
+        raise _error(name, "its name is not a str. Rename it, as with table.rename(columns=str).")
     if _is_a(column, "pandas", "Series"):
         return _from_pandas(name, column)
     if _is_a(column, "pyarrow", "Array", "ChunkedArray"):
         return _from_arrow(name, column)
     if isinstance(column, str | bytes) or not isinstance(column, Iterable) or getattr(column, "ndim", 1) == 0:
-        raise _refusal(name, f"it is one {type(column).__name__}. With batched=True, give a value for each row.")
+        raise _error(name, f"it is one {type(column).__name__}. With batched=True, give a value for each row.")
     if isinstance(column, np.ma.MaskedArray) and np.ma.is_masked(column):
         if column.ndim > 1:
-            raise _refusal(name, "a row holds a masked value, which an Example cannot. Fill it.")
+            raise _error(name, "a row holds a masked value, which an Example cannot. Fill it.")
         return _from_numpy(name, np.ma.compressed(column), np.ma.getmaskarray(column))
     if is_numpy_tensor(column):
         column = as_value(column).array
     return _from_numpy(name, column) if isinstance(column, np.ndarray) else _from_list(name, list(column))
 
 
-def _from_pandas(name: str, series: Any) -> _Named:
+def _from_pandas(name: str, series: Any) -> _NamedColumns:
     if hasattr(series.dtype, "pyarrow_dtype"):
         return _from_arrow(name, sys.modules["pyarrow"].array(series.array))
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biufc":  # where NaN is a number
@@ -109,13 +115,17 @@ def _from_pandas(name: str, series: Any) -> _Named:
 
 
 def _refuse_times(name: str, field: Any) -> None:
-    """A pandas Period is an int64 in Arrow. Until pandas has made one there, only the field's metadata tells."""
+    """Refuse an Arrow field that holds dates, times or periods, at any depth.
+
+    A pandas Period is stored in Arrow as an int64. Until pandas has converted one in this process, Arrow does not know
+    the type, and only the field's metadata shows it.
+    """
     arrow, kind = sys.modules["pyarrow"], field.type
     extension = getattr(kind, "extension_name", None) or (field.metadata or {}).get(b"ARROW:extension:name")
     is_period = extension in ("pandas.period", b"pandas.period")
     if is_period or arrow.types.is_temporal(kind):
         fix = "Convert it to text, or to a whole number of a unit that you choose, or drop it."
-        raise _refusal(name, f"its type, {'Period' if is_period else printable(str(kind))}, cannot be stored. {fix}")
+        raise _error(name, f"its type, {'Period' if is_period else printable(str(kind))}, cannot be stored. {fix}")
     kind = getattr(kind, "storage_type", kind)
     if arrow.types.is_dictionary(kind):
         _refuse_times(name, field.with_type(kind.value_type))
@@ -123,56 +133,56 @@ def _refuse_times(name: str, field: Any) -> None:
         _refuse_times(f"{name}/{inner.name}" if arrow.types.is_struct(kind) else name, inner)
 
 
-def _from_arrow(name: str, column: Any) -> _Named:
+def _from_arrow(name: str, column: Any) -> _NamedColumns:
     _refuse_times(name, sys.modules["pyarrow"].field(name, column.type))
     try:
         yield from _from_arrow_array(name, _plain_arrow(column))
     except sys.modules["pyarrow"].ArrowException as error:
         fix = "Cast it to numbers, text, lists or structs, or drop it."
-        raise _refusal(name, f"its type, {printable(str(column.type))}, cannot be stored. {fix}") from error
+        raise _error(name, f"its type, {printable(str(column.type))}, cannot be stored. {fix}") from error
 
 
 def _plain_arrow(column: Any) -> Any:
-    """The same values in the layout that all of Arrow's functions take."""
+    """Return the column as one array without any special encoding, which all of Arrow's functions take."""
     column = column.combine_chunks() if hasattr(column, "chunks") else column
     if hasattr(column, "run_ends"):
         column = importlib.import_module("pyarrow.compute").run_end_decode(column)
     column = column.dictionary_decode() if _is_a(column, "pyarrow", "DictionaryArray") else column
-    return column.cast(_VIEWS[str(column.type)]) if str(column.type) in _VIEWS else column
+    return column.cast(_ARROW_VIEWS[str(column.type)]) if str(column.type) in _ARROW_VIEWS else column
 
 
-def _from_arrow_array(name: str, column: Any) -> _Named:
+def _from_arrow_array(name: str, column: Any) -> _NamedColumns:
     if _is_a(column, "pyarrow", "StructArray"):
         for field, child in zip(column.type, column.flatten(), strict=True):
             yield from _from_arrow(f"{name}/{field.name}", child)
         return
-    # The nulls go first, since NumPy would turn the integers beside them into floats.
+    # The nulls are dropped first, since NumPy would turn the integers beside them into floats.
     items = present = column.drop_null() if column.null_count else column
     while hasattr(items, "value_lengths") or _is_a(items, "pyarrow", "FixedSizeListArray"):
         items = items.flatten()
         if items.null_count:
-            raise _refusal(name, _NULL_IN_LIST)
+            raise _error(name, _NULL_IN_LIST)
     if _is_a(items, "pyarrow", "StructArray"):
         for field, child in zip(items.type, items.flatten(), strict=True):
-            yield from _from_arrow(f"{name}/{field.name}", _in_lists_of(column, _plain_arrow(child)))
+            yield from _from_arrow(f"{name}/{field.name}", _replace_structs(column, _plain_arrow(child)))
         return
     is_tensor = _is_a(present, "pyarrow", "FixedShapeTensorArray")
     values = present.to_numpy_ndarray() if is_tensor else present.to_numpy(zero_copy_only=False)
     yield from _from_numpy(name, values, column.is_null().to_numpy(zero_copy_only=False))
 
 
-def _in_lists_of(column: Any, items: Any) -> Any:
-    """The column's lists, with `items` in place of their structs."""
+def _replace_structs(column: Any, items: Any) -> Any:
+    """Return a column of lists of structs with `items`, the values of one field, in place of the structs."""
     if _is_a(column, "pyarrow", "StructArray"):
         return items
     lengths = importlib.import_module("pyarrow.compute").list_value_length(column).fill_null(0)
     offsets = np.concatenate([[0], np.cumsum(lengths.to_numpy(), dtype=np.int64)])
-    inner = _in_lists_of(column.flatten(), items)
+    inner = _replace_structs(column.flatten(), items)
     return sys.modules["pyarrow"].LargeListArray.from_arrays(offsets, inner, mask=column.is_null())
 
 
-def _from_numpy(name: str, values: Array, nulls: Array | None = None) -> _Named:
-    """`values` are those of the rows that are not `nulls`."""
+def _from_numpy(name: str, values: Array, nulls: Array | None = None) -> _NamedColumns:
+    """Make plain columns of an array. `nulls` marks the null rows, and `values` holds only the other rows."""
     if values.dtype.kind in "biufc" and (nulls is None or not nulls.any()):
         yield name, values
         return
@@ -182,47 +192,50 @@ def _from_numpy(name: str, values: Array, nulls: Array | None = None) -> _Named:
         present = iter(cells)
         cells = [None if null else next(present) for null in nulls.tolist()]
     for field, column in _from_list(name, cells):
-        yield field, [cell if type(cell) is str else _exact(cell) for cell in column] if of_objects else column
+        if of_objects:
+            column = [cell if type(cell) is str else _keep_float64(cell) for cell in column]
+        yield field, column
 
 
-def _from_list(name: str, cells: list[Any]) -> _Named:
-    """Dicts, and lists of them, give a column for each key."""
-    if not isinstance(next(_items(cells), None), Mapping):
+def _from_list(name: str, cells: list[Any]) -> _NamedColumns:
+    """Yield the cells as one column. If they are dicts, or lists of dicts, yield a column "<name>/<key>" per key."""
+    if not isinstance(next(_innermost(cells), None), Mapping):
         yield name, cells
         return
-    structs = list(_items(cells))
+    structs = list(_innermost(cells))
     if not all(isinstance(struct, Mapping) for struct in structs):
-        raise _refusal(name, "it mixes dicts with other values.")
+        raise _error(name, "it mixes dicts with other values.")
     for key in dict.fromkeys(key for struct in structs for key in struct):
         yield from _from_list(f"{name}/{key}", [_field(name, cell, key) for cell in cells])
 
 
-def is_list(cell: Any) -> bool:
+def _is_list(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim > 0)
 
 
-def _items(cells: Iterable[Any]) -> Iterator[Any]:
-    """What the cells hold, through any lists, without the nulls."""
+def _innermost(cells: Iterable[Any]) -> Iterator[Any]:
+    """Yield the innermost values of the cells, looking through nested lists and leaving out nulls."""
     for cell in cells:
-        if is_list(cell):
-            yield from _items(cell)
+        if _is_list(cell):
+            yield from _innermost(cell)
         elif cell is not None:
             yield cell
 
 
 def _field(name: str, cell: Any, key: Any) -> Any:
-    if not is_list(cell):
+    """Return `cell[key]`. For a list of dicts, return the list of each one's value."""
+    if not _is_list(cell):
         return None if cell is None else cell.get(key)
     values = [_field(name, item, key) for item in cell]
     if any(value is None for value in values):
-        raise _refusal(f"{name}/{key}", _NULL_IN_LIST)
+        raise _error(f"{name}/{key}", _NULL_IN_LIST)
     return values
 
 
-def _exact(cell: Any) -> Any:
-    """In a table, a Python float keeps its 64 bits."""
+def _keep_float64(cell: Any) -> Any:
+    """Turn Python floats into float64 arrays: in a table they keep their 64 bits, while a sample's are rounded."""
     if isinstance(cell, np.ndarray) and cell.dtype == object:
-        cell = [_exact(item) for item in cell]
+        cell = [_keep_float64(item) for item in cell]
     if isinstance(cell, float | list | tuple):
         with suppress(ValueError):  # the encoder will refuse it, and can say where
             value = as_value(cell)
@@ -232,56 +245,60 @@ def _exact(cell: Any) -> Any:
 
 
 class NullsAndEmpties:
-    """A null and an empty list both read back as an empty list, so a column may have only one of the two."""
+    """Checks and fills the gaps in a table's undeclared columns, part by part.
+
+    A null and an empty list both read back as an empty list, so a column may have only one of the two. In a column of
+    arrays, either becomes an array of no rows, because a feature that is stored raw cannot just be left out.
+    """
 
     def __init__(self, declared: Iterable[str]) -> None:
         self._declared = set(declared)
-        self._nulls: set[str] = set()
-        self._empties: set[str] = set()
-        self._blanks: dict[str, Array] = {}
-        self._fields: dict[str, dict[str, None]] = {}  # the columns so far whose names start with "<key>/"
+        self._with_nulls: set[str] = set()
+        self._with_empties: set[str] = set()
+        self._empty_arrays: dict[str, Array] = {}  # with each column's dtype and later axes
+        self._fields: dict[str, dict[str, None]] = {}  # for each key, the columns so far that start with "<key>/"
 
-    def settled(self, table: Table) -> Table:
-        """With an empty array for each null or empty list among arrays. Raw bytes cannot just be left out."""
-        table = self._with_fields(table)
+    def fill(self, table: Table) -> Table:
+        """Return the next part with its gaps filled."""
+        table = self._restore_fields(table)
         lists = {name: cells for name, cells in table.items() if isinstance(cells, list) and name not in self._declared}
-        return table | {name: self._settled(name, cells) for name, cells in lists.items()}
+        return table | {name: self._fill_column(name, cells) for name, cells in lists.items()}
 
-    def _with_fields(self, table: Table) -> Table:
-        """A column of Python's dicts does not show its fields in a part where it holds none."""
-        filled: Table = {}
+    def _restore_fields(self, table: Table) -> Table:
+        """Replace a column that held dicts in earlier parts, and holds none here, by the columns of their keys."""
+        restored: Table = {}
         for name, cells in table.items():
-            is_blank = name in self._fields and next(_items(cells), None) is None
-            filled |= (
-                {field: cells for field in self._fields[name] if field not in table} if is_blank else {name: cells}
-            )
+            if name in self._fields and next(_innermost(cells), None) is None:
+                restored |= {field: cells for field in self._fields[name] if field not in table}
+            else:
+                restored[name] = cells
             for parent in parents_of(name):
                 self._fields.setdefault(parent, {})[name] = None
-        return filled
+        return restored
 
-    def _settled(self, name: str, cells: list[Any]) -> list[Any]:
+    def _fill_column(self, name: str, cells: list[Any]) -> list[Any]:
         types = set(map(type, cells))
         if type(None) in types:
-            self._nulls.add(name)
-        if types & {list, tuple, np.ndarray} and any(map(_is_empty, cells)):
-            self._empties.add(name)
-        if name in self._nulls and name in self._empties:
+            self._with_nulls.add(name)
+        if not types.isdisjoint(_LISTS) and any(map(_is_empty, cells)):
+            self._with_empties.add(name)
+        if name in self._with_nulls and name in self._with_empties:
             fix = "Fill the nulls, or declare it in features= as a VarLen or a Sequence to read them as empty."
-            raise _refusal(name, f"it has both nulls and empty lists, which would read back alike. {fix}")
-        if np.ndarray in types and name not in self._blanks:
-            for cell in itertools.islice(filter(_is_numbers, cells), 1):
-                self._blanks[name] = cell[:0].copy()
-        if name not in self._blanks or name not in self._nulls | self._empties:
+            raise _error(name, f"it has both nulls and empty lists, which would read back alike. {fix}")
+        if np.ndarray in types and name not in self._empty_arrays:
+            first = next(filter(_is_array_of_numbers, cells), None)
+            if first is not None:
+                self._empty_arrays[name] = first[:0].copy()
+        if name not in self._empty_arrays or name not in self._with_nulls | self._with_empties:
             return cells
-        return [self._blanks[name] if cell is None or _is_bare(cell) else cell for cell in cells]
+        return [self._empty_arrays[name] if cell is None or _is_empty_list(cell) else cell for cell in cells]
 
 
-def _is_numbers(cell: Any) -> bool:
+def _is_array_of_numbers(cell: Any) -> bool:
     return isinstance(cell, np.ndarray) and cell.ndim > 0 and cell.size > 0 and cell.dtype.kind in "biufc"
 
 
-def _is_bare(cell: Any) -> bool:
-    """Whether it is an empty list, which has no dtype."""
+def _is_empty_list(cell: Any) -> bool:
     return isinstance(cell, list | tuple) and not cell
 
 
@@ -289,30 +306,30 @@ def _is_empty(cell: Any) -> bool:
     return cell.size == 0 if isinstance(cell, np.ndarray) else cell in ([], ())
 
 
-_TOO_WIDE = ("uint64", "float64", *COMPLEX)  # for an Example's lists
-_LISTS = (list, tuple, np.ndarray)
-
-
 class UnevenTooLate(FeatureError):
-    """Earlier rows of the column were even, and have been stored as arrays."""
+    """A column turns out to need feature lists, after its earlier rows have been stored as arrays."""
 
 
 class UnevenLists:
-    """Finds such columns, part by part, and keeps their specs."""
+    """Finds the undeclared columns with cells such as [[1], [2, 3]], whose inner lists differ in length.
+
+    No array can hold such a cell, so it is stored as a feature list, with a step for each inner list.
+    """
 
     def __init__(self, declared: Iterable[str]) -> None:
         self._declared = set(declared)
         self._text_lengths: dict[str, set[int]] = defaultdict(set)
-        self._kinds: dict[str, set[tuple[str, tuple[int, ...]]]] = defaultdict(set)  # of the innermost items
+        self._kinds: dict[str, set[tuple[str, tuple[int, ...]]]] = defaultdict(set)  # steps' dtypes and later axes
         self.specs: Features = {}
 
     def specs_for(self, table: Table) -> Features:
+        """Look at the next part, and return the specs of all the uneven columns so far."""
         for name, cells in table.items():
             if name in self.specs or (name not in self._declared and self._is_uneven(name, cells)):
                 try:
-                    self._learn(name, cells)
+                    self._note_spec(name, cells)
                 except (ValueError, TypeError) as error:
-                    raise FeatureError(f"column {quote(name)}: {error}.") from None
+                    raise _error(name, f"{error}.") from None
         return self.specs
 
     def _is_uneven(self, name: str, cells: Any) -> bool:
@@ -327,27 +344,28 @@ class UnevenLists:
                 return True
         return False
 
-    def _learn(self, name: str, cells: Any) -> None:
+    def _note_spec(self, name: str, cells: Any) -> None:
         steps = (as_value(step) for cell in cells if cell is not None for step in cell)
         kinds = self._kinds[name]
         kinds.update((_exact_dtype(step), step.array.shape[1:]) for step in steps if step.array.size)
-        kinds -= {("int64", shape) for dtype, shape in kinds if dtype == "float64"}
+        kinds -= {("int64", shape) for dtype, shape in kinds if dtype == "float64"}  # ints may stand among floats
         if not kinds:
             return
-        specs = {_spec(*kind) for kind in kinds}
-        specs.add(self.specs.setdefault(name, _spec(*min(kinds))))
+        specs = {_sequence_spec(*kind) for kind in kinds}
+        specs.add(self.specs.setdefault(name, _sequence_spec(*min(kinds))))
         if len(specs) > 1:
             needed = " and ".join(sorted(map(repr, specs))[:2])
             raise ValueError(f"its lists need both {needed}. Give their items one dtype and shape")
 
 
 def _holds_lists(cell: Any) -> bool:
-    return is_list(cell) and all(isinstance(inner, list | tuple) or getattr(inner, "ndim", 0) for inner in cell)
+    return _is_list(cell) and all(isinstance(inner, list | tuple) or getattr(inner, "ndim", 0) for inner in cell)
 
 
 def _exact_dtype(step: Value) -> str:
+    """Return the step's dtype, with Python's floats as float64."""
     return step.array.dtype.name if step.untyped else str(step.dtype)
 
 
-def _spec(dtype: str, shape: tuple[int, ...]) -> Feature:
+def _sequence_spec(dtype: str, shape: tuple[int, ...]) -> Feature:
     return Sequence(VarLen(Raw(dtype, shape)) if dtype in _TOO_WIDE else VarLen(dtype, shape))
