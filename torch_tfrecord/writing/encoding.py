@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, Array, cast, widen
+from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, Array, cast, numpy_dtype, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature, Features, Fixed, Raw, Shaped, VarLen
 from torch_tfrecord.features.base import Storage
@@ -50,9 +50,9 @@ class Encoder:
     feature must keep its dtype from sample to sample. Without it, as in `TFRecordWriter`, each sample stands alone.
     """
 
-    def __init__(self, declared: Features | None = None, workers: Workers | None = None, indexed: bool = True) -> None:
+    def __init__(self, declared: Features | None = None, pool: Workers | None = None, indexed: bool = True) -> None:
         self._declared = dict(declared or {})
-        self._workers = workers or Workers()
+        self._pool = pool or Workers()
         self._indexed = indexed
         for name, spec in self._declared.items():
             if not is_writable(spec):
@@ -93,7 +93,7 @@ class Encoder:
         if self._indexed and (self._had_unusual_value or len(sample) + len(names_in_begun) != len(self._rules)):
             self._note_missing([*names_in_begun, *(name for name, value in sample.items() if value is not None)])
         self._samples += 1
-        return self._builder.finish(record, self._workers) if self._builder else record
+        return self._builder.finish(record, self._pool) if self._builder else record
 
     def encode_table(self, table: Table, uneven: Features) -> Iterator[Iterable[Promised]]:
         """Yield the records of a table's rows, in groups. Use up each group before asking for the next.
@@ -323,6 +323,8 @@ def _refuse_rounded_ids(dtype: str, array: Array, fix: str) -> None:
     Past 2**24, float32 changes a number's whole part, so ids and times that differ would become equal. No id or time is
     past 2**64, or both past 2**53 and as round as 1e18.
     """
+    if array.dtype == numpy_dtype(dtype):
+        return
     changed = rounded_by(dtype, array).astype(np.float64)
     for value in changed[(abs(changed) > 2.0**24) & (abs(changed) <= 2.0**64)].tolist():
         if abs(value) <= 2.0**53 or float(f"{value:.4g}") != value:

@@ -100,7 +100,7 @@ class Series:
         records: Iterator[bytes],
         count: Callable[[], int | None],
         features: Callable[[], Features | None],
-        workers: Workers,
+        pool: Workers,
         class_names: dict[str, list[str]] | None = None,
     ) -> list[str]:
         """Write the shards and their index, and return the shards' paths.
@@ -108,7 +108,7 @@ class Series:
         `count` gives the number of records, if that is known, and is called once the first has been read. `features`
         gives the specs for the index, and is called after the last record.
         """
-        listings = list(self._write_hidden_shards(records, count, workers))
+        listings = list(self._write_hidden_shards(records, count, pool))
         for number, listing in enumerate(listings):
             listing.name = f"{self._base}-{number:05}-of-{len(listings):05}"
         index = Index(listings, features(), class_names=class_names)
@@ -116,7 +116,7 @@ class Series:
         return [self._given_prefix.removesuffix(self._base) + listing.name for listing in listings]
 
     def _write_hidden_shards(
-        self, records: Iterator[bytes], count: Callable[[], int | None], workers: Workers
+        self, records: Iterator[bytes], count: Callable[[], int | None], pool: Workers
     ) -> Iterator[Listing]:
         """Write every shard in the hidden folder, and yield what the index will say of each."""
         first = list(itertools.islice(records, 1))
@@ -124,34 +124,34 @@ class Series:
             max_records = self._records_per_shard or sys.maxsize
             max_bytes = sys.maxsize if self._records_per_shard else SHARD_BYTES
             for number in itertools.count():
-                yield self._write_shard(number, itertools.chain(first, records), workers, max_records, max_bytes)
+                yield self._write_shard(number, itertools.chain(first, records), pool, max_records, max_bytes)
                 first = list(itertools.islice(records, 1))  # another shard is begun only if there is a record for it
                 if not first:
                     return
         elif (total := count()) is not None or self._num_shards == 1:
-            yield from self._divide_evenly(itertools.chain(first, records), total or 0, self._num_shards, workers)
+            yield from self._divide_evenly(itertools.chain(first, records), total or 0, self._num_shards, pool)
         else:
             with closing(TemporaryRecords(self.temporary_folder)) as counted:
                 counted.extend(itertools.chain(first, records))
-                yield from self._divide_evenly(iter(counted), counted.count, self._num_shards, workers)
+                yield from self._divide_evenly(iter(counted), counted.count, self._num_shards, pool)
 
-    def _divide_evenly(self, records: Iterator[bytes], total: int, shards: int, workers: Workers) -> Iterator[Listing]:
+    def _divide_evenly(self, records: Iterator[bytes], total: int, shards: int, pool: Workers) -> Iterator[Listing]:
         """Write shards whose counts differ by one at most. The last takes the rest, so a wrong total loses nothing."""
         for number in range(shards - 1):
-            yield self._write_shard(number, records, workers, total // shards + (number < total % shards))
-        yield self._write_shard(shards - 1, records, workers)
+            yield self._write_shard(number, records, pool, total // shards + (number < total % shards))
+        yield self._write_shard(shards - 1, records, pool)
 
     def _write_shard(
         self,
         number: int,
         records: Iterator[bytes],
-        workers: Workers,
+        pool: Workers,
         max_records: int = sys.maxsize,
         max_bytes: int = sys.maxsize,
     ) -> Listing:
         """Write one shard in the hidden folder. Its listing has no name yet, since that holds the number of shards."""
         file = files.PendingFile(self.store, self._prefix, posixpath.join(self._hidden_folder, str(number)))
-        frames = FrameWriter(file, self._compression, workers)
+        frames = FrameWriter(file, self._compression, pool)
         try:
             frames.write(records, max_records, max_bytes)
             frames.finish()

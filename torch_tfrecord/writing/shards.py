@@ -84,23 +84,23 @@ def write_shards(
 def _write(
     series: Series, samples: Any, declared: Features, uneven: UnevenLists, threads: int, batched: bool
 ) -> list[str]:
-    with series, closing(Workers(threads)) as workers:
+    with series, closing(Workers(threads)) as pool:
         items = iter([samples] if is_table(samples) or isinstance(samples, Mapping) else samples)
         first = list(itertools.islice(items, 1))
         items = itertools.chain(first, items)
         items_are_tables = batched or any(map(is_table, first))
         records: Iterator[Any]
         if items_are_tables:
-            encoder = Encoder(declared, workers)
+            encoder = Encoder(declared, pool)
             records = itertools.chain.from_iterable(_encode_tables(encoder, items, NullsAndEmpties(declared), uneven))
         else:
             kept = _specs_of_dataset(samples, first[0]) if first else {}
-            encoder = Encoder(kept | declared, workers)
+            encoder = Encoder(kept | declared, pool)
             records = map(encoder.encode, items)
         if threads and encoder.encodes_images:
-            records = workers.in_order(records)
+            records = pool.in_order(records)
         len_is_count = is_table(samples) or not items_are_tables
-        return series.write(records, lambda: _length(samples) if len_is_count else None, encoder.features, workers)
+        return series.write(records, lambda: _length(samples) if len_is_count else None, encoder.features, pool)
 
 
 def _encode_tables(

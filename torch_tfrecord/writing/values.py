@@ -6,6 +6,7 @@ way, which takes every value. The C core stores the usual values quickly, by a r
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 from collections.abc import Mapping
@@ -175,10 +176,10 @@ class ExampleBuilder:
                 self._images.append((stored, len(stored), _pillow_copy(element, item)))
                 stored.append(b"")
 
-    def finish(self, example: bytes, workers: Workers) -> Promised:
-        """Add the features of a serialized Example, and serialize the whole. Any images are encoded by `workers`."""
+    def finish(self, example: bytes, pool: Workers) -> Promised:
+        """Add the features of a serialized Example, and serialize the whole. Any images are encoded by `pool`."""
         self._example.MergeFromString(example)
-        return workers.submit(self.serialize) if self._images else self.serialize()
+        return pool.submit(self.serialize) if self._images else self.serialize()
 
     def serialize(self) -> bytes:
         for stored, place, image in self._images:
@@ -268,6 +269,7 @@ def _pillow_copy(value: Any, spec: Any) -> Any:
     return PIL.Image.fromarray(np.array(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0), order="C"))
 
 
+@functools.lru_cache(1024)  # a feature whose shape varies asks again for every sample
 def rule_for(name: str, dtype: str, shape: tuple[int, ...], raw: bool, casts: bool) -> core.Rule | None:
     """Return the rule by which the C core stores values of this dtype and shape, or None if it cannot store them.
 

@@ -132,9 +132,9 @@ class FrameWriter:
     depend on the number of threads. `offsets` counts the records, and keeps some of their offsets for an index.
     """
 
-    def __init__(self, file: PendingFile, compression: str, workers: Workers) -> None:
+    def __init__(self, file: PendingFile, compression: str, pool: Workers) -> None:
         self.file, self.offsets = file, SparseOffsets()
-        self._compression, self._workers = compression, workers
+        self._compression, self._pool = compression, pool
         self._uncompressed_bytes = 0
         self._checksum = 1 if compression == "zlib" else 0  # Adler-32 starts at 1, and gzip's CRC-32 at 0
         self._queued: deque[Promised] = deque([_HEADERS[compression]])  # compressed, or being compressed
@@ -153,8 +153,8 @@ class FrameWriter:
             else:
                 update = isal_zlib.crc32 if self._compression == "gzip" else isal_zlib.adler32
                 self._checksum = update(frames, self._checksum)
-                self._queued.append(self._workers.submit(_deflate, frames))
-                self._write_queued(keep=self._workers.ahead)
+                self._queued.append(self._pool.submit(_deflate, frames))
+                self._write_queued(keep=self._pool.ahead)
 
     def finish(self) -> None:
         """Write what is still queued, and the trailer of a compressed stream. The file stays open."""
