@@ -228,8 +228,6 @@ class Background:
             mapping.stop(join=may_wait())
         self.inflaters.shutdown(cancel_futures=True)
 
-    stop = close
-
     def _start(self, mapping: OrderedMap[T, U]) -> Generator[U, None, None]:
         self._maps.append(mapping)
         self.require_running()
@@ -247,9 +245,6 @@ class Background:
     def _call(self, function: Callable[[T], U], item: T) -> U:
         self.require_running()
         return function(item)
-
-
-Workers = Background
 
 
 def result(item: Promised) -> bytes:

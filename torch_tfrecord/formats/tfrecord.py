@@ -195,7 +195,7 @@ def read_records(
         >>> Example.FromString(payloads[1]).features.feature["word"].bytes_list.value[0]
         b'dog'
     """
-    shards = tfrecord_shards(path, None, storage_options, compression_name(compression))
+    shards = tfrecord_shards(path, None, storage_options, compression_name(compression), complete=False)
     require_indexed_records(shards, storage_options)
     runs = TFRecordFormat(shards, max_record_bytes).walk()
     return (payload for records in runs for payload in core.slices(records.data, records.spans))

@@ -14,8 +14,7 @@ from typing import Any
 
 from torch_tfrecord.errors import DataError, MissingShardError, printable
 from torch_tfrecord.index import tfds
-from torch_tfrecord.index.files import IndexFile, Listing
-from torch_tfrecord.index.files import load_index as load_index
+from torch_tfrecord.index.files import IndexFile, Listing, load_index
 from torch_tfrecord.storage.patterns import (
     HOW_TO_LEAVE_OUT,
     INDEX_SUFFIX,

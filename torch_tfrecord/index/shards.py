@@ -57,7 +57,6 @@ def tfrecord_shards(
     storage_options: dict[str, Any] | None = None,
     compression: str | None = None,
     complete: bool = True,
-    index: Files | None = None,
 ) -> list[Shard]:
     """Find the TFRecord shards, with no counts. If `complete`, raise unless each series is whole."""
     files = as_paths(files)  # it may be an iterator
@@ -70,7 +69,7 @@ def tfrecord_shards(
     if complete and next(series_problems(shards), None):
         # An index may explain the gap: the series is spread over folders, or its writer was killed, which raises.
         copies = [replace(shard) for shard in shards]
-        _require_whole_series(shards, read_indexes(copies, index, storage_options))
+        _require_whole_series(shards, read_indexes(copies, None, storage_options))
     return shards
 
 

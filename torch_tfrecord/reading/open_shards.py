@@ -20,9 +20,8 @@ from torch_tfrecord.native import backend, core
 from torch_tfrecord.order.plan import CLOSES, HANDLE, MAX_OPEN_SHARDS, START, Run
 from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import PASS, Records
-from torch_tfrecord.storage.fetching import Extent, Fetcher
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.streams import Opener
+from torch_tfrecord.storage.streams import Extent, Fetcher, Opener
 from torch_tfrecord.threads import side_by_side
 
 _OPENINGS_AHEAD = 3 * MAX_OPEN_SHARDS  # that a remote store is told of

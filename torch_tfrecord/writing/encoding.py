@@ -18,7 +18,7 @@ from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature, Features, Fixed, Raw, Shaped, VarLen
 from torch_tfrecord.features.base import Storage
 from torch_tfrecord.native import core
-from torch_tfrecord.threads import Promised, Workers
+from torch_tfrecord.threads import Background, Promised
 from torch_tfrecord.writing.tables import Table, UnevenTooLate
 from torch_tfrecord.writing.values import (
     FLOAT64_FIX,
@@ -50,9 +50,9 @@ class Encoder:
     feature must keep its dtype from sample to sample. Without it, as in `TFRecordWriter`, each sample stands alone.
     """
 
-    def __init__(self, declared: Features | None = None, pool: Workers | None = None, indexed: bool = True) -> None:
+    def __init__(self, declared: Features | None = None, pool: Background | None = None, indexed: bool = True) -> None:
         self._declared = dict(declared or {})
-        self._pool = pool or Workers()
+        self._pool = pool or Background()
         self._indexed = indexed
         for name, spec in self._declared.items():
             if not is_writable(spec):

@@ -18,14 +18,14 @@ from torch_tfrecord.errors import BadRow, printable, require_int
 from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.formats.inference import stored_features
 from torch_tfrecord.formats.tfrecord import TFRecordFormat
-from torch_tfrecord.index.lookup import Indexes, read_indexes
+from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.scan import progress
-from torch_tfrecord.index.shards import class_names, tfrecord_shards
+from torch_tfrecord.index.shards import class_names, shards_and_indexes
 from torch_tfrecord.order.hashing import derive, draws, permutation
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.patterns import Files, Path
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.threads import Workers
+from torch_tfrecord.threads import Background
 from torch_tfrecord.writing.series import Series, TemporaryRecords
 
 _ANY_LENGTH = 2**60  # as the limit of a record's size
@@ -74,8 +74,8 @@ def reshard(
     """
     series = Series(prefix, num_shards, records_per_shard, compression, storage_options)
     require_int("seed", seed, 0)
-    shards = tfrecord_shards(files, None, storage_options)
-    return copy_records(shards, read_indexes(shards, None, storage_options), series, shuffle, seed)
+    shards, indexes = shards_and_indexes(files, None, storage_options)
+    return copy_records(shards, indexes, series, shuffle, seed)
 
 
 def copy_records(shards: list[Shard], indexes: Indexes, series: Series, shuffle: bool, seed: int) -> list[str]:
@@ -106,7 +106,7 @@ def copy_records(shards: list[Shard], indexes: Indexes, series: Series, shuffle:
     records: Iterator[bytes] = itertools.chain.from_iterable(read())
     with series:
         records = in_random_order(records) if shuffle else records
-        return series.write(records, lambda: total, lambda: features, Workers(), class_names(indexes))
+        return series.write(records, lambda: total, lambda: features, Background(), class_names(indexes))
 
 
 def _refuse_replacing_input(shards: list[Shard], series: Series) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.features import Feature, Features, as_features
 from torch_tfrecord.storage.patterns import Path
-from torch_tfrecord.threads import Promised, Workers
+from torch_tfrecord.threads import Background, Promised
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.tables import NullsAndEmpties, UnevenLists, UnevenTooLate, is_table, table_parts
@@ -84,7 +84,7 @@ def write_shards(
 def _write(
     series: Series, samples: Any, declared: Features, uneven: UnevenLists, threads: int, batched: bool
 ) -> list[str]:
-    with series, closing(Workers(threads)) as pool:
+    with series, closing(Background(threads)) as pool:
         items = iter([samples] if is_table(samples) or isinstance(samples, Mapping) else samples)
         first = list(itertools.islice(items, 1))
         items = itertools.chain(first, items)

@@ -20,7 +20,7 @@ from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature
 from torch_tfrecord.features.base import Storage
 from torch_tfrecord.native import codes, core
-from torch_tfrecord.threads import Promised, Workers
+from torch_tfrecord.threads import Background, Promised
 
 FLOAT64_FIX = 'Declare it as Raw("float64"), with any nulls filled, or as VarLen(Raw("float64")) or "float32"'
 _UNEVEN = (
@@ -176,7 +176,7 @@ class ExampleBuilder:
                 self._images.append((stored, len(stored), _pillow_copy(element, item)))
                 stored.append(b"")
 
-    def finish(self, example: bytes, pool: Workers) -> Promised:
+    def finish(self, example: bytes, pool: Background) -> Promised:
         """Add the features of a serialized Example, and serialize the whole. Any images are encoded by `pool`."""
         self._example.MergeFromString(example)
         return pool.submit(self.serialize) if self._images else self.serialize()
