@@ -13,11 +13,12 @@ ROW = 9
 
 
 def tokens_of(number):
-    """Every token in the data is different, and tells its record."""
+    """Return a record's 1 to 6 tokens. No two tokens in the data are the same, and `token // 100` is the record."""
     return [number * 100 + place + 1 for place in range(number * 7 % 6 + 1)]
 
 
 def write_tokens(folder, sizes, first=0, name="part"):
+    """Write shards of these sizes, with ids from `first` on, and return their pattern."""
     for shard, size in enumerate(sizes):
         payloads = []
         for number in range(first, first + size):
@@ -48,6 +49,8 @@ def in_pairs(sample):
 
 
 class Step(NamedTuple):
+    """One stage, which `on` adds to a chain and `on_list` applies to a plain list."""
+
     name: str
     size: int = 0
 
@@ -65,7 +68,7 @@ class Step(NamedTuple):
         }[self.name]()
 
     def on_list(self, samples):
-        """For pairs of an id and tokens. The steps that only arrange samples change none."""
+        """Apply the step to pairs of an id and tokens. Steps that only arrange samples leave the list as it is."""
         if self.name == "map":
             return [(number, tokens[::-1]) for number, tokens in samples]
         if self.name == "filter":
@@ -96,10 +99,12 @@ def build(chain, steps):
 
 
 def is_even(steps):
+    """Whether a chain of these steps has a length."""
     return all(step.name in ("map", "noise", "shuffle", "batch") for step in steps)
 
 
 def model(numbers, steps):
+    """Return the tokens of each sample that the steps should make of these records."""
     samples = [(number, tokens_of(number)) for number in numbers]
     for step in steps:
         samples = step.on_list(samples)

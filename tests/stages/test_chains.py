@@ -1,9 +1,12 @@
-"""Each stage's own rules."""
+"""What each method of a chain promises: its items, random numbers, errors and limits. `pack` has its own file."""
 
 import itertools
 import pickle
 import random
+import textwrap
 from collections import Counter
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +16,8 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.stages import chains
 from tests.support import ids, steps, worker_iterator
+from torch_tfrecord import stages
+from torch_tfrecord.stages.base import Stage
 
 
 @pytest.fixture
@@ -25,6 +30,7 @@ def read(files, **options):
 
 
 def noises(items):
+    """Return the random number that each record was given, by its id."""
     return {
         number: noise
         for item in items
@@ -32,13 +38,26 @@ def noises(items):
     }
 
 
-def test_options_are_short_for_a_chain(files):
+def test_a_datasets_options_give_the_same_items_as_a_chain(files):
     common = {"min_after_dequeue": 9, "rank": 1, "world_size": 3}
     functions = {"filter": chains.is_wanted, "transform": chains.reversed_tokens}
     short = read(files, epoch_size=200, batch_size=8, **common, **functions)
     long = read(files, **common).filter(chains.is_wanted).with_epoch_size(200).map(chains.reversed_tokens).batch(8)
     assert chains.plain(short) == chains.plain(long)
     assert len(short) == len(long) == 9
+
+
+def test_the_example_of_a_new_stage_runs_and_resumes(files):
+    names = {"__name__": __name__, "dataclass": dataclass, "partial": partial, "Stage": Stage}
+    exec(textwrap.dedent(stages.__doc__[stages.__doc__.index("    @dataclass") :]), names)
+    chain = read(files, min_after_dequeue=9)._then(names["Number"]()).batch(7)
+    chain.set_epoch(0)
+    assert repr(chain).endswith(".number().batch(7)")
+    iterator = iter(chain)
+    batches = list(itertools.islice(iterator, 5))
+    batches += worker_iterator(chain, 0, 1, iterator.state_dict())
+    assert torch.cat([batch["number"] for batch in batches]).tolist() == list(range(120))
+    assert sorted(ids(batches)) == list(range(120))
 
 
 def test_the_repr_shows_the_chain(files):
@@ -59,15 +78,11 @@ def test_random_numbers_follow_the_record_and_the_epoch_alone(files, tmp_path):
     assert len(set(expected.values())) == 120
     (tmp_path / "moved").mkdir()
     assert noises(noisy(chains.write_tokens(tmp_path / "moved", [70, 50]), threads=2, min_after_dequeue=7)) == expected
-    seats = itertools.product(range(7), range(2))
-    assert (
-        noises(
-            item
-            for rank, worker in seats
-            for item in worker_iterator(noisy(rank=rank, world_size=7, remainder="pad"), worker, 2)
-        )
-        == expected
-    )
+    readers = [
+        worker_iterator(noisy(rank=rank, world_size=7, remainder="pad"), worker, 2)
+        for rank, worker in itertools.product(range(7), range(2))
+    ]
+    assert noises(itertools.chain.from_iterable(readers)) == expected
     for other in noisy(epoch=1), noisy(seed=1), noisy().map(chains.with_noise, rng=True):
         assert set(noises(other).values()).isdisjoint(expected.values())
 
@@ -154,11 +169,11 @@ def test_an_error_names_its_record_and_comes_in_its_turn(files, threads, lengthe
     assert len(ids(seen)) == before
 
 
-def test_a_flat_map_is_drawn_lazily(files):
-    drawn = itertools.count()
-    iterator = iter(read(files).flat_map(lambda sample: ({"id": next(drawn)} for _ in itertools.count())))
+def test_a_flat_map_makes_only_one_item_ahead(files):
+    made = itertools.count()
+    iterator = iter(read(files).flat_map(lambda sample: ({"id": next(made)} for _ in itertools.count())))
     assert [next(iterator)["id"] for _ in range(3)] == [0, 1, 2]
-    assert next(drawn) == 4
+    assert next(made) == 4
 
 
 @pytest.mark.parametrize("result", [None, {"id": 1}, "text"])
@@ -167,7 +182,7 @@ def test_a_flat_map_that_returns_no_items_is_refused(files, result):
         list(read(files).flat_map(lambda sample: result))
 
 
-def test_a_later_buffer_has_the_law_of_the_first(tmp_path):
+def test_shuffle_moves_items_as_far_as_a_datasets_buffer_does(tmp_path):
     files = chains.write_tokens(tmp_path, [6000])
     moves = np.argsort(ids(read(files, shuffle_files=False).shuffle(100))) - np.arange(6000)
     assert moves.min() == -100
@@ -195,7 +210,7 @@ def test_a_late_resume_replays_no_more_than_an_early_one(tmp_path):
         lambda chain: chain.map(lambda _: {"tokens": []}).pack(4),
     ],
 )
-def test_a_stream_that_nothing_gets_through_does_not_hang(files, lengthen):
+def test_an_epoch_that_nothing_gets_into_does_not_hang(files, lengthen):
     with pytest.raises(tfr.DataError, match="No record gets past"):
         list(lengthen(read(files)).with_epoch_size(5))
 
@@ -218,11 +233,11 @@ def test_an_unknown_number_of_items_is_refused_on_several_ranks(files, step):
         assert next(iter(allowed))
 
 
-def test_repeats_come_only_after_a_readers_own_items(files):
-    own = list(itertools.chain.from_iterable(chains.model(range(120), [chains.Step("flat_map")])))
+def test_repeats_come_only_after_a_readers_assigned_items(files):
+    assigned = list(itertools.chain.from_iterable(chains.model(range(120), [chains.Step("flat_map")])))
     pairs = read(files, min_after_dequeue=5).flat_map(chains.in_pairs).shuffle(50)
     rows = chains.plain(pairs.pack(11, "tokens").with_epoch_size(60))
-    assert sorted(chains.all_tokens(rows)[: len(own)]) == sorted(own)
+    assert sorted(chains.all_tokens(rows)[: len(assigned)]) == sorted(assigned)
     assert len(chains.all_tokens(rows)) == 60 * 11
     assert {len(batch["id"]) for batch in pairs.batch(7).with_epoch_size(60)} == {7}
 
@@ -272,7 +287,7 @@ def test_a_mixs_weights_count_its_chains_items(tmp_path):
         iter(rest)
 
 
-def test_ranks_draw_samples_for_themselves_unless_told(files):
+def test_each_rank_chooses_a_mixs_parts_for_itself_unless_told(files):
     def sources(rank, **options):
         whole = read(files, rank=rank, world_size=2)
         mixed = tfr.mix([whole.subset(0, 0.5), whole.subset(0.5, 1)], [1, 1], **options)

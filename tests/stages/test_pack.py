@@ -1,4 +1,4 @@
-"""Packing, checked by the conservation of tokens."""
+"""`pack`: every token comes once and in order, and what cannot be packed is named."""
 
 import itertools
 
@@ -100,7 +100,7 @@ def test_raw_token_arrays_are_packed(tmp_path):
 )
 def test_columns_make_no_samples(tmp_path, monkeypatch, lengthen):
     made, samples = [], SampleColumns.samples
-    monkeypatch.setattr(SampleColumns, "samples", lambda block, count: made.append(count) or samples(block, count))
+    monkeypatch.setattr(SampleColumns, "samples", lambda self, count: made.append(count) or samples(self, count))
     dataset = tfr.TFRecordDataset(chains.write_tokens(tmp_path, [500]), chains.SPECS)
     assert len(chains.all_tokens(chains.plain(lengthen(tfr.mix([dataset, dataset], [1, 1]))))) > 3000
     assert sum(made) < 10  # the first of each part, which show their keys

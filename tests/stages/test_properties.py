@@ -37,8 +37,8 @@ def test_any_chain_gives_each_item_once_and_resumes(
         chain.set_epoch(1)
         return chain
 
-    seats = list(itertools.product(range(ranks), range(workers)))
-    items = {seat: chains.plain(worker_iterator(make(seat[0]), seat[1], workers)) for seat in seats}
+    readers = list(itertools.product(range(ranks), range(workers)))
+    items = {(rank, worker): chains.plain(worker_iterator(make(rank), worker, workers)) for rank, worker in readers}
     counts = [sum(len(items[rank, worker]) for worker in range(workers)) for rank in range(ranks)]
     found = Counter(chains.all_tokens(itertools.chain.from_iterable(items.values())))
     if size:
@@ -49,12 +49,12 @@ def test_any_chain_gives_each_item_once_and_resumes(
         if chains.is_even(steps) and scan is None:
             assert counts == [len(make(rank)) for rank in range(ranks)]
 
-    rank, worker = seat = data.draw(st.sampled_from(seats))
-    stops = sorted(data.draw(st.lists(st.integers(0, len(items[seat])), min_size=2, max_size=2)))
+    rank, worker = data.draw(st.sampled_from(readers))
+    stops = sorted(data.draw(st.lists(st.integers(0, len(items[rank, worker])), min_size=2, max_size=2)))
     state, seen = None, []
     for stop, threads in zip([*stops, None], (0, 2, 0), strict=True):
         iterator = worker_iterator(make(rank, threads), worker, workers, state)
         seen += chains.plain(itertools.islice(iterator, None if stop is None else stop - len(seen)))
         state = json.loads(json.dumps(iterator.state_dict()))
         assert len(json.dumps(state)) < 2000
-    assert seen == items[seat]
+    assert seen == items[rank, worker]

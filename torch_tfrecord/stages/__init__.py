@@ -1,1 +1,39 @@
-"""The engine: a chain of stages, each of which makes chunks of items from the chunks of the one before."""
+"""The stages that turn one reader's records into the items that it delivers.
+
+A `Pipeline` (pipeline.py) is a head and a list of stages. The head (head.py) makes the first items: `Read` decodes
+one dataset's records, and `Mix` and `EvenMix` take items from several pipelines. Each stage then makes its items from
+those of the stage before it, which is called its upstream. Items travel many at a time, in a `Chunk` (chunk.py).
+
+    dataset.map(f).batch(8)    is    Read -> EpochSize -> Map -> Batch
+
+Each stage has a file that is named after it. The pipeline itself adds those in epoch_size.py and fair_start.py.
+
+To add a stage:
+
+1. Subclass `Stage` in a new file. base.py says what `open` must do, how states nest, and which traits to set.
+   Start from map.py (one item for one, no state), filter.py (drops items), flat_map.py (has a state) or
+   bucket.py (holds items back and reorders them).
+2. Add a method to `Chain` in pytorch/chain.py, like `shuffle`, which appends the stage.
+3. Add it to `Step` and `random_steps` in tests/stages/chains.py. The property tests then run it on many layouts, and
+   resume it at random places.
+
+This whole stage numbers a reader's samples, and goes on with the right number after a resume:
+
+    @dataclass(frozen=True, repr=False)
+    class Number(Stage):
+        name = "number"
+
+        def setting(self):
+            return {"number": True}
+
+        def open(self, context, upstream, state):
+            first, upstream_state = (state["next"], state["upstream"]) if state else (0, None)
+            for chunk in upstream(context, upstream_state):
+                items = [sample | {"number": first + row} for row, sample in enumerate(chunk.as_list())]
+                yield chunk._replace(items=items, state_after=partial(_state_after, chunk.state_after, first))
+                first += chunk.size
+
+    def _state_after(upstream_after, first, count):
+        upstream = upstream_after(count)
+        return upstream._replace(state={"next": first + count, "upstream": upstream.state})
+"""

@@ -1,7 +1,4 @@
-"""All that the stages know of their surroundings. It is found out once, and they never look at their callers.
-
-What a chain needs from a stage.
-"""
+"""`Stage`, the base class of all stages, and the `Context` in which a stage is opened."""
 
 from __future__ import annotations
 
@@ -10,7 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from torch_tfrecord.dtypes import Array
@@ -24,30 +21,145 @@ from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.threads import Background, may_wait
 
+# Opens the stage before this one, and returns its chunks from the given state on.
+Upstream: TypeAlias = Callable[["Context", State], Chunks]
+
+
+class Stage(ABC):
+    """One step of a chain, such as `map` or `batch`.
+
+    A stage is a frozen dataclass of the user's arguments, which all iterations and workers share. Whatever changes
+    during an iteration is a local variable of `open`, the only method that a subclass must have.
+
+    The pipeline works out lengths and epoch sizes without running a stage, from the traits below. Their defaults
+    describe a stage that gives one item for each input, in the same order.
+    """
+
+    # The name of the `Chain` method that adds the stage. Errors and stored states use it.
+    name: ClassVar[str]
+    # Clear this if the number of items depends on the data (filter, pack). The chain then has no `len()`, and ranks
+    # need `with_epoch_size()` or `tfr.DataLoader` to take equal numbers of steps.
+    keeps_count: ClassVar[bool] = True
+    # Set this if the stage may give nothing for a long stretch of inputs (filter, flat_map). It must then report them
+    # to a `DropCounter`, so that a short epoch can start elsewhere: see fair_start.py.
+    drops_inputs: ClassVar[bool] = False
+    # Set this if it builds new items, which may lack their inputs' keys (flat_map, pack). They get "_valid" again.
+    makes_items: ClassVar[bool] = False
+    # Set this if each item is a batch (batch, bucket). A loader then refuses to batch them again.
+    makes_batches: ClassVar[bool] = False
+    # Set this if each item counts as one sample, even where the inputs were batches (flat_map).
+    ends_batches: ClassVar[bool] = False
+    # Set this if chunks that arrive as columns leave as columns (filter, pack). It only allows faster paths.
+    keeps_columns: ClassVar[bool] = False
+
+    @abstractmethod
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
+        """Return a generator of the stage's chunks, from `state` on. The pipeline closes it.
+
+        `upstream(context, upstream_state)` opens the stage before this one, and returns that stage's chunks. Every
+        chunk that a stage yields has at least one item. A stage that drops items ensures that with `without_empty`.
+
+        `state` is None at the start of an epoch. On a resume, it is what the `state_after` of one of this stage's
+        chunks returned, and the stage must go on with exactly the item that followed.
+
+        - A stage that remembers nothing passes `state` to `upstream`, and leaves its chunks' `state_after` as it is.
+        - Any other stage nests upstream's state in its own, as in `{"taken": 3, "upstream": ...}`, and takes the two
+          apart again here. It also needs a `setting`.
+        - A state never holds items. A stage that holds items back stores upstream's state from before them, and has
+          them made again: see windows.py.
+        """
+
+    def setting(self) -> dict[str, Any]:
+        """Return the arguments on which the order or the state depends, as plain data.
+
+        They are stored with a state, and a resume with other values is refused. A stage that returns nothing, as `map`
+        does, may be added or removed between saving and resuming.
+        """
+        return {}
+
+    @property
+    def reorders(self) -> bool:
+        """Whether items leave in another order than they came in. Repeats are then kept out of this stage."""
+        return False
+
+    @property
+    def random(self) -> bool:
+        """Whether the stage makes random numbers, which must all come from `context.key`."""
+        return self.reorders
+
+    @property
+    def joins_items(self) -> bool:
+        """Whether several inputs go into one item, so that the last item may come out short (batch, pack)."""
+        return self.makes_batches
+
+    @property
+    def group(self) -> int:
+        """How many inputs go into one item, if that is a set number such as a batch's size. Otherwise 1."""
+        return 1
+
+    def length(self, count: int) -> int:
+        """Return how many items `count` inputs make. Only a stage that `keeps_count` is asked."""
+        return count
+
+    def padding_after(self, padding: Padding) -> Padding:
+        """Return how the keys of the stage's items are padded, given how those of its inputs are."""
+        return padding
+
+    def for_short_epochs(self) -> Stage:
+        """Return the stage to run instead where an epoch may stop before the input ends."""
+        return self
+
+    @property
+    def one_for_each_record(self) -> bool:
+        """Whether each input is at most one sample of the output, so that the records' count is a fair epoch size."""
+        return self.keeps_count or (self.drops_inputs and not self.makes_items)
+
+    @property
+    def label(self) -> str:
+        """What errors call the stage: the method or option with which the user asked for it."""
+        return f"{self.name}()"
+
+    def __repr__(self) -> str:
+        """The call that adds the stage, for the chain's `repr`. A stage with arguments shows them by `call_repr`."""
+        return f"{self.name}()"
+
+
+class Hints(NamedTuple):
+    """What later stages ask of the stages before them. A hint travels up to the head, unless a stage replaces it."""
+
+    # From `EpochSize`: the reader's ASSIGNED records, or the REPEATED ones that make up for having too few.
+    record_kind: int = ASSIGNED
+    # From `FairStart`: which place to start at, and after how many dropped inputs to give it up. 0 means never.
+    attempt: int = 0
+    patience: int = 0
+    # From `flat_map`: each item will become many, so it is probably large, and none should be made ahead.
+    large_items: bool = False
+    # From `batch`, `bucket` and `pack`: their `pad=`, and a function that raises if they could not join some items.
+    # A mix calls it on the first item of each part.
+    pad: Mapping[str, Any] | None = None
+    try_joining: Callable[[list[Chunk]], object] | None = None
+
 
 class EarlierLayouts(NamedTuple):
-    """The earlier layouts of an epoch that was resumed on another."""
+    """What was read of this epoch before it was resumed on another layout."""
 
-    changes: int
-    items_left: int | None  # of the epoch's size, when the last of them ended
-    layouts: list[list[dict[str, Any]]]  # for each dataset: see order/owed.py
+    changes: int  # how often the layout has changed in this epoch
+    items_left: int | None  # how much of the epoch's size was still to be delivered at the last change
+    layouts: list[list[dict[str, Any]]]  # for each dataset, each layout and how far it got: see order/resizing.py
 
 
 class Running:
-    """The threads and the open stages of one iteration."""
+    """The thread pools and the open stages of one iteration, which are closed together."""
 
     def __init__(self) -> None:
-        self.backgrounds: list[Background] = []
+        self.thread_pools: list[Background] = []
         self.stages: list[Chunks] = []
         self._branches: list[Running] = []
 
     def branch(self) -> Running:
-        """A part that is closed with the whole, or sooner by itself."""
+        """Return a new `Running` that is closed with this one, and may also be closed sooner by itself."""
         self._branches.append(Running())
         return self._branches[-1]
-
-    def _with_branches(self) -> list[Running]:
-        return [self, *(one for branch in self._branches for one in branch._with_branches())]
 
     def close_with(self, owner: object) -> None:
         """Close when `owner` is dropped. Until then the garbage collector cannot close the stages one by one."""
@@ -57,51 +169,64 @@ class Running:
         if not may_wait():  # the garbage collector may have caught this thread with a lock that closing needs
             threading.Thread(target=self.close, daemon=True).start()
             return
-        parts = self._with_branches()
-        for background in reversed([one for part in parts for one in part.backgrounds]):  # a mix waits for its parts
-            background.stop()
-        for stage in [one for part in reversed(parts) for one in part.stages]:
-            with suppress(ValueError):  # another thread is inside it, and has just been told to stop
+        branches = self._with_branches()
+        # The newest pool stops first, because the threads of a mix wait for those of its parts.
+        for pool in reversed([pool for branch in branches for pool in branch.thread_pools]):
+            pool.stop()
+        for stage in [stage for branch in reversed(branches) for stage in branch.stages]:
+            with suppress(ValueError):  # another thread is inside the generator, and has just been told to stop
                 stage.close()
+
+    def _with_branches(self) -> list[Running]:
+        return [self, *(inner for branch in self._branches for inner in branch._with_branches())]
 
 
 @dataclass(frozen=True)
 class Context:
+    """Which reader this is, in which epoch, and for what kind of loader. Stages know nothing else of their callers.
+
+    The iterator or the loader makes one for each iteration. A mix adjusts a copy for each of its parts. A stage only
+    reads it, and sends its wishes upstream by `with_hints`.
+    """
+
     reader_id: ReaderId
     epoch: Epoch
-    batch_size: int = 1  # workers get their items in whole multiples of it
-    preceding: int = 0  # items that this rank has had from other datasets
-    collated: bool = False  # the items will only be stacked, `batch_size` at a time
-    borrowed: bool = False  # the state is that of another rank
-    unpadded: bool = False  # no reader makes up for having fewer records than another: the loader evens the ranks out
-    repeating: bool = False  # all the items are repeats, with which it does that
+    batch_size: int = 1  # a rank's items are divided among its workers in whole multiples of this
+    preceding: int = 0  # how many items this rank has had from earlier datasets, as in `a + b`
+    collated: bool = False  # nothing will be done to the items but stacking them, `batch_size` at a time
+    borrowed: bool = False  # the state to resume from was saved by another rank
+    unpadded: bool = False  # a reader that has too few items adds no repeats, since the loader evens out the ranks
+    repeating: bool = False  # every item is a repeat, which the loader has asked for to even out the ranks
     timed: bool = False  # the loader has a timeout, so no batch may wait for the work on later ones
     earlier_layouts: EarlierLayouts | None = None
-    sources: tuple[Source, ...] = ()
+    sources: tuple[Source, ...] = ()  # all datasets of the chain. A dataset's number is its place here.
     # Takes a dataset's number and how many of its records were skipped. Returns how many the whole rank has skipped.
     report_skipped: Callable[[int, int], int] = lambda dataset, count: count
     running: Running = field(default_factory=Running)
 
-    # Stages tell the stages before them these.
+    # These are filled in for each pipeline, by itself or by the mix that it is a part of.
     background: Background = field(default_factory=lambda: Background(0))
-    key: int = 0  # of the stage's random numbers
-    dataset: int = 0  # the number of the first among `sources` that feeds the stage
-    own_sources: tuple[Source, ...] = ()  # all those that do
-    head_start: int = 0  # items that earlier epochs of a mix have had
-    demand: Demand = field(default_factory=Demand)
-    phase: int = ASSIGNED
-    attempt: int = 0  # see start.py for these two
-    patience: int = 0
-    holds_many: bool = False  # a later stage makes many items of each
-    pad: Mapping[str, Any] | None = None  # of the batches or packed rows to come
-    # Raises if these items could not be joined by the stage to come. A mix tries it on the first item of each part.
-    try_joining: Callable[[list[Chunk]], object] | None = None
-    padding: Padding | None = None  # of the chain up to a function, unless that makes batches of batches
+    pipeline_sources: tuple[Source, ...] = ()  # the datasets that this pipeline reads
+    dataset: int = 0  # the number of the first of them
+    head_start: int = 0  # how many of its items a mix has taken in earlier epochs
+    demand: Demand = field(default_factory=Demand)  # how much of it an epoch of a set size takes
+
+    # These are filled in for each stage, by the pipeline.
+    key: int = 0  # the key of the stage's random numbers, which follows from the seed and the epoch
+    padding: Padding | None = None  # how the items that a user's function gets are padded. None if they are batches.
+
+    hints: Hints = field(default_factory=Hints)
+
+    def with_hints(self, **hints: Any) -> Context:
+        """Return a copy in which some `Hints` are replaced, to pass to `upstream`."""
+        return replace(self, hints=self.hints._replace(**hints))
 
     def describe(self, origin: Array) -> str:
+        """Return the shard and the record that one row of an origins table names, for an error message."""
         return f"{printable(self._path(origin))}, record {origin[origins.NUMBER]}"
 
     def locate(self, table: Array, bad: BadRow) -> DataError:
+        """Turn a `BadRow` of a chunk with these origins into an error that names the shard and the record."""
         origin = table[bad.row]
         return bad.kind(bad.cause, path=self._path(origin), record=int(origin[origins.NUMBER]))
 
@@ -110,92 +235,33 @@ class Context:
         return shards[int(origin[origins.SHARD])].path
 
 
-Upstream: TypeAlias = Callable[[Context, State], Chunks]
+class NothingKept(DataError):
+    """A stage has dropped every item of an endless dataset for a whole pass, so none will ever come."""
 
 
-class Stage(ABC):
-    """Describes a step of a chain, and never changes. All that an iteration needs lives in `open`."""
+def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
+    """Leave out the empty chunks of a stage that drops items, which errors call `cause`.
 
-    name: ClassVar[str]  # of the method that adds it
-    keeps_count: ClassVar[bool] = True  # the number of its items follows from the number that it gets
-    keeps_columns: ClassVar[bool] = False
-    drops_inputs: ClassVar[bool] = False  # it may give nothing for long stretches of them
-    makes_items: ClassVar[bool] = False  # anew, so they may lack their inputs' keys
-    makes_batches: ClassVar[bool] = False
-    ends_batches: ClassVar[bool] = False  # its items count as samples, whatever it is given
-
-    @abstractmethod
-    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        """The chunks that follow `state`. A stage that needs no state of its own passes it on."""
-
-    def setting(self) -> dict[str, Any]:
-        """What must stay the same for a state to fit. With none, the stage itself may come or go."""
-        return {}
-
-    @property
-    def label(self) -> str:
-        """As the user asked for it."""
-        return f"{self.name}()"
-
-    def padding_after(self, padding: Padding) -> Padding:
-        return padding
-
-    def for_short_epochs(self) -> Stage:
-        """The same stage, where an epoch may stop before its input does."""
-        return self
-
-    def length(self, count: int) -> int:
-        return count
-
-    @property
-    def group(self) -> int:
-        """How many items it makes one of, where that is a set number."""
-        return 1
-
-    @property
-    def one_for_each_record(self) -> bool:
-        """Whether the records' count is a fair size for an epoch of its samples."""
-        return self.keeps_count
-
-    @property
-    def reorders(self) -> bool:
-        return False
-
-    @property
-    def ends_short(self) -> bool:
-        """Whether it keeps the order, and the end of its input leaves its last item short."""
-        return False
-
-    @property
-    def random(self) -> bool:
-        """Whether it uses `context.key`."""
-        return self.reorders
+    Raises `NothingKept` where the stage drops all of an endless dataset, since that would hang.
+    """
+    at_last_item = at_last_chunk = -1.0  # the values of `full_passes` then
+    for chunk in chunks:
+        # Chunks that were cut from one share its `full_passes`, so only a new value shows that all of them were seen.
+        if not chunk.size and chunk.full_passes != at_last_chunk and at_last_chunk > at_last_item + 1:
+            raise NothingKept(f"No record gets past {cause}, so the dataset cannot fill its epoch. Check it.")
+        if chunk.size or at_last_item < 0:
+            at_last_item = chunk.full_passes
+        at_last_chunk = chunk.full_passes
+        if chunk.size:
+            yield chunk
 
 
-def spell(value: Any) -> str:
-    return getattr(value, "__name__", type(value).__name__) if callable(value) else repr(value)
-
-
-def spelled(name: str, *arguments: Any, **keywords: Any) -> str:
-    """A call, for a `repr`. Keywords that are None or False are left out."""
-
+def call_repr(name: str, *arguments: Any, **keywords: Any) -> str:
+    """Return a call as source text, such as "batch(8, drop_last=True)". None and False keywords are left out."""
     given = [f"{key}={spell(value)}" for key, value in keywords.items() if value is not None and value is not False]
     return f"{name}({', '.join([*map(spell, arguments), *given])})"
 
 
-class NothingKept(DataError):
-    pass
-
-
-def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
-    """For a stage that may leave items out. An endless stream in which it leaves out all would hang."""
-    kept = latest = -1.0  # the sweeps of the last item, and of the last chunk
-    for chunk in chunks:
-        # Chunks that were cut from one share its sweeps, so only a new value shows that all before it have been seen.
-        if not chunk.size and chunk.sweeps != latest and latest > kept + 1:
-            raise NothingKept(f"No record gets past {cause}, so the dataset cannot fill its epoch. Check it.")
-        if chunk.size or kept < 0:
-            kept = chunk.sweeps
-        latest = chunk.sweeps
-        if chunk.size:
-            yield chunk
+def spell(value: Any) -> str:
+    """Return an argument as a chain's `repr` shows it: a function by its name, and anything else by its `repr`."""
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else repr(value)

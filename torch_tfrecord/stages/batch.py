@@ -1,9 +1,12 @@
-"""Stacking samples into batches."""
+"""The stage behind `Chain.batch` and `batch_size=`: it pads and stacks samples into batches of tensors.
+
+It has no state: the state after n batches is upstream's after n times their size.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,7 +15,7 @@ import numpy as np
 from torch_tfrecord.errors import BadRow, require_int
 from torch_tfrecord.padding import Padding, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, Stage, Upstream, spelled
+from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, Recutter, State, StateAfter
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.tensors.collation import require_keys_alike, stack_samples
@@ -20,7 +23,7 @@ from torch_tfrecord.tensors.conversion import to_batches
 from torch_tfrecord.tensors.sample import SampleColumns
 from torch_tfrecord.tensors.transport import deferred_batches
 
-_STACKING = Function(stack_samples, "batching")
+_STACKING = Function(stack_samples, "batching")  # so that its errors name their record
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,7 +45,7 @@ class Batch(Stage):
 
     def __repr__(self) -> str:
         collate = self.collate and self.collate.function
-        return spelled(self.name, self.size, drop_last=self.drop_last, pad=self.pad, collate_fn=collate)
+        return call_repr(self.name, self.size, drop_last=self.drop_last, pad=self.pad, collate_fn=collate)
 
     def setting(self) -> dict[str, Any]:
         return {"batch_size": int(self.size), "drop_last": bool(self.drop_last)}
@@ -54,21 +57,16 @@ class Batch(Stage):
     def group(self) -> int:
         return int(self.size)
 
-    @property
-    def ends_short(self) -> bool:
-        return True
-
     def padding_after(self, padding: Padding) -> Padding:
         return with_pads(padding, self.pad)
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        trial = None if self.collate or self.size == 1 else require_same_keys
-        samples = Recutter(upstream(replace(context, pad=self.pad, try_joining=trial), state))
+        try_joining = None if self.collate or self.size == 1 else require_same_keys
+        samples = Recutter(upstream(context.with_hints(pad=self.pad, try_joining=try_joining), state))
         while available := samples.available():
-            # Columns become many batches in one go. Samples wait for theirs, so that an error comes in its turn.
-            several = (
-                not self.collate and available >= 2 * self.size and isinstance(samples.rest().items, SampleColumns)
-            )
+            # Columns become many batches in one go. Samples become one at a time, so that an error comes in its turn.
+            several = not self.collate and available >= 2 * self.size
+            several = several and isinstance(samples.rest().items, SampleColumns)
             chunk = samples.take(available - available % self.size if several else self.size)
             if chunk is None or (chunk.size < self.size and self.drop_last):
                 return
@@ -78,13 +76,13 @@ class Batch(Stage):
             else:
                 batches = stacked(context, chunk, size, self.pad, self.deferred)
             table = origins.grouped(chunk.origins, np.full(len(batches), size))
-            yield Chunk(batches, table, partial(_after, chunk.position, size), chunk.sweeps)
+            yield Chunk(batches, table, partial(_state_after, chunk.position, size), chunk.full_passes)
 
 
 def stacked(
     context: Context, chunk: Chunk, size: int, pad: Mapping[str, Any] | None, deferred: bool = False
 ) -> list[Any]:
-    """A batch for each `size` rows of columns, or the one batch of some samples."""
+    """Return a batch for each `size` rows of a chunk of columns, or a single batch of a chunk of samples."""
     if isinstance(chunk.items, list):
         return [_STACKING.guarded(context, chunk.origins[0], stack_samples, chunk.items, pad)]
     try:
@@ -95,10 +93,11 @@ def stacked(
 
 
 def require_same_keys(chunks: list[Chunk]) -> None:
+    """Raise if the first items of these chunks are dicts with different keys, which cannot share a batch."""
     items = [chunk.items.columns if isinstance(chunk.items, SampleColumns) else chunk.items[0] for chunk in chunks]
     if all(isinstance(item, Mapping) for item in items):
         require_keys_alike(items)
 
 
-def _after(position: StateAfter, size: int, count: int) -> ChainState:
-    return position(count * size)
+def _state_after(samples_after: StateAfter, size: int, count: int) -> ChainState:
+    return samples_after(count * size)

@@ -1,11 +1,14 @@
-"""Batches of samples of similar length."""
+"""The stage behind `Chain.bucket`: it makes batches of samples of similar length, which need little padding.
+
+It takes a window of samples, sorts them by length, cuts them into batches, and gives those in random order. Its state
+is that of a `Window`.
+"""
 
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +20,7 @@ from torch_tfrecord.errors import BadRow, quote, quote_some, require_int
 from torch_tfrecord.order.hashing import derive, fold, permutation
 from torch_tfrecord.padding import ZEROS, Padding, PadRule, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, Stage, Upstream, spelled
+from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
 from torch_tfrecord.stages.batch import require_same_keys, stacked
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.windows import windows
@@ -35,6 +38,7 @@ class Bucket(Stage):
     name = "bucket"
     keeps_count = False
     makes_batches = True
+    reorders = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str):
@@ -49,11 +53,7 @@ class Bucket(Stage):
 
     def __repr__(self) -> str:
         sizes = {"batch_size": self.batch_size, "max_tokens": self.max_tokens, "window": self.window}
-        return spelled(self.name, self.key, **sizes, pad=self.pad)
-
-    @property
-    def reorders(self) -> bool:
-        return True
+        return call_repr(self.name, self.key, **sizes, pad=self.pad)
 
     def setting(self) -> dict[str, Any]:
         sizes = {name: getattr(self, name) for name in ("batch_size", "max_tokens", "window")}
@@ -63,43 +63,47 @@ class Bucket(Stage):
         return with_pads(padding, self.pad)
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        chunks = upstream(
-            replace(context, pad=self.pad, try_joining=require_same_keys), state["upstream"] if state else None
-        )
+        asking = context.with_hints(pad=self.pad, try_joining=require_same_keys)
+        chunks = upstream(asking, state["upstream"] if state else None)
         for window, chunk, taken in windows(chunks, state, lambda samples: samples.take(self.window), self.label):
-            rule = self._rule(chunk)
-            try:
-                lengths = self._lengths(chunk, rule)
-            except BadRow as bad:
-                raise context.locate(chunk.origins, bad) from None
-            # Equal lengths would bring a sample's copies together, so first copies are batched apart from later ones.
-            copies = self._copy_numbers(chunk.origins)
-            by_length = np.lexsort((lengths, copies))
-            groups = np.split(np.maximum(lengths[by_length], rule.length or 0), np.cumsum(np.bincount(copies))[:-1])
-            edges = np.cumsum([0, *itertools.chain.from_iterable(self._sizes(group.tolist()) for group in groups)])
-            # The rank plays no part, so at each step all ranks have batches of about the same length.
-            order = permutation(
-                derive(context.key, context.reader_id.worker, context.phase, window.number), len(edges) - 1
-            )
+            by_length, edges = self._sorted_batches(context, chunk)
+            # The rank is not in the key, so at each step all ranks have batches of about the same length.
+            key = derive(context.key, context.reader_id.worker, context.hints.record_kind, window.number)
+            order = permutation(key, len(edges) - 1)
             starts, sizes = edges[order], np.diff(edges)[order]
             table = origins.grouped(chunk.origins[by_length[ranges(starts, sizes)]], sizes)
             waiting = origins.Waiting(table)
             for at in range(taken, len(order)):
                 members = chunk.take(by_length[starts[at] : starts[at] + sizes[at]], chunk.position)
                 batches = stacked(context, members, members.size, self.pad)
-                yield Chunk(batches, table[at : at + 1], partial(window.after, waiting, at), chunk.sweeps)
+                yield Chunk(batches, table[at : at + 1], partial(window.state_after, waiting, at), chunk.full_passes)
+
+    def _sorted_batches(self, context: Context, chunk: Chunk) -> tuple[Array, Array]:
+        """Return a window's rows sorted by length, and the edges at which that list is cut into batches."""
+        rule = self._rule(chunk)
+        try:
+            lengths = self._lengths(chunk, rule)
+        except BadRow as bad:
+            raise context.locate(chunk.origins, bad) from None
+        # Equal lengths would bring a sample's copies together, so first copies are batched apart from later ones.
+        copies = self._copy_numbers(chunk.origins)
+        by_length = np.lexsort((lengths, copies))
+        padded_lengths = np.maximum(lengths[by_length], rule.length or 0)
+        groups = np.split(padded_lengths, np.cumsum(np.bincount(copies))[:-1])
+        sizes = [size for group in groups for size in self._batch_sizes(group.tolist())]
+        return by_length, np.cumsum([0, *sizes])
 
     def _copy_numbers(self, table: Array) -> Array:
-        """For each sample, how often it has been in the window before, from another pass."""
+        """Return for each sample how often it comes earlier in the window, from other passes."""
         numbers = np.zeros(len(table), np.int64)
         if np.ptp(table[:, origins.PASS]):
-            names = fold(0, *table[:, [origins.DATASET, origins.SHARD, origins.NUMBER, origins.BRANCH]].T)
-            order = np.argsort(names, kind="stable")
-            numbers[order] = np.arange(len(table)) - np.searchsorted(names[order], names[order])
+            ids = fold(0, *table[:, [origins.DATASET, origins.SHARD, origins.NUMBER, origins.BRANCH]].T)
+            order = np.argsort(ids, kind="stable")
+            numbers[order] = np.arange(len(table)) - np.searchsorted(ids[order], ids[order])
         return numbers
 
     def _rule(self, chunk: Chunk) -> PadRule:
-        """How the key will be padded, which says what its length is."""
+        """Return how the key will be padded. That says which axis is its length, and whether that is fixed."""
         if isinstance(chunk.items, SampleColumns):
             padding = chunk.items.padding
         else:
@@ -111,6 +115,7 @@ class Bucket(Stage):
         return rule
 
     def _lengths(self, chunk: Chunk, rule: PadRule) -> Array:
+        """Return the key's length in each sample. Raises `BadRow` for one that has none, or is too long."""
         column = chunk.items.columns.get(self.key) if isinstance(chunk.items, SampleColumns) else None
         if isinstance(column, Ragged) and not rule.axis:
             lengths = column.lengths
@@ -132,8 +137,8 @@ class Bucket(Stage):
             found = f"no axis {axis}. Correct pad=" if axis else "no length. Name a list"
             raise BadRow(row, f"bucket() goes by {quote(self.key)}, which has {found}.") from None
 
-    def _sizes(self, lengths: list[int]) -> Iterator[int]:
-        """Cut rising lengths into the largest batches that are allowed."""
+    def _batch_sizes(self, lengths: list[int]) -> Iterator[int]:
+        """Cut sorted lengths into the largest batches that are allowed. A batch's last sample sets its width."""
         start = 0
         while start < len(lengths):
             sizes = range(1, min(self.batch_size or len(lengths), len(lengths) - start) + 1)

@@ -1,4 +1,8 @@
-"""What flows between stages: many items, where each came from, and where the reader stands after any of them."""
+"""`Chunk`, in which items travel between stages, and the means to cut and join chunks.
+
+A chunk has many items, the records that each came from, and the reader's state after each. Cut, filter and join chunks
+only by the functions here, which keep those three in line.
+"""
 
 from __future__ import annotations
 
@@ -16,124 +20,144 @@ from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.stages import origins
 from torch_tfrecord.tensors.sample import SampleColumns
 
-State: TypeAlias = dict[str, Any] | None  # plain data, with the state of the stage before inside it. None is the start.
 SAMPLES_AT_ONCE = 256  # thousands alive at once would keep the garbage collector busy
+
+# A stage's state: data that JSON can hold, with the state of the stage before nested in it. None is an epoch's start.
+State: TypeAlias = dict[str, Any] | None
 
 
 class ChainState(NamedTuple):
-    """`state` resumes the same reader exactly. The rest says what it still owes, should the layout change."""
+    """Where one reader stands after some item, as seen from one stage.
+
+    `state` alone resumes the same reader. The other fields say which records it has delivered, so that the rest can be
+    divided anew if the layout changes. Most stages replace `state` and leave the others as they are.
+    """
 
     state: State
-    buffer_state: dict[int, BufferState]  # for each dataset, how many records have left its buffer
-    held: tuple[origins.Held, ...] = ()  # items from those records that stages have yet to deliver
-    given: int = 0  # how much of the quota has been delivered
+    buffer_state: dict[int, BufferState]  # for each dataset's number, how many records have left its buffer
+    held: tuple[origins.Held, ...] = ()  # the items from those records that still wait in some stage
+    given: int = 0  # how many items have been delivered, as the epoch's size counts them
 
     def holding(self, state: State, *held: origins.Held) -> ChainState:
-        """As a stage sees it that has these items in hand."""
-        counted = sum(one.counted for one in held)
+        """Return this as seen from a later stage, which has the given `state` and still holds these items."""
+        counted = sum(items.counted for items in held)
         return ChainState(state, self.buffer_state, (*self.held, *held), self.given - counted)
 
-    def with_state(self, **more: Any) -> ChainState:
-        return self._replace(state=(self.state or {}) | more)
+    def with_state(self, **entries: Any) -> ChainState:
+        """Return a copy with more entries in `state`."""
+        return self._replace(state=(self.state or {}) | entries)
 
 
+# Takes a number n from 0 to a chunk's size, and returns where the reader stands once its first n items are delivered.
 StateAfter: TypeAlias = Callable[[int], ChainState]
 
 
 class Chunk(NamedTuple):
-    """`position(n)` is where the reader stands once the first n items are delivered. It may be called much later,
-    and from another thread, so it must depend on nothing that changes, and must not keep the items alive."""
+    """Many items on their way from one stage to the next.
+
+    `state_after` is a function because few states are ever asked for. It may be called much later, and from another
+    thread, so it must depend on nothing that changes and must not keep the items alive. That is why stages build it
+    with `partial` from a module's function, and not as a closure.
+    """
 
     items: SampleColumns | list[Any]  # columns stay columns until a user's function needs samples
-    origins: Array
+    origins: Array  # a row for each item: see origins.py
     position: StateAfter
-    sweeps: float = 0  # how often an endless reader has surely been through all its data
+    # At least how many times an endless reader has been through all its data, as a fraction. See `without_empty`.
+    full_passes: float = 0
 
     @property
     def size(self) -> int:
         return len(self.origins)
 
     def as_list(self) -> list[Any]:
+        """Return the items as a list. Columns are turned into samples."""
         return self.items if isinstance(self.items, list) else self.items.samples(self.size)
 
     def cut(self, start: int, stop: int) -> Chunk:
+        """Return the chunk of items `start:stop`."""
         if not start and stop >= self.size:
             return self
         if isinstance(self.items, list):
             items: SampleColumns | list[Any] = self.items[start:stop]
         else:
             items = SampleColumns(cut_all(self.items.columns, start, stop), self.items.padding)
-        position = partial(_from, self.position, start) if start else self.position
-        return Chunk(items, self.origins[start:stop], position, self.sweeps)
+        state_after = partial(_state_after_cut, self.position, start) if start else self.position
+        return Chunk(items, self.origins[start:stop], state_after, self.full_passes)
 
     def slices(self, size: int = SAMPLES_AT_ONCE) -> Iterator[Chunk]:
+        """Cut the chunk into chunks of `size` items. The last may have fewer."""
         return (self.cut(start, start + size) for start in range(0, self.size, size))
 
     def singles(self) -> Iterator[Chunk]:
+        """Cut the chunk into chunks that each hold a list of one item."""
         for part in self.slices():
             yield from part._replace(items=part.as_list()).slices(1)
 
-    def kept(self, verdicts: Array) -> Chunk:
-        rows = np.flatnonzero(verdicts)
-        return self if len(rows) == self.size else self.take(rows, partial(_after_rows, self.position, rows))
+    def kept(self, mask: Array) -> Chunk:
+        """Return the chunk of the items at which `mask` is true. It may be empty."""
+        rows = np.flatnonzero(mask)
+        return self if len(rows) == self.size else self.take(rows, partial(_state_after_kept, self.position, rows))
 
-    def detached(self) -> Chunk:
-        """The same, with positions that no longer refer to the chunks that it was cut or joined from."""
-        return self._replace(position=list(map(self.position, range(self.size + 1))).__getitem__)
-
-    def take(self, rows: Array, position: StateAfter) -> Chunk:
+    def take(self, rows: Array, state_after: StateAfter) -> Chunk:
+        """Return the chunk of the items at `rows`, in that order. Only the caller can know their states."""
         if isinstance(self.items, list):
             items: SampleColumns | list[Any] = [self.items[row] for row in rows.tolist()]
         else:
             items = SampleColumns(take_all(self.items.columns, rows), self.items.padding)
-        return Chunk(items, self.origins[rows], position, self.sweeps)
+        return Chunk(items, self.origins[rows], state_after, self.full_passes)
+
+    def detached(self) -> Chunk:
+        """Return a copy with all states worked out, so that repeated cuts and joins do not nest ever more functions."""
+        states = [self.position(count) for count in range(self.size + 1)]
+        return self._replace(position=states.__getitem__)
 
 
 Chunks: TypeAlias = Generator[Chunk, None, None]
 
 
-def _from(position: StateAfter, start: int, count: int) -> ChainState:
-    return position(start + count)
-
-
-def _after_rows(position: StateAfter, rows: Array, count: int) -> ChainState:
-    return position(int(rows[count - 1]) + 1 if count else 0)
-
-
 def joined(parts: Sequence[Chunk]) -> Chunk:
+    """Return one chunk with the items of all `parts`. They stay columns if all parts have the same kinds of columns."""
     if len(parts) == 1:
         return parts[0]
-    blocks = [part.items for part in parts if isinstance(part.items, SampleColumns)]
-    if len(blocks) == len(parts) and all(_alike(block, blocks[0]) for block in blocks[1:]):
-        items: SampleColumns | list[Any] = SampleColumns(
-            join_all([block.columns for block in blocks]), blocks[0].padding
-        )
+    columnar = [part.items for part in parts if isinstance(part.items, SampleColumns)]
+    items: SampleColumns | list[Any]
+    if len(columnar) == len(parts) and all(_can_join(other, columnar[0]) for other in columnar[1:]):
+        items = SampleColumns(join_all([samples.columns for samples in columnar]), columnar[0].padding)
     else:
         items = [item for part in parts for item in part.as_list()]
     edges = [0, *itertools.accumulate(part.size for part in parts)]
-    position = partial(_across, [part.position for part in parts], edges)
-    return Chunk(items, origins.join([part.origins for part in parts]), position, parts[-1].sweeps)
+    state_after = partial(_state_after_joined, [part.position for part in parts], edges)
+    return Chunk(items, origins.join([part.origins for part in parts]), state_after, parts[-1].full_passes)
 
 
-def _alike(one: SampleColumns, other: SampleColumns) -> bool:
-    """The datasets of a mix may differ in anything."""
-    if one.padding and one.padding is other.padding:  # so both come from one dataset
+def _can_join(first: SampleColumns, second: SampleColumns) -> bool:
+    """Whether both have the same keys, dtypes and pads. The datasets of a mix may differ in any of them."""
+    if first.padding and first.padding is second.padding:  # so both come from one dataset
         return True
-    return one.padding == other.padding and _kinds(one.columns) == _kinds(other.columns)
+    return first.padding == second.padding and _dtypes(first.columns) == _dtypes(second.columns)
 
 
-def _kinds(columns: Columns) -> dict[str, Any]:
+def _dtypes(columns: Columns) -> dict[str, Any]:
     innermost = {name: column.items if isinstance(column, Ragged) else column for name, column in columns.items()}
     return {name: getattr(column, "dtype", None) for name, column in innermost.items()}
 
 
-def _across(positions: list[StateAfter], edges: list[int], count: int) -> ChainState:
+def _state_after_cut(whole_after: StateAfter, start: int, count: int) -> ChainState:
+    return whole_after(start + count)
+
+
+def _state_after_kept(whole_after: StateAfter, rows: Array, count: int) -> ChainState:
+    return whole_after(int(rows[count - 1]) + 1 if count else 0)
+
+
+def _state_after_joined(parts_after: list[StateAfter], edges: list[int], count: int) -> ChainState:
     part = max(bisect.bisect_left(edges, count) - 1, 0)
-    return positions[part](count - edges[part])
+    return parts_after[part](count - edges[part])
 
 
 class Recutter:
-    """Gives the items of some chunks in chunks of other sizes."""
+    """Lets a stage take any number of items at a time, whatever the sizes of the chunks that they arrive in."""
 
     def __init__(self, chunks: Iterator[Chunk]) -> None:
         self._chunks = chunks
@@ -142,28 +166,25 @@ class Recutter:
 
     @property
     def in_hand(self) -> int:
-        """How many items can be taken without drawing another chunk."""
+        """How many items can be taken without fetching another chunk."""
         return self._chunk.size - self._used if self._chunk else 0
 
     def available(self) -> int:
-        """As `in_hand`, after drawing a chunk if none is left. 0 only at the end."""
+        """Fetch a chunk if no item is in hand, and return how many are. That is 0 only at the end."""
         while not self.in_hand:
-            chunk = self._draw()
+            chunk = self._fetch()
             if chunk is None:
                 break
             self._chunk, self._used = chunk, 0
         return self.in_hand
 
-    def _draw(self) -> Chunk | None:
-        return next(self._chunks, None)
-
     def rest(self) -> Chunk:
-        """What is in hand, without taking it."""
+        """Return the items in hand, without taking them."""
         assert self._chunk
         return self._chunk.cut(self._used, self._chunk.size)
 
     def take(self, count: int) -> Chunk | None:
-        """The next `count` items, or fewer at the end."""
+        """Take the next `count` items, or fewer at the end. Returns None if there are none."""
         parts = []
         while count and (size := min(self.available(), count)):
             assert self._chunk
@@ -171,30 +192,36 @@ class Recutter:
             self._used, count = self._used + size, count - size
         return joined(parts) if parts else None
 
+    def _fetch(self) -> Chunk | None:
+        return next(self._chunks, None)
+
 
 class PassByPass(Recutter):
-    """Comes to an end before each new pass of a reader that keeps its passes apart."""
+    """An `ItemQueue` that seems to end wherever the origins' `DRAIN_PASS` rises, until `begin_pass` is called again.
 
-    last_pass = 0  # that it gives
-    _highest = 0  # pass in the chunk in hand
+    A stage that reorders items reads through one, so that it gives all items of a pass before any of the next.
+    """
+
+    last_pass = 0  # the items of later passes are held back
+    _highest_in_hand = 0
 
     def begin_pass(self, last_pass: int | None = None) -> bool:
-        """Give the pass of the next item, or else up to `last_pass`. False if there is no next item."""
+        """Let items through up to `last_pass`, or else up to the next item's pass. False if there is no next item."""
         if not super().available():
             return False
         assert self._chunk
-        self.last_pass = int(self._chunk.origins[self._used, origins.CYCLE]) if last_pass is None else last_pass
+        self.last_pass = int(self._chunk.origins[self._used, origins.DRAIN_PASS]) if last_pass is None else last_pass
         return True
-
-    def _draw(self) -> Chunk | None:
-        if chunk := super()._draw():
-            self._highest = max(chunk.origins[:, origins.CYCLE].tolist(), default=0)
-        return chunk
 
     def available(self) -> int:
         count = super().available()
-        if not count or self._highest <= self.last_pass:
+        if not count or self._highest_in_hand <= self.last_pass:
             return count
         assert self._chunk
-        later = self._chunk.origins[self._used :, origins.CYCLE] > self.last_pass
+        later = self._chunk.origins[self._used :, origins.DRAIN_PASS] > self.last_pass
         return int(later.argmax()) if later.any() else count
+
+    def _fetch(self) -> Chunk | None:
+        if chunk := super()._fetch():
+            self._highest_in_hand = max(chunk.origins[:, origins.DRAIN_PASS].tolist(), default=0)
+        return chunk

@@ -1,8 +1,12 @@
-"""Delivering a set number of items, so that ranks take equal steps: a reader's own items first, then spare ones."""
+"""`EpochSize`, the stage that makes a reader deliver a set number of items, so that all ranks take equal steps.
+
+It gives the items of the reader's assigned records first. If they are too many it stops early, and if they are too few
+it goes on with repeated records. It also adds "_valid" for `remainder="mask"`. Every pipeline has one.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,72 +24,86 @@ from torch_tfrecord.tensors.sample import SampleColumns
 _ENDLESS = 2**62
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class EpochSize(Stage):
-    """With no `share`, it delivers the reader's own items, however many they are."""
+    """Delivers `share.epoch_size` items. With no `share`, it delivers the assigned ones, however many they are.
+
+    Its state has how many items were "delivered", and under "phase" whether upstream gives ASSIGNED or REPEATED ones.
+    """
 
     share: Share | None
     mask: bool = False
-    stops_early: bool = False  # own items may outlast the share. Otherwise they are read to their end, and its checks.
+    # Whether the assigned items may be more than the share. If not, they are read to their end, where checks are made.
+    stops_early: bool = False
 
     name = "with_epoch_size"
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         epoch_size = self.share.epoch_size if self.share else _ENDLESS
         if context.borrowed and state and not self.stops_early:
-            state = self._as_own(state)
-        delivered, first, inner = (
-            (state["delivered"], state["phase"], state["upstream"]) if state else (0, ASSIGNED, None)
-        )
-        spare = replace(context, phase=REPEATED, attempt=0)
-        for phase in range(first, REPEATED + 1 if self.share else REPEATED):
+            state = self._for_this_rank(state)
+        state = state or {"delivered": 0, "phase": ASSIGNED, "upstream": None}
+        delivered, first_kind = state["delivered"], state["phase"]
+        last_kind = REPEATED if self.share else ASSIGNED
+        for kind in range(first_kind, last_kind + 1):
             if delivered >= epoch_size:
                 return
-            for chunk in upstream(spare if phase == REPEATED else context, inner if phase == first else None):
+            asking = context.with_hints(record_kind=REPEATED, attempt=0) if kind == REPEATED else context
+            for chunk in upstream(asking, state["upstream"] if kind == first_kind else None):
                 if delivered < epoch_size:
                     chunk = chunk.cut(0, epoch_size - delivered)
-                    if self.stops_early:  # so it may be counting batches
+                    if self.stops_early:  # only then may the items be batches
                         chunk = chunk._replace(origins=origins.counted_singly(chunk.origins))
                     if self.mask:
-                        chunk = _masked(chunk, phase == ASSIGNED and not context.repeating)
-                    yield chunk._replace(position=partial(_after, chunk.position, delivered, phase))
+                        chunk = _masked(chunk, kind == ASSIGNED and not context.repeating)
+                    yield chunk._replace(position=partial(_state_after, chunk.position, delivered, kind))
                     delivered += chunk.size
-                if delivered == epoch_size and (phase == REPEATED or self.stops_early):
+                if delivered == epoch_size and (kind == REPEATED or self.stops_early):
                     return
 
-    def _as_own(self, state: dict[str, Any]) -> State:
-        """Ranks in step are equally far along, but one may be at its padding where another is not."""
-        spare = state["delivered"] - self.share.real if self.share else 0
-        phase, step = (REPEATED, spare) if spare > 0 else (ASSIGNED, state["delivered"])
-        return state | {"phase": phase, "upstream": ReadState(step, 0, step)._asdict()}
+    def _for_this_rank(self, state: dict[str, Any]) -> State:
+        """Turn another rank's state into this rank's.
+
+        Both have delivered equally many items, but may have been assigned different numbers. With 7 records on 2 ranks,
+        the fourth item is an assigned record on rank 0 and a repeated one on rank 1.
+        """
+        repeated = state["delivered"] - self.share.real if self.share else 0
+        kind, step = (REPEATED, repeated) if repeated > 0 else (ASSIGNED, state["delivered"])
+        return state | {"phase": kind, "upstream": ReadState(step=step, checked_step=step)._asdict()}
 
 
-# Goes on from own items to spare ones without a break, for a later stage whose last item would come out short.
-CYCLE = EpochSize(Share(_ENDLESS, 0, _ENDLESS, _ENDLESS))
+# Gives the assigned items and then repeats without end. It stands before a stage that joins items, such as `batch`,
+# which would otherwise give a short item where the assigned ones run out, in the middle of an epoch.
+ENDLESS_REPEATS = EpochSize(Share(_ENDLESS, 0, _ENDLESS, _ENDLESS))
 
 
-class Remask(Stage):
-    """Gives "_valid" to the dicts that a stage has made anew. A reader's own items never meet repeats there."""
+class RestoreMask(Stage):
+    """Adds "_valid" again after a stage that `makes_items`, if the new items lack it.
+
+    A pipeline with such a stage adds no repeats itself, so the items of one iteration are all valid or all repeats.
+    """
 
     name = "mask"
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         for chunk in upstream(context, state):
             items = chunk.items
-            lacking = isinstance(items, SampleColumns) or all(
-                isinstance(one, dict) and "_valid" not in one for one in items
-            )
-            yield _masked(chunk, not context.repeating) if lacking else chunk
+            if isinstance(items, SampleColumns) or all(
+                isinstance(item, dict) and "_valid" not in item for item in items
+            ):
+                yield _masked(chunk, not context.repeating)
+            else:
+                yield chunk
 
 
-def _after(position: StateAfter, delivered: int, phase: int, count: int) -> ChainState:
-    inner, buffer_state, held, _ = position(count)
-    return ChainState(
-        {"delivered": delivered + count, "phase": phase, "upstream": inner}, buffer_state, held, delivered + count
-    )
+def _state_after(upstream_after: StateAfter, delivered: int, kind: int, count: int) -> ChainState:
+    upstream, buffer_state, held, _ = upstream_after(count)
+    delivered += count
+    return ChainState({"delivered": delivered, "phase": kind, "upstream": upstream}, buffer_state, held, delivered)
 
 
 def _masked(chunk: Chunk, is_valid: bool) -> Chunk:
+    """Return the chunk with "_valid" added to each item."""
     valid = np.full(chunk.size, is_valid)
     if isinstance(chunk.items, SampleColumns):
         return chunk._replace(items=SampleColumns(chunk.items.columns | {"_valid": valid}, chunk.items.padding))

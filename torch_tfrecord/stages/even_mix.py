@@ -1,18 +1,17 @@
-"""The first stage of a mix without weights: every item of every part once, evenly mixed.
+"""`EvenMix`, the head of a mix without weights: it gives every item of every part once, evenly mixed.
 
-It goes in short rounds, each of which draws from the parts in proportion to what they have left. Where that is not
+It goes in short rounds, each of which takes from the parts in proportion to what they have left. Where that is not
 known, as after a filter, it is estimated from how many items a part's records have given so far. A wrong estimate
 only makes the mix less even.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,41 +23,47 @@ from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, NothingKept
 from torch_tfrecord.stages.chunk import ChainState, Chunks, State, StateAfter
 from torch_tfrecord.stages.mix import Mix
+from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder
 
-if TYPE_CHECKING:
-    from torch_tfrecord.stages.pipeline import Pipeline
-
-_SHORTEST_ROUND, _LONGEST_ROUND = 8, 1024
-_GROWTH = 4  # a round adds this part to the items so far, on which the estimates rest
-_Size: TypeAlias = tuple[float | None, float]  # the items in a reader's pass, or None and else its records
+# A round has 8 items and a quarter of all that came before, on which the estimates rest, but at most 1,024.
+_SHORTEST_ROUND, _ROUND_DIVISOR, _LONGEST_ROUND = 8, 4, 1024
 
 
-class _Progress(NamedTuple):
-    """Of one part. A record counts once for each item that it is in."""
+class _PartSize(NamedTuple):
+    """How much one reader gets of a part in one pass."""
+
+    items: float | None  # None if that is not known
+    records: float = 0  # from which the items are then estimated
+
+
+class _PartCounts(NamedTuple):
+    """How much one part has given so far. `records_given` and `records_held` count a record once for each item."""
 
     items: int = 0
-    records_given: int = 0
-    records_held: int = 0  # in the items that its stages still hold
-    buffer_state: int = 0
+    records_given: int = 0  # in those items
+    records_held: int = 0  # in the items that the part's stages still hold
+    records_read: int = 0  # that have left the part's shuffle buffers
 
-    def items_of(self, records: float, item_size: int) -> float:
-        """How many items it can be expected to make of so many records."""
+    def expected_items(self, size: _PartSize, item_size: int) -> float:
+        """Return how many items the part will give in a pass, if it goes on as it has begun."""
+        if size.items is not None:
+            return size.items
         if not self.items:
-            return records / item_size
+            return size.records / item_size
         made = self.items * (self.records_given + self.records_held)
-        return made * records / (self.records_given * max(self.buffer_state, 1))
+        return made * size.records / (self.records_given * max(self.records_read, 1))
 
 
 class _Round(NamedTuple):
-    """The stage's state, but for that of the parts."""
+    """The mix's state, without those of its parts. It is stored under "round", as a list in this order."""
 
     number: int
-    counts: list[int]  # of the items that it takes from each part
-    taken: int
-    progress: list[_Progress]
-    ended: list[int]
-    cycle: int  # the pass of the whole mix, if it cycles
-    attempt: int  # as in `Context`
+    planned: list[int]  # how many items this round takes from each part
+    taken: int  # how many of all those it has taken
+    counts: list[_PartCounts]
+    ended: list[int]  # the parts that have no more items
+    mix_pass: int  # the pass of the whole mix, if it cycles
+    attempt: int  # the place to start at that `FairStart` settled on
 
 
 @dataclass(frozen=True)
@@ -68,13 +73,96 @@ class EvenMix(Mix):
     Its `weights` are all 0, since nobody knows beforehand how much an epoch takes of each part.
     """
 
+    def open(self, context: Context, state: State) -> Chunks:
+        if state:
+            now = _Round(*state["round"])
+            now = now._replace(counts=[_PartCounts(*stored) for stored in now.counts])
+        else:
+            now = _Round(0, [], 0, [_PartCounts()] * len(self.parts), [], 0, context.hints.attempt)
+        context = context.with_hints(attempt=now.attempt)
+        parts, datasets, key = self._open_parts(context, state), self._dataset_numbers(context), self._key(context)
+        separates_passes = self._separates_passes(context)
+        pairs = zip(self.pipelines, self._part_contexts(context), strict=True)
+        sizes = [self._size(given, part, part_context) for given, (part, part_context) in pairs]
+        while True:
+            choices = np.repeat(np.arange(len(now.planned)), np.array(now.planned, np.int64))
+            choices = choices[permutation(derive(key, now.number), len(choices))][now.taken :]
+            try:
+                while len(choices) and (chunk := parts.take(choices)):
+                    chosen, choices = choices[: chunk.size].tolist(), choices[chunk.size :]
+                    records = origins.records_in(chunk.origins).tolist()
+                    drain_pass = now.mix_pass if separates_passes else 0
+                    yield chunk._replace(
+                        origins=origins.with_drain_passes(chunk.origins, [drain_pass] * chunk.size),
+                        position=partial(_state_after, chunk.position, now, datasets, chosen, records),
+                    )
+                    now = _round_after(now, datasets, chosen, records, chunk.position(chunk.size))
+            except NothingKept:  # a part with no items at all has ended too, even if it cycles
+                if len(now.ended) + 1 == len(sizes):
+                    raise
+            ended = [*now.ended, *choices[:1].tolist()]  # a choice is left over only if its part has ended
+            if len(ended) == len(sizes):
+                return
+            left, mix_pass = self._items_left(sizes, now.counts, ended)
+            planned = _plan_round(left, now.counts, derive(key, now.number, 1))
+            now = _Round(now.number + 1, planned, 0, now.counts, ended, max(mix_pass, now.mix_pass), now.attempt)
+
+    def _size(self, given: Pipeline, part: Pipeline, context: Context) -> _PartSize:
+        """Return the size of a part. `given` is the pipeline as the user gave it, and `part` as it is read."""
+        readers = context.reader_id.readers
+        if given.items is not None:
+            return _PartSize(given.items / readers if self.cycles else part.reader_length(context))
+        records = 0.0
+        for read, assignment in zip(part.head.reads, part.assignments(context), strict=True):
+            size = assignment.size(ASSIGNED)
+            records += (
+                read.estimated_records(context) * (read.rules.num_epochs or 1) / readers if size is None else size
+            )
+        return _PartSize(None, records)
+
+    def _items_left(self, sizes: list[_PartSize], counts: list[_PartCounts], ended: list[int]) -> tuple[Array, int]:
+        """Return how many items each part has yet to give, in this pass if they cycle, and which pass that is."""
+        totals = np.array([part.expected_items(size, self.item_size) for size, part in zip(sizes, counts, strict=True)])
+        given = np.array([part.items for part in counts])
+        is_open = ~np.isin(np.arange(len(sizes)), ended)
+        if not self.cycles:
+            return np.maximum(totals - given, 1) * is_open, 0
+        totals = totals * is_open
+        if not totals.any():
+            return is_open * 1.0, 0  # ask them for an item anyway, so that reading raises the right error
+        passes = math.floor((given[totals > 0] / totals[totals > 0]).min()) + 1
+        while (left := np.maximum(passes * totals - given, 0)).sum() < 1:
+            passes += 1
+        return left, passes - 1
+
+    def _part_contexts(self, context: Context) -> list[tuple[Pipeline, Context]]:
+        if self.cycles:
+            return super()._part_contexts(context)
+        # Workers go on with their turns where the part before left them, so a rank has only one short batch.
+        pairs, preceding = [], context.preceding
+        rank = ReaderId(context.reader_id.rank, context.reader_id.world_size)
+        for part, datasets in zip(self.parts, self._dataset_numbers(context), strict=True):
+            part_context = replace(context, dataset=datasets.start, collated=False, preceding=preceding)
+            if self.batched:
+                part_context = replace(part_context, batch_size=part.batch_size, preceding=0)
+            pairs.append((part, part_context))
+            preceding += part.length(rank) if part.has_length else 0
+        return pairs
+
+    def setting(self) -> dict[str, Any]:
+        return super().setting() | {"even": True}
+
     @property
     def cycles(self) -> bool:
         return self.endless or self.epoch_size is not None
 
-    @cached_property
-    def parts(self) -> list[Pipeline]:
-        return self._cycled_parts() if self.cycles else list(self.pipelines)
+    @property
+    def gives_whole_parts(self) -> bool:
+        return not self.cycles
+
+    @property
+    def _whole_parts(self) -> list[Pipeline]:
+        return [] if self.cycles else self.parts
 
     @property
     def total(self) -> int | None:
@@ -83,120 +171,53 @@ class EvenMix(Mix):
         lengths = [part.items for part in self.parts]
         return None if None in lengths else sum(length or 0 for length in lengths)
 
-    def setting(self) -> dict[str, Any]:
-        return super().setting() | {"even": True}
+    @property
+    def uneven_stage(self) -> str | None:
+        return next(filter(None, (part.uneven_stage for part in self._whole_parts)), None)
 
-    def length(self, context: Context) -> int:
-        """How many items one reader gets, if it does not cycle."""
-        return sum(part.reader_length(own) for part, own in self._contexts(context))
+    @property
+    def has_sized_part(self) -> bool:
+        return any(part.before or part.head.cycles or part.has_sized_part for part in self._whole_parts)
 
-    def _contexts(self, context: Context) -> list[tuple[Pipeline, Context]]:
+    def reader_length(self, context: Context) -> int | None:
         if self.cycles:
-            return super()._contexts(context)
-        # Workers go on with their turns where the part before left them, so a rank has only one short batch.
-        contexts, preceding, rank = (
-            [],
-            context.preceding,
-            ReaderId(context.reader_id.rank, context.reader_id.world_size),
-        )
-        for part, datasets in zip(self.parts, self._datasets(context), strict=True):
-            own = replace(context, dataset=datasets.start, collated=False, preceding=preceding)
-            contexts.append((part, replace(own, batch_size=part.batch_size, preceding=0) if self.batched else own))
-            preceding += part.length(rank) if part.has_length else 0
-        return contexts
+            return None
+        return sum(part.reader_length(part_context) for part, part_context in self._part_contexts(context))
 
-    def open(self, context: Context, state: State) -> Chunks:
-        now = (
-            _Round(*state["round"])
-            if state
-            else _Round(0, [], 0, [_Progress()] * len(self.parts), [], 0, context.attempt)
-        )
-        now = now._replace(progress=list(itertools.starmap(_Progress, now.progress)))
-        context = replace(context, attempt=now.attempt)
-        parts, datasets, key = self._open_parts(context, state), self._datasets(context), self._key(context)
-        separates = self._separates_passes(context)
-        sizes = [self._size(given, *one) for given, one in zip(self.pipelines, self._contexts(context), strict=True)]
-        while True:
-            choices = np.repeat(np.arange(len(now.counts)), np.array(now.counts, np.int64))
-            choices = choices[permutation(derive(key, now.number), len(choices))][now.taken :]
-            try:
-                while len(choices) and (chunk := parts.take(choices)):
-                    chosen, choices = choices[: chunk.size].tolist(), choices[chunk.size :]
-                    records = origins.records_in(chunk.origins).tolist()
-                    position = partial(_after, chunk.position, now, datasets, chosen, records)
-                    table = origins.in_cycles(chunk.origins, [now.cycle * separates] * chunk.size)
-                    yield chunk._replace(origins=table, position=position)
-                    now = _moved_on(now, datasets, chosen, records, chunk.position(chunk.size))
-            except NothingKept:  # a part with no items at all has ended too, even if it cycles
-                if len(now.ended) + 1 == len(sizes):
-                    raise
-            ended = [*now.ended, *choices[:1].tolist()]  # a part that has ended cuts its round short
-            if len(ended) == len(sizes):
-                return
-            left, cycle = self._left(sizes, now.progress, ended)
-            counts = _counts(left, now.progress, derive(key, now.number, 1))
-            now = _Round(now.number + 1, counts, 0, now.progress, ended, max(cycle, now.cycle), now.attempt)
-
-    def _size(self, given: Pipeline, part: Pipeline, context: Context) -> _Size:
-        """`part` is what the mix has made of the pipeline that it was `given`."""
-        if given.items is not None:
-            return given.items / context.reader_id.readers if self.cycles else part.reader_length(context), 0
-        records = 0.0
-        for read, assignment in zip(part.head.reads, part.assignments(context), strict=True):
-            size = assignment.size(ASSIGNED)
-            records += (
-                read.estimated_records(context) * (read.rules.num_epochs or 1) / context.reader_id.readers
-                if size is None
-                else size
-            )
-        return None, records
-
-    def _left(self, sizes: list[_Size], progress: list[_Progress], ended: list[int]) -> tuple[Array, int]:
-        """How many items each part has yet to give, in this pass if they cycle, and which pass that is."""
-        pairs = zip(sizes, progress, strict=True)
-        totals = np.array([one.items_of(records, self.item_size) if n is None else n for (n, records), one in pairs])
-        given = np.array([one.items for one in progress])
-        is_open = ~np.isin(np.arange(len(sizes)), ended)
-        if not self.cycles:
-            return np.maximum(totals - given, 1) * is_open, 0
-        totals = totals * is_open
-        if not totals.any():
-            return is_open * 1.0, 0  # so that reading says what is wrong
-        passes = math.floor((given[totals > 0] / totals[totals > 0]).min()) + 1
-        while (left := np.maximum(passes * totals - given, 0)).sum() < 1:
-            passes += 1
-        return left, passes - 1
+    def require_chosen_remainder(self, world_size: int) -> None:
+        for part in self._whole_parts:
+            require_chosen_remainder(part, world_size)
 
 
-def _counts(left: Array, progress: list[_Progress], key: int) -> list[int]:
-    """A round's items for each part. Fractions are rounded at random, so that a small part gets its turn."""
+def _plan_round(left: Array, counts: list[_PartCounts], key: int) -> list[int]:
+    """Return how many items to take from each part. Fractions are rounded at random, so a small part gets its turn."""
     edges = np.cumsum(left)
-    size = min(_SHORTEST_ROUND + sum(one.items for one in progress) // _GROWTH, _LONGEST_ROUND, int(edges[-1]))
+    so_far = sum(part.items for part in counts)
+    size = min(_SHORTEST_ROUND + so_far // _ROUND_DIVISOR, _LONGEST_ROUND, int(edges[-1]))
     edges = np.floor(edges * size / edges[-1] + (key % 2**20 + 0.5) / 2**20).astype(np.int64)
     return list(np.diff(edges, prepend=0).tolist())
 
 
-def _moved_on(
-    now: _Round, datasets: list[range], chosen: list[int], records: list[int], position: ChainState
+def _round_after(
+    now: _Round, datasets: list[range], chosen: list[int], records: list[int], parts: ChainState
 ) -> _Round:
-    """After items of the `chosen` parts, which hold so many `records`."""
-    progress, given = now.progress.copy(), defaultdict(list)
+    """Return the round after some more items, of which the i-th is from part `chosen[i]` and holds `records[i]`.
+
+    `parts` is where the parts stand after those items, and `datasets` has the numbers of each part's datasets.
+    """
+    counts, records_by_part = now.counts.copy(), defaultdict(list)
     for part, count in zip(chosen, records, strict=True):
-        given[part].append(count)
-    for part, counts in given.items():
-        held = sum(one.records_of(dataset) for one in position.held for dataset in datasets[part])
-        buffer_state = sum(
-            position.buffer_state[dataset].steps for dataset in datasets[part] if dataset in position.buffer_state
-        )
-        progress[part] = _Progress(
-            progress[part].items + len(counts), progress[part].records_given + sum(counts), held, buffer_state
-        )
-    return now._replace(taken=now.taken + len(chosen), progress=progress)
+        records_by_part[part].append(count)
+    for part, given in records_by_part.items():
+        held = sum(items.records_of(dataset) for items in parts.held for dataset in datasets[part])
+        read = sum(parts.buffer_state[dataset].steps for dataset in datasets[part] if dataset in parts.buffer_state)
+        counts[part] = _PartCounts(counts[part].items + len(given), counts[part].records_given + sum(given), held, read)
+    return now._replace(taken=now.taken + len(chosen), counts=counts)
 
 
-def _after(
-    positions: StateAfter, now: _Round, datasets: list[range], chosen: list[int], records: list[int], count: int
+def _state_after(
+    parts_after: StateAfter, now: _Round, datasets: list[range], chosen: list[int], records: list[int], count: int
 ) -> ChainState:
-    position = positions(count)
-    now = _moved_on(now, datasets, chosen[:count], records[:count], position)
-    return position.with_state(round=[*now[:3], list(map(list, now.progress)), *now[4:]])
+    parts = parts_after(count)
+    now = _round_after(now, datasets, chosen[:count], records[:count], parts)
+    return parts.with_state(round=[*now[:3], [list(part) for part in now.counts], *now[4:]])

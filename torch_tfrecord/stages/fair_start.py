@@ -1,7 +1,9 @@
-"""Finding a fair place to start, where a filter drops a long stretch of the records, as of data that is stored sorted.
+"""`FairStart`, which tries another place to start an epoch at if a filter drops everything at the first.
 
-Every epoch that started within such a stretch would begin with the same records: those that follow it. So a reader
-that finds nothing at its start tries another. The place that it settles on is part of its state.
+An epoch that stops early starts at another place each time, so that every record gets its turn. But suppose that the
+data is stored sorted by class, and a filter keeps only the last class. Nearly every epoch would start among dropped
+records, run on to the head of that class, and deliver the same records. So a reader that finds nothing at its start
+gives that place up and tries another. The attempt that it settles on is part of the head's state.
 """
 
 from __future__ import annotations
@@ -14,32 +16,21 @@ from torch_tfrecord.stages.base import Context, Stage, Upstream
 from torch_tfrecord.stages.chunk import Chunks, State
 
 
-class _NothingHere(Exception):
-    pass
+class StartSearch(NamedTuple):
+    """The limits of the search for a place to start at. The default is not to search."""
+
+    attempts: int = 1  # how many places may be tried. The last is never given up.
+    patience: int = 0  # a place is given up once so many inputs have been dropped, and none kept
 
 
-class Gap:
-    """Counts the inputs that a stage drops before it keeps its first, and gives up after `context.patience` of them."""
-
-    def __init__(self, context: Context) -> None:
-        self.left = context.patience  # 0 once there is nothing more to watch
-
-    def note(self, dropped: int, then_kept: bool) -> None:
-        if 0 < self.left <= dropped:
-            raise _NothingHere
-        self.left = 0 if then_kept else max(self.left - dropped, 0)
-
-
-class Search(NamedTuple):
-    attempts: int = 1
-    patience: int = 0  # inputs that may be dropped before a start is given up. The last attempt never gives up.
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FairStart(Stage):
-    """Stands after the last stage that may drop its inputs."""
+    """Opens its upstream again, at another place, whenever a `DropCounter` in it gives up.
 
-    search: Callable[[Context], Search]
+    The pipeline puts it after the last stage that `drops_inputs`, where an epoch may stop early.
+    """
+
+    search: Callable[[Context], StartSearch]
 
     name = "start"
 
@@ -48,12 +39,32 @@ class FairStart(Stage):
             yield from upstream(context, state)
             return
         attempts, patience = self.search(context)
-        first = context.attempt * attempts  # a mix around this may be searching too
-        for attempt in range(first, first + attempts - 1):
+        first = context.hints.attempt * attempts  # a mix around this pipeline may be searching too
+        last = first + attempts - 1
+        for attempt in range(first, last):
             running = context.running.branch()
             try:
-                yield from upstream(replace(context, attempt=attempt, patience=patience, running=running), None)
+                yield from upstream(
+                    replace(context, running=running).with_hints(attempt=attempt, patience=patience), None
+                )
                 return
             except _NothingHere:  # which only ever comes before the first item
                 running.close()
-        yield from upstream(replace(context, attempt=first + attempts - 1, patience=0), None)
+        yield from upstream(context.with_hints(attempt=last, patience=0), None)
+
+
+class DropCounter:
+    """Counts the inputs that a stage drops before it keeps one, and tells `FairStart` when they are too many."""
+
+    def __init__(self, context: Context) -> None:
+        self.left = context.hints.patience  # 0 if no search is going on, or once an input has been kept
+
+    def add(self, dropped: int, then_kept: bool) -> None:
+        """Count `dropped` inputs in a row. `then_kept` says that the input after them was kept."""
+        if 0 < self.left <= dropped:
+            raise _NothingHere
+        self.left = 0 if then_kept else max(self.left - dropped, 0)
+
+
+class _NothingHere(Exception):
+    """Travels from a `DropCounter` to the `FairStart` after it."""

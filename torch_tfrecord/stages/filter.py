@@ -1,4 +1,4 @@
-"""Keeping some items."""
+"""The stage behind `Chain.filter` and `filter=`: it keeps the items for which a user's function is true."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages.base import Context, Upstream, without_empty
 from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunk, Chunks, State
-from torch_tfrecord.stages.fair_start import Gap
-from torch_tfrecord.stages.functions import FunctionStage, results
+from torch_tfrecord.stages.fair_start import DropCounter
+from torch_tfrecord.stages.functions import FunctionStage, call_on_items
 from torch_tfrecord.tensors.sample import SampleColumns
 
 
@@ -22,10 +22,6 @@ class Filter(FunctionStage):
     drops_inputs = True
 
     @property
-    def one_for_each_record(self) -> bool:
-        return True
-
-    @property
     def label(self) -> str:
         return self.function.name
 
@@ -33,22 +29,24 @@ class Filter(FunctionStage):
         return {"filter": True}
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        return without_empty(self._kept(context, upstream(context, state)), self.function.name)
+        return without_empty(self._kept(context, upstream(context, state)), self.label)
 
     def _kept(self, context: Context, chunks: Chunks) -> Chunks:
         size = min(context.batch_size, SAMPLES_AT_ONCE) if context.timed else SAMPLES_AT_ONCE
-        pieces, gap = (piece for chunk in chunks for piece in chunk.slices(size)), Gap(context)
-        for piece, verdicts in results(context, pieces, partial(self._passes, context), _to_look_at):
-            if gap.left:
-                gap.note([*verdicts, True].index(True), any(verdicts))
-            yield piece.kept(np.array(verdicts))
+        slices = (part for chunk in chunks for part in chunk.slices(size))
+        drops = DropCounter(context)
+        for chunk, keep in call_on_items(context, slices, partial(self._keeps, context), _items_to_test):
+            if drops.left:
+                drops.add(keep.index(True) if any(keep) else len(keep), then_kept=any(keep))
+            yield chunk.kept(np.array(keep))
 
-    def _passes(self, context: Context, origin: Array, item: Any) -> bool:
-        return bool(self.function.guarded(context, origin, bool, self.function.call(context, origin, item)))
+    def _keeps(self, context: Context, origin: Array, item: Any) -> bool:
+        result = self.function.call(context, origin, item)
+        return bool(self.function.guarded(context, origin, bool, result))  # `bool` raises for a tensor of many values
 
 
-def _to_look_at(piece: Chunk) -> list[Any]:
-    """A filter reads few keys, and it is the rows that go on, not these samples."""
-    if isinstance(piece.items, list):
-        return piece.items
-    return SampleColumns(piece.items.columns, piece.items.padding, by_key=True).samples(piece.size)
+def _items_to_test(chunk: Chunk) -> list[Any]:
+    """Return samples that make each value only when it is read. A filter reads few keys, and the columns go on."""
+    if isinstance(chunk.items, list):
+        return chunk.items
+    return SampleColumns(chunk.items.columns, chunk.items.padding, by_key=True).samples(chunk.size)

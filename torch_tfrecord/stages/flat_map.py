@@ -1,10 +1,13 @@
-"""Any number of items for one. A state is the place of the one, and how many of its items have been delivered."""
+"""The stage behind `Chain.flat_map`: a user's function makes any number of items of each input.
+
+Its state is upstream's from before the current input, and how many of that input's items were "taken". A resume calls
+the function on that input again, and leaves those out.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,14 +15,14 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages import windows as replay
 from torch_tfrecord.stages.base import Context, Upstream, without_empty
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
-from torch_tfrecord.stages.fair_start import Gap
+from torch_tfrecord.stages.fair_start import DropCounter
 from torch_tfrecord.stages.functions import FunctionStage
+from torch_tfrecord.stages.windows import checking_first, state_within_input
 from torch_tfrecord.tensors.sample import adopt, parent_of
 
-_NUMBERS_AT_ONCE = 64
+_ORIGINS_AT_ONCE = 64
 _END = object()
 
 
@@ -34,33 +37,36 @@ class FlatMap(FunctionStage):
         return {"flat_map": True}
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        taken, inner = (state["taken"], state["upstream"]) if state else (0, None)
-        chunks = upstream(replace(context, holds_many=True), inner)
-        parents = replay.checking_first(state, (single for chunk in chunks for single in chunk.singles()), self.label)
+        taken, upstream_state = (state["taken"], state["upstream"]) if state else (0, None)
+        chunks = upstream(context.with_hints(large_items=True), upstream_state)
+        inputs = checking_first(state, (single for chunk in chunks for single in chunk.singles()), self.label)
         skips = itertools.chain([taken], itertools.repeat(0))
-        made = itertools.chain.from_iterable(map(partial(self._made_of, context, Gap(context)), parents, skips))
-        return without_empty(made, self.function.name)
+        items_of_each = map(partial(self._items_of, context, DropCounter(context)), inputs, skips)
+        return without_empty(itertools.chain.from_iterable(items_of_each), self.function.name)
 
-    def _made_of(self, context: Context, gap: Gap, parent: Chunk, skip: int) -> Chunks:
-        """Draws one item ahead, to know which is the last: after that one the parent is no longer owed."""
-        (item,), (origin,) = parent.as_list(), parent.origins
-        before = parent_of(item)
+    def _items_of(self, context: Context, drops: DropCounter, single: Chunk, skip: int) -> Chunks:
+        """Yield a chunk for each item that the function makes of one input, except for the first `skip`.
+
+        It stays one item ahead, to know which is the last. The state after that one is upstream's after the input.
+        """
+        (item,), (origin,) = single.as_list(), single.origins
+        parent = parent_of(item)  # before the function can change the item
         items = self.function.guarded(context, origin, _iterator, self.function.call(context, origin, item))
-        draw = partial(self.function.guarded, context, origin, next, itertools.islice(items, skip, None), _END)
-        current, failure = draw(), None
-        gap.note(current is _END and not skip, current is not _END)
-        if current is _END:
-            yield parent.cut(0, 0)
-        for number, table in enumerate(_branches(parent.origins, skip), skip):
-            if current is _END:
+        next_item = partial(self.function.guarded, context, origin, next, itertools.islice(items, skip, None), _END)
+        upcoming, failure = next_item(), None
+        drops.add(upcoming is _END and not skip, then_kept=upcoming is not _END)
+        if upcoming is _END:
+            yield single.cut(0, 0)  # so that `without_empty` sees how far reading has come
+        for number, table in enumerate(_new_origins(single.origins, skip), skip):
+            if upcoming is _END:
                 return
-            made = adopt(current, before, context.padding or {})
+            made = adopt(upcoming, parent, context.padding or {})
             try:
-                current = draw()
-            except Exception as error:
+                upcoming = next_item()
+            except Exception as error:  # which must come after the item before it
                 failure = error
-            position = partial(_after, parent.position, parent.origins, number, current is _END)
-            yield Chunk([made], table, position, parent.sweeps)
+            state_after = partial(_state_after, single.position, single.origins, number, upcoming is _END)
+            yield Chunk([made], table, state_after, single.full_passes)
             if failure is not None:
                 raise failure
 
@@ -72,12 +78,13 @@ def _iterator(result: Iterable[Any] | None) -> Iterator[Any]:
     return iter(result)
 
 
-def _branches(origin: Array, first: int) -> Iterator[Array]:
-    for start in itertools.count(first, _NUMBERS_AT_ONCE):
-        table = origins.branched(origin.repeat(_NUMBERS_AT_ONCE, axis=0), np.arange(start, start + _NUMBERS_AT_ONCE))
-        yield from table[:, None]
+def _new_origins(table: Array, first: int) -> Iterator[Array]:
+    """Yield a table of one row for each item that is made of the input in `table`, from item `first` on."""
+    for start in itertools.count(first, _ORIGINS_AT_ONCE):
+        numbers = np.arange(start, start + _ORIGINS_AT_ONCE)
+        yield from origins.branched(table.repeat(_ORIGINS_AT_ONCE, axis=0), numbers)[:, None]
 
 
-def _after(parent: StateAfter, origin: Array, number: int, is_last: bool, count: int) -> ChainState:
-    position, taken = (parent(1), 0) if count and is_last else (parent(0), number + count)
-    return position._replace(state=replay.within(origin, taken, position.state))
+def _state_after(input_after: StateAfter, table: Array, number: int, is_last: bool, count: int) -> ChainState:
+    upstream, taken = (input_after(1), 0) if count and is_last else (input_after(0), number + count)
+    return upstream._replace(state=state_within_input(table, taken, upstream.state))

@@ -1,4 +1,7 @@
-"""Calling a user's function: with repeatable random numbers, and so that an error names its record."""
+"""Calling a user's function from a stage: with repeatable random numbers, and so that an error names its record.
+
+tensors/internals.py recognises such a call by this module's name on the call stack.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +9,24 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import numpy.random  # now, and not in a thread
+import numpy.random  # NumPy would otherwise import it on first use, perhaps in a thread
 import torch
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, Stage, spelled
+from torch_tfrecord.stages.base import Context, Stage, call_repr
 from torch_tfrecord.stages.chunk import Chunk, Chunks
-
-_Items: TypeAlias = Callable[[Chunk], list[Any]]
 
 
 @dataclass(frozen=True)
 class Function:
+    """A user's function, with the options `rng` and `seed_globals` of `Chain.map`."""
+
     function: Callable[..., Any]
-    name: str  # as the user gave it: "map()" or "transform="
+    name: str  # how the user gave it, for errors: "map()" or "transform="
     rng: bool = False
     seed_globals: bool = False
 
@@ -38,10 +41,8 @@ class Function:
     def random(self) -> bool:
         return self.rng or self.seed_globals
 
-    def spelled(self, method: str) -> str:
-        return spelled(method, self.function, rng=self.rng, seed_globals=self.seed_globals)
-
     def call(self, context: Context, origin: Array, item: Any) -> Any:
+        """Call the function on an item. `origin` is the item's row of the origins, which keys its random numbers."""
         if not self.random:
             return self.guarded(context, origin, self.function, item)
         key = origins.key_of(context.key, origin)
@@ -52,7 +53,7 @@ class Function:
             return self.guarded(context, origin, self.function, *arguments)
 
     def guarded(self, context: Context, origin: Array, function: Callable[..., Any], *arguments: Any) -> Any:
-        """For anything that runs the user's code."""
+        """Call anything that runs the user's code, such as `next` on its generator. An error gets the record's name."""
         try:
             try:
                 return function(*arguments)
@@ -67,54 +68,58 @@ class Function:
 
 @dataclass(frozen=True, repr=False)
 class FunctionStage(Stage):
-    """A stage that calls a user's function on each item."""
+    """A stage that calls a user's function on each item. The pipeline gives it `context.padding`."""
 
     function: Function
 
     def __repr__(self) -> str:
-        return self.function.spelled(self.name)
+        function = self.function
+        return call_repr(self.name, function.function, rng=function.rng, seed_globals=function.seed_globals)
 
     @property
     def random(self) -> bool:
         return self.function.random
 
 
+def call_on_items(
+    context: Context,
+    chunks: Chunks,
+    call: Callable[[Array, Any], Any],
+    items_of: Callable[[Chunk], list[Any]] = Chunk.as_list,
+) -> Iterator[tuple[Chunk, list[Any]]]:
+    """Yield each chunk with the results of `call(origin, item)` for its items. With threads, each takes a chunk.
+
+    If a call raises, the chunk is cut short before that item, and the error comes after it.
+    """
+
+    def up_to_error(chunk: Chunk) -> tuple[Chunk, list[Any], Exception | None]:
+        results: list[Any] = []
+        try:
+            for origin, item in zip(chunk.origins, items_of(chunk), strict=True):
+                context.background.require_running()
+                results.append(call(origin, item))
+        except Exception as error:
+            return chunk, results, error
+        return chunk, results, None
+
+    with closing(context.background.map(up_to_error, chunks)) as done:
+        for chunk, results, error in done:
+            if results:
+                yield chunk.cut(0, len(results)), results
+            if error is not None:
+                raise error
+
+
 @contextmanager
 def _globals_seeded(key: int) -> Iterator[None]:
-    """Only the CPU's generator of torch: `torch.manual_seed` would seed every GPU's too."""
-    before = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    torch.default_generator.manual_seed(key)
+    """Seed the global generators of torch, NumPy and `random` for a while, and then restore them."""
+    torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch.default_generator.manual_seed(key)  # only the CPU's: `torch.manual_seed` would seed every GPU's too
     np.random.seed(divmod(key, 2**32))
     random.seed(key)
     try:
         yield
     finally:
-        torch.set_rng_state(before[0])
-        np.random.set_state(before[1])
-        random.setstate(before[2])
-
-
-def results(
-    context: Context, pieces: Chunks, call: Callable[[Array, Any], Any], items_of: _Items = Chunk.as_list
-) -> Iterator[tuple[Chunk, list[Any]]]:
-    """Each piece with what `call` gives for each origin and item, in threads if there are any.
-
-    An error comes after the results before it.
-    """
-
-    def up_to_error(piece: Chunk) -> tuple[Chunk, list[Any], Exception | None]:
-        made: list[Any] = []
-        try:
-            for origin, item in zip(piece.origins, items_of(piece), strict=True):
-                context.background.require_running()
-                made.append(call(origin, item))
-        except Exception as error:
-            return piece, made, error
-        return piece, made, None
-
-    with closing(context.background.map(up_to_error, pieces)) as done:
-        for piece, made, error in done:
-            if made:
-                yield piece.cut(0, len(made)), made
-            if error is not None:
-                raise error
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

@@ -1,4 +1,7 @@
-"""One item for one."""
+"""The stage behind `Chain.map`, `transform=` and `batch_transform=`: a user's function makes one item of each.
+
+It has no state, and its items have the origins and the states of their inputs.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Upstream
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
-from torch_tfrecord.stages.functions import FunctionStage, results
+from torch_tfrecord.stages.functions import FunctionStage, call_on_items
 from torch_tfrecord.tensors.sample import transformed
 
 _FEWEST_FOR_A_THREAD = 16
@@ -19,19 +22,20 @@ class Map(FunctionStage):
     name = "map"
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        for piece, made in results(context, _pieces(context, upstream(context, state)), partial(self._call, context)):
-            yield Chunk(made, piece.origins, piece.position, piece.sweeps)
+        chunks = _small_chunks(context, upstream(context, state))
+        for chunk, results in call_on_items(context, chunks, partial(self._call, context)):
+            yield Chunk(results, chunk.origins, chunk.position, chunk.full_passes)
 
     def _call(self, context: Context, origin: Array, item: Any) -> Any:
         return transformed(partial(self.function.call, context, origin), item, self.function.name, context.padding)
 
 
-def _pieces(context: Context, chunks: Chunks) -> Chunks:
-    """Results may be large, so no more are made ahead than about a batch, which is about to be asked for anyway."""
+def _small_chunks(context: Context, chunks: Chunks) -> Chunks:
+    """Cut the chunks so that only about one batch of results, which may be large, is made before it is asked for."""
     threads = context.background.threads
     size = max(context.batch_size // threads, _FEWEST_FOR_A_THREAD) if threads else context.batch_size
     for chunk in chunks:
-        if size == 1 or context.holds_many or chunk.origins[0, origins.SAMPLES] > 1:
+        if size == 1 or context.hints.large_items or chunk.origins[0, origins.SAMPLES] > 1:
             yield from chunk.singles()
         else:
             yield from chunk.slices(size)

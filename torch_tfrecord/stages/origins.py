@@ -1,4 +1,11 @@
-"""Which records an item came from: a table of int64 with a row for each item."""
+"""The origins table, which says for each item of a chunk which records it came from.
+
+It is a 2-D array of int64 with a row for each item, and the columns below. It lets an error name its record, gives
+each item random numbers of its own, and tells a resume on another layout which records were not yet delivered.
+
+A stage that gives one item for one passes the table on. One that joins inputs calls `grouped`, and one that makes
+several items of an input calls `branched`.
+"""
 
 from __future__ import annotations
 
@@ -12,98 +19,119 @@ from torch_tfrecord.columns import ranges
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.hashing import derive, fold
 
-# An item's identity, which keys its random numbers. One that is made of many records has that of the first.
-DATASET, PASS, SHARD, NUMBER = range(4)
-BRANCH = 4  # tells apart the items that are made of one record
-CYCLE = 5  # buffers and windows are emptied when this rises: the pass, if the reader keeps its passes apart
-SAMPLES = 6  # 1, or the size of a batch
-COUNTED = 7  # how many of the items that the quota counts it is made of
-# From here on, a tag for each of its records: the dataset, and the step at which the record left that one's buffer.
-TAGS = 8
-_NO_TAG = -1
+# The first five columns identify an item. An item that is made of many records has the values of the first.
+DATASET = 0  # the dataset's number in its chain
+PASS = 1  # the pass in which the record was read
+SHARD = 2
+NUMBER = 3  # the record's number in its shard
+BRANCH = 4  # 0 for the record's own sample, or a hash that tells apart the items that are made of one record
+# Stages that reorder items give all that they hold before they take an item with a higher value here. It is the pass
+# where a reader keeps its passes apart, and otherwise always 0.
+DRAIN_PASS = 5
+SAMPLES = 6  # how many samples the item holds: 1, or the size of a batch
+COUNTED = 7  # how much the item counts towards the epoch's size
+# All further columns hold the ids of the item's records, such as 8 for a batch of 8. Shorter rows end in `_NO_ID`.
+# An id's high bits are the dataset's number. Its low bits are the record's step: how many left the buffer before it.
+RECORD_IDS = 8
+_NO_ID = -1
 _STEP_BITS = 48
 
 
 def of_records(table: Array, dataset: int, steps: Array, passes_apart: bool) -> Array:
-    made = np.empty((len(table), TAGS + 1), np.int64, order="F")
-    made[:, DATASET], made[:, BRANCH], made[:, SAMPLES:TAGS] = dataset, 0, 1
-    made[:, PASS], made[:, SHARD] = table[:, records.PASS], table[:, records.SHARD]
+    """Return the origins of samples that were just decoded, from their `Records.table` and their steps."""
+    made = np.empty((len(table), RECORD_IDS + 1), np.int64, order="F")
+    made[:, DATASET] = dataset
+    made[:, PASS] = table[:, records.PASS]
+    made[:, SHARD] = table[:, records.SHARD]
     made[:, NUMBER] = table[:, records.NUMBER]
-    made[:, CYCLE] = made[:, PASS] if passes_apart else 0
-    made[:, TAGS] = steps + (dataset << _STEP_BITS)
+    made[:, BRANCH] = 0
+    made[:, DRAIN_PASS] = made[:, PASS] if passes_apart else 0
+    made[:, SAMPLES:RECORD_IDS] = 1
+    made[:, RECORD_IDS] = steps + (dataset << _STEP_BITS)
     return made
 
 
-def key_of(key: int, origin: Array) -> int:
-    return derive(key, *origin[: BRANCH + 1].tolist())
-
-
 def branched(table: Array, numbers: Array) -> Array:
-    """For items that are each the `numbers`-th to be made of the item in that row."""
+    """Return the origins of new samples, of which the i-th is number `numbers[i]` of those made from row i."""
     table = table.copy()
-    table[:, BRANCH], table[:, SAMPLES:TAGS] = fold(0, table[:, BRANCH], numbers).view(np.int64), 1
+    table[:, BRANCH] = fold(0, table[:, BRANCH], numbers).view(np.int64)
+    table[:, SAMPLES:RECORD_IDS] = 1
     return table
 
 
-def packed(table: Array, counts: Array, numbers: Array) -> Array:
-    """For rows that are each made of the next `counts[i]` samples, and begin at token `numbers[i]` of the first."""
+def grouped(table: Array, sizes: Array) -> Array:
+    """Return the origins of new items, such as batches, of which the i-th joins the next `sizes[i]` rows."""
+    starts, ids = np.cumsum(sizes) - sizes, table[:, RECORD_IDS:]
+    widest = int(sizes.max())
+    if widest * len(sizes) > len(table):
+        ids = np.full((widest * len(sizes), ids.shape[1]), _NO_ID)
+        ids[ranges(np.arange(len(sizes)) * widest, sizes)] = table[:, RECORD_IDS:]
+    made = np.concatenate([table[starts, :RECORD_IDS], ids.reshape(len(sizes), -1)], axis=1)
+    made[:, SAMPLES:RECORD_IDS] = np.add.reduceat(table[:, SAMPLES:RECORD_IDS], starts)
+    return made
+
+
+def packed(table: Array, counts: Array, offsets: Array) -> Array:
+    """Return the origins of packed rows. The i-th joins `counts[i]` samples, from token `offsets[i]` of the first."""
     rows = grouped(table, counts)
-    rows[:, BRANCH], rows[:, SAMPLES] = fold(0, rows[:, BRANCH], numbers).view(np.int64), 1
+    rows[:, BRANCH] = fold(0, rows[:, BRANCH], offsets).view(np.int64)
+    rows[:, SAMPLES] = 1
     return rows
 
 
-def in_cycles(table: Array, cycles: list[int]) -> Array:
-    if table[:, CYCLE].tolist() == cycles:
+def with_drain_passes(table: Array, passes: list[int]) -> Array:
+    """Return the table with these values for `DRAIN_PASS`. It is copied only if they differ."""
+    if table[:, DRAIN_PASS].tolist() == passes:
         return table
     table = table.copy()
-    table[:, CYCLE] = cycles
+    table[:, DRAIN_PASS] = passes
     return table
 
 
 def counted_singly(table: Array) -> Array:
+    """Return a copy in which each item counts as 1 towards the epoch's size, even if it is a batch."""
     table = table.copy()
     table[:, COUNTED] = 1
     return table
 
 
-def widened(table: Array, width: int) -> Array:
-    if table.shape[1] >= width:
-        return table
-    return np.concatenate([table, np.full((len(table), width - table.shape[1]), _NO_TAG)], axis=1)
+def placeholders(count: int) -> Array:
+    """Return `count` rows that stand for no record."""
+    return _widened(np.zeros((count, RECORD_IDS), np.int64), RECORD_IDS + 1)
 
 
 def join(tables: Sequence[Array]) -> Array:
+    """Return the rows of all `tables`, which may differ in width."""
     width = max(table.shape[1] for table in tables)
-    return np.concatenate([widened(table, width) for table in tables])
+    return np.concatenate([_widened(table, width) for table in tables])
 
 
-def grouped(table: Array, sizes: Array) -> Array:
-    """For items that are each made of the next `sizes[i]` items."""
-    starts, tags = np.cumsum(sizes) - sizes, table[:, TAGS:]
-    widest = int(sizes.max())
-    if widest * len(sizes) > len(table):
-        tags = np.full((widest * len(sizes), tags.shape[1]), _NO_TAG)
-        tags[ranges(np.arange(len(sizes)) * widest, sizes)] = table[:, TAGS:]
-    made = np.concatenate([table[starts, :TAGS], tags.reshape(len(sizes), -1)], axis=1)
-    made[:, SAMPLES:TAGS] = np.add.reduceat(table[:, SAMPLES:TAGS], starts)
-    return made
+def _widened(table: Array, width: int) -> Array:
+    if table.shape[1] >= width:
+        return table
+    return np.concatenate([table, np.full((len(table), width - table.shape[1]), _NO_ID)], axis=1)
+
+
+def key_of(key: int, origin: Array) -> int:
+    """Return the key of one item's random numbers, from a stage's key and the item's row."""
+    return derive(key, *origin[: BRANCH + 1].tolist())
 
 
 def records_in(table: Array) -> Array:
-    """How many records each item is made of."""
-    return np.asarray((table[:, TAGS:] != _NO_TAG).sum(axis=1))
+    """Return how many records each item is made of."""
+    return np.asarray((table[:, RECORD_IDS:] != _NO_ID).sum(axis=1))
 
 
-def steps_of(tags: Sequence[Array], dataset: int) -> Array:
-    """The steps of one dataset's records among some tables of tags."""
-    flat = np.concatenate([np.empty(0, np.int64), *(table.ravel() for table in tags)])
+def steps_of(record_ids: Sequence[Array], dataset: int) -> Array:
+    """Return the steps of one dataset's records among some arrays of record ids."""
+    flat = np.concatenate([np.empty(0, np.int64), *(ids.ravel() for ids in record_ids)])
     return np.asarray(flat[flat >> _STEP_BITS == dataset] - (dataset << _STEP_BITS))
 
 
 class Waiting:
-    """The origins of items that wait in a stage, in the order in which they leave.
+    """The origins of the items that wait in a stage, in the order in which they will leave.
 
-    There may be millions, and a position is taken after every batch. So their sums are made only once.
+    There may be millions, and a state is worked out after every batch. So their running sums are made only once.
     """
 
     def __init__(self, table: Array) -> None:
@@ -111,27 +139,35 @@ class Waiting:
         self._sums: dict[int | None, Array] = {}
 
     def sum_from(self, row: int, dataset: int | None) -> int:
-        """How many records of `dataset` the items from `row` on are made of or, for None, how many counted items."""
+        """Return how many records of `dataset` the items from `row` on hold. For None, sum their `COUNTED`."""
         if dataset not in self._sums:
-            table = self.table
-            each = table[:, COUNTED] if dataset is None else (table[:, TAGS:] >> _STEP_BITS == dataset).sum(axis=1)
-            self._sums[dataset] = np.concatenate([[0], np.cumsum(each)])
+            if dataset is None:
+                counts = self.table[:, COUNTED]
+            else:
+                counts = (self.table[:, RECORD_IDS:] >> _STEP_BITS == dataset).sum(axis=1)
+            self._sums[dataset] = np.concatenate([[0], np.cumsum(counts)])
         return int(self._sums[dataset][-1] - self._sums[dataset][row])
 
 
 class Held(NamedTuple):
-    """What a stage has yet to deliver of some items."""
+    """The items that a stage has not yet delivered: all of `waiting` but the first `delivered`.
+
+    Their records have left the shuffle buffer, so a resume on another layout must be told to read them again.
+    """
 
     waiting: Waiting
     delivered: int = 0
 
     @property
     def tags(self) -> Array:
-        return self.waiting.table[self.delivered :, TAGS:]
+        """The ids of the items' records, with a row for each item."""
+        return self.waiting.table[self.delivered :, RECORD_IDS:]
 
     @property
     def counted(self) -> int:
+        """How much the items count towards the epoch's size."""
         return self.waiting.sum_from(self.delivered, None)
 
     def records_of(self, dataset: int) -> int:
+        """Return how many records of one dataset the items hold."""
         return self.waiting.sum_from(self.delivered, dataset)

@@ -1,6 +1,6 @@
-"""What a chain is made of: a dataset or a mix at the head, some stages, the quota, and more stages.
+"""`Pipeline`: the head and the stages behind a chain, all that follows from them, and the code that opens them.
 
-Chains that cannot keep their promises are refused before their first item, with what to do instead.
+The functions at the end refuse a chain that cannot keep its promises, before its first item.
 """
 
 from __future__ import annotations
@@ -21,99 +21,182 @@ from torch_tfrecord.stages.base import Context, Stage
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunks, State
-from torch_tfrecord.stages.epoch_size import CYCLE, EpochSize, Remask
-from torch_tfrecord.stages.even_mix import EvenMix
+from torch_tfrecord.stages.epoch_size import ENDLESS_REPEATS, EpochSize, RestoreMask
 from torch_tfrecord.stages.fair_start import FairStart
 from torch_tfrecord.stages.functions import FunctionStage
+from torch_tfrecord.stages.head import Head, ReadOptions
 from torch_tfrecord.stages.map import Map
-from torch_tfrecord.stages.mix import Mix
-from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.threads import Background
 
-_ANY_CONTEXT = Context(ReaderId(), Epoch())
-SIZE_IT = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="
-
-
-def size_after(label: str) -> str:
-    """The option counts what gets past `filter=`, but nothing that a chain's methods add after it."""
-    return SIZE_IT if label == "filter=" else "Set the epoch's size, by with_epoch_size() after it"
-
-
-def _is_shuffle(stage: Stage) -> bool:
-    return isinstance(stage, Shuffle) and stage.slots > 0
-
-
-def _least_inputs(stages: tuple[Stage, ...]) -> int:
-    return math.prod(stage.group if stage.one_for_each_record else 0 for stage in stages)
+_SET_A_SIZE = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="
+_LET_RANKS_AGREE = "Use tfr.DataLoader after init_process_group(), and the ranks end each epoch together."
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The head knows the epoch's size. Stages stand `before` the quota only if that size counts their items."""
+    """A head and its stages, which run in this order: `head`, `before`, an `EpochSize`, `after`.
 
-    head: Read | Mix
+    The head knows the epoch's size. Stages are in `before` only if that size counts their items:
+
+        dataset.filter(f).batch(8)                         before: none      after: filter, batch
+        dataset.filter(f).with_epoch_size(96).batch(8)     before: filter    after: batch
+    """
+
+    head: Head
     before: tuple[Stage, ...] = ()
     after: tuple[Stage, ...] = ()
 
     @property
     def stages(self) -> tuple[Stage, ...]:
+        """The stages that the user asked for."""
         return tuple(stage for stage in self.before + self.after if not isinstance(stage, EpochSize))
 
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """The datasets that it reads, in the order of their numbers."""
+        return tuple(read.source for read in self.head.reads)
+
+    @property
+    def unchanged_reads(self) -> tuple[ReadOptions, ...]:
+        """The datasets whose samples leave the pipeline one by one, as their specs describe them."""
+        changes = any(stage.makes_batches or stage.makes_items or isinstance(stage, Map) for stage in self.stages)
+        return () if changes else self.head.unchanged_reads
+
+    # Opening it
+
+    def open(self, context: Context, state: State) -> Chunks:
+        """Return the last stage's chunks, from `state` on. `context.running` closes all that this starts."""
+        pool = Background(self.head.threads)
+        context.running.thread_pools.append(pool)
+        context = replace(
+            self._with_demand(context),
+            background=pool,
+            pipeline_sources=self.sources,
+            collated=isinstance(self.stages[0], Batch) if self.stages else context.collated,
+            # A row that is packed of assigned and repeated samples would be neither valid nor invalid.
+            unpadded=context.unpadded or (self.masks and self.uneven_stage is not None),
+        )
+        return self._open(self._stages_to_run(context), context, state)
+
+    def _open(self, stages: tuple[Stage, ...], context: Context, state: State) -> Chunks:
+        """Open the last of `stages`, whose `upstream` is this function for the others. With none, open the head."""
+        if stages:
+            *earlier, stage = stages
+            key = derive(STAGE, self.head.seed, context.epoch.iteration, sum(other.random for other in earlier))
+            if isinstance(stage, FunctionStage):
+                so_far = Pipeline(self.head, after=stages)
+                context = replace(context, padding=None if so_far.batched else so_far.padding)
+                context = context.with_hints(try_joining=None)  # the function may turn the items into anything
+            chunks = stage.open(replace(context, key=key), partial(self._open, tuple(earlier)), state)
+        else:
+            chunks = self.head.open(context, state)
+        context.running.stages.append(chunks)
+        return chunks
+
+    def _stages_to_run(self, context: Context) -> tuple[Stage, ...]:
+        """Return the user's stages, with the pipeline's own between them."""
+        after = self._for_short_epochs(self.after) if self.head.endless and not self.before else self.after
+        stages: list[Stage] = []
+        for stage in (*self._for_short_epochs(self.before), self._epoch_size_stage(context), *after):
+            stages += [stage, RestoreMask()] if stage.makes_items and self.masks else [stage]
+        return tuple(stages)
+
+    def _for_short_epochs(self, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+        """Adapt stages whose items an epoch may not use up, so that over many epochs every record gets its turn."""
+        stages = tuple(stage.for_short_epochs() for stage in stages)
+        place = max((at + 1 for at, stage in enumerate(stages) if stage.drops_inputs), default=0)
+        return (*stages[:place], FairStart(self.head.start_search), *stages[place:]) if place else stages
+
+    def _epoch_size_stage(self, context: Context) -> EpochSize:
+        total, remainder = self.total(context), "keep" if context.unpadded else self.head.remainder
+        stops_early = not self.head.gives_records or bool(self.before)
+        evens_ranks = context.reader_id.world_size > 1 and remainder != "keep"
+        adds_repeats = not context.unpadded and (self.head.epoch_size or evens_ranks)
+        share: Share | None = None
+        if total is not None and (stops_early or adds_repeats):
+            share = share_of(total, context.reader_id, remainder, context.batch_size, context.preceding)
+        return EpochSize(share, self.head.remainder == "mask", stops_early)
+
+    def assignments(self, context: Context) -> list[Assignment]:
+        """Return which records this reader gets of each dataset."""
+        return self.head.assignments(self._with_demand(context))
+
+    def _with_demand(self, context: Context) -> Context:
+        head = self.head
+        if not (head.epoch_size and head.total):  # then only a mix around this pipeline can know the demand
+            return context
+        demand = Demand(head.total, context.batch_size, _least_inputs(self.before), exact=not self.before)
+        return replace(context, demand=demand)
+
+    # Changed copies
+
     def then(self, stage: Stage) -> Pipeline:
+        """Return a copy with one more stage at the end."""
         head = self.head.shuffled() if _is_shuffle(stage) else self.head
         return replace(self, head=head, after=(*self.after, stage))
 
     def sized(self, size: int) -> Pipeline:
+        """Return a copy whose last stage gives `size` items in an epoch, over all ranks."""
         stages = self.stages
         if all(stage.keeps_count and not stage.makes_batches for stage in stages):
-            return Pipeline(self.head.sized(size, False), (), stages)
-        # Repeats must not overtake a reader's own items, so they join after the last stage that changes the order.
+            return Pipeline(self.head.sized(size, uneven=False), (), stages)
+        head = self.head.sized(size, uneven=True)
+        # Repeats must not overtake assigned items, so they come in after the last stage that changes the order.
         place = max((at + 1 for at, stage in enumerate(stages) if stage.reorders), default=0)
-        if isinstance(self.head, Read) and any(stage.ends_short for stage in stages[place:]):
-            stages = (*stages[:place], CYCLE, *stages[place:])
-        return Pipeline(self.head.sized(size, True), stages, ())
+        if not head.cycles and any(stage.joins_items for stage in stages[place:]):
+            stages = (*stages[:place], ENDLESS_REPEATS, *stages[place:])
+        return Pipeline(head, stages, ())
 
     def cycled(self, seed: int) -> Pipeline:
+        """Return an endless copy with another seed, as a mix needs for its parts."""
         return Pipeline(self.head.cycled(seed, self._reorders), (), self.stages)
 
     def repeats(self) -> Pipeline:
-        """An endless stream of the same items in another order, for a rank that has run out of its own."""
+        """Return an endless copy with another order, for a rank that has run out of items before the others."""
         return self.cycled(derive(STAGE, self.head.seed) >> 1)
 
-    @property
-    def _reorders(self) -> bool:
-        return any(stage.reorders for stage in self.stages)
+    def deferring(self) -> Pipeline:
+        """Return a copy for a worker that only sends its batches on, so that a final `batch` makes no tensors."""
+        if self.after and isinstance(last := self.after[-1], Batch):
+            return replace(self, after=(*self.after[:-1], replace(last, deferred=True)))
+        return self
 
-    @property
-    def shuffles(self) -> bool:
-        if any(map(_is_shuffle, self.stages)):
-            return True
-        if isinstance(self.head, Mix):
-            return all(part.shuffles for part in self.head.parts)
-        return self.head.rules.shuffle_files or self.head.rules.min_after_dequeue > 0
-
-    @property
-    def masks(self) -> bool:
-        return any(read.rules.remainder == "mask" for read in self.head.reads)
-
-    @property
-    def keeps_count(self) -> bool:
-        return all(stage.keeps_count for stage in self.stages)
-
-    @property
-    def least_inputs(self) -> int:
-        """How many of the head's items one of its own takes at least. 0 if that is not known."""
-        return _least_inputs(self.stages)
+    # What its items are
 
     @property
     def batched(self) -> bool:
+        """Whether the items are batches."""
         deciding = [stage.makes_batches for stage in self.stages if stage.makes_batches or stage.ends_batches]
         return deciding[-1] if deciding else self.head.batched
 
     @property
+    def ends_with_stacking(self) -> bool:
+        """Whether the items are batches that this package stacked, and no user's function has touched since."""
+        last = self.stages[-1] if self.stages else None
+        return isinstance(last, Bucket) or (isinstance(last, Batch) and not last.collate)
+
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether the last stage's chunks are sure to hold columns."""
+        return self.head.gives_records and all(stage.keeps_columns for stage in self.stages)
+
+    @property
+    def masks(self) -> bool:
+        """Whether the items get "_valid", because a dataset has `remainder="mask"`."""
+        return any(read.rules.remainder == "mask" for read in self.head.reads)
+
+    @property
+    def padding(self) -> Padding:
+        """How each key is padded according to the specs and each `pad=`, whatever functions have done to the keys."""
+        padding = self.head.padding
+        for stage in self.stages:
+            padding = stage.padding_after(padding)
+        return padding
+
+    @property
     def batch_size(self) -> int:
-        """How many of the items that the quota counts make one that is delivered."""
+        """How many of the items that the epoch's size counts go into one delivered item."""
         return math.prod(stage.group for stage in self.after)
 
     @property
@@ -123,7 +206,7 @@ class Pipeline:
 
     @property
     def counted_size(self) -> int:
-        """The same for an item that the quota counts."""
+        """How many samples an item holds where the epoch's size counts it."""
         return self._item_size_after(self.before)
 
     def _item_size_after(self, stages: tuple[Stage, ...]) -> int:
@@ -132,12 +215,45 @@ class Pipeline:
             size = 1 if stage.ends_batches else size * stage.group
         return size
 
+    # Their order
+
     @property
-    def samples(self) -> int | None:
-        """How many an epoch has over all ranks, if no filter takes any away."""
-        if self.head.total is None or not all(stage.one_for_each_record for stage in self.after):
-            return None
-        return self.head.total * self.counted_size
+    def shuffles(self) -> bool:
+        """Whether the items of every dataset are shuffled, by an option or by a stage."""
+        return any(map(_is_shuffle, self.stages)) or self.head.shuffles
+
+    @property
+    def varies_by_epoch(self) -> bool:
+        """Whether the items or their order depend on the epoch."""
+        return self.head.varies_by_epoch or any(stage.random for stage in self.stages)
+
+    @property
+    def seeds_globals(self) -> bool:
+        """Whether any `map` was given `seed_globals=True`, also in a part of a mix."""
+        maps = [stage for stage in self.stages if isinstance(stage, Map)]
+        return self.head.seeds_globals or any(stage.function.seed_globals for stage in maps)
+
+    @property
+    def _reorders(self) -> bool:
+        return any(stage.reorders for stage in self.stages)
+
+    # Their number
+
+    @property
+    def keeps_count(self) -> bool:
+        """Whether the number of its items follows from the number of the head's."""
+        return all(stage.keeps_count for stage in self.stages)
+
+    @property
+    def least_inputs(self) -> int:
+        """At least how many of the head's items go into one delivered item. 0 if that is not known."""
+        return _least_inputs(self.stages)
+
+    @property
+    def uneven_stage(self) -> str | None:
+        """The label of the first stage that leaves the number of items in an epoch unknown."""
+        labels = (stage.label for stage in self.after if not stage.keeps_count)
+        return self.head.uneven_stage or next(labels, None)
 
     @property
     def has_length(self) -> bool:
@@ -145,102 +261,88 @@ class Pipeline:
 
     @property
     def items(self) -> int | None:
-        """How many an epoch has over all ranks, before any padding."""
+        """How many items an epoch has over all ranks, before any repeats. None if that is not known."""
         return self._length_after(self.head.total or 0) if self.has_length else None
 
     @property
-    def sources(self) -> tuple[Source, ...]:
-        return tuple(read.source for read in self.head.reads)
+    def samples(self) -> int | None:
+        """How many samples an epoch has over all ranks, if no filter takes any away. None if that is not known."""
+        if self.head.total is None or not all(stage.one_for_each_record for stage in self.after):
+            return None
+        return self.head.total * self.counted_size
 
     @property
-    def varies_by_epoch(self) -> bool:
-        if isinstance(self.head, Mix) or any(stage.random for stage in self.stages):
-            return True
-        return bool(self.head.rules.shuffle_files or self.head.rules.min_after_dequeue or self.head.rules.epoch_size)
+    def has_sized_part(self) -> bool:
+        """Whether the head is a mix without weights, of which a part has an epoch size of its own."""
+        return self.head.has_sized_part
 
-    @property
-    def padding(self) -> Padding:
-        """What the specs and each `pad=` say, whatever functions have done to the keys."""
-        padding = self.head.padding
-        for stage in self.stages:
-            padding = stage.padding_after(padding)
-        return padding
+    def total(self, context: Context) -> int | None:
+        """Return how many items the `EpochSize` stages of all readers divide among them, before any repeats.
 
-    @property
-    def keeps_columns(self) -> bool:
-        return self.head.keeps_columns and all(stage.keeps_columns for stage in self.stages)
-
-    @property
-    def ends_with_stacking(self) -> bool:
-        """Whether the items are batches of our own making, which nobody has touched since."""
-        last = self.stages[-1] if self.stages else None
-        return isinstance(last, Bucket) or (isinstance(last, Batch) and not last.collate)
-
-    def deferring(self) -> Pipeline:
-        """The same, for a worker that only sends the batches on."""
-        if self.after and isinstance(last := self.after[-1], Batch):
-            return replace(self, after=(*self.after[:-1], replace(last, deferred=True)))
-        return self
-
-    @property
-    def seeds_globals(self) -> bool:
-        own = any(isinstance(stage, Map) and stage.function.seed_globals for stage in self.stages)
-        return own or (isinstance(self.head, Mix) and any(part.seeds_globals for part in self.head.parts))
-
-    @cached_property  # torchdata asks for a state, which holds it, after every batch
-    def in_step(self) -> bool:
-        """Whether one rank's state says where all ranks stand."""
-        if self._reorders and isinstance(self.head, Read) and self.head.fresh_assignment(_ANY_CONTEXT).separates_passes:
-            return False  # passes end at other steps on other ranks
-        return self.head.in_step and not self.before and self.keeps_count
-
-    @property
-    def _remainder(self) -> str:
-        return self.head.rules.remainder if isinstance(self.head, Read) else "pad"
-
-    @property
-    def whole_parts(self) -> list[Pipeline]:
-        """The parts of a mix that gives each of them once, and does not cycle. Any other head has none."""
-        return self.head.parts if isinstance(self.head, Mix) and not self.head.cycles else []
-
-    @property
-    def uneven_stage(self) -> str | None:
-        """The first that leaves the number of items unknown."""
-        parts = self.whole_parts
-        own = (stage.label for stage in self.after if not stage.keeps_count)
-        return next(filter(None, [*(part.uneven_stage for part in parts), *own]), None)
-
-    def ranks_may_differ(self, world_size: int) -> bool:
-        """Whether ranks that are meant to stay in step may have different numbers of items."""
-        keeps = all(read.rules.remainder == "keep" for read in self.head.reads)
-        return world_size > 1 and not (keeps or self.head.endless or self.has_length)
+        After a change of layout, that is what remains of the epoch. None means that they just pass on what they get.
+        """
+        if self.head.gives_whole_parts:
+            return None
+        if not context.earlier_layouts or self.head.total is None:
+            return self.head.total
+        if self.head.cycles or self.before:
+            return context.earlier_layouts.items_left
+        (assignment,) = self.assignments(context)
+        return assignment.remaining.size if assignment.remaining else None
 
     def length(self, reader_id: ReaderId) -> int:
+        """Return how many items this reader's whole rank delivers. Raises `TypeError` if that is not known."""
         if self.head.endless:
-            raise TypeError(f"An endless dataset (num_epochs=None) has no length. {SIZE_IT} instead.")
-        if name := self.uneven_stage:
-            raise TypeError(
-                f"With {name}, the number of items is not known, so there is no length. {size_after(name)}."
-            )
+            raise TypeError(f"An endless dataset (num_epochs=None) has no length. {_SET_A_SIZE} instead.")
+        if label := self.uneven_stage:
+            cause = f"With {label}, the number of items is not known, so there is no length."
+            raise TypeError(f"{cause} {_set_a_size_after(label)}.")
         if self.head.total is None:
-            raise TypeError(f"There is no length. {self.head.how_to_count} Or: {SIZE_IT}.")
+            raise TypeError(f"There is no length. {self.head.how_to_count} Or: {_SET_A_SIZE}.")
         return self.reader_length(Context(ReaderId(reader_id.rank, reader_id.world_size), Epoch()))
 
     def reader_length(self, context: Context) -> int:
-        if isinstance(self.head, EvenMix) and not self.head.cycles:
-            return self._length_after(self.head.length(context))
-        share = share_of(
-            self.total(context) or 0, context.reader_id, self._remainder, context.batch_size, context.preceding
-        )
-        return self._length_after(share.epoch_size)
+        """Return how many items one reader delivers, if the pipeline `has_length`."""
+        count = self.head.reader_length(context)
+        if count is None:
+            total = self.total(context) or 0
+            share = share_of(total, context.reader_id, self.head.remainder, context.batch_size, context.preceding)
+            count = share.epoch_size
+        return self._length_after(count)
 
     def _length_after(self, count: int) -> int:
         for stage in self.after:
             count = stage.length(count)
         return count
 
+    def ranks_may_differ(self, world_size: int) -> bool:
+        """Whether ranks that are meant to take equal steps may have different numbers of items."""
+        need_not_agree = all(read.rules.remainder == "keep" for read in self.head.reads)
+        return world_size > 1 and not (need_not_agree or self.head.endless or self.has_length)
+
+    # Its states
+
+    @cached_property  # torchdata asks for a state, which holds this, after every batch
+    def in_step(self) -> bool:
+        """Whether one rank's state says where all ranks stand."""
+        return self.head.in_step(self._reorders) and not self.before and self.keeps_count
+
+    def setting(self) -> dict[str, Any]:
+        """Return what must stay the same for a stored state to fit. A name that comes again gets a number."""
+        setting, seen = self.head.setting(), Counter[str]()
+        for stage in self.stages:
+            for name, value in stage.setting().items():
+                seen[name] += 1
+                setting[name if seen[name] == 1 else f"{name} {seen[name]}"] = value
+        before = [stage.name for stage in self.before if stage.setting()]
+        after = [stage.name for stage in self.after if stage.setting()]
+        return setting | {"stages": [*before, EpochSize.name, *after] if self.before else after}
+
     def last_batching(self) -> set[str]:
-        """The names in `setting` of a final `batch`, on which the order of a sole reader's samples does not depend."""
+        """Return the names in `setting` that belong to a final `batch`, or to one that only maps follow.
+
+        The order of the samples does not depend on them if a rank has a single reader, so a resume may change them.
+        """
         after = list(self.after)
         while after and isinstance(after[-1], Map):
             after.pop()
@@ -248,116 +350,25 @@ class Pipeline:
             return set()
         return self.setting().keys() - replace(self, after=tuple(after[:-1])).setting().keys()
 
-    def setting(self) -> dict[str, Any]:
-        """What must stay the same for a state to fit."""
-        setting, seen = self.head.setting(), Counter[str]()
-        for stage in self.stages:
-            for name, value in stage.setting().items():
-                seen[name] += 1
-                setting[name if seen[name] == 1 else f"{name} {seen[name]}"] = value
-        before, after = ([stage.name for stage in part if stage.setting()] for part in (self.before, self.after))
-        return setting | {"stages": [*before, EpochSize.name, *after] if self.before else after}
-
-    @property
-    def has_sized_part(self) -> bool:
-        """Whether a part of its mix without weights counts items of its own, up to a size."""
-        parts = self.whole_parts
-        return any(one.before or (isinstance(one.head, Mix) and one.head.cycles) or one.has_sized_part for one in parts)
-
-    def assignments(self, context: Context) -> list[Assignment]:
-        return self.head.assignments(self._with_demand(context))
-
-    def _with_demand(self, context: Context) -> Context:
-        head = self.head
-        if not (head.epoch_size and head.total):  # then only a mix around it can know
-            return context
-        demand = Demand(head.total, context.batch_size, _least_inputs(self.before), exact=not self.before)
-        return replace(context, demand=demand)
-
-    def total(self, context: Context) -> int | None:
-        """How many items the quotas of all readers come to, before any padding."""
-        if self.whole_parts:  # they have the quotas
-            return None
-        if not context.earlier_layouts or self.head.total is None:
-            return self.head.total
-        if isinstance(self.head, Mix) or self.before:
-            return context.earlier_layouts.items_left
-        (assignment,) = self.assignments(context)
-        return assignment.remaining.size if assignment.remaining else None
-
-    def _quota(self, context: Context) -> EpochSize:
-        total, remainder = self.total(context), "keep" if context.unpadded else self._remainder
-        stops_early = isinstance(self.head, Mix) or bool(self.before)
-        makes_up = not context.unpadded and (
-            self.head.epoch_size or (context.reader_id.world_size > 1 and remainder != "keep")
-        )
-        share: Share | None = None
-        if total is not None and (stops_early or makes_up):
-            share = share_of(total, context.reader_id, remainder, context.batch_size, context.preceding)
-        return EpochSize(share, self._remainder == "mask", stops_early)
-
-    def _all_stages(self, context: Context) -> tuple[Stage, ...]:
-        """The user's, and those of our own that go between them."""
-        after = self._for_short_epochs(self.after) if self.head.endless and not self.before else self.after
-        stages: list[Stage] = []
-        for stage in (*self._for_short_epochs(self.before), self._quota(context), *after):
-            stages += [stage, Remask()] if stage.makes_items and self.masks else [stage]
-        return tuple(stages)
-
-    def _for_short_epochs(self, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
-        stages = tuple(stage.for_short_epochs() for stage in stages)
-        place = max((at + 1 for at, stage in enumerate(stages) if stage.drops_inputs), default=0)
-        return (*stages[:place], FairStart(self.head.search), *stages[place:]) if place else stages
-
-    def _records_are_only_stacked(self, context: Context) -> bool:
-        return isinstance(self.stages[0], Batch) if self.stages else context.collated
-
-    def open(self, context: Context, state: State) -> Chunks:
-        background = Background(self.head.threads)
-        context.running.backgrounds.append(background)
-        collated, sources = self._records_are_only_stacked(context), self.sources
-        context = replace(self._with_demand(context), background=background, collated=collated, own_sources=sources)
-        # A row that is packed of a reader's own samples and of repeats would be neither valid nor not.
-        context = replace(context, unpadded=context.unpadded or (self.masks and self.uneven_stage is not None))
-        return self._open(self._all_stages(context), context, state)
-
-    def _open(self, stages: tuple[Stage, ...], context: Context, state: State) -> Chunks:
-        if stages:
-            *earlier, stage = stages
-            key = derive(STAGE, self.head.seed, context.epoch.iteration, sum(other.random for other in earlier))
-            if isinstance(stage, FunctionStage):
-                so_far = Pipeline(self.head, after=stages)
-                context = replace(context, padding=None if so_far.batched else so_far.padding, try_joining=None)
-            chunks = stage.open(replace(context, key=key), partial(self._open, tuple(earlier)), state)
-        else:
-            chunks = self.head.open(context, state)
-        context.running.stages.append(chunks)
-        return chunks
-
-
-_LET_RANKS_AGREE = "Use tfr.DataLoader after init_process_group(), and the ranks end each epoch together."
-
 
 def require_true_mask(pipeline: Pipeline) -> None:
-    """`"_valid"` must be true once for each item."""
-    head = pipeline.head
-    if isinstance(head, Read):
-        cycles = head.rules.may_repeat(head.source.records)
-        what, fix = "this epoch size", "Leave out the size"
-    else:
-        cycles, what, fix = head.cycles, "a mix with weights or a size", "Leave out the weights and the size"
-    if cycles and pipeline.masks:
+    """Refuse `remainder="mask"` where "_valid" would not be true exactly once for each item."""
+    if pipeline.masks and (words := pipeline.head.repeat_cause()):
+        cause, fix = words
         raise ValueError(
-            f'remainder="mask" marks each item as valid once, but {what} may repeat items or leave some out. {fix}: '
+            f'remainder="mask" marks each item as valid once, but {cause} may repeat items or leave some out. {fix}: '
             'under tfr.DataLoader, ranks need none to stay in step. Or, for training, leave out remainder="mask".'
         )
 
 
 def require_equal_steps(pipeline: Pipeline, world_size: int, can_agree: bool = False) -> None:
-    """Ranks that take different numbers of steps hang in their next collective."""
+    """Refuse a chain whose ranks would take different numbers of steps, and so hang in their next collective.
+
+    `can_agree` says that the loader can make the ranks end each epoch together.
+    """
     head = pipeline.head
-    if not isinstance(head, Read) and head.cycles and not head.endless and head.total is None:
-        raise ValueError(f"{head.how_to_count} {SIZE_IT}, or pass num_epochs=None to its datasets.")
+    if head.cycles and not head.endless and head.total is None:
+        raise ValueError(f"{head.how_to_count} {_SET_A_SIZE}, or pass num_epochs=None to its datasets.")
     if not pipeline.ranks_may_differ(world_size):
         require_chosen_remainder(pipeline, world_size)
         return
@@ -368,25 +379,25 @@ def require_equal_steps(pipeline: Pipeline, world_size: int, can_agree: bool = F
     if drops:
         fix = f'Leave out remainder="drop", which cannot even that out. {fix}'
     keep = 'or pass remainder="keep" if ranks need not stay in step.'
-    if name := pipeline.uneven_stage:
-        raise ValueError(f"With {name}, {steps} {fix} Or: {size_after(name)}, {keep}")
-    raise ValueError(f"{steps} {fix} Or: {head.how_to_count} Or: {SIZE_IT}, {keep}")
+    if label := pipeline.uneven_stage:
+        raise ValueError(f"With {label}, {steps} {fix} Or: {_set_a_size_after(label)}, {keep}")
+    raise ValueError(f"{steps} {fix} Or: {head.how_to_count} Or: {_SET_A_SIZE}, {keep}")
 
 
 def require_chosen_remainder(pipeline: Pipeline, world_size: int) -> None:
-    """Unshuffled records are read for evaluation, where a repeat that nobody knows of spoils the result."""
-    head = pipeline.head
-    if pipeline.shuffles or not pipeline.has_length:
-        return
-    if not isinstance(head, Read):
-        for part in pipeline.whole_parts:
-            require_chosen_remainder(part, world_size)
-        return
-    extra = (head.total or 0) % world_size
-    if extra and not head.remainder_chosen and not head.rules.epoch_size:
-        raise ValueError(
-            f"{head.total} unshuffled records do not divide among {world_size} ranks. Say what to do, with remainder= "
-            f'on the dataset: "mask" repeats {world_size - extra} and marks them false in "_valid", for exact metrics '
-            'in equal steps; "keep" gives each record once, and some ranks may take a step more; "pad" repeats '
-            f'{world_size - extra} unmarked; "drop" leaves out {extra}. For training, shuffle with min_after_dequeue=.'
-        )
+    """Refuse to repeat unshuffled records unasked. They are read for evaluation, whose result a repeat would spoil."""
+    if not pipeline.shuffles and pipeline.has_length:
+        pipeline.head.require_chosen_remainder(world_size)
+
+
+def _set_a_size_after(label: str) -> str:
+    """Return the advice for an error. `epoch_size=` counts what gets past `filter=`, but not past a later stage."""
+    return _SET_A_SIZE if label == "filter=" else "Set the epoch's size, by with_epoch_size() after it"
+
+
+def _is_shuffle(stage: Stage) -> bool:
+    return isinstance(stage, Shuffle) and stage.slots > 0
+
+
+def _least_inputs(stages: tuple[Stage, ...]) -> int:
+    return math.prod(stage.group if stage.one_for_each_record else 0 for stage in stages)

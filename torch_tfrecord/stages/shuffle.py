@@ -1,9 +1,10 @@
-"""Another shuffle buffer, over items.
+"""The stage behind `Chain.shuffle`: a shuffle buffer like a dataset's, but for the items of any stage.
 
-Which items rest in it follows from its draws. So a state is the step, and the state of the stage before from a
-time when none of them had arrived. Resuming replays from there, which is about m ln m items however late it is.
+Which items are in the buffer at any step follows from its random draws. So a state is the step, and upstream's state
+from a time when none of those items had arrived. A resume replays from there. For m slots that takes about m ln m
+items, however late in the epoch it is.
 
-Where a reader's passes are kept apart, the buffer drains after each, and all this starts anew.
+Where a reader keeps its passes apart, the buffer drains after each pass, and all this starts anew.
 """
 
 from __future__ import annotations
@@ -20,25 +21,34 @@ from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shuffle import Picks
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages import windows as replay
-from torch_tfrecord.stages.base import Context, Stage, Upstream, spelled
+from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, PassByPass, Recutter, State
 from torch_tfrecord.stages.origins import Held, Waiting
+from torch_tfrecord.stages.windows import CHECKSUM_MODULUS, origins_checksum, require_same_inputs
 from torch_tfrecord.tensors.sample import opened
 
-_TURNS = 64  # in which a buffer's worth of items passes. Each turn copies the origins of all that rest.
+# A buffer's worth of items passes in so many chunks. More would cost time: each copies the origins of all slots.
+_CHUNKS_PER_BUFFER = 64
 _FEWEST_AT_ONCE = 16
 
 
-class _Place(NamedTuple):
-    """The stage's state."""
+class _ShuffleState(NamedTuple):
+    """The field names are the keys of stored states. Items and inputs are numbered from the last drain on."""
 
-    step: int = 0
+    step: int = 0  # how many items have left the buffer
     first: int = 0  # the input from which to replay
     upstream: State = None  # before that input
-    drains: int = 0  # so far
-    last_pass: int | None = None  # that enters before the next drain
+    drains: int = 0  # how often the buffer has drained
+    last_pass: int | None = None  # the last pass that enters before the next drain
     seen: list[int] | None = None  # how many inputs had arrived, and the checksum of those from `first` on
+
+
+class _ReplayPoint(NamedTuple):
+    """An input from which a replay could start, with upstream's state and the checksum of all inputs before it."""
+
+    first: int
+    upstream: State
+    checksum: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,74 +56,80 @@ class Shuffle(Stage):
     slots: int
 
     name = "shuffle"
+    reorders = True
 
     def __post_init__(self) -> None:
         require_int("min_after_dequeue", self.slots, 0)
 
     def __repr__(self) -> str:
-        return spelled(self.name, self.slots)
-
-    @property
-    def reorders(self) -> bool:
-        return True
+        return call_repr(self.name, self.slots)
 
     def setting(self) -> dict[str, Any]:
         return {"shuffle": int(self.slots)}
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        place = _Place(**state or {})
-        # The rank plays no part, so ranks in step hold the same places of their inputs.
-        picks = Picks(derive(context.key, context.reader_id.worker, context.phase), self.slots)
-        arriving = PassByPass(_unshared(upstream(context, place.upstream)))
-        while arriving.begin_pass(place.last_pass):
-            place = place._replace(upstream=arriving.rest().position(0).state, last_pass=arriving.last_pass)
-            buffer, unchecked = _Buffer(self.slots, picks.after(place.drains), place), place.seen
-            for step, chunk in buffer.chunks(arriving):
-                if unchecked and (buffer.seen[0] >= unchecked[0] or step + chunk.size > place.step):
-                    replay.require_same(unchecked, buffer.seen, self.label)
+        start = _ShuffleState(**state or {})
+        # The rank is not in the key. So at each step all ranks hold the same places of their inputs, and the state of
+        # one rank can resume another.
+        picks = Picks(derive(context.key, context.reader_id.worker, context.hints.record_kind), self.slots)
+        inputs = PassByPass(_without_columns(upstream(context, start.upstream)))
+        while inputs.begin_pass(start.last_pass):
+            start = start._replace(upstream=inputs.rest().position(0).state, last_pass=inputs.last_pass)
+            buffer, unchecked = _Buffer(self.slots, picks.after(start.drains), start), start.seen
+            for step, chunk in buffer.chunks(inputs):
+                is_new = step + chunk.size > start.step  # and not only replayed
+                if unchecked and (buffer.seen[0] >= unchecked[0] or is_new):
+                    require_same_inputs(unchecked, buffer.seen, self.label)
                     unchecked = None
-                if step + chunk.size > place.step:
-                    yield chunk.cut(max(place.step - step, 0), chunk.size)
-            replay.require_same(unchecked, None, self.label)
-            place = _Place(drains=place.drains + 1)
-        replay.require_same(place.seen, None, self.label)
+                if is_new:
+                    yield chunk.cut(max(start.step - step, 0), chunk.size)
+            require_same_inputs(unchecked, None, self.label)
+            start = _ShuffleState(drains=start.drains + 1)
+        require_same_inputs(start.seen, None, self.label)
 
 
-def _unshared(chunks: Chunks) -> Chunks:
-    """A sample that is still a row of some columns would keep them all alive while it rests."""
+def _without_columns(chunks: Chunks) -> Chunks:
+    """Give each sample its own values. One that is still a row of columns would keep them all alive in the buffer."""
     for chunk in chunks:
         for part in chunk.slices():
             yield part._replace(items=list(map(opened, part.as_list())))
 
 
 class _Buffer:
-    """Starts at input `first`. The slots of earlier inputs hold None, which leaves before the step to resume at."""
+    """The buffer from one drain to the next.
 
-    def __init__(self, slots: int, picks: Picks, start: _Place) -> None:
-        first = start.first
-        self._slots, self._picks, self._start, self._arrived = slots, picks, start, first
-        self._checksum, self._sweeps = 0, 0.0  # of all that have arrived
-        self._at_once = min(max(slots // _TURNS, _FEWEST_AT_ONCE), slots + 1)
-        # Inputs from which a replay could start, with the states and the checksums before them.
-        self._marks = deque([(first, start.upstream, 0)])
-        self._items: list[Any] = [None] * min(first, slots)
-        self._origins = origins.widened(np.zeros((len(self._items), origins.TAGS), np.int64), origins.TAGS + 1)
-        self._arrivals = np.full(len(self._items), first)
+    On a resume it begins at input `start.first`. The slots of earlier inputs hold None. Those all leave before
+    `start.step`, and so are never delivered.
+    """
+
+    def __init__(self, slots: int, picks: Picks, start: _ShuffleState) -> None:
+        self._slots, self._picks, self._start = slots, picks, start
+        self._at_once = min(max(slots // _CHUNKS_PER_BUFFER, _FEWEST_AT_ONCE), slots + 1)
+        self._arrived = start.first  # how many inputs have
+        self._checksum = 0  # of those from `start.first` on
+        self._full_passes = 0.0
+        self._replay_points = deque([_ReplayPoint(start.first, start.upstream, 0)])
+        # For each slot: its item, the item's origin, and the first input of the chunk in which the item came.
+        self._items: list[Any] = [None] * min(start.first, slots)
+        self._origins = origins.placeholders(len(self._items))
+        self._arrivals = np.full(len(self._items), start.first)
 
     @property
     def seen(self) -> list[int]:
         return [self._arrived, self._checksum]
 
-    def chunks(self, arriving: Recutter) -> Iterator[tuple[int, Chunk]]:
-        """Each chunk, with the step at which it starts."""
-        end = self._fill(arriving.take(self._slots - len(self._items)))
-        while chunk := arriving.take(self._at_once):
-            before, end = end.state if end else self._start.upstream, chunk.position(chunk.size)
+    def chunks(self, inputs: Recutter) -> Iterator[tuple[int, Chunk]]:
+        """Fill the buffer, exchange items until the inputs end, and drain it. Yields each chunk with its first step."""
+        end = self._fill(inputs.take(self._slots - len(self._items)))
+        while chunk := inputs.take(self._at_once):
+            before = end.state if end else self._start.upstream
+            end = chunk.position(chunk.size)
             yield self._arrived - self._slots, self._exchange(chunk, before, end)
         if end:
             yield from self._drain(end)
 
     def _fill(self, chunk: Chunk | None) -> ChainState | None:
+        """Put the inputs into empty slots, and return upstream's state after them."""
         if not chunk:
             return None
         self._items += chunk.as_list()
@@ -122,54 +138,59 @@ class _Buffer:
         self._count(chunk)
         return chunk.position(chunk.size)
 
-    def _count(self, chunk: Chunk) -> None:
-        self._arrived, self._sweeps = self._arrived + chunk.size, chunk.sweeps
-        self._checksum = (self._checksum + replay.checksum(chunk.origins)) % replay.MODULUS
-
-    def _place(self, mark: tuple[int, State, int], step: int) -> _Place:
-        first, upstream, checksum = mark
-        seen = [self._arrived, (self._checksum - checksum) % replay.MODULUS]
-        return _Place(step, first, upstream, self._start.drains, self._start.last_pass, seen)
-
     def _exchange(self, chunk: Chunk, before: State, end: ChainState) -> Chunk:
-        step, mark = self._arrived - self._slots, self._oldest_mark()
-        self._marks.append((self._arrived, before, self._checksum))
-        # Places from `slots` on are those of the arriving items.
+        """Take in the chunk's items, and return as many. `before` and `end` are upstream's states around the chunk."""
+        step, point = self._arrived - self._slots, self._latest_replay_point()
+        self._replay_points.append(_ReplayPoint(self._arrived, before, self._checksum))
+        # The arriving items are appended to the slots, so that every item has a place in `items` and `table`.
         table, items = origins.join([self._origins, chunk.origins]), self._items
         items += chunk.as_list()
-        places: dict[int, int] = {}
+        refilled: dict[int, int] = {}  # for each slot that was picked, the place of the item that is now in it
         leaving = []
         for place, pick in enumerate(self._picks.at(step, chunk.size).tolist(), self._slots):
-            if pick < self._slots:
-                place, places[pick] = places.get(pick, pick), place
+            if pick < self._slots:  # or else the arriving item itself leaves
+                place, refilled[pick] = refilled.get(pick, pick), place
             leaving.append(place)
-        made, left = [items[place] for place in leaving], table[leaving]
-        for slot, place in places.items():
+        leaving_items, leaving_table = [items[place] for place in leaving], table[leaving]
+        for slot, place in refilled.items():
             items[slot] = items[place]
         del items[self._slots :]
-        table[list(places)], self._arrivals[list(places)] = table[list(places.values())], self._arrived
+        table[list(refilled)] = table[list(refilled.values())]
+        self._arrivals[list(refilled)] = self._arrived
         self._origins = table[: self._slots]
         self._count(chunk)
-        position = partial(_after, self._place(mark, step), end, (Held(Waiting(self._origins)),), Held(Waiting(left)))
-        return Chunk(made, left, position, chunk.sweeps)
+        staying = (Held(Waiting(self._origins)),)
+        state_after = partial(_state_after, self._state(point, step), end, staying, Held(Waiting(leaving_table)))
+        return Chunk(leaving_items, leaving_table, state_after, chunk.full_passes)
 
     def _drain(self, end: ChainState) -> Iterator[tuple[int, Chunk]]:
-        order, mark = self._picks.drain(len(self._items)), self._oldest_mark()
+        order, point = self._picks.drain(len(self._items)), self._latest_replay_point()
         table, step = self._origins[order], self._arrived - len(order)
         waiting = Waiting(table)
         for start in range(0, len(order), self._at_once):
             stop = start + self._at_once
-            made = [self._items[slot] for slot in order[start:stop].tolist()]
-            position = partial(_after, self._place(mark, step + start), end, (), Held(waiting, start))
-            yield step + start, Chunk(made, table[start:stop], position, self._sweeps)
+            items = [self._items[slot] for slot in order[start:stop].tolist()]
+            state_after = partial(_state_after, self._state(point, step + start), end, (), Held(waiting, start))
+            yield step + start, Chunk(items, table[start:stop], state_after, self._full_passes)
 
-    def _oldest_mark(self) -> tuple[int, State, int]:
+    def _count(self, chunk: Chunk) -> None:
+        self._arrived, self._full_passes = self._arrived + chunk.size, chunk.full_passes
+        self._checksum = (self._checksum + origins_checksum(chunk.origins)) % CHECKSUM_MODULUS
+
+    def _latest_replay_point(self) -> _ReplayPoint:
+        """Return the last point before which no item in the buffer had arrived, and forget the earlier ones."""
         oldest = self._arrivals.min(initial=self._arrived)
-        while len(self._marks) > 1 and self._marks[1][0] <= oldest:
-            self._marks.popleft()
-        return self._marks[0]
+        while len(self._replay_points) > 1 and self._replay_points[1].first <= oldest:
+            self._replay_points.popleft()
+        return self._replay_points[0]
+
+    def _state(self, point: _ReplayPoint, step: int) -> _ShuffleState:
+        seen = [self._arrived, (self._checksum - point.checksum) % CHECKSUM_MODULUS]
+        return _ShuffleState(step, point.first, point.upstream, self._start.drains, self._start.last_pass, seen)
 
 
-def _after(place: _Place, end: ChainState, resting: tuple[Held, ...], leaving: Held, count: int) -> ChainState:
-    state = place._replace(step=place.step + count)._asdict()
-    return end.holding(state, *resting, leaving._replace(delivered=leaving.delivered + count))
+def _state_after(
+    start: _ShuffleState, end: ChainState, staying: tuple[Held, ...], leaving: Held, count: int
+) -> ChainState:
+    state = start._replace(step=start.step + count)._asdict()
+    return end.holding(state, *staying, leaving._replace(delivered=leaving.delivered + count))
