@@ -1,4 +1,8 @@
-"""`Resume`, a callback for `lightning` and `pytorch_lightning`. Every private name of theirs that we use is here."""
+"""`Resume`, a callback for `lightning` and `pytorch_lightning`. Every private name of theirs that we use is here.
+
+At each optimizer step the callback notes a `_Point`: the loader's state and Lightning's counters. A checkpoint stores
+the latest one, whichever hook saves it, and loading writes Lightning's counters anew from it.
+"""
 
 from __future__ import annotations
 
@@ -14,34 +18,46 @@ from torch_tfrecord.pytorch.chain import Chain
 from torch_tfrecord.pytorch.loader import DataLoader
 from torch_tfrecord.pytorch.resuming import one_rank_serves
 
+__all__ = ["Resume"]
+
 # Each of the two packages takes only subclasses of its own Callback.
 _PACKAGES = [name for name in ("lightning", "pytorch_lightning") if find_spec(name)] or ["lightning"]
 
 
 class _Point(NamedTuple):
-    """A place where no gradient is pending: an epoch's start, or just after a step of the optimizer."""
+    """A place to resume from, where no gradient is pending: an epoch's start, or just after an optimizer step.
+
+    Checkpoints store the fields under these names.
+    """
 
     epoch: int
     total_batches: int
     logged_steps: int
     batches: int = 0  # of this epoch
     states: tuple[Any, ...] = ()  # of the loader: every rank's, or one that serves all
-    last: bool = False
-    validated: bool = True  # if validation is due here
+    last: bool = False  # the epoch has no batch left
+    validated: bool = True  # any validation that is due here has run
     seconds: float = 0  # since the last validation, where that goes by the clock
 
 
 class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ignore[misc]
     """Makes every checkpoint resume with the first batch that its weights have not seen, and sets the epoch.
 
-        Trainer(callbacks=[Resume()]).fit(model, tfr.DataLoader(dataset, batch_size=32), ckpt_path="last")
+    The training loader must be a `tfr.DataLoader`, or a `StatefulDataLoader` of this package's dataset while the
+    numbers of ranks and workers stay the same. Saving runs no collective, so a checkpoint that one rank takes on an
+    exception is exact too.
 
-    Saving runs no collective, so a checkpoint that one rank takes on an exception is exact too.
+    Example:
+        >>> import lightning
+        >>> from torch_tfrecord.lightning import Resume
+        >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*", min_after_dequeue=50), batch_size=32)
+        >>> trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=[Resume()])
+        >>> trainer.fit(model, loader, ckpt_path="last")  # doctest: +SKIP
     """
 
     def __init__(self) -> None:
-        self._point: _Point | None = None
-        self._coming: tuple[int, _Point] | None = None  # holds once the global step has passed this one
+        self._point: _Point | None = None  # the latest that was reached
+        self._coming: tuple[int, _Point] | None = None  # the next, and the global step that must be passed to reach it
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -51,14 +67,14 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
         loader, loop, fetcher = _prepare(trainer), trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
         point = self._point = self._point or _start_of(trainer.current_epoch, loop)
         if point.states and not point.last:
-            loader.load_state_dict(_own_state(trainer, loader, point.states))
+            loader.load_state_dict(_state_to_load(trainer, loader, point.states))
         iter(fetcher)  # Lightning made its iterator before any hook could set the epoch
         if point.batches:
             _look_ahead(trainer, point.last)
         if _validates_by_time(trainer):
             trainer._last_val_time = monotonic() - point.seconds
         if loop.restarting and loop._should_check_val_fx(fetcher):
-            loop._batches_that_stepped -= 1  # it goes through the end of that step again
+            loop._batches_that_stepped -= 1  # Lightning goes through the end of that step again
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         _prepare(trainer)
@@ -73,8 +89,8 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
             return
         one_serves = one_rank_serves(loader.dataset._tfr_pipeline) and getattr(loader, "in_order", True)
         if dist.is_available() and dist.is_initialized() and not one_serves:
-            own, states = states[0], [None] * dist.get_world_size()
-            dist.all_gather_object(states, own)  # now, since not every rank may be there when one saves
+            state, states = states[0], [None] * dist.get_world_size()
+            dist.all_gather_object(states, state)  # at every step, since not every rank may be there when one saves
         counts = trainer.current_epoch, loop.total_batch_idx + 1, loop._batches_that_stepped + 1, loop.batch_idx + 1
         self._coming = trainer.global_step, _Point(*counts, tuple(states), last, validated=False)
 
@@ -102,6 +118,7 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
         _write_counters(counters, self._point)
 
     def _reached(self, trainer: Any) -> _Point | None:
+        """Return the latest point, after moving on to the coming one if its optimizer step has been taken."""
         if self._coming and trainer.global_step > self._coming[0]:
             self._point, self._coming = self._coming[1], None
         return self._point
@@ -116,7 +133,10 @@ def _validates_by_time(trainer: Any) -> bool:
 
 
 def _prepare(trainer: Any) -> Any:
-    """Returns the loader, with its epoch set. Lightning may make a new one for each epoch."""
+    """Set the loader's epoch, stop Lightning from fetching ahead and saving its state, and return the loader.
+
+    This runs for each epoch, since Lightning may make a new loader for each.
+    """
     combined, fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
     loader, *others = combined.flattened
     if others or not hasattr(loader, "load_state_dict") or not isinstance(getattr(loader, "dataset", None), Chain):
@@ -133,8 +153,11 @@ def _prepare(trainer: Any) -> Any:
 
 
 def _look_ahead(trainer: Any, last: bool = False) -> bool:
-    """Fetch the next batch, and say whether there was none. Lightning would go by the loader's length, which is not
-    that of an epoch that changed its layout or skipped records."""
+    """Fetch the next batch for Lightning, and return whether there was none. `last` says that already.
+
+    By itself Lightning would end the epoch at the loader's length, which is wrong for an epoch that changed its layout
+    or skipped records.
+    """
     fit = trainer.fit_loop
     fetcher, progress, (length,) = fit._data_fetcher, fit.epoch_loop.batch_progress, fit._combined_loader.limits
     limit = trainer.limit_train_batches
@@ -147,7 +170,8 @@ def _look_ahead(trainer: Any, last: bool = False) -> bool:
     return last
 
 
-def _own_state(trainer: Any, loader: Any, states: tuple[Any, ...]) -> Any:
+def _state_to_load(trainer: Any, loader: Any, states: tuple[Any, ...]) -> Any:
+    """Our loader takes all ranks' states. A `StatefulDataLoader` takes only that of its rank."""
     if isinstance(loader, DataLoader):
         return states
     if len(states) not in (1, trainer.world_size):
@@ -157,7 +181,7 @@ def _own_state(trainer: Any, loader: Any, states: tuple[Any, ...]) -> Any:
 
 
 def _read_counters(counters: dict[str, Any]) -> _Point:
-    """For a checkpoint that was taken without this callback."""
+    """Work out the point of a checkpoint that was taken without this callback, from Lightning's counters."""
     epochs, batches = counters["epoch_progress"]["current"], counters["epoch_loop.batch_progress"]
     logged_steps = counters["epoch_loop.state_dict"]["_batches_that_stepped"]
     start = _Point(epochs["processed"], batches["total"]["processed"], logged_steps)
@@ -168,7 +192,10 @@ def _read_counters(counters: dict[str, Any]) -> _Point:
 
 
 def _write_counters(counters: dict[str, Any], point: _Point) -> None:
-    """Lightning guesses from its counters which hook saved them. These are the few patterns that it gets right."""
+    """Replace a checkpoint's counters with those of `point`.
+
+    Lightning guesses from its counters which hook saved them. These are the few patterns that it gets right.
+    """
 
     def count(begun: int, ended: int) -> dict[str, int]:
         return {"ready": begun, "started": begun, "processed": ended, "completed": ended}
@@ -180,7 +207,7 @@ def _write_counters(counters: dict[str, Any], point: _Point) -> None:
         "current": count(point.batches, point.batches),
         "is_last_batch": point.last,
     }
-    # A validation batch that was begun and not ended makes it validate before it trains, if that is due.
+    # A validation batch that was begun and not ended makes Lightning validate before it trains, if that is due.
     validation = {"total": count(0 if point.validated else 1, 0), "current": count(0, 0), "is_last_batch": False}
     counters["epoch_loop.val_loop.batch_progress"] = validation
     counters["epoch_loop.state_dict"]["_batches_that_stepped"] = point.logged_steps

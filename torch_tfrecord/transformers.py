@@ -1,4 +1,8 @@
-"""`Resume`, a callback for the Hugging Face Trainer. Every private name of the Trainer's that we use is here."""
+"""`Resume`, a callback for the Hugging Face Trainer. Every private name of the Trainer's that we use is here.
+
+The callback patches its Trainer (`_TrainerPatch`), so that batches come from `_Training` and `_Evaluation` instead of
+the Trainer's loaders, and so that each checkpoint holds the loader's state.
+"""
 
 from __future__ import annotations
 
@@ -26,17 +30,23 @@ _VALID = "_valid"
 class Resume(TrainerCallback):
     """Makes every checkpoint resume with the first batch that its weights have not seen, and sets the epoch.
 
-        trainer = Trainer(model, args, train_dataset=tfr.DataLoader(dataset, batch_size=32), callbacks=[Resume()])
-        trainer.train(resume_from_checkpoint=True)
+    Each rank reads its part of the records. `train_dataset` and `eval_dataset` may be a `tfr.DataLoader`, whose batches
+    reach the model as they are, or a dataset, which is batched as the Trainer's arguments and `data_collator` say.
+    Pass the callback to the Trainer's constructor: it cannot be added later.
 
-    Each rank reads its own records. `train_dataset` and `eval_dataset` may be a `tfr.DataLoader`, whose batches reach
-    the model as they are, or a dataset, which is batched as the Trainer's arguments and `data_collator` say.
+    Example:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from torch_tfrecord.transformers import Resume
+        >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*", min_after_dequeue=50), batch_size=32)
+        >>> arguments = TrainingArguments("out", max_steps=100, use_cpu=True)
+        >>> trainer = Trainer(torch.nn.Linear(2, 3), arguments, train_dataset=loader, callbacks=[Resume()])
+        >>> trainer.train(resume_from_checkpoint=True)  # doctest: +SKIP
     """
 
-    # It holds nothing, since `restore_callback_states_from_checkpoint` replaces it with a new one.
+    # The callback has no attributes, since `restore_callback_states_from_checkpoint` replaces it with a new one.
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _Feeder(_calling_trainer())
+        _TrainerPatch(_calling_trainer())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not isinstance(batches := kwargs["train_dataloader"], _Training):
@@ -55,7 +65,7 @@ class Resume(TrainerCallback):
 
 
 def _calling_trainer() -> Any:
-    """A callback is not told its Trainer, and has no other way to give it a loader."""
+    """Find the Trainer on the call stack. A callback is not told it, and has no other way to give it a loader."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back
@@ -64,13 +74,16 @@ def _calling_trainer() -> Any:
     return frame.f_locals["self"]
 
 
-class _Feeder:
-    """Stands in for the methods of one Trainer, of any subclass, that make its loaders and save its state."""
+class _TrainerPatch:
+    """Wraps the methods of one Trainer, of any subclass, that make its loaders and save its state.
+
+    Each method here is named for the one that it wraps, and gets that as `original`.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._training: _Training | None = None
-        self._may_restart = False
+        self._may_restart = False  # the user's `ignore_data_skip`: an epoch without a saved state may start again
         for name in "train", "get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "_save_checkpoint":
             original = getattr(trainer, name)
             setattr(trainer, name, wraps(original)(partial(getattr(self, name), original)))
@@ -80,7 +93,7 @@ class _Feeder:
         if args.eval_strategy != "no":  # what is refused must not wait for the first evaluation
             for source in evaluated.values() if isinstance(evaluated, dict) else [evaluated]:
                 self._evaluation(source)
-        self._may_restart, args.ignore_data_skip = args.ignore_data_skip, True  # the loader goes to its place itself
+        self._may_restart, args.ignore_data_skip = args.ignore_data_skip, True  # the loader skips by itself
         try:
             return original(*arguments, **options)
         finally:
@@ -111,13 +124,13 @@ class _Feeder:
 
     def get_test_dataloader(self, original: Callable[[Any], Any], test_dataset: Any) -> Any:
         if isinstance(test_dataset, DataLoader | Chain) and _ranks(self._trainer) > 1:
-            cause = "On several ranks, a stream's predictions would not be those of its records, once and in order."
+            cause = "On several ranks, an iterable dataset's predictions would not be one for each record, in order."
             raise ValueError(f"{cause} Give predict() dataset.indexed(), which the Trainer splits, or use one rank.")
         evaluation = self._evaluation(test_dataset, "get_test_dataloader")
         return original(test_dataset) if evaluation is None else evaluation
 
     def _evaluation(self, source: Any, method: str = "get_eval_dataloader") -> _Evaluation | None:
-        """None for data that the Trainer's own loader serves."""
+        """Return the batches to evaluate `source` with, or None to leave it to the Trainer's loader."""
         trainer, ranks = self._trainer, _ranks(self._trainer)
         if self._is_overridden(method):
             return None
@@ -139,7 +152,7 @@ class _Feeder:
 
 
 class _Training:
-    """The training batches, and the place in them of the latest optimizer step.
+    """The Trainer's training loader: it gives our loader's batches, and notes its state at each optimizer step.
 
     The Trainer takes the epoch to be its step count divided by the loader's length. That is wrong where there is no
     length, records are skipped or the layout has changed, so the epoch is counted here.
@@ -150,13 +163,13 @@ class _Training:
         self._length = len(loader) if loader.dataset._tfr_pipeline.has_length else None
         self._by_epochs = self._args.max_steps <= 0
         self._steps = self._length and -(-self._length // self._args.gradient_accumulation_steps)  # of an epoch
-        self._epoch, self._taken, self._stepped = 0, 0, 0  # batches of that epoch
+        self._epoch, self._taken, self._stepped = 0, 0, 0  # the epoch's batches: fetched, and stepped on
         self._batches: Iterator[Any] = iter(())
         self._has_ended = self._is_resuming = False
-        self._place: tuple[int, LoaderState] | None = None  # with its global step
+        self._noted: tuple[int, LoaderState] | None = None  # the latest step's number, and the loader's state then
         self._generator = torch.Generator()
         self.dataset = _counted(loader)
-        # On a signal, ranks save at different moments, so they cannot gather their places then.
+        # On a signal, ranks save at different moments, so they cannot gather their states then.
         self.stores_each_step: bool = getattr(self._args, "enable_jit_checkpoint", False)
 
     def __len__(self) -> int:
@@ -168,10 +181,11 @@ class _Training:
         return True
 
     def begin(self) -> None:
+        """Load the checkpoint's state, if there is one, and set the loader's epoch."""
         handler = self._trainer.callback_handler  # the other callbacks are to see the epoch as it is counted here
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: not isinstance(callback, Resume))
-        state, self._loader._tally = self._trainer.state, None  # of an earlier run
-        saved = state.stateful_callbacks.get(_KEY) or _from_recipe(state, self._steps)
+        state, self._loader._iteration_log = self._trainer.state, None  # forget an earlier run
+        saved = state.stateful_callbacks.get(_KEY) or _from_users_callback(state, self._steps)
         if saved and saved["version"] != 1:
             raise ValueError(f"Resume's state has version {saved['version']}, newer than 1. Upgrade torch_tfrecord.")
         if saved and saved["global_step"] == state.global_step:
@@ -183,7 +197,7 @@ class _Training:
         elif self._length:
             self._epoch = int(state.epoch or 0)
         self._loader.set_epoch(self._epoch)
-        self._note_place(state.global_step)
+        self._note_state(state.global_step)
 
     def _load(self, saved: dict[str, Any]) -> None:
         if self._by_epochs and saved["steps_per_epoch"] != self._steps:
@@ -197,13 +211,13 @@ class _Training:
 
     @property
     def _scale(self) -> int:
-        """The batches of an epoch. With no length, the Trainer goes by those of the whole run."""
+        """How many batches an epoch has. With no length, the Trainer goes by those of the whole run."""
         return int(self._length or self._args.max_steps * self._args.gradient_accumulation_steps)
 
     def __iter__(self) -> _Training:
         state, self._has_ended = self._trainer.state, False
         is_over = state.global_step >= state.max_steps or (self._by_epochs and self._epoch >= state.num_train_epochs)
-        if is_over and self._place:  # with no place yet, this is somebody who looks at the batches
+        if is_over and self._noted:  # before `begin`, the caller is not the training loop
             self._is_resuming = False  # the checkpoint is that of a finished run
             return self
         # Torch would take the workers' seeds from the global generator, and a resumed run's dropout would differ.
@@ -226,14 +240,14 @@ class _Training:
         raise StopIteration
 
     def _stop_if_ended(self) -> None:
-        """The Trainer would go on asking for batches, max_steps times."""
+        """End the Trainer's epoch after the last batch. It would go on asking for more, `max_steps` times."""
         if self._has_ended and self._stepped == self._taken:
             self._trainer.control.should_epoch_stop = True
 
     def note_step(self) -> None:
-        """The Trainer fetches the batches of one step at a time, so none is in hand now."""
+        """Note the loader's state. The Trainer fetches the batches of one step at a time, so it holds none now."""
         self._stepped = self._taken
-        self._note_place(self._trainer.state.global_step + 1)
+        self._note_state(self._trainer.state.global_step + 1)
 
     def end_step(self) -> None:
         self._trainer.state.epoch = self._epoch + min(self._stepped / self._scale, 1)
@@ -244,7 +258,7 @@ class _Training:
         if control.should_training_stop:  # perhaps midway, where a longer run would go on
             return
         self._start_next_epoch()
-        self._note_place(state.global_step)
+        self._note_state(state.global_step)
         state.epoch = float(self._epoch)
         control.should_training_stop = self._by_epochs and self._epoch >= state.num_train_epochs
 
@@ -252,20 +266,20 @@ class _Training:
         self._epoch, self._taken, self._stepped, self._batches = self._epoch + 1, 0, 0, iter(())
         self._loader.set_epoch(self._epoch)
 
-    def _note_place(self, global_step: int) -> None:
-        self._place = global_step, self._loader._state()
+    def _note_state(self, global_step: int) -> None:
+        self._noted = global_step, self._loader._state()
         if self.stores_each_step:
             self.store()
 
     def store(self) -> None:
-        """Put all ranks' places in the Trainer's state. This is a collective."""
-        if self._place:
+        """Put all ranks' loader states in the Trainer's state. This is a collective."""
+        if self._noted:
             self._trainer.state.stateful_callbacks[_KEY] = {
                 "version": 1,
-                "global_step": self._place[0],
+                "global_step": self._noted[0],
                 "steps_per_epoch": self._steps,
-                "share": 0 if self._place[1].ended else self._stepped / self._scale,
-                "loader": self._loader._gathered(self._place[1]).as_dict(),
+                "share": 0 if self._noted[1].ended else self._stepped / self._scale,
+                "loader": self._loader._gathered(self._noted[1]).as_dict(),
             }
 
     def close(self) -> None:
@@ -275,8 +289,8 @@ class _Training:
             self._loader.generator = None
 
 
-def _from_recipe(state: Any, steps_per_epoch: int | None) -> dict[str, Any] | None:
-    """A callback of the user's own may have kept the loader's state under "loader"."""
+def _from_users_callback(state: Any, steps_per_epoch: int | None) -> dict[str, Any] | None:
+    """Return what `store` would have saved, if a user's callback kept the loader's state under "loader"."""
     if loader := state.stateful_callbacks.pop("loader", None):
         counts = {"version": 1, "global_step": state.global_step, "steps_per_epoch": steps_per_epoch}
         return counts | {"share": state.epoch % 1, "loader": loader}
@@ -297,7 +311,7 @@ class _Evaluation:
             cause = "batch_eval_metrics works only with the Trainer's own loader."
             raise ValueError(f"{cause} Leave it out, or evaluate dataset.indexed().")
         self._trainer, self._loader = trainer, loader
-        self._samples = 0  # of the current batch, that count
+        self._samples = 0  # how many of the current batch's samples are no repeats
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -305,7 +319,7 @@ class _Evaluation:
     def __iter__(self) -> Iterator[Any]:
         trainer, args = self._trainer, self._trainer.args
         trainer.gather_function = partial(recursively_apply, self._gather)
-        # Each batch's loss must be its own, since those of repeats are left out.
+        # A batch's loss must not be averaged across ranks, since the losses of repeats are left out.
         averages, args.average_tokens_across_devices = args.average_tokens_across_devices, False
         try:
             with torch.random.fork_rng(devices=()):  # see _Training.__iter__
@@ -320,6 +334,7 @@ class _Evaluation:
             args.average_tokens_across_devices = averages
 
     def _gather(self, results: torch.Tensor) -> torch.Tensor:
+        """Join all ranks' results for one batch. Ranks may have different numbers of rows, or none."""
         accelerator, results = self._trainer.accelerator, torch.atleast_1d(results)
         if not self._samples:
             results = results[:0]
@@ -336,15 +351,16 @@ def _count_rows(batch: Mapping[str, Any]) -> int:
 
 
 def _rows(value: Any, valid: torch.Tensor) -> Any:
+    """Return the valid rows of a batch, or of any value in it."""
     if isinstance(value, Mapping):
-        return {key: _rows(one, valid) for key, one in value.items()}
+        return {key: _rows(inner, valid) for key, inner in value.items()}
     if isinstance(value, list) and len(value) == len(valid):
-        return [one for one, keep in zip(value, valid.tolist(), strict=True) if keep]
+        return [row for row, keep in zip(value, valid.tolist(), strict=True) if keep]
     return value[valid] if torch.is_tensor(value) and value.shape[:1] == valid.shape else value
 
 
 def _ranks(trainer: Any) -> int:
-    """Of data parallelism."""
+    """Return the Trainer's number of data-parallel ranks."""
     one_rank = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
     return int(trainer.get_total_train_batch_size(trainer.args) // one_rank)
 
@@ -361,7 +377,10 @@ def _require_ranks_in_step(trainer: Any, dataset: Chain, name: str) -> None:
 
 
 def _require_last_step(trainer: Any, loader: DataLoader) -> None:
-    """An older Trainer can carry the gradients of an epoch's last batches into the next, and no checkpoint has them."""
+    """Refuse an epoch that would not end on an optimizer step, under a Trainer before 5.27.
+
+    That can carry the gradients of an epoch's last batches into the next, and no checkpoint has them.
+    """
     pipeline, batches = loader.dataset._tfr_pipeline, trainer.args.gradient_accumulation_steps
     divides = batches == 1 or pipeline.head.endless or (pipeline.has_length and len(loader) % batches == 0)
     if not divides and tuple(map(int, __version__.split(".")[:2])) < (5, 27):
@@ -370,7 +389,7 @@ def _require_last_step(trainer: Any, loader: DataLoader) -> None:
 
 
 def _counted(loader: DataLoader) -> range | None:
-    """The Trainer takes the number of samples on all ranks from the length of its loader's `dataset`."""
+    """Return a stand-in for the loader's `dataset`, whose length the Trainer takes as all ranks' samples."""
     pipeline = loader.dataset._tfr_pipeline
     return range(pipeline.samples) if pipeline.has_length and pipeline.samples is not None else None
 
@@ -380,7 +399,7 @@ def _collator(trainer: Any) -> Any:
 
 
 def _collate(remove_columns: Callable[[list[Any]], list[Any]], collator: Any, samples: list[Any]) -> Any:
-    """The Trainer removes columns by making plain dicts, which would lose the pads."""
+    """Remove unused columns, and collate. The Trainer removes them by making plain dicts, so put the pads back."""
     kept = remove_columns(samples)
     for row, (sample, rest) in enumerate(zip(samples, kept, strict=True)):
         if isinstance(sample, Sample) and type(rest) is dict:
@@ -389,13 +408,13 @@ def _collate(remove_columns: Callable[[list[Any]], list[Any]], collator: Any, sa
 
 
 def _with_valid(collator: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
-    """A collator may drop "_valid" or join its samples, so repeats are left out before it."""
-    own = [sample for sample in samples if sample.pop(_VALID, True)]
-    return {**collator(own or samples), _VALID: torch.full((len(own or samples),), bool(own))}
+    """Collate a batch for evaluation. A collator may drop "_valid" or join samples, so repeats are left out first."""
+    valid = [sample for sample in samples if sample.pop(_VALID, True)]
+    return {**collator(valid or samples), _VALID: torch.full((len(valid or samples),), bool(valid))}
 
 
 def _loader(trainer: Any, dataset: Chain, batch_size: int, collator: Any) -> DataLoader:
-    """As the Trainer would make it."""
+    """Return our loader for a dataset, with the arguments that the Trainer would give torch's."""
     args, options = trainer.args, dict[str, Any](batch_size=None)
     if not dataset._tfr_pipeline.batched:
         drop_last = args.dataloader_drop_last and dataset is trainer.train_dataset

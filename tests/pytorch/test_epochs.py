@@ -131,8 +131,8 @@ def test_a_rare_part_gets_its_weight_without_set_epoch(tmp_path, by_rank, steps_
     files = [tfr.write_shards(tmp_path / f"{n}", [{"id": n}] * count) for n, count in enumerate((796, 4))]
     parts = [tfr.TFRecordDataset(one, rank=0, world_size=8, batch_size=2, min_after_dequeue=9) for one in files]
     mixed = tfr.mix(parts, [99, 1], by_rank=by_rank)
-    drawn = [number for _ in range(100) for number in ids(itertools.islice(mixed, steps_taken))]
-    assert np.mean(drawn) == pytest.approx(0.01, rel=0.45)
+    taken = [number for _ in range(100) for number in ids(itertools.islice(mixed, steps_taken))]
+    assert np.mean(taken) == pytest.approx(0.01, rel=0.45)
 
 
 def test_a_rare_unshuffled_part_moves_on_though_it_has_less_than_an_item_an_epoch(read, tmp_path):
@@ -155,7 +155,7 @@ def test_a_mix_of_a_mix_whose_size_is_still_to_be_given(read):
 
 
 def stopped(loader, count):
-    """Its state after so many batches, and the rest of that epoch."""
+    """Return a loader's state after so many batches, and the rest of that epoch."""
     batches = iter(loader)
     list(itertools.islice(batches, count))
     return loader.state_dict(), steps(batches)
@@ -188,7 +188,8 @@ def test_ctrl_c_at_any_call_inside_iter_skips_no_epoch(read):
         calls = itertools.count()
 
         def ctrl_c(frame, event, argument, place=place, calls=calls):
-            if frame.f_code.co_name == "_start" or frame.f_back.f_code.co_name in ("_start", "_bundles", "begin"):
+            caller = frame.f_back.f_code.co_name
+            if frame.f_code.co_name == "_start" or caller in ("_start", "_start_workers", "begin"):
                 for _ in range(7):
                     if next(calls) == place:
                         raise KeyboardInterrupt
@@ -251,7 +252,7 @@ def test_a_resume_that_is_given_other_items_is_an_error(read, holding):
 @pytest.mark.parametrize(
     "holding", [lambda chain: chain.pack(2, ["tokens"]), lambda chain: chain.flat_map(chains.in_pairs)]
 )
-def test_so_is_a_partly_delivered_record_that_no_longer_comes(read, holding):
+def test_a_resume_that_lacks_a_partly_delivered_record_is_an_error(read, holding):
     first, second = (iter(holding(read().filter(lambda sample, n=n: sample["id"] >= n))) for n in (5, 6))
     next(first)
     second.load_state_dict(first.state_dict())

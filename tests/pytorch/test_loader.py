@@ -77,8 +77,8 @@ def test_four_ranks_become_three_and_then_five_within_one_epoch(tmp_path):
         stored = io.BytesIO()
         torch.save(json.loads(json.dumps(loader.state_dict())), stored)
         state = torch.load(io.BytesIO(stored.getvalue()), weights_only=True)
-        assert len({tuple(map(len, own)) for own in taken}) == 1
-        seen += [number for own in taken for step in own for number in step]
+        assert len({tuple(map(len, of_rank)) for of_rank in taken}) == 1
+        seen += [number for of_rank in taken for step in of_rank for number in step]
     assert set(seen) == set(range(1007))
     assert len(seen) == 4 * 16 * 5 + 3 * 9 * 7 + 500  # the last 498, padded for 5 ranks
 
@@ -211,7 +211,7 @@ def test_an_error_comes_after_the_batches_before_it_and_again(tmp_path, workers)
 
 def test_stats_count_what_was_handed_over_and_who_waited(files, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("torch_tfrecord.pytorch.receiving.perf_counter", lambda: now[0])
+    monkeypatch.setattr("torch_tfrecord.pytorch.messages.perf_counter", lambda: now[0])
 
     def slowly(sample):
         now[0] += 1

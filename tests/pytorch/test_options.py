@@ -1,4 +1,9 @@
+"""What the options that every dataset takes do, and how bad ones are refused."""
+
+import inspect
 import itertools
+import re
+import typing
 from collections import Counter
 
 import pytest
@@ -130,3 +135,13 @@ def test_a_bad_option_is_refused_at_once(tmp_path, options, error, words):
 def test_a_bad_epoch_is_refused(tmp_path, epoch, error):
     with pytest.raises(error, match="epoch must be"):
         open_numbered(write_numbered(tmp_path, [4])).set_epoch(epoch)
+
+
+@pytest.mark.parametrize(
+    "kind", [tfr.RecordDataset, tfr.TFRecordDataset, tfr.FixedLengthDataset, tfr.CSVDataset, tfr.TextLineDataset]
+)
+def test_an_editor_sees_every_option_and_help_explains_it(kind):
+    (options,) = typing.get_args(typing.get_type_hints(kind.__init__)["options"])
+    explained = re.findall(r"^    (\w+): ", inspect.getdoc(kind), re.MULTILINE)
+    assert "min_after_dequeue" in options.__annotations__
+    assert set(options.__annotations__) <= set(explained)

@@ -1,4 +1,4 @@
-"""Whose state fits whom. Ranks are threads here; tests/engines/test_shared_ranks.py has real ones."""
+"""Whose state fits whom. Ranks are threads here; tests/trainers/test_shared_ranks.py has real ones."""
 
 import itertools
 
@@ -41,7 +41,7 @@ def test_one_state_serves_ranks_that_read_in_the_same_order(make, peeking, slots
 
 
 @pytest.mark.parametrize(("peeking", "workers"), [((0,), 0), ((1,), 0), ((), 2)])
-def test_it_is_refused_by_ranks_that_did_not(make, peeking, workers):
+def test_one_state_is_refused_by_ranks_that_read_in_another_order(make, peeking, workers):
     with shared_store():
         first, second = ([make(0), make(1, workers)] for _ in range(2))
         seen = begin(first, peeking)

@@ -1,4 +1,4 @@
-"""The split among ranks, one rank after another in this process. tests/engines has real ones."""
+"""The split among ranks, one rank after another in this process. tests/trainers has real ones."""
 
 import copy
 import itertools
@@ -22,8 +22,8 @@ def on_ranks(files, ranks, format="tfrecord", **options):
 def test_ranks_are_disjoint_but_for_the_padding(tmp_path, ranks, m):
     files = write_numbered(tmp_path, [63] * 8 + [62] * 8)
     seen = [steps(DataLoader(dataset, 8)) for dataset in on_ranks(files, ranks, min_after_dequeue=m, remainder="pad")]
-    assert len({tuple(map(len, own)) for own in seen}) == 1
-    everything = [number for own in seen for step in own for number in step]
+    assert len({tuple(map(len, share)) for share in seen}) == 1
+    everything = [number for share in seen for step in share for number in step]
     assert set(everything) == set(range(1000))
     assert len(everything) == {10: 1000, 16: 1008}[ranks]
 
@@ -35,9 +35,9 @@ def test_ranks_are_disjoint_but_for_the_padding(tmp_path, ranks, m):
 def test_each_remainder_with_real_workers(tmp_path, remainder, sizes, distinct):
     datasets = on_ranks(write_numbered(tmp_path, [1, 90, 10]), 4, remainder=remainder, min_after_dequeue=10)
     seen = [list(DataLoader(dataset, 8, num_workers=2)) for dataset in datasets]
-    assert [len(ids(own)) for own in seen] == [len(dataset) for dataset in datasets] == sizes
+    assert [len(ids(share)) for share in seen] == [len(dataset) for dataset in datasets] == sizes
     assert len(set(ids(itertools.chain(*seen)))) == distinct
-    assert all(("_valid" in batch) == (remainder == "mask") for own in seen for batch in own)
+    assert all(("_valid" in batch) == (remainder == "mask") for share in seen for batch in share)
 
 
 @pytest.mark.parametrize("remainder", ["mask", "keep"])
@@ -54,10 +54,10 @@ def test_one_big_file_splits_evenly_and_mixes(tmp_path, format, compression):
     files, seen = write_numbered(tmp_path, [12_000], format, compression), []
     for dataset in on_ranks(files, 3, format, min_after_dequeue=200, batch_size=100):
         for worker in range(2):
-            own = ids(worker_iterator(dataset, worker, 2))
-            assert len(own) == 2000
-            assert len({number // 3000 for number in own}) == 4
-            seen += own
+            share = ids(worker_iterator(dataset, worker, 2))
+            assert len(share) == 2000
+            assert len({number // 3000 for number in share}) == 4
+            seen += share
     assert sorted(seen) == list(range(12_000))
 
 
@@ -72,15 +72,15 @@ def test_a_peek_on_one_rank_does_not_make_ranks_overlap(tmp_path):
     assert sorted(ids(first) + ids(second)) == list(range(200))
 
 
-def test_set_epoch_deals_the_records_anew(tmp_path):
-    datasets, deals = on_ranks(write_numbered(tmp_path, [77, 123]), 2, min_after_dequeue=10), set()
+def test_set_epoch_assigns_the_records_anew(tmp_path):
+    datasets, assignments = on_ranks(write_numbered(tmp_path, [77, 123]), 2, min_after_dequeue=10), set()
     for epoch in range(3):
         for dataset in datasets:
             dataset.set_epoch(epoch)
         first, second = map(ids, datasets)
         assert sorted(first + second) == list(range(200))
-        deals.add(frozenset(first))
-    assert len(deals) == 3
+        assignments.add(frozenset(first))
+    assert len(assignments) == 3
 
 
 @pytest.mark.parametrize("travel", [lambda x: x, copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -108,7 +108,7 @@ def test_variables_that_name_no_rank_never_drop_records(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
-def test_a_reader_opens_only_its_own_shards_and_few_at_a_time(tmp_path, compression):
+def test_a_reader_opens_only_its_assigned_shards_and_few_at_a_time(tmp_path, compression):
     files = write_numbered(tmp_path, [4] * 400, compression=compression)
     dataset = open_numbered(files, rank=3, world_size=8, min_after_dequeue=2, batch_size=4)
     dataset.set_epoch(0)
@@ -158,5 +158,5 @@ def test_an_unknown_length_is_a_type_error_that_says_how_to_get_one(tmp_path, op
 
 def test_more_ranks_than_records(tmp_path):
     seen = [ids(dataset) for dataset in on_ranks(write_numbered(tmp_path, [3]), 8, remainder="pad")]
-    assert [len(own) for own in seen] == [1] * 8
+    assert [len(share) for share in seen] == [1] * 8
     assert set(itertools.chain(*seen)) == {0, 1, 2}

@@ -227,7 +227,7 @@ def test_another_ranks_state_is_refused_where_ranks_may_be_apart(tmp_path, optio
 
 @pytest.mark.parametrize("threads", [0, 2])
 @pytest.mark.parametrize("bad", [0, 5, 256, 257])
-def test_a_state_taken_after_an_error_still_owes_the_sample_that_failed(tmp_path, threads, bad):
+def test_a_state_taken_after_an_error_resumes_at_the_sample_that_failed(tmp_path, threads, bad):
     def fail(sample):
         if sample["id"] == bad:
             raise KeyboardInterrupt

@@ -1,3 +1,5 @@
+"""threads= changes no order, and leaves no thread or open file behind."""
+
 import gc
 import itertools
 import os

@@ -113,12 +113,12 @@ def test_every_kind_of_dataset_reaches_new_spawned_workers_each_epoch(tmp_path):
     assert orders[0] != orders[1]
 
 
-def test_a_pickled_dataset_keeps_its_own_time(tmp_path):
+def test_a_pickled_dataset_counts_its_epochs_separately(tmp_path):
     dataset = open_numbered(write_numbered(tmp_path, [60]), min_after_dequeue=9)
     dataset.set_epoch(3)
-    twin, third = pickle.loads(pickle.dumps(dataset)), ids(dataset)
+    unpickled, third = pickle.loads(pickle.dumps(dataset)), ids(dataset)
     dataset.set_epoch(4)
-    assert ids(DataLoader(twin, 8, num_workers=1)) == third != ids(dataset)
+    assert ids(DataLoader(unpickled, 8, num_workers=1)) == third != ids(dataset)
 
 
 @both_ways

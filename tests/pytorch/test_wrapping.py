@@ -60,7 +60,7 @@ def test_a_flat_map_reads_all_of_a_dataset_that_it_makes(files, threads):
 
 
 def in_each_worker(files, **options):
-    """Each worker's own two files."""
+    """Each worker reads two files that no other does."""
 
     def read():
         yield from open_numbered([f"{files[:-1]}{shard:03}" for shard in range(get_worker_info().id, 4, 2)], **options)
@@ -209,9 +209,9 @@ def test_a_loader_that_only_collates_makes_no_samples(files, monkeypatch):
         list(DataLoader(open_numbered(files), 16, collate_fn=torch.utils.data.default_convert))
 
 
-@pytest.mark.skipif(tfr.backend() != "native", reason="the twin has no conveyor")
+@pytest.mark.skipif(tfr.backend() != "native", reason="the reference back end has no native reader")
 @pytest.mark.parametrize("format", ["tfrecord", "fixed", "csv"])
-def test_plain_local_files_go_by_the_conveyor(tmp_path, monkeypatch, format):
+def test_plain_local_files_go_by_the_native_reader(tmp_path, monkeypatch, format):
     from torch_tfrecord.reading.cursor import Cursor
 
     dataset = open_numbered(write_numbered(tmp_path, [500] * 2, format), format, min_after_dequeue=20)

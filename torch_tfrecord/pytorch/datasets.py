@@ -1,20 +1,25 @@
-"""A dataset for each built-in format.
+"""The dataset classes, one for each format, and the map-style view that `indexed()` returns.
 
-The dataset that all others extend.
+A constructor finds the shards, counts their records and binds a format to them. The result is a `Chain` with only the
+stages that its options ask for. Reading starts when that is iterated.
 """
 
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self, Unpack
 
+import numpy as np
+import torch
 from torch.utils.data import Dataset, get_worker_info
 
+from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import quote
 from torch_tfrecord.features import Features
-from torch_tfrecord.formats.base import HOW_TO_COUNT, BaseFormat, Source
+from torch_tfrecord.formats.base import HOW_TO_COUNT, BaseFormat, Request, Source, decode_records
 from torch_tfrecord.formats.csv.dialect import USUAL_QUOTE, CsvOptions
 from torch_tfrecord.formats.csv.format import CsvFormat
 from torch_tfrecord.formats.custom import CustomFormat, Format
@@ -22,122 +27,140 @@ from torch_tfrecord.formats.fixed import FixedLengthFormat
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextFormat
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat, TFRecordFormat
 from torch_tfrecord.index.lookup import read_indexes
+from torch_tfrecord.index.scan import Places
 from torch_tfrecord.index.shards import class_names, tfrecord_shards
+from torch_tfrecord.order.hashing import hashes
 from torch_tfrecord.pytorch.chain import Chain
-from torch_tfrecord.pytorch.indexed import IndexedView
-from torch_tfrecord.pytorch.options import OptionArguments, Options
+from torch_tfrecord.pytorch.options import (
+    OPTIONS,
+    Options,
+    as_arguments,
+    explains_options,
+    make_pipeline,
+    record_limit,
+    skips_errors,
+    with_defaults,
+)
 from torch_tfrecord.pytorch.placement import Placement
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
+from torch_tfrecord.records import Records
 from torch_tfrecord.stages.read import Read
 from torch_tfrecord.storage.patterns import Files, find_shards
 from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.tensors.sample import SampleColumns, transformed
 
 
+@explains_options
 class RecordDataset(Chain):
-    """Records in a `Format` of your own, and the base of the other datasets.
+    """Records in a format of your own. This is also the base class of the other datasets.
 
-    `files` is a path, glob, folder, `name@N`, fsspec URL, or a list of them. Every dataset takes:
+    Args:
+        files: A path, glob, folder, `name@N`, fsspec URL, or a list of them.
+        format: A `Format`, which says how to split a file into records and how to decode them.
+        **options: The options that every dataset takes.
 
-    - `min_after_dequeue=0`: shuffle through a buffer of this many records, in each worker of each rank.
-    - `shuffle_files`: permute shards and blocks every epoch. On with `min_after_dequeue` or `shuffle()`.
-    - `seed=0`; `num_epochs=1`: passes in one iteration, or None for no end.
-    - `batch_size`, `drop_last`: yield batches. Use `DataLoader(dataset, batch_size=None)`.
-    - `transform`, `batch_transform`, `filter`: functions of a sample, a batch, and a sample.
-    - `pad`: how batches pad some keys, such as `{"labels": -100}`.
-    - `threads=0`: read, decode and transform ahead. The order stays the same.
-    - `rank`, `world_size`: from torch.distributed by default. `split_workers=False`: each worker reads all.
-    - `remainder="pad"`, `"mask"`, `"drop"` or `"keep"`: for records that do not divide by ranks. Shuffled ones are
-      padded by default, and unshuffled ones need a choice.
-    - `epoch_size`: records per epoch over all ranks, met by cycling.
-    - `index`, `scan`: index files kept elsewhere; force or forbid counting by a scan.
-    - `compression`: `"gzip"`, `"zlib"`, `"bzip2"`, `"xz"`, `"zstd"` or `"none"`. Told by content by default.
-    - `on_error="raise"` or `"skip"`; `with_keys`: add `"_key"`; `max_record_bytes`; `storage_options`.
+    Example:
+        >>> class Pairs(tfr.Format):  # each record is two bytes
+        ...     def split(self, data, final):
+        ...         return [(at, at + 2, at + 2) for at in range(0, len(data) - 1, 2)]
+        ...
+        ...     def decode(self, records):
+        ...         return {"sum": np.array([sum(record) for record in records])}
+        >>> next(iter(tfr.RecordDataset("data/rows.bin", Pairs(), batch_size=3)))
+        {'sum': tensor([1, 5, 9])}
     """
 
-    def __init__(self, files: Files, format: Format, **options: Unpack[OptionArguments]) -> None:
-        chosen = self._check(options)
-        self._adopt(CustomFormat(self._find(files, chosen), format, chosen.limit(MAX_RECORD_BYTES)), chosen)
+    def __init__(self, files: Files, format: Format, **options: Unpack[Options]) -> None:
+        options = _checked_options(type(self), options)
+        shards = _shards_without_index(files, options)
+        self._tfr_init(CustomFormat(shards, format, record_limit(options, MAX_RECORD_BYTES)), options)
 
-    def _check(self, options: OptionArguments) -> Options:
-        for name in sorted(options.keys() - OptionArguments.__optional_keys__):
-            ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith(f"{__package__}."))
-            known = ", ".join([*list(inspect.signature(ours).parameters)[:-1], *OptionArguments.__annotations__])
-            fix = " To shuffle, pass min_after_dequeue=." if name.startswith("shuffle") else ""
-            raise TypeError(f"{type(self).__name__} has no argument {name!r}.{fix} Its options are: {known}.")
-        return Options(**options)
-
-    @staticmethod
-    def _find(files: Files, options: Options) -> list[Shard]:
-        if options.index is not None:
-            raise ValueError("index= is for TFRecord, CSV and text files. To count other records, pass scan=True.")
-        return find_shards(files, options.storage_options, compression=options.compression)
-
-    def _adopt(self, format: BaseFormat, options: Options) -> None:
-        format.count(options.scan)
-        format.refuse_early(options.tolerant)
+    def _tfr_init(self, format: BaseFormat, options: Options) -> None:
+        """The last step of every constructor: count the records, and become the chain that the options describe."""
+        format.count(options["scan"])
+        format.refuse_early(skips_errors(options))
         self._tfr_options = options
-        self._begin_chain(Source.of(format), _call_text(type(self).__name__, format.shards, options), SharedEpoch())
+        more = f" and {len(format.shards) - 1} more" if len(format.shards) > 1 else ""
+        arguments = ", ".join([quote(format.shards[0].path) + more, *as_arguments(options)])
+        self._tfr_begin_chain(Source.of(format), f"{type(self).__name__}({arguments})", SharedEpoch())
 
-    def _begin_chain(self, source: Source, text: str, shared: SharedEpoch) -> None:
+    def _tfr_begin_chain(self, source: Source, text: str, shared: SharedEpoch) -> None:
         options = self._tfr_options
-        placement = Placement(options.rank, options.world_size, options.split_workers, bool(get_worker_info()))
-        Chain.__init__(self, options.pipeline(source), placement, text, shared)
+        placement = Placement(options["rank"], options["world_size"], options["split_workers"], bool(get_worker_info()))
+        Chain.__init__(self, make_pipeline(source, options), placement, text, shared)
 
     @property
     def _tfr_read(self) -> Read:
         return self._tfr_pipeline.head.reads[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A subclass may have attributes of any name."""
-        if name in OptionArguments.__optional_keys__ and type(self).__module__.startswith(f"{__package__}."):
+        """Refuse to assign to an option, which would have no effect. A user's subclass may use any name."""
+        if name in OPTIONS and _is_ours(type(self)):
             raise AttributeError(f"A dataset's options do not change. Make another dataset with {name}=.")
         super().__setattr__(name, value)
 
     @property
     def features(self) -> Features:
-        """The specs in use, whether given, stored or inferred."""
+        """The spec of each feature, whether it was given, stored with the files or inferred."""
         return dict(self._tfr_read.source.format.features)
 
     @cached_property  # and not a property, which would keep a subclass from having an attribute of this name
     def class_names(self) -> dict[str, list[str]]:
-        """For each feature whose classes TFDS or our index names, those names."""
+        """The names of the classes, for each feature that has them in TFDS's metadata or in our index."""
         return dict(self._tfr_read.source.format.class_names)
 
     def subset(self, start: float, stop: float) -> Self:
-        """The records between two fractions of the way through the files, with the same options.
+        """Return a dataset of some neighbouring records, with the same options. The records must be counted.
 
-        `dataset.subset(0, 0.9)` and `dataset.subset(0.9, 1)` are disjoint, and together hold every record.
+        It goes by the order of the files, so for sorted data use `indexed()` and torch's `random_split` instead.
+
+        Args:
+            start: Where the subset begins, as a fraction of the way through all records.
+            stop: Where it ends. Subsets that meet at a fraction share no record and miss none.
+
+        Example:
+            >>> dataset = tfr.TFRecordDataset("data/train-*")
+            >>> len(dataset.subset(0, 0.9)), len(dataset.subset(0.9, 1))
+            (90, 10)
         """
         if not 0 <= start <= stop <= 1:
             raise ValueError(f"subset takes fractions with 0 <= start <= stop <= 1, not {start} and {stop}.")
-        records, part = self._count("subset()"), object.__new__(type(self))
-        vars(part).update(vars(self))
+        records = _count(self._tfr_read, "subset()")
         source = self._tfr_read.source.part(round(start * records), round(stop * records))
-        part._begin_chain(source, f"{self._tfr_text}.subset({start}, {stop})", SharedEpoch([self._shared_epoch]))
+        part = object.__new__(type(self))
+        vars(part).update(vars(self))
+        part._tfr_begin_chain(source, f"{self._tfr_text}.subset({start}, {stop})", SharedEpoch([self._shared_epoch]))
         return part
 
     def indexed(self) -> Dataset[Any]:
-        """A map-style view of all records, for samplers and global shuffles. It seeks for each record."""
-        return IndexedView(self._tfr_read, self._tfr_options, self._shared_epoch, self._count("indexed()"))
+        """Return a map-style view, in which sample i is record i of the files, for samplers and global shuffles.
 
-    def _count(self, asker: str) -> int:
-        if self._tfr_read.source.records is None:
-            raise TypeError(f"{asker} needs to know how many records there are. {HOW_TO_COUNT}")
-        return self._tfr_read.source.records
+        It needs counted, uncompressed shards, and seeks for each record, which is slower than iterating. It applies
+        `transform` and `with_keys`, and leaves order, batches and ranks to the DataLoader and its sampler.
 
-
-def _call_text(name: str, shards: list[Shard], options: Options) -> str:
-    more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
-    return f"{name}({', '.join([quote(shards[0].path) + more, *options.as_arguments()])})"
+        Example:
+            >>> int(tfr.TFRecordDataset("data/train-*").indexed()[42]["id"])
+            42
+        """
+        return IndexedView(self._tfr_read, self._tfr_options, self._shared_epoch)
 
 
+@explains_options
 class TFRecordDataset(RecordDataset):
-    """Examples or SequenceExamples in TFRecord or ArrayRecord files. See `RecordDataset` for the options.
+    """Examples or SequenceExamples in TFRecord or ArrayRecord files.
 
-        dataset = TFRecordDataset("train-*", {"image": Image(), "label": "int64"}, min_after_dequeue=10_000)
+    Args:
+        files: A path, glob, folder, `name@N`, fsspec URL, or a list of them. The folder may be one of TFDS's.
+        features: A dtype or a spec for each feature to read. With a list of names, or with None for all features, the
+            specs come from our index, TFDS's metadata or the records.
+        parse: False gives each record undecoded, as `{"record": bytes}`.
+        split: Which records of a TFDS folder to read, as in `"train[:80%]+test"`.
+        **options: The options that every dataset takes.
 
-    With no `features`, or a list of names, the specs come from our index, TFDS's metadata, or the records.
-    `parse=False` gives `{"record": bytes}`. `split` picks from a TFDS folder, as in `"train[:80%]+test"`.
+    Example:
+        >>> dataset = tfr.TFRecordDataset("data/train-*", {"label": "int64"}, batch_size=4)
+        >>> len(dataset), next(iter(dataset))
+        (25, {'label': tensor([0, 1, 2, 0])})
     """
 
     def __init__(
@@ -147,32 +170,43 @@ class TFRecordDataset(RecordDataset):
         *,
         parse: bool = True,
         split: str | Sequence[str] | None = None,
-        **options: Unpack[OptionArguments],
+        **options: Unpack[Options],
     ) -> None:
-        chosen = self._check(options)
+        options = _checked_options(type(self), options)
         if not isinstance(parse, bool):
             raise TypeError(f"parse must be True or False, not {parse!r}.")
         if not parse and features is not None:
             raise ValueError("parse=False gives each payload as it is, so it takes no features.")
-        shards = tfrecord_shards(files, split, chosen.storage_options, chosen.compression, index=chosen.index)
-        indexes = read_indexes(shards, chosen.index, chosen.storage_options)
-        indexes.check(chosen.tolerant, needs_features=parse and not isinstance(features, Mapping))
-        limit = chosen.limit(MAX_RECORD_BYTES)
-        format = (
-            ExampleFormat(shards, features, indexes, limit, chosen.tolerant) if parse else TFRecordFormat(shards, limit)
-        )
+        index, storage_options, skips = options["index"], options["storage_options"], skips_errors(options)
+        shards = tfrecord_shards(files, split, storage_options, options["compression"], index=index)
+        indexes = read_indexes(shards, index, storage_options)
+        indexes.check(skips, needs_features=parse and not isinstance(features, Mapping))
+        limit = record_limit(options, MAX_RECORD_BYTES)
+        format = ExampleFormat(shards, features, indexes, limit, skips) if parse else TFRecordFormat(shards, limit)
         format.class_names = class_names(indexes)
-        self._adopt(format, chosen)
+        self._tfr_init(format, options)
 
 
+@explains_options
 class FixedLengthDataset(RecordDataset):
-    """Binary records of one length: `Raw` features laid end to end. See `RecordDataset` for the options.
+    """Binary records that all have the same length, as in CIFAR's and MNIST's files.
 
-        dataset = FixedLengthDataset("*.bin", {"label": Raw("uint8", to="int64"), "image": Raw("uint8", (3, 32, 32))})
+    Args:
+        files: A path, glob, folder, `name@N`, fsspec URL, or a list of them.
+        features: A `Raw` spec of known shape for each feature. They lie end to end in a record, in this order.
+        record_bytes: A record's length. By default it is the features' size; bytes after them are passed over.
+        header_bytes: Bytes to pass over at the start of each file, counted after any decompression.
+        footer_bytes: The same at its end.
+        hop_bytes: The distance from one record's start to the next, by default `record_bytes`. Less makes records
+            overlap, and more leaves gaps.
+        drop_partial: Leave out a partial record at the end of a file. Otherwise such a file is refused.
+        **options: The options that every dataset takes.
 
-    `record_bytes` is the features' size by default; bytes after them are passed over. `header_bytes` and
-    `footer_bytes` are per file. Records start `hop_bytes` apart, by default `record_bytes`. A file that ends
-    with a partial record is refused, unless `drop_partial` says to leave that record out.
+    Example:
+        >>> features = {"label": tfr.Raw("uint8", to="int64"), "pixels": tfr.Raw("uint8", (3,))}
+        >>> batch = next(iter(tfr.FixedLengthDataset("data/rows.bin", features, batch_size=2)))
+        >>> batch["label"].tolist(), batch["pixels"].tolist()
+        ([0, 4], [[1, 2, 3], [5, 6, 7]])
     """
 
     def __init__(
@@ -185,27 +219,42 @@ class FixedLengthDataset(RecordDataset):
         footer_bytes: int = 0,
         hop_bytes: int | None = None,
         drop_partial: bool = False,
-        **options: Unpack[OptionArguments],
+        **options: Unpack[Options],
     ) -> None:
-        chosen = self._check(options)
-        sizes = record_bytes, header_bytes, footer_bytes, hop_bytes, chosen.limit(MAX_RECORD_BYTES)
-        self._adopt(FixedLengthFormat(self._find(files, chosen), features, *sizes, drop_partial), chosen)
+        options = _checked_options(type(self), options)
+        shards = _shards_without_index(files, options)
+        sizes = record_bytes, header_bytes, footer_bytes, hop_bytes, record_limit(options, MAX_RECORD_BYTES)
+        self._tfr_init(FixedLengthFormat(shards, features, *sizes, drop_partial), options)
 
 
+@explains_options
 class CSVDataset(RecordDataset):
-    """Rows of CSV files. See `RecordDataset` for the options.
+    """The rows of CSV files of any size, plain or compressed.
 
-        dataset = CSVDataset("iris.csv", {"x": Stack(["length", "width"], "float32"), "species": "str"})
+    Args:
+        files: A path, glob, folder, `name@N`, fsspec URL, or a list of them.
+        features: A dtype or a spec for each feature. Features take the columns of their names where there is a header
+            or `names`, and otherwise all columns in order. A list of names picks columns and infers their types. By
+            default, each column is a feature.
+        record_defaults: TensorFlow's list, with an entry for each column, instead of `features`.
+        header: Whether the first row names the columns. By default the file tells.
+        names: A name for each column. They replace the header's.
+        delimiter: One ASCII character, or `"whitespace"` for any run of spaces and tabs. By default the file tells.
+        quote: The character that encloses cells, or None to read quotes as text. One that you pass is trusted, however
+            many lines it joins into a cell.
+        escape: A character that turns the next quote, delimiter, line end or escape into text.
+        short_rows: Whether a row may lack its last cells, which are then missing.
+        decimal: `"."` or `","`. The other mark then separates thousands. By default the file tells.
+        skip_rows: Lines to pass over at the top of each file, above any header.
+        skip_footer: Lines to leave out at the end of each file. 0 says that all are data, whatever they look like.
+        na_values: More spellings of "missing", for every column.
+        encoding: The name of any of Python's codecs. It is never guessed.
+        **options: The options that every dataset takes.
 
-    `features` pick columns by name where the file has a header or `names` is given, and otherwise take them
-    in order. A list of names picks columns and infers their types. `record_defaults` is TensorFlow's list, with
-    an entry for each column. With neither, each column is a feature. `header`, `delimiter` and `decimal` are found
-    from the file unless given. `skip_rows` and `skip_footer` count lines to leave out at the top and the end of each
-    file. `skip_footer=0` says that the last lines are data, whatever they look like. `na_values` adds spellings of
-    "missing".
-
-    `quote=None` makes quotes text, and a `quote` that is given is trusted over any lines that it joins. `escape`
-    makes the next mark text. `delimiter="whitespace"` is any run of blanks. `short_rows` lets last cells be absent.
+    Example:
+        >>> dataset = tfr.CSVDataset("data/cities.csv", {"city": "str", "people": "int64"}, batch_size=2)
+        >>> next(iter(dataset))
+        {'city': ['Oslo', 'Bergen'], 'people': tensor([717710, 291940])}
     """
 
     def __init__(
@@ -225,31 +274,121 @@ class CSVDataset(RecordDataset):
         skip_footer: int | None = None,
         na_values: str | float | Sequence[str | float] | None = None,
         encoding: str = "utf-8",
-        **options: Unpack[OptionArguments],
+        **options: Unpack[Options],
     ) -> None:
-        chosen = self._check(options)
+        options = _checked_options(type(self), options)
         dialect = CsvOptions(
             header, names, delimiter, decimal, skip_rows, na_values, encoding, quote, escape, short_rows, skip_footer
         )
-        shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
-        format = CsvFormat(shards, features, record_defaults, dialect, chosen.limit(MAX_LINE_BYTES), chosen.tolerant)
-        read_indexes(shards, chosen.index, chosen.storage_options, format.layout).check(chosen.tolerant)
-        self._adopt(format, chosen)
+        shards, skips = _shards(files, options), skips_errors(options)
+        format = CsvFormat(shards, features, record_defaults, dialect, record_limit(options, MAX_LINE_BYTES), skips)
+        read_indexes(shards, options["index"], options["storage_options"], format.layout).check(skips)
+        self._tfr_init(format, options)
 
 
+@explains_options
 class TextLineDataset(RecordDataset):
-    """Each line of text files, without its line end, as `{"line": str}`. See `RecordDataset` for the options."""
+    """The lines of text files, each as `{"line": str}` without its line end. Empty lines are records too.
+
+    Args:
+        files: A path, glob, folder, `name@N`, fsspec URL, or a list of them.
+        skip_header_lines: Lines to pass over at the top of each file.
+        encoding: The name of any of Python's codecs. It is never guessed.
+        **options: The options that every dataset takes.
+
+    Example:
+        >>> [sample["line"] for sample in tfr.TextLineDataset("data/lines.txt", skip_header_lines=2)]
+        ['red fish', 'blue fish']
+    """
 
     def __init__(
-        self,
-        files: Files,
-        *,
-        skip_header_lines: int = 0,
-        encoding: str = "utf-8",
-        **options: Unpack[OptionArguments],
+        self, files: Files, *, skip_header_lines: int = 0, encoding: str = "utf-8", **options: Unpack[Options]
     ) -> None:
-        chosen = self._check(options)
-        shards = find_shards(files, chosen.storage_options, compression=chosen.compression)
-        format = TextFormat(shards, skip_header_lines, encoding, chosen.limit(MAX_LINE_BYTES))
-        read_indexes(shards, chosen.index, chosen.storage_options, format.layout).check(chosen.tolerant)
-        self._adopt(format, chosen)
+        options = _checked_options(type(self), options)
+        shards = _shards(files, options)
+        format = TextFormat(shards, skip_header_lines, encoding, record_limit(options, MAX_LINE_BYTES))
+        read_indexes(shards, options["index"], options["storage_options"], format.layout).check(skips_errors(options))
+        self._tfr_init(format, options)
+
+
+class IndexedView(Dataset[Any]):
+    """What `indexed()` returns. Sample i is record i of the files, and a damaged record is always an error."""
+
+    def __init__(self, read: Read, options: Options, shared: SharedEpoch) -> None:
+        self._size = _count(read, "indexed()")
+        if options["filter"] is not None or options["batch_transform"] is not None:
+            cause = "indexed() gives single records by number"
+            raise ValueError(f"{cause}, so it cannot apply filter= or batch_transform=.")
+        self._read, self._transform, self._shared = read, options["transform"], shared
+        self._places = Places(read.source)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make random specs, such as crops, give a record the same result throughout this epoch.
+
+        Until it is first called, they take new random numbers each time, from torch's generator.
+        """
+        self._shared.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        numbers = [operator.index(index) for index in indices]
+        for number in numbers:
+            if not -self._size <= number < self._size:
+                raise IndexError(f"There is no record {number}: the dataset has {self._size}.")
+        if not numbers:
+            return []
+        read, epoch = self._read, self._shared.parents_epoch
+        records = self._places.fetch([number % self._size for number in numbers])
+        request = _FreshRandomness() if epoch is None else Request(read.decoder_key(epoch))
+        decoded = decode_records(records, read.source.format, False, read.with_keys, request)
+        if decoded.bad:
+            raise read.source.format.locate(records, decoded.bad[0])
+        samples = SampleColumns(decoded.columns, read.padding).samples(records.size)
+        return samples if self._transform is None else [transformed(self._transform, sample) for sample in samples]
+
+
+class _FreshRandomness(Request):
+    """A request to decode whose random numbers come from torch's generator, which is used only if a spec asks."""
+
+    @cached_property
+    def _seed(self) -> int:
+        return int(torch.randint(2**62, (), device="cpu"))
+
+    def keys(self, records: Records) -> Array:
+        return hashes(self._seed, np.arange(records.size))
+
+
+def _is_ours(dataset_class: type) -> bool:
+    return dataset_class.__module__.startswith(f"{__package__}.")
+
+
+def _checked_options(dataset_class: type, given: Options) -> Options:
+    """Return all options, with their defaults. An unknown name is an error that lists the class's arguments."""
+    if unknown := given.keys() - OPTIONS.keys():
+        name = min(unknown)
+        *arguments, _ = inspect.signature(next(filter(_is_ours, dataset_class.__mro__))).parameters
+        fix = " To shuffle, pass min_after_dequeue=." if name.startswith("shuffle") else ""
+        known = ", ".join([*arguments, *OPTIONS])
+        raise TypeError(f"{dataset_class.__name__} has no argument {name!r}.{fix} Its options are: {known}.")
+    return with_defaults(given)
+
+
+def _shards(files: Files, options: Options) -> list[Shard]:
+    return find_shards(files, options["storage_options"], compression=options["compression"])
+
+
+def _shards_without_index(files: Files, options: Options) -> list[Shard]:
+    if options["index"] is not None:
+        raise ValueError("index= is for TFRecord, CSV and text files. To count other records, pass scan=True.")
+    return _shards(files, options)
+
+
+def _count(read: Read, asker: str) -> int:
+    if read.source.records is None:
+        raise TypeError(f"{asker} needs to know how many records there are. {HOW_TO_COUNT}")
+    return read.source.records

@@ -1,4 +1,4 @@
-"""The public class."""
+"""`tfr.DataLoader`: it decides where each iteration starts, starts the workers, and saves and loads states."""
 
 from __future__ import annotations
 
@@ -14,16 +14,12 @@ from torch.utils import data
 
 from torch_tfrecord.order.assignment import MOST_PEEKS, Epoch
 from torch_tfrecord.order.hashing import derive
-from torch_tfrecord.pytorch import agreement, resuming
-from torch_tfrecord.pytorch import agreement as ranks
-from torch_tfrecord.pytorch import old_states as release_1
-from torch_tfrecord.pytorch.chain import Chain
-from torch_tfrecord.pytorch.iterator import BATCHED_TWICE, unfinished_epoch
-from torch_tfrecord.pytorch.receiving import AgreeingReceiver, Receiver, Tally
-from torch_tfrecord.pytorch.sending import Sender, Start, unchanged
-from torch_tfrecord.pytorch.shared_epoch import MAX_WORKERS
-from torch_tfrecord.pytorch.state import LoaderState, ReaderState, parse_states
-from torch_tfrecord.stages.base import Context
+from torch_tfrecord.pytorch import agreement, old_states, resuming
+from torch_tfrecord.pytorch.chain import Chain, require_plain
+from torch_tfrecord.pytorch.messages import AgreeingReceiver, IterationLog, Receiver, Sender
+from torch_tfrecord.pytorch.reader import BATCHED_TWICE, Reader, later_epoch_wins
+from torch_tfrecord.pytorch.shared_epoch import is_peek, require_few_workers
+from torch_tfrecord.pytorch.state import LoaderState, ReaderState, parse_loader_states
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_equal_steps
@@ -31,7 +27,7 @@ from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import collate
 from torch_tfrecord.tensors.transport import Bundle
 
-# What torch's loader is given as it was given to ours. Older versions of torch lack the last.
+# The arguments that go unchanged to the torch loader that runs the workers. Older versions of torch lack the last.
 _PASSED_ON = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
     *("prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
@@ -41,7 +37,7 @@ _NEEDS_RESUME = (
     "callbacks=[torch_tfrecord.lightning.Resume()] to the Trainer, which can go on from this checkpoint too."
 )
 _UNMARKED_REPEATS = (
-    "has run out of its own items, and repeats some until all ranks have. For exact metrics pass "
+    "has run out of its assigned items, and repeats some until all ranks have. For exact metrics pass "
     'remainder="mask", which marks them false in "_valid". If repeats do no harm, pass remainder="pad".'
 )
 
@@ -49,11 +45,20 @@ _UNMARKED_REPEATS = (
 class DataLoader(data.DataLoader[Any]):
     """Torch's DataLoader, with the same arguments and batches, that resumes on any numbers of ranks and workers.
 
-        loader = DataLoader(dataset, batch_size=32, num_workers=2)
-        loader.load_state_dict(checkpoint["loader"])
+    It is also faster with workers. Where nobody knows how many batches a rank will have, as after a filter, a rank
+    that has run out goes on with repeats until all have. That needs a process group.
 
-    It takes this package's datasets, mixes and chains. Where nobody knows how many batches a rank will have, as after
-    a filter, a rank that has run out goes on with repeats until all have. That needs a process group.
+    Args:
+        dataset: One of this package's datasets, mixes or chains.
+        *args: The other arguments of `torch.utils.data.DataLoader`, from `batch_size` on.
+        **kwargs: The same by keyword, such as `num_workers`. To shuffle, pass `min_after_dequeue=` to the dataset,
+            not `shuffle=True` here. If the dataset makes batches, pass `batch_size=None`.
+
+    Example:
+        >>> dataset = tfr.TFRecordDataset("data/train-*", min_after_dequeue=50)
+        >>> loader = tfr.DataLoader(dataset, batch_size=32)
+        >>> [len(batch["id"]) for batch in loader]
+        [32, 32, 32, 4]
     """
 
     dataset: Chain
@@ -62,225 +67,284 @@ class DataLoader(data.DataLoader[Any]):
         if not isinstance(dataset, Chain):
             cause = f"tfr.DataLoader takes this package's datasets, mixes and chains, not a {type(dataset).__name__}."
             raise TypeError(f"{cause} Use torch's DataLoader, or do the wrapper's work in map() or flat_map().")
-        dataset._require_own_items("tfr.DataLoader")
+        require_plain(dataset, "tfr.DataLoader")
         if kwargs.get("shuffle"):
-            raise ValueError("A stream has no shuffle=True. Pass min_after_dequeue= to the dataset.")
+            raise ValueError("An iterable dataset has no shuffle=True. Pass min_after_dequeue= to the dataset.")
         super().__init__(dataset, *args, **kwargs)
-        if self.num_workers > MAX_WORKERS:
-            raise ValueError(f"A DataLoader may have up to {MAX_WORKERS} workers, not {self.num_workers}.")
+        require_few_workers(self.num_workers)
         if dataset._tfr_placement.split_workers is False and self.num_workers > 1:
             raise ValueError("With split_workers=False, every worker would give every record. Leave that option out.")
         if self.batch_size and dataset._tfr_pipeline.batched and self.collate_fn in (data.default_collate, collate):
             raise ValueError(BATCHED_TWICE)
         require_chosen_remainder(dataset._tfr_pipeline, dataset._tfr_world_size())
-        self._loaded: LoaderState | None = None  # until an iteration has gone on from it
-        self._peeks = 0  # at the first batch after it
-        self._receiver: weakref.ref[Receiver] | None = None  # the latest
-        self._tally: Tally | None = None
-        self._epoch_then: int | None = None  # that was set when that iteration began
-        self._earlier_batches = 0  # of the iterations before it, since that epoch was set
-        self._has_read = False  # in any of those
-        self._is_under_ray = False  # whose prepare_data_loader() fetches a batch ahead
-        self._order: ranks.Order | None = None  # of that iteration
-        self._sure_iteration = 0  # that all ranks have come to, as long as every iteration runs to its end
-        self._kept: tuple[Sender, data.DataLoader[Any]] | None = None  # with its persistent workers
+
+        self._loaded: LoaderState | None = None  # see `_pending_state` for how long it holds
+        self._peeks = 0  # how many earlier iterations have gone on from it
+        self._persistent: tuple[Sender, data.DataLoader[Any]] | None = None  # torch's loader, with its workers
+        self._sure_iteration = 0  # all ranks have come to this one, as long as every iteration runs to its end
+        # About the latest iteration.
+        self._receiver: weakref.ref[Receiver] | None = None
+        self._iteration_log: IterationLog | None = None
+        self._order_check: agreement.OrderCheck | None = None
+        self._epoch_at_iter: int | None = None  # what `set_epoch` had set when it began
+        self._is_under_ray = False  # Ray's prepare_data_loader() fetches a batch ahead
+        # About the iterations before it.
+        self._has_read = False  # any of them gave a batch
+        self._earlier_batches = 0  # how many they gave since that epoch was set
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": self._pending(), "_tally": None, "_receiver": None, "_kept": None}
+        not_copied = {"_iteration_log": None, "_receiver": None, "_persistent": None}
+        return vars(self) | {"_loaded": self._pending_state()} | not_copied
 
     def set_epoch(self, epoch: int) -> None:
-        """As on the dataset."""
+        """Make iterations from now on exactly this epoch, as `Chain.set_epoch` does.
+
+        Args:
+            epoch: The epoch's number, from 0. Pass the same on every rank, before iterating.
+
+        Example:
+            >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*", min_after_dequeue=50), batch_size=32)
+            >>> loader.set_epoch(3)
+            >>> loader.state_dict()["epoch"]
+            3
+        """
         self.dataset.set_epoch(epoch)
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if earlier := self._receiver and self._receiver():
-            earlier.close()
-        shared, loaded = self.dataset._shared_epoch, self._pending()
-        peeks = self._peeks + bool(loaded and self._tally and self._tally.asked)
-        with shared.undone_on_error():
-            if loaded and loaded.midway and (shared.epoch or 0) > loaded.next_epoch.iteration:
-                self._require_ended(loaded)
-                loaded = None
-            receiver, tally = self._start(loaded)
-            activity, self._is_under_ray = self._activity(), internals.called_by_ray()
-            self._has_read, self._earlier_batches = activity.has_read, activity.batches
-            self._epoch_then, self._receiver = shared.epoch, weakref.ref(receiver)
-            self._loaded, self._tally, self._peeks = loaded, tally, peeks
-        return receiver
-
-    def _require_ended(self, loaded: LoaderState) -> None:
-        """Only a state that was taken after an epoch's last batch leads on to a later epoch without a loss."""
-        if self.dataset._tfr_pipeline.head.endless:  # every epoch of it is left unfinished
-            return
-        rest, _ = self._start(loaded)
-        try:
-            for _ in rest:
-                raise unfinished_epoch(loaded.next_epoch.iteration, self.dataset._shared_epoch.epoch or 0)
-        finally:
-            rest.close()
-            self._kept = None
-
-    def _start(self, loaded: LoaderState | None) -> tuple[Receiver, Tally]:
-        (pipeline, finish), shared = self._pipeline(), self.dataset._shared_epoch
-        context, was_set = self._context(pipeline, shared.begin()), shared.epoch is not None
-        world_size = context.reader_id.world_size
-        require_equal_steps(pipeline, world_size, agreement.is_possible(world_size))
-        if self._tally and self._tally.ended and self._tally.start.iteration == self._sure_iteration:
-            self._sure_iteration += 1
-        standing = resuming.at_start(pipeline, context)
-        if loaded and (loaded.midway or not was_set):
-            pipeline, earlier_layouts, standing = resuming.resume(loaded, pipeline, context)
-            context = replace(
-                context,
-                epoch=Epoch(loaded.next_epoch.assignment, standing.iteration, standing.finished),
-                earlier_layouts=earlier_layouts,
-            )
-            was_set = loaded.common.epoch_was_set
-            shared.resume(context.epoch)
-            self._sure_iteration = -1 if loaded.iterations_differ else standing.iteration
-        common = resuming.describe(pipeline, context, was_set, self._in_order)
-        if loaded and loaded.midway and context.earlier_layouts == loaded.common.earlier_layouts:
-            common = loaded.common
-        iteration_matters = not was_set and (pipeline.varies_by_epoch or pipeline.head.endless)
-        self._order = ranks.Order(common, context.reader_id.rank, standing.iteration if iteration_matters else None)
-        tally, agrees = Tally(common, context.reader_id.rank, standing), pipeline.ranks_may_differ(world_size)
-        start = Start(
-            context.reader_id,
-            context.batch_size,
-            context.epoch,
-            context.earlier_layouts,
-            standing.readers if loaded else None,
-            agrees,
-        )
-        bundles = self._bundles(pipeline, finish, start)
-        if not agrees:
-            return Receiver(bundles, tally, self._in_order, shared.finish), tally
-        name = derive(
-            *(int(one, 16) for one in common.identities), world_size, common.assignment, was_set, bool(loaded)
-        )
-        join = partial(agreement.Agreement, f"{name:x}", context.reader_id.rank, world_size)
-        readers = [ReaderState(context.reader_id.rank, [], stages=stages) for stages in standing.repeats]
-        repeats = partial(
-            self._bundles, pipeline, finish, start._replace(earlier_layouts=None, readers=readers, repeating=True)
-        )
-        return AgreeingReceiver(bundles, tally, self._in_order, shared.finish, join, repeats), tally
-
-    @property
-    def _in_order(self) -> bool:
-        return bool(getattr(self, "in_order", True))
-
-    def _pipeline(self) -> tuple[Pipeline, Function | None]:
-        """The dataset's chain with this loader's batching, and what is left to call on each of its items."""
-        pipeline, usual = self.dataset._tfr_pipeline, self.collate_fn in (data.default_collate, data.default_convert)
-        finish: Function | None = Function(self.collate_fn, "collate_fn=")
-        if self.batch_size:
-            stacks = self.collate_fn in (data.default_collate, collate)
-            listing = None if stacks else Function(list, "collate_fn=")
-            pipeline, usual = pipeline.then(Batch(self.batch_size, self.drop_last, None, listing)), stacks
-        if usual and pipeline.ends_with_stacking:
-            return pipeline.deferring() if self.num_workers else pipeline, None
-        return pipeline, finish
-
-    def _context(self, pipeline: Pipeline, epoch: Epoch) -> Context:
-        reader_id = self.dataset._tfr_placement.reading_rank()._replace(workers=self.num_workers or 1)
-        own = self.dataset._tfr_pipeline
-        return Context(reader_id, epoch, own.batch_size if own.batched else pipeline.batch_size)
-
-    def _bundles(self, pipeline: Pipeline, finish: Function | None, start: Start) -> Iterator[Bundle]:
-        if start.repeating and not pipeline.shuffles and not all(read.remainder_chosen for read in pipeline.head.reads):
-            warnings.warn(f"Rank {start.reader_id.rank} {_UNMARKED_REPEATS}", stacklevel=4)
-        if self._kept and not start.readers and self._kept[0].start.reader_id == start.reader_id:
-            sender, loader = self._kept
-            sender.go_again(start.epoch, start.repeating)
-            return iter(loader)
-        options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
-        sender = Sender(pipeline, finish, self.dataset._shared_epoch, start, timed=self.timeout > 0)
-        loader = data.DataLoader(sender, batch_size=None, collate_fn=unchanged, **options)
-        # Workers that finish an epoch of an earlier release cannot serve the next one.
-        keeps = self.persistent_workers and not release_1.is_old(pipeline)
-        self._kept = (sender, loader) if keeps else None
-        return iter(loader)
-
-    def _pending(self) -> LoaderState | None:
-        """The loaded state, if the next iteration goes on from it.
-
-        A trainer may make an iterator and never use it, and a user may look at a batch first. So the state holds
-        until its epoch has ended or another is set. Without `set_epoch`, more than a peek counts as its end.
-        """
-        loaded, tally, epoch = self._loaded, self._tally, self.dataset._shared_epoch.epoch
-        if not (loaded and tally and tally.asked):
-            return loaded
-        is_peek = tally.batches <= 1 and self._peeks < MOST_PEEKS
-        return (
-            loaded if not tally.ended and (is_peek if epoch is None else epoch == loaded.next_epoch.iteration) else None
-        )
-
     def state_dict(self, all_ranks: bool = False, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
-        """Where this rank stands after the batches that were handed over, as plain data. Its "epoch" is the one to
-        go on with.
+        """Return where this rank stands after the batches that it has handed over, as plain data.
 
-        With `all_ranks` it is a collective of `group`, by default of all processes, and each gets the same state for
-        the whole job. Where several processes share a data-parallel rank, any of them may be the one that reads.
+        The state holds no samples, and takes about a kilobyte. Its `"epoch"` is the epoch to go on with.
+
+        Args:
+            all_ranks: Gather all ranks' states, which is always enough to resume on any layout. This is a collective,
+                and each process gets the same result. Where several processes share a data-parallel rank, any of
+                them may be the one that reads.
+            group: The processes that take part in that collective. By default, all of them.
+
+        Example:
+            >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=32)
+            >>> for batch in loader:
+            ...     state = loader.state_dict()  # save it beside the model
+            >>> state["epoch"], loader.state_dict()["epoch"]
+            (0, 1)
         """
         if group is not None and not all_ranks:
             raise ValueError("group= says which processes gather their states. Pass all_ranks=True with it.")
         state = self._state()
         if all_ranks:
             return self._gathered(state, group).as_dict()
-        return state._replace(own_order=state.own_order or self._has_own_order(state)).as_dict()
-
-    def _gathered(self, state: LoaderState, group: dist.ProcessGroup | None = None) -> LoaderState:
-        return ranks.gathered(state, self.dataset._tfr_placement.rank_id().rank, self._activity(), group)
-
-    def _activity(self) -> ranks.Activity:
-        epoch, batches = self.dataset._shared_epoch.epoch, self._tally.batches if self._tally else 0
-        since = self._earlier_batches + batches if epoch == self._epoch_then else 0
-        return ranks.Activity(self._has_read or batches > 0, bool(self._loaded), -1 if epoch is None else epoch, since)
-
-    def _has_own_order(self, state: LoaderState) -> bool:
-        """Whether other ranks may be reading in another order, so that this rank's state would not fit them."""
-        tally, order = self._tally, self._order
-        if not (tally and tally.asked and order and state.midway) or state.has_all_ranks:
-            return False
-        is_shared = order.is_shared()
-        if is_shared or (is_shared is False and tally.batches > 1):  # before a step, others may not have begun
-            return not is_shared
-        return order.iteration not in (None, self._sure_iteration)
-
-    def _state(self) -> LoaderState:
-        shared = self.dataset._shared_epoch
-        tally, loaded = self._tally if shared.epoch == self._epoch_then else None, self._pending()
-        if loaded and (loaded.midway or shared.epoch is None) and not (tally and tally.asked):
-            return loaded
-        if tally:
-            lightning_is_ahead = internals.called_by_lightning() and not self.dataset._tfr_pipeline.has_length
-            return tally.state(without_last=self._is_under_ray or lightning_is_ahead)
-        pipeline, _ = self._pipeline()
-        context = self._context(pipeline, shared.upcoming())
-        common = resuming.describe(pipeline, context, shared.epoch is not None, self._in_order)
-        return LoaderState(common, {context.reader_id.rank: resuming.at_start(pipeline, context)})
+        return state._replace(order_may_differ=state.order_may_differ or self._order_may_differ(state)).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Make the next iteration go on from one rank's state, the whole job's, or a list of every rank's.
+        """Make the next iteration go on from a saved state.
 
-        On another layout it gives the records that the epoch still owes. A state that does not fit is a `ValueError`.
+        On the same layout it gives the batches of an unbroken run. With other numbers of ranks or workers, or another
+        batch size, it gives the epoch's remaining records. A state that does not fit is a `ValueError` that says why.
+
+        Args:
+            state: What `state_dict()` returned, for one rank or for all, or a list of every rank's state.
+
+        Example:
+            >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=4)
+            >>> next(iter(loader))["id"]
+            tensor([0, 1, 2, 3])
+            >>> resumed = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=4)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> next(iter(resumed))["id"]
+            tensor([4, 5, 6, 7])
         """
-        loaded, (pipeline, _) = parse_states(state), self._pipeline()
+        loaded = parse_loader_states(state)
+        pipeline, _ = self._pipeline()
         if loaded.midway and internals.called_by_lightning():
             raise ValueError(_NEEDS_RESUME)
-        resuming.resume(loaded, pipeline, self._context(pipeline, loaded.next_epoch))
-        self._loaded, self._tally, self._peeks = loaded, None, 0
+        resuming.resume(loaded, self._rank_reader(pipeline, loaded.next_epoch))  # to refuse it now, if it does not fit
+        self._loaded, self._iteration_log, self._peeks = loaded, None, 0
         self._has_read, self._earlier_batches = False, 0
 
     def stats(self) -> dict[str, Any]:
-        """Of this rank's latest iteration. `waiting` is the share of its `seconds` that the loop spent waiting for
-        batches: near 0, the loader is not the bottleneck."""
-        tally = self._tally
-        seconds = tally.seconds if tally else 0.0
+        """Return figures about this rank's latest iteration.
+
+        They are its `batches`, `samples`, `skipped` records and `seconds`, and `waiting`: the share of that time that
+        the loop spent waiting for batches. Near 0, the loader is not the bottleneck.
+
+        Example:
+            >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=32)
+            >>> batches = list(loader)
+            >>> loader.stats()
+            {'batches': 4, 'samples': 100, 'skipped': 0, 'seconds': ..., 'waiting': ...}
+        """
+        log = self._iteration_log
+        seconds = log.seconds if log else 0.0
         return {
-            "batches": tally.batches if tally else 0,
-            "samples": tally.samples if tally else 0,
+            "batches": log.batches if log else 0,
+            "samples": log.samples if log else 0,
             "skipped": self.dataset.skipped,
             "seconds": seconds,
-            "waiting": min(tally.waited / seconds, 1.0) if tally and seconds else 0.0,
+            "waiting": min(log.waited / seconds, 1.0) if log and seconds else 0.0,
         }
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if earlier := self._receiver and self._receiver():
+            earlier.close()
+        shared, loaded = self.dataset._shared_epoch, self._pending_state()
+        peeks = self._peeks + bool(loaded and self._iteration_log and self._iteration_log.asked)
+        with shared.undone_on_error():
+            if loaded and loaded.midway:
+                pipeline, state_epoch = self.dataset._tfr_pipeline, loaded.next_epoch.iteration
+                if later_epoch_wins(pipeline, state_epoch, shared.epoch, partial(self._has_batches_left, loaded)):
+                    loaded = None
+            receiver, log = self._start(loaded)
+            activity, self._is_under_ray = self._activity(), internals.called_by_ray()
+            self._has_read, self._earlier_batches = activity.has_read, activity.batches
+            self._epoch_at_iter, self._receiver = shared.epoch, weakref.ref(receiver)
+            self._loaded, self._iteration_log, self._peeks = loaded, log, peeks
+        return receiver
+
+    def _has_batches_left(self, loaded: LoaderState) -> bool:
+        """Find out, by reading, whether any batch of the state's epoch is left."""
+        rest, _ = self._start(loaded)
+        try:
+            return any(True for _ in rest)
+        finally:
+            rest.close()
+            self._persistent = None
+
+    def _start(self, loaded: LoaderState | None) -> tuple[Receiver, IterationLog]:
+        """Begin an iteration: find where this rank starts, and start its workers there."""
+        shared = self.dataset._shared_epoch
+        pipeline, finish = self._pipeline()
+        reader = self._rank_reader(pipeline, shared.begin())
+        rank, world_size, was_set = reader.reader_id.rank, reader.reader_id.world_size, shared.epoch is not None
+        require_equal_steps(pipeline, world_size, agreement.is_possible(world_size))
+        previous = self._iteration_log
+        if previous and previous.ended and previous.start.iteration == self._sure_iteration:
+            self._sure_iteration += 1
+
+        start = resuming.at_start(reader)
+        if loaded and (loaded.midway or not was_set):  # between epochs, `set_epoch` wins over a state
+            reader, start = resuming.resume(loaded, reader)
+            pipeline, was_set = reader.pipeline, loaded.common.epoch_was_set
+            shared.resume(reader.epoch)
+            self._sure_iteration = -1 if loaded.iterations_differ else start.iteration
+        common = resuming.common_state(reader, was_set, self._in_order)
+        if loaded and loaded.midway and reader.earlier_layouts == loaded.common.earlier_layouts:
+            common = loaded.common  # the layout has not changed
+        iteration_matters = not was_set and (pipeline.varies_by_epoch or pipeline.head.endless)
+        self._order_check = agreement.OrderCheck(common, rank, start.iteration if iteration_matters else None)
+        log = IterationLog(common, rank, start)
+
+        must_agree = pipeline.ranks_may_differ(world_size)
+        reader = replace(reader, unpadded=must_agree, timed=self.timeout > 0)
+        messages = self._start_workers(reader, start.readers if loaded else [], finish)
+        if not must_agree:
+            return Receiver(messages, log, self._in_order, shared.finish), log
+        identities = (int(identity, 16) for identity in common.identities)
+        name = derive(*identities, world_size, common.assignment, was_set, bool(loaded))
+        join = partial(agreement.Agreement, f"{name:x}", rank, world_size)
+        repeater = replace(reader, earlier_layouts=None, repeating=True)
+        repeats_so_far = [ReaderState(rank, stages=stages) for stages in start.repeats]
+        start_repeats = partial(self._start_workers, repeater, repeats_so_far, finish)
+        return AgreeingReceiver(messages, log, self._in_order, shared.finish, join, start_repeats), log
+
+    def _start_workers(self, reader: Reader, starts: list[ReaderState], finish: Function | None) -> Iterator[Bundle]:
+        """Have torch's loader run a `Sender` with these arguments, and return its messages."""
+        pipeline = reader.pipeline
+        if reader.repeating and not (pipeline.shuffles or all(read.remainder_chosen for read in pipeline.head.reads)):
+            warnings.warn(f"Rank {reader.reader_id.rank} {_UNMARKED_REPEATS}", stacklevel=4)
+        if self._persistent and not starts:  # states reach only new workers
+            sender, loader = self._persistent
+            if sender.reader.reader_id == reader.reader_id:
+                sender.set_next(reader.epoch, reader.repeating)
+                return iter(loader)
+        options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
+        sender = Sender(reader, starts, finish, self.dataset._shared_epoch)
+        loader = data.DataLoader(sender, batch_size=None, collate_fn=_unchanged, **options)
+        # Workers that finish an epoch of an earlier release cannot serve the next one.
+        persists = self.persistent_workers and not old_states.is_old(pipeline)
+        self._persistent = (sender, loader) if persists else None
+        return iter(loader)
+
+    @property
+    def _in_order(self) -> bool:
+        return bool(getattr(self, "in_order", True))
+
+    def _pipeline(self) -> tuple[Pipeline, Function | None]:
+        """Return the dataset's stages with this loader's batching, and `collate_fn` if it is still to be called."""
+        pipeline = self.dataset._tfr_pipeline
+        finish = Function(self.collate_fn, "collate_fn=")
+        if self.batch_size:
+            is_default = self.collate_fn in (data.default_collate, collate)
+            make_list = None if is_default else Function(list, "collate_fn=")
+            pipeline = pipeline.then(Batch(self.batch_size, self.drop_last, None, make_list))
+        else:
+            is_default = self.collate_fn in (data.default_collate, data.default_convert)
+        if is_default and pipeline.ends_with_stacking:
+            return pipeline.deferring() if self.num_workers else pipeline, None
+        return pipeline, finish
+
+    def _rank_reader(self, pipeline: Pipeline, epoch: Epoch) -> Reader:
+        """Return the reader of this rank's worker 0."""
+        reader_id = self.dataset._tfr_placement.reading_rank()._replace(workers=self.num_workers or 1)
+        of_dataset = self.dataset._tfr_pipeline
+        batch_size = of_dataset.batch_size if of_dataset.batched else pipeline.batch_size
+        return Reader(pipeline, reader_id, epoch, batch_size=batch_size)
+
+    def _pending_state(self) -> LoaderState | None:
+        """Return the loaded state, if the next iteration is to go on from it.
+
+        A trainer may make an iterator and never use it, and a user may peek first. So the state holds until its
+        epoch has ended or another is set. Without `set_epoch`, any iteration that is more than a peek uses it up.
+        """
+        loaded, log, epoch = self._loaded, self._iteration_log, self.dataset._shared_epoch.epoch
+        if not (loaded and log and log.asked):
+            return loaded
+        if log.ended:
+            return None
+        if epoch is None:
+            return loaded if is_peek(log.batches) and self._peeks < MOST_PEEKS else None
+        return loaded if epoch == loaded.next_epoch.iteration else None
+
+    def _state(self) -> LoaderState:
+        """Return the loaded state if it is unused, else the latest iteration's, else the next epoch's start."""
+        shared, loaded = self.dataset._shared_epoch, self._pending_state()
+        log = self._iteration_log if shared.epoch == self._epoch_at_iter else None
+        if loaded and (loaded.midway or shared.epoch is None) and not (log and log.asked):
+            return loaded
+        if log:
+            # Lightning fetches a batch ahead from a loader that has no length.
+            lightning_is_ahead = internals.called_by_lightning() and not self.dataset._tfr_pipeline.has_length
+            return log.state(without_last=self._is_under_ray or lightning_is_ahead)
+        pipeline, _ = self._pipeline()
+        reader = self._rank_reader(pipeline, shared.upcoming())
+        common = resuming.common_state(reader, shared.epoch is not None, self._in_order)
+        return LoaderState(common, {reader.reader_id.rank: resuming.at_start(reader)})
+
+    def _gathered(self, state: LoaderState, group: dist.ProcessGroup | None = None) -> LoaderState:
+        """Return all ranks' states, given this rank's. This is a collective."""
+        return agreement.gather_states(state, self.dataset._tfr_placement.rank_id().rank, self._activity(), group)
+
+    def _activity(self) -> agreement.Activity:
+        epoch = self.dataset._shared_epoch.epoch
+        batches = self._iteration_log.batches if self._iteration_log else 0
+        return agreement.Activity(
+            has_read=self._has_read or batches > 0,
+            has_loaded=bool(self._loaded),
+            epoch=-1 if epoch is None else epoch,
+            batches=self._earlier_batches + batches if epoch == self._epoch_at_iter else 0,
+        )
+
+    def _order_may_differ(self, state: LoaderState) -> bool:
+        """Return whether other ranks may be reading in another order, so that this rank's state would not fit them."""
+        log, check = self._iteration_log, self._order_check
+        if not (log and log.asked and check and state.midway) or state.has_all_ranks:
+            return False
+        all_alike = check.all_ranks_alike()
+        if all_alike:
+            return False
+        if all_alike is False and not is_peek(log.batches):  # before a step, the others may not have begun
+            return True
+        return check.iteration not in (None, self._sure_iteration)
+
+
+def _unchanged(message: Any) -> Any:
+    return message

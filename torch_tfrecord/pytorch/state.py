@@ -1,11 +1,14 @@
-"""A loader's checkpoint: where the readers of one rank stand, or those of all.
+"""The states that checkpoints hold: their types, and how they are written and read.
 
-One reader's checkpoint: where its stages stand, and enough about its setting to refuse the wrong one.
+An iterator's state says where one reader stands. `tfr.DataLoader`'s is a `LoaderState`, which has a `RankState` for
+each rank, which has a `ReaderState` for each worker. Both include the chain's *setting*: the options and stages that
+must be the same for the state to fit. `old_states.py` brings the states of earlier versions into today's form.
+
+Later releases must read what is stored here, so keys and the order of the tuples' fields never change.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,8 +17,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.order.shares import ReaderId
-from torch_tfrecord.order.starts import Demand
-from torch_tfrecord.pytorch import old_states as release_1
+from torch_tfrecord.pytorch import old_states
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import EarlierLayouts
 from torch_tfrecord.stages.chunk import ChainState, State
@@ -23,90 +25,234 @@ from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH
 
 VERSION = 3
-_STORED_AS = {"assignment": "deal", "earlier_layouts": "past"}
-OWN_STATE_NEEDED = (
+RANKS_STAND_APART = (
     'With filter, flat_map, pack, bucket, a mix that draws by rank, shuffle() on records that cycle, on_error="skip", '
     'remainder="keep" or in_order=False, ranks stand at different places'
 )
+# The keys that the fields of `CommonState` are stored under, in their order.
+_COMMON_KEYS = (
+    *("setting", "identities", "deal", "epoch_was_set", "world_size", "workers"),
+    *("layouts", "total", "counted_as_one", "in_step", "past"),
+)
 
 
-class IteratorState(NamedTuple):
-    reader_id: ReaderId
-    epoch: Epoch
-    batch_size: int | None = None  # None before the first item
+class ReaderState(NamedTuple):
+    """Where one reader stands, as plain data. `stages` resumes it exactly; the rest serves a change of layout."""
+
+    rank: int  # the rank that took the state
+    buffer_state: Sequence[BufferState] = ()  # for each dataset
+    given: int = 0  # how many items of the reader's epoch size it has delivered
+    held: int = 0  # how many items wait in its stages
     stages: State = None
 
+    @staticmethod
+    def of(rank: int, datasets: int, chain_state: ChainState, held_records: Sequence[Array]) -> ReaderState:
+        """Make a `ChainState` plain. `held_records` has a table for each stage that holds items, a row for an item."""
+        buffers = [chain_state.buffer_state.get(dataset, BufferState()) for dataset in range(datasets)]
+        if held_records:
+            buffers = [state.holding(origins.steps_of(held_records, dataset)) for dataset, state in enumerate(buffers)]
+        return ReaderState(rank, buffers, chain_state.given, sum(map(len, held_records)), chain_state.state)
 
-def dump_state(checkpoint: IteratorState, pipeline: Pipeline, setting: dict[str, Any]) -> dict[str, Any]:
-    """All is in one string under the rank's own key, since torch.distributed.checkpoint takes apart whatever it
-    can, and keeps one rank's value for each key."""
-    reader_id, epoch, batch_size, stages = checkpoint
+
+class RankState(NamedTuple):
+    """Where one rank's readers stand."""
+
+    readers: list[ReaderState]
+    iteration: int  # as in `Epoch`: until `set_epoch` is called, a rank that has iterated more often is ahead
+    head_starts: list[int]  # for each dataset, as in its `Assignment`
+    turn: int = 0  # the worker whose batch is next
+    ended: bool = False
+    preceding: Sequence[int] = ()  # for each dataset, as in its `Assignment`
+    finished: int = 0  # as in `Epoch`
+    repeats: Sequence[State] = ()  # where each reader stands in its repeats, once the rank has run out of batches
+
+    @property
+    def comparable(self) -> Any:
+        """A value that is equal for ranks that have come equally far, though they have read different records."""
+        return [(reader.buffer_state, reader.given) for reader in self.readers], *self[1:]
+
+
+class CommonState(NamedTuple):
+    """What all ranks have in common during one epoch on one layout."""
+
+    setting: dict[str, Any]
+    identities: list[str]  # for each dataset, a hash of its records that does not depend on where they are kept
+    assignment: int  # as in `Epoch`
+    epoch_was_set: bool  # by `set_epoch`
+    world_size: int
+    workers: int
+    layouts: list[dict[str, Any]]  # for each dataset: see order/resizing.py
+    total: int | None  # the sum of all readers' epoch sizes, before any padding
+    counted_as_one: int  # how many samples an item of that total holds
+    in_step: bool  # one rank's state says where all ranks stand
+    earlier_layouts: EarlierLayouts | None
+
+
+class LoaderState(NamedTuple):
+    """The state of a `tfr.DataLoader`, for one rank or for several."""
+
+    common: CommonState
+    ranks: dict[int, RankState]
+    ranks_alike: bool = False  # all ranks were seen to have come equally far, so `ranks` keeps just one
+    order_may_differ: bool = False  # the ranks that are not in `ranks` may have been reading in another order
+
+    @property
+    def ended(self) -> bool:
+        return all(rank.ended for rank in self.ranks.values())
+
+    @property
+    def midway(self) -> bool:
+        """Whether the state's epoch has begun and has not ended."""
+        begun = (rank.repeats or any(reader.stages for reader in rank.readers) for rank in self.ranks.values())
+        return not self.ended and (self.common.earlier_layouts is not None or any(begun))
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return self.ranks_alike or len(self.ranks) == self.common.world_size
+
+    @property
+    def iterations_differ(self) -> bool:
+        """Whether some ranks may have iterated more often than others."""
+        return self.order_may_differ or len({rank.iteration for rank in self.ranks.values()}) > 1
+
+    @property
+    def next_epoch(self) -> Epoch:
+        """The epoch to go on with: the state's, or the following one if that has ended."""
+        epoch = min(Epoch(self.common.assignment, rank.iteration, rank.finished) for rank in self.ranks.values())
+        return epoch.next(self.common.epoch_was_set) if self.ended else epoch
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the stored form.
+
+        torch.distributed.checkpoint needs the same keys on any layout, so all that varies is in one string.
+        """
+        common = dict(zip(_COMMON_KEYS, self.common, strict=True))
+        stored = {"common": common, "ranks": list(self.ranks.items()), "alike": self.ranks_alike}
+        if self.order_may_differ:
+            stored["own_order"] = True
+        return {"version": VERSION, "epoch": self.next_epoch.iteration, "loader": _to_text(stored)}
+
+
+def parse_loader_states(states: Any) -> LoaderState:
+    """Read a loader's stored state, or a list of several ranks' states, as one `LoaderState`."""
+    if not isinstance(states, Sequence) or isinstance(states, str) or not states:
+        return _parse_loader_state(states)
+    first, *others = parsed = _one_for_each_rank(list(map(_parse_loader_state, states)))
+    if not any(state.midway for state in parsed) and len({state.next_epoch.assignment for state in parsed}) == 1:
+        return first
+    for other in others:
+        for name, value in other.common._asdict().items():
+            if value != getattr(first.common, name):
+                what = name.replace("assignment", "epoch").replace("_", " ")
+                cause = "These are not the states of one training job at one time"
+                raise ValueError(f"{cause}: they differ in their {what}.")
+    ranks = {rank: rank_state for state in parsed for rank, rank_state in state.ranks.items()}
+    merged = LoaderState(
+        first.common,
+        dict(sorted(ranks.items())),
+        ranks_alike=any(state.ranks_alike for state in parsed),
+        order_may_differ=any(state.order_may_differ for state in parsed),
+    )
+    lowest = min(ranks)
+    equally_far = all(rank_state.comparable == ranks[lowest].comparable for rank_state in ranks.values())
+    if merged.has_all_ranks and first.common.in_step and equally_far:
+        return LoaderState(first.common, {lowest: ranks[lowest]}, ranks_alike=True)
+    return merged
+
+
+def _one_for_each_rank(states: list[LoaderState]) -> list[LoaderState]:
+    """Keep the furthest state of each rank. Several processes may share a data-parallel rank, and not all need read."""
+
+    def place(state: LoaderState) -> Any:
+        return state.common, [rank_state.comparable for rank_state in state.ranks.values()]
+
+    kept: dict[tuple[Any, ...], LoaderState] = {}
+    for state in states:
+        whose = (state.ranks_alike, *state.ranks)
+        other = kept.get(whose, state)
+        if state.midway and other.midway and place(state) != place(other):
+            cause = f"The list has several states of rank {min(state.ranks)}, and they stand at different places."
+            raise ValueError(f"{cause} Keep that of the process that reads, or save state_dict(all_ranks=True).")
+        kept[whose] = max(other, state, key=lambda state: (state.next_epoch.iteration, state.midway))
+    return list(kept.values())
+
+
+def _parse_loader_state(state: Any) -> LoaderState:
+    if isinstance(state, Mapping) and ("_num_yielded" in state or "_snapshot" in state):
+        cause = "This is the state of torchdata's StatefulDataLoader."
+        raise ValueError(f"{cause} Load it into one of those, and change to tfr.DataLoader when that epoch has ended.")
+    version, stored = _version_of(state, "loader"), _from_text(state.get("loader"), "loader")
+    try:
+        if version < VERSION:
+            old_states.upgrade_loader_state(stored)
+        common = CommonState(*(stored["common"][key] for key in _COMMON_KEYS))
+        common = common._replace(earlier_layouts=common.earlier_layouts and EarlierLayouts(*common.earlier_layouts))
+        ranks = {
+            rank: RankState([_parse_reader_state(*reader) for reader in readers], *rest)
+            for rank, (readers, *rest) in stored["ranks"]
+        }
+        return LoaderState(common, ranks, stored["alike"], stored.get("own_order", False))
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise _not_a_state("loader") from None
+
+
+def _parse_reader_state(rank: int, buffers: list[Any], *rest: Any) -> ReaderState:
+    return ReaderState(rank, [BufferState(*buffer) for buffer in buffers], *rest)
+
+
+def dump_iterator_state(
+    reader_id: ReaderId, epoch: Epoch, batch_size: int | None, stages: State, setting: dict[str, Any], in_step: bool
+) -> dict[str, Any]:
+    """Return the stored form of an iterator's state. `batch_size` is None before the first item.
+
+    Everything is in one string, under a key that names the rank. That is for torch.distributed.checkpoint, which
+    takes apart whatever it can, and keeps only one rank's value for each key.
+    """
     stored = {"seat": reader_id, "epoch": epoch, "batch_size": batch_size, "stages": stages}
-    stored |= {"setting": setting, "in_step": pipeline.in_step}
-    return {"version": VERSION, f"rank {checkpoint.reader_id.rank}": to_text(stored)}
+    stored |= {"setting": setting, "in_step": in_step}
+    return {"version": VERSION, f"rank {reader_id.rank}": _to_text(stored)}
 
 
-def parse_state(state: Any, pipeline: Pipeline, reader_id: ReaderId) -> tuple[IteratorState, Pipeline]:
-    """Also returns the pipeline that goes on from there, which differs for the state of an earlier release."""
-    if (version := version_of(state, "iterator")) == 1:
-        stored = _from_version_1(state)
-        for dataset, source in zip(
-            stored["setting"].get("datasets", [stored["setting"]]), pipeline.sources, strict=False
-        ):
-            if dataset["data"] == source.signed_fingerprint():
-                dataset["data"] = source.fingerprint
+def parse_iterator_state(
+    state: Any, pipeline: Pipeline, reader_id: ReaderId
+) -> tuple[Pipeline, Epoch, int | None, ReaderState]:
+    """Check that an iterator's stored state fits this reader, and return what it takes to go on.
+
+    That is the pipeline (which has the old rules for an old state), the epoch, the batch size, and where to start.
+    """
+    version = _version_of(state, "iterator")
+    if version == 1:
+        stored = old_states.from_version_1(state, pipeline)
+        if stored is None:
+            raise _not_a_state("iterator")
     else:
-        others = (text for key, text in state.items() if str(key).startswith("rank "))
-        stored = from_text(state.get(f"rank {reader_id.rank}") or next(others, None), "iterator")
+        any_ranks = (text for key, text in state.items() if str(key).startswith("rank "))
+        stored = _from_text(state.get(f"rank {reader_id.rank}") or next(any_ranks, None), "iterator")
     if version < VERSION:
-        assignment, iteration = stored["epoch"]
-        stored |= {"setting": release_1.marked(stored["setting"]), "epoch": (assignment, iteration, iteration)}
-    pipeline = release_1.for_setting(pipeline, stored["setting"])
+        old_states.upgrade_iterator_state(stored)
+    pipeline = old_states.for_setting(pipeline, stored["setting"])
     setting = pipeline.setting()
-    if ("weights" in stored["setting"]) != ("weights" in setting):
-        raise foreign("iterator")
-    taken = ReaderId(*stored["seat"])
-    require_same(stored["setting"] | _layout(taken), setting | _layout(reader_id))
-    if taken.rank != reader_id.rank and not stored["in_step"]:
-        cause = f"The state is rank {taken.rank}'s, and this is rank {reader_id.rank}."
-        raise ValueError(f"{cause} {OWN_STATE_NEEDED}, so each rank must save and load its own.")
-    return IteratorState(taken, Epoch(*stored["epoch"]), stored["batch_size"], stored["stages"]), pipeline
+    if ("weights" in stored["setting"]) != ("weights" in setting):  # one is a mix, and the other is not
+        raise _not_a_state("iterator")
+    taken_by = ReaderId(*stored["seat"])
+    require_same(stored["setting"] | _layout(taken_by), setting | _layout(reader_id))
+    if taken_by.rank != reader_id.rank and not stored["in_step"]:
+        cause = f"The state is rank {taken_by.rank}'s, and this is rank {reader_id.rank}."
+        raise ValueError(f"{cause} {RANKS_STAND_APART}, so each rank must save and load its own.")
+    return pipeline, Epoch(*stored["epoch"]), stored["batch_size"], ReaderState(taken_by.rank, stages=stored["stages"])
 
 
 def _layout(reader_id: ReaderId) -> dict[str, int]:
     return {"world_size": reader_id.world_size, "num_workers": reader_id.workers, "worker": reader_id.worker}
 
 
-def to_text(stored: dict[str, Any]) -> str:
-    return json.dumps(stored, separators=(",", ":"))
-
-
-def from_text(text: Any, owner: str) -> dict[str, Any]:
-    try:
-        stored: dict[str, Any] = json.loads(text)
-    except (TypeError, ValueError):
-        raise foreign(owner) from None
-    return stored
-
-
-def foreign(owner: str) -> ValueError:
-    return ValueError(f"This is not the state of this kind of {owner}. Pass what its state_dict() returned.")
-
-
-def version_of(state: Any, owner: str) -> int:
-    if not isinstance(state, Mapping) or not isinstance(version := state.get("version"), int):
-        raise foreign(owner)
-    if version > VERSION:
-        raise ValueError(f"The state has version {version}, newer than {VERSION}. Upgrade torch_tfrecord.")
-    return version
-
-
-def differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """The name and both values of whatever differs between two settings, or between their datasets."""
-    for name in dict.fromkeys([*now, *then]):
-        old, new = then.get(name), now.get(name)
+def differences(saved: dict[str, Any], current: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name and both values of whatever differs between two settings, or between the datasets of a mix."""
+    for name in dict.fromkeys([*current, *saved]):
+        old, new = saved.get(name), current.get(name)
         if name != "datasets":
-            yield from [(name, old, new)] if old != new else []
+            if old != new:
+                yield name, old, new
         elif len(old or ()) != len(new or ()):
             yield name, len(old or ()), len(new or ())
         else:
@@ -114,8 +260,10 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str
                 yield from differences(*pair)
 
 
-def require_same(then: dict[str, Any], now: dict[str, Any], may_differ: tuple[str, ...] = ()) -> None:
-    changes = [change for change in differences(then, now) if change[0].partition(" ")[0] not in may_differ]
+def require_same(saved: dict[str, Any], current: dict[str, Any], may_differ: tuple[str, ...] = ()) -> None:
+    """Raise a `ValueError` that lists how two settings differ, apart from the names in `may_differ`."""
+    # A second stage of a kind has a number after its names, as in "batch_size 2".
+    changes = [change for change in differences(saved, current) if change[0].partition(" ")[0] not in may_differ]
     names = {name for name, _, _ in changes}
     if "data" in names:
         cause = "The data has changed since the state was taken: its files, their sizes or their counts differ,"
@@ -127,204 +275,25 @@ def require_same(then: dict[str, Any], now: dict[str, Any], may_differ: tuple[st
         raise ValueError(f"The state was taken with {listed}. {AFRESH}{resize}")
 
 
-def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 was flat, and knew only the chain that a dataset's options make, and mixes of those."""
+def _version_of(state: Any, owner: str) -> int:
+    if not isinstance(state, Mapping) or not isinstance(version := state.get("version"), int):
+        raise _not_a_state(owner)
+    if version > VERSION:
+        raise ValueError(f"The state has version {version}, newer than {VERSION}. Upgrade torch_tfrecord.")
+    return version
+
+
+def _to_text(stored: dict[str, Any]) -> str:
+    return json.dumps(stored, separators=(",", ":"))
+
+
+def _from_text(text: Any, owner: str) -> dict[str, Any]:
     try:
-        if "parts" not in state:
-            return _dataset_from_version_1(state)
-        parts = [_dataset_from_version_1(state["parts"][str(number)]) for number in range(len(state["parts"]))]
-        setting = {name: state[name] for name in ("seed", "epoch_size", "weights")}
-        mix = {"step": state["step"], "parts": [part["stages"] for part in parts]}
-        return {
-            "seat": parts[0]["seat"],
-            "epoch": (state["deal"], state["lap"]),
-            "batch_size": state["grain"],
-            "stages": {"delivered": state["step"], "phase": 0, "upstream": mix},
-            "setting": setting | {"by_rank": False, "datasets": [part["setting"] for part in parts], "stages": []},
-            "in_step": all(part["in_step"] for part in parts),
-        }
-    except (KeyError, IndexError, TypeError):
-        raise foreign("iterator") from None
+        stored: dict[str, Any] = json.loads(text)
+    except (TypeError, ValueError):
+        raise _not_a_state(owner) from None
+    return stored
 
 
-def _dataset_from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    rules = ("data", "seed", "min_after_dequeue", "shuffle_files", "num_epochs", "epoch_size", "remainder")
-    setting: dict[str, Any] = {name: state[name] for name in rules} | {"stages": []}
-    if state["filter"]:
-        setting |= {"filter": True, "stages": ["filter", "with_epoch_size"] if state["epoch_size"] else ["filter"]}
-    if state["batch_size"]:
-        setting |= {name: state[name] for name in ("batch_size", "drop_last")}
-        setting["stages"].append("batch")
-    read = {name: state[name] for name in ("step", "lost")}
-    read |= {"checked_step": state["witness_step"], "checksum": state["witness_crc"]}
-    return {
-        "seat": (state["rank"], state["world_size"], state["worker"], state["num_workers"]),
-        "epoch": (state["deal"], state["lap"]),
-        "batch_size": state["grain"],
-        "stages": {"delivered": state["delivered"], "phase": state["phase"], "upstream": read},
-        "setting": setting,
-        "in_step": state["on_error"] == "raise" and not state["filter"] and state["remainder"] != "keep",
-    }
-
-
-class ReaderState(NamedTuple):
-    """Where one reader stands: `ChainState` as plain data."""
-
-    rank: int  # that took it
-    buffer_state: list[BufferState]  # for each dataset
-    given: int = 0
-    held: int = 0  # items
-    stages: State = None
-
-    @staticmethod
-    def of(rank: int, datasets: int, position: ChainState, tags: Sequence[Array]) -> ReaderState:
-        """`tags` are those of the items that are held."""
-        records = [position.buffer_state.get(dataset, BufferState()) for dataset in range(datasets)]
-        if tags:
-            records = [one.holding(origins.steps_of(tags, dataset)) for dataset, one in enumerate(records)]
-        return ReaderState(rank, records, position.given, sum(map(len, tags)), position.state)
-
-
-class RankState(NamedTuple):
-    """Where one rank stands."""
-
-    readers: list[ReaderState]
-    iteration: int  # until `set_epoch` is called, a rank that has iterated more often is ahead
-    head_starts: list[int]  # for each dataset
-    turn: int = 0  # the worker whose batch is next
-    ended: bool = False
-    preceding: Sequence[int] = ()  # for each dataset, as in its `Assignment`
-    finished: int = 0  # as in `Epoch`
-    repeats: Sequence[State] = ()  # of each reader, once the rank has run out of its own batches
-
-    @property
-    def progress(self) -> Any:
-        return [(reader.buffer_state, reader.given) for reader in self.readers], *self[1:]
-
-
-class Common(NamedTuple):
-    """What all ranks have in common during one epoch on one layout."""
-
-    setting: dict[str, Any]
-    identities: list[str]  # of the datasets' records, wherever they are kept
-    assignment: int
-    epoch_was_set: bool
-    world_size: int
-    workers: int
-    layouts: list[dict[str, Any]]  # for each dataset: see order/owed.py
-    total: int | None  # of the quotas
-    counted_as_one: int  # samples, by the quota
-    in_step: bool
-    earlier_layouts: EarlierLayouts | None
-
-
-class LoaderState(NamedTuple):
-    common: Common
-    ranks: dict[int, RankState]
-    alike: bool = False  # all ranks were seen to stand where the one in `ranks` does
-    own_order: bool = False  # the ranks that it lacks may have been reading in another order
-
-    @property
-    def ended(self) -> bool:
-        return all(standing.ended for standing in self.ranks.values())
-
-    @property
-    def midway(self) -> bool:
-        begun = (one.repeats or any(reader.stages for reader in one.readers) for one in self.ranks.values())
-        return not self.ended and (self.common.earlier_layouts is not None or any(begun))
-
-    @property
-    def has_all_ranks(self) -> bool:
-        return self.alike or len(self.ranks) == self.common.world_size
-
-    @property
-    def iterations_differ(self) -> bool:
-        return self.own_order or len({standing.iteration for standing in self.ranks.values()}) > 1
-
-    @property
-    def next_epoch(self) -> Epoch:
-        """The one to go on with."""
-        epoch = min(
-            Epoch(self.common.assignment, standing.iteration, standing.finished) for standing in self.ranks.values()
-        )
-        return epoch.next(self.common.epoch_was_set) if self.ended else epoch
-
-    def as_dict(self) -> dict[str, Any]:
-        """The keys are the same on any layout, and the rest is one string, as torch.distributed.checkpoint needs."""
-        common = {_STORED_AS.get(name, name): value for name, value in self.common._asdict().items()}
-        stored = {"common": common, "ranks": list(self.ranks.items()), "alike": self.alike}
-        stored |= {"own_order": True} if self.own_order else {}
-        return {"version": VERSION, "epoch": self.next_epoch.iteration, "loader": to_text(stored)}
-
-
-def parse_states(states: Any) -> LoaderState:
-    """One state, or a list of those of several ranks as one."""
-    if not isinstance(states, Sequence) or isinstance(states, str) or not states:
-        return _parse(states)
-    first, *others = parsed = _without_idle(list(map(_parse, states)))
-    if not any(state.midway for state in parsed) and len({state.next_epoch.assignment for state in parsed}) == 1:
-        return first
-    if different := next((state.common for state in others if state.common != first.common), None):
-        name = next(name for name in Common._fields if getattr(different, name) != getattr(first.common, name))
-        name = name.replace("assignment", "epoch").replace("_", " ")
-        raise ValueError(f"These are not the states of one job at one time: they differ in their {name}.")
-    ranks = {rank: standing for state in parsed for rank, standing in state.ranks.items()}
-    alike, own_order = any(state.alike for state in parsed), any(state.own_order for state in parsed)
-    merged = LoaderState(first.common, dict(sorted(ranks.items())), alike, own_order)
-    rank, standing = min(ranks.items())
-    if (
-        merged.has_all_ranks
-        and first.common.in_step
-        and all(one.progress == standing.progress for one in ranks.values())
-    ):
-        return LoaderState(first.common, {rank: standing}, True)
-    return merged
-
-
-def _without_idle(states: list[LoaderState]) -> list[LoaderState]:
-    """Of the processes that share a data-parallel rank, some may not read."""
-    kept: dict[tuple[Any, ...], LoaderState] = {}
-    for state in states:
-        other = kept.setdefault(whose := (state.alike, *state.ranks), state)
-        places = [(one.common, [standing.progress for standing in one.ranks.values()]) for one in (state, other)]
-        if state.midway and other.midway and places[0] != places[1]:
-            cause = f"The list has several states of rank {min(state.ranks)}, and they stand at different places."
-            raise ValueError(f"{cause} Keep that of the process that reads, or save state_dict(all_ranks=True).")
-        kept[whose] = max(other, state, key=lambda one: (one.next_epoch.iteration, one.midway))
-    return list(kept.values())
-
-
-def _parse(state: Any) -> LoaderState:
-    if isinstance(state, Mapping) and ("_num_yielded" in state or "_snapshot" in state):
-        cause = "This is the state of torchdata's StatefulDataLoader."
-        raise ValueError(f"{cause} Load it into one of those, and change to tfr.DataLoader when that epoch has ended.")
-    version, stored = version_of(state, "loader"), from_text(state.get("loader"), "loader")
-    try:
-        if version < VERSION:
-            _upgrade(stored)
-        common = Common(*(stored["common"][_STORED_AS.get(name, name)] for name in Common._fields))
-        common = common._replace(earlier_layouts=common.earlier_layouts and EarlierLayouts(*common.earlier_layouts))
-        ranks = {rank: _standing(*standing) for rank, standing in stored["ranks"]}
-        return LoaderState(common, ranks, stored["alike"], stored.get("own_order", False))
-    except (KeyError, TypeError, ValueError):
-        raise foreign("loader") from None
-
-
-def _upgrade(stored: dict[str, Any]) -> None:
-    """Give a state of version 2 the fields that it lacks."""
-    common = stored["common"]
-    common["setting"] = release_1.marked(common["setting"])
-    earlier_layouts = EarlierLayouts(*common["past"]).layouts if common["past"] else []
-    for layout in (*common["layouts"], *itertools.chain.from_iterable(earlier_layouts)):
-        layout["demand"] = list(Demand())
-        for start in layout.get("starts", ()):
-            start.append(0)
-    for _, standing in stored["ranks"]:
-        standing += [[0] * len(common["layouts"]), RankState(*standing).iteration, []]
-
-
-def _standing(readers: list[Any], *others: Any) -> RankState:
-    reports = [
-        ReaderState(rank, [BufferState(*one) for one in buffer_state], *rest) for rank, buffer_state, *rest in readers
-    ]
-    return RankState(reports, *others)
+def _not_a_state(owner: str) -> ValueError:
+    return ValueError(f"This is not the state of this kind of {owner}. Pass what its state_dict() returned.")

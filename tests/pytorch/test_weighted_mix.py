@@ -1,3 +1,5 @@
+"""A mix with weights takes each item from a random part. Its parts must agree in dtypes and pads."""
+
 import itertools
 import json
 import warnings
@@ -33,14 +35,14 @@ def test_batches_that_a_flat_map_takes_apart_count_as_samples(pair):
 
 def test_parts_that_pad_differently_are_refused_unless_they_have_padded_already(tmp_path):
     files = tfr.write_shards(tmp_path / "a", [{"t": [1]}, {"t": [1, 2]}])
-    plain, own = tfr.TFRecordDataset(files), tfr.TFRecordDataset(files, pad={"t": -100})
-    for other in own, tfr.mix([own], [1]), tfr.TFRecordDataset(files, {"t": tfr.Ragged("int64")}):
+    plain, padded = tfr.TFRecordDataset(files), tfr.TFRecordDataset(files, pad={"t": -100})
+    for other in padded, tfr.mix([padded], [1]), tfr.TFRecordDataset(files, {"t": tfr.Ragged("int64")}):
         with pytest.raises(ValueError, match='pad "t" differently'):
             tfr.mix([plain, other], [1, 1])
-    assert {batch["t"][0, 1].item() for batch in tfr.mix([plain.batch(2), own.batch(2)])} == {0, -100}
-    assert {row["t"][3].item() for row in tfr.mix([plain.pack(4), own.pack(4)])} == {0, -100}
+    assert {batch["t"][0, 1].item() for batch in tfr.mix([plain.batch(2), padded.batch(2)])} == {0, -100}
+    assert {row["t"][3].item() for row in tfr.mix([plain.pack(4), padded.pack(4)])} == {0, -100}
     with pytest.raises(ValueError, match='pad "t" differently'):
-        next(iter(tfr.mix([plain, own.map(dict)], [10**6, 1])))
+        next(iter(tfr.mix([plain, padded.map(dict)], [10**6, 1])))
 
 
 def test_parts_of_different_dtypes_are_refused_unless_they_never_share_a_batch_or_may_have_been_converted(tmp_path):
@@ -107,7 +109,7 @@ def test_the_order_follows_seed_and_epoch(pair):
 
 @pytest.mark.parametrize("size", [None, 4])
 @pytest.mark.parametrize("options", [{}, {"scan": False}, {"filter": lambda sample: sample["id"] % 2}])
-def test_ranks_stay_in_step_and_draw_from_the_same_dataset(pair, size, options):
+def test_ranks_stay_in_step_and_take_from_the_same_dataset(pair, size, options):
     loaders = [
         DataLoader(
             tfr.mix(pair(rank=rank, world_size=2, batch_size=size, **options), [4, 1], epoch_size=41, by_rank=False),

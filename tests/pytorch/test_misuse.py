@@ -42,7 +42,7 @@ def test_an_option_cannot_be_assigned_but_a_subclass_keeps_its_names(files):
     assert mine.transform is dict
 
 
-def test_a_copy_has_an_epoch_of_its_own(files):
+def test_a_copy_has_a_separate_epoch(files):
     dataset = open_numbered(files, min_after_dequeue=20)
     copy.copy(dataset).set_epoch(6)
     assert ids(dataset) != ids(dataset)
@@ -50,7 +50,7 @@ def test_a_copy_has_an_epoch_of_its_own(files):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", ["ours", "torchdata"])
-def test_a_later_epoch_follows_only_a_state_that_owes_nothing(files, kind, workers):
+def test_a_later_epoch_follows_only_a_state_with_no_batch_left(files, kind, workers):
     loader = (
         tfr.DataLoader if kind == "ours" else pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
     )
@@ -69,7 +69,7 @@ def test_a_later_epoch_follows_only_a_state_that_owes_nothing(files, kind, worke
     assert ids(in_epoch(1, states[-1])) == ids(in_epoch(1, first.state_dict())) == ids(in_epoch(1))
 
 
-def test_a_later_epoch_of_an_endless_stream_follows_any_state(files):
+def test_a_later_epoch_of_an_endless_dataset_follows_any_state(files):
     first, resumed = (tfr.DataLoader(open_numbered(files, min_after_dequeue=20, num_epochs=None), 10) for _ in range(2))
     first.set_epoch(0)
     next(iter(first))
@@ -135,7 +135,7 @@ def test_a_state_taken_at_damage_loads_after_the_folder_has_moved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("slip", "message"),
+    ("mistake", "message"),
     [
         (lambda files: tfr.TFRecordDataset(files, shuffle=True), "pass min_after_dequeue="),
         (lambda files: tfr.CSVDataset(files, sep=","), "delimiter"),
@@ -144,12 +144,12 @@ def test_a_state_taken_at_damage_loads_after_the_folder_has_moved(tmp_path):
         (lambda files: tfr.TFRecordDataset(files, shuffle_files="no"), "True or False"),
     ],
 )
-def test_a_slip_names_the_fix(files, slip, message):
+def test_a_mistake_names_the_fix(files, mistake, message):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
-        slip(files)
+        mistake(files)
 
 
-def test_slips_with_stored_arrays_name_the_fix(tmp_path):
+def test_mistakes_with_stored_arrays_name_the_fix(tmp_path):
     (path,) = tfr.write_shards(tmp_path / "a", [{"b": b"ab", "x": [0.5, 1.5]}] * 9)
     with pytest.raises(tfr.FeatureError, match=r'Raw\("uint8", \(2,\)\)'):
         list(tfr.TFRecordDataset(path, {"b": tfr.Fixed("uint8", 2)}))
