@@ -22,20 +22,20 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.native import core
 
 SMALL_BYTES = 2**13  # copying an array up to this size costs less than finding out whether it needs a copy
-PIECE_BYTES = 2**16  # from this size, a batch is cheaper to make by a call of its own than to copy out of a column
+SPLIT_BYTES = 2**16  # from this size, a batch is cheaper to make by a call of its own than to copy out of a column
 SENT_BYTES = 2**18  # a larger array leaves a worker through shared memory, and not inside the pickled message
 LARGE_BYTES = 2**25  # from this size, `empty` uses the memory of freed arrays again
 
 # A worker whose batches go straight to its parent sets this to a function that gives so many bytes of shared memory,
 # or None. `empty` asks it first, so that large batches are decoded into the very memory that they are sent in.
-outbox: Callable[[int], Array | None] | None = None
+shared_allocator: Callable[[int], Array | None] | None = None
 
 # At most one freed allocation of each size. Only arrays in use keep an entry alive, so the last of them frees it.
 _freed: weakref.WeakValueDictionary[int, deque[Array]] = weakref.WeakValueDictionary()
 
 
 @dataclass(slots=True)
-class Ragged:
+class RaggedColumn:
     """A column whose rows differ in length. `items` holds all rows' elements, end to end.
 
     The rows `[5, 6, 7]` and `[8]` have `items=[5, 6, 7, 8]` and `lengths=[3, 1]`.
@@ -51,13 +51,13 @@ class Ragged:
         """Where each row starts in `items`, and where the last one ends: `[0, 3, 4]` for the lengths `[3, 1]`."""
         return [0, *itertools.accumulate(self.lengths.tolist())]
 
-    def heads(self, lengths: Array) -> Ragged:
+    def heads(self, lengths: Array) -> RaggedColumn:
         """Shorten each row i to its first `lengths[i]` elements."""
         return _gather_rows(self.items, np.cumsum(self.lengths) - self.lengths, lengths)
 
 
 @dataclass
-class Pieces:
+class SplitArray:
     """A column that stands for one array, but is held as a separate array for each batch.
 
     Each tensor must have memory of its own, so a batch that is cut from a single array has to be copied. A batch that
@@ -86,7 +86,7 @@ class Pieces:
         """All rows, copied into one array."""
         return np.concatenate(self.arrays)
 
-    def __getitem__(self, rows: slice | Array) -> Array | Pieces:
+    def __getitem__(self, rows: slice | Array) -> Array | SplitArray:
         if not isinstance(rows, slice):
             return self.whole[rows]
         parts = [
@@ -95,12 +95,12 @@ class Pieces:
             if start < rows.stop and rows.start < start + len(array)
         ]
         if len(parts) > 1:
-            return Pieces(parts)
+            return SplitArray(parts)
         return parts[0] if parts else self.arrays[0][:0]
 
 
 # An array with the rows along its first axis, a list with an entry for each row, or one of the two classes above.
-Column: TypeAlias = Array | Pieces | list[Any] | Ragged
+Column: TypeAlias = Array | SplitArray | list[Any] | RaggedColumn
 Columns: TypeAlias = dict[str, Column]  # by the feature's name. All have the same number of rows.
 
 
@@ -112,7 +112,7 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 def take(column: Column, rows: Array) -> Column:
     """The rows with these numbers, in this order."""
-    if isinstance(column, Ragged):
+    if isinstance(column, RaggedColumn):
         starts = np.cumsum(column.lengths) - column.lengths
         return _gather_rows(column.items, starts[rows], column.lengths[rows])
     if isinstance(column, list):
@@ -120,32 +120,32 @@ def take(column: Column, rows: Array) -> Column:
     return column[rows]
 
 
-def _gather_rows(elements: Column, starts: Array, lengths: Array) -> Ragged:
+def _gather_rows(elements: Column, starts: Array, lengths: Array) -> RaggedColumn:
     """Make a column whose row i is a copy of the `lengths[i]` elements from `starts[i]`."""
     if not isinstance(elements, np.ndarray) or not elements.size or elements.dtype.hasobject:
-        return Ragged(take(elements, ranges(starts, lengths)), lengths)
+        return RaggedColumn(take(elements, ranges(starts, lengths)), lengths)
     taken = np.empty((lengths.sum(), *elements.shape[1:]), elements.dtype)
     byte_spans = np.stack([starts, lengths], axis=1).astype(np.int64) * elements[:1].nbytes
     core.gather(elements.ravel().view(np.uint8), byte_spans, taken.ravel().view(np.uint8))
-    return Ragged(taken, lengths)
+    return RaggedColumn(taken, lengths)
 
 
 def cut(column: Column, start: int, stop: int) -> Column:
     """The rows from `start` up to `stop`. Arrays are viewed, not copied."""
-    if isinstance(column, Ragged):
+    if isinstance(column, RaggedColumn):
         first, lengths = int(column.lengths[:start].sum()), column.lengths[start:stop]
-        return Ragged(cut(column.items, first, first + int(lengths.sum())), lengths)
+        return RaggedColumn(cut(column.items, first, first + int(lengths.sum())), lengths)
     return column[start:stop]
 
 
 def join(parts: Sequence[Any]) -> Column:
     """Join columns of one feature, end to end. Arrays whose rows differ in shape give a list of rows."""
-    parts = [part.whole if isinstance(part, Pieces) else part for part in parts]
+    parts = [part.whole if isinstance(part, SplitArray) else part for part in parts]
     first = parts[0]
     if len(parts) == 1 and type(first) is np.ndarray:
         return first.copy()
-    if isinstance(first, Ragged):
-        return Ragged(join([part.items for part in parts]), np.concatenate([part.lengths for part in parts]))
+    if isinstance(first, RaggedColumn):
+        return RaggedColumn(join([part.items for part in parts]), np.concatenate([part.lengths for part in parts]))
     parts = [part for part in parts if len(part)] or [first]
     if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
         return np.concatenate(parts)
@@ -168,7 +168,7 @@ def cut_all(columns: Columns, start: int, stop: int) -> Columns:
     """Apply `cut` to every column."""
     rows = slice(start, stop)
     return {
-        name: cut(column, start, stop) if isinstance(column, Ragged) else column[rows]
+        name: cut(column, start, stop) if isinstance(column, RaggedColumn) else column[rows]
         for name, column in columns.items()
     }
 
@@ -191,7 +191,7 @@ def nbytes(columns: Columns) -> int:
 
 
 def _nbytes(value: Any) -> int:
-    if isinstance(value, Ragged):
+    if isinstance(value, RaggedColumn):
         return _nbytes(value.items) + value.lengths.nbytes
     if not isinstance(value, list):
         return len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 8)
@@ -206,7 +206,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     page of the next one.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if outbox and size > SENT_BYTES and (shared := outbox(size)) is not None:
+    if shared_allocator and size > SENT_BYTES and (shared := shared_allocator(size)) is not None:
         return shared.view(dtype).reshape(shape)
     if size < LARGE_BYTES:
         return np.empty(shape, dtype)

@@ -83,7 +83,7 @@ class PadRule(NamedTuple):
         return None if self.dtype in TEXT else (0, *(max(size, 0) for size in self.shape or ()))
 
 
-ZEROS = PadRule(0, 1, "int64", None)  # for a key that has no rule
+PAD_WITH_ZEROS = PadRule(0, 1, "int64", None)  # for a key that has no rule
 
 # The rules, by key. None marks a feature that is never padded, though its shape may vary, such as an `Image`.
 Padding: TypeAlias = Mapping[str, PadRule | None]

@@ -24,7 +24,7 @@ PASS = 6  # the pass in which the record was read
 WIDTH = 7  # the number of fields
 
 # The values of DAMAGE. Any larger one is the size in bytes of an unreadable stretch, which may hide many records.
-SHORTFALL = 1  # the shard's count promised this record, but it was not found
+MISSING_RECORD = 1  # the shard's count promised this record, but it was not found
 ONE_RECORD = 2  # exactly one record is damaged
 
 
@@ -62,7 +62,7 @@ class Records(NamedTuple):
         start, length = self.table[row, : LENGTH + 1]
         return self.data[start : start + length].tobytes()
 
-    def holes(self) -> list[BadRow]:
+    def damaged(self) -> list[BadRow]:
         """An error for each damaged record. Only reading that skips errors gives such records."""
         rows = np.flatnonzero(self.table[:, DAMAGE]).tolist()
         return [BadRow(row, self.payload(row).decode(), CorruptRecordError) for row in rows]

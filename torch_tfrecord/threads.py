@@ -171,13 +171,13 @@ class OrderedMap(Generic[T, U]):
             self._changed.notify_all()
 
 
-class Background:
+class ThreadPool:
     """The threads of one chain while it is read, or of one writer. With no threads, the caller does all the work."""
 
     def __init__(self, threads: int = 0) -> None:
-        self.threads = threads
+        self.size = threads
         self.ahead = 4 * threads  # how many submitted steps a writer lets wait
-        self.inflaters = ThreadPoolExecutor(threads, THREAD_PREFIX) if threads else None  # starts threads as needed
+        self.executor = ThreadPoolExecutor(threads, THREAD_PREFIX) if threads else None  # starts threads as needed
         self._user_calls = threading.Semaphore(threads)
         self._maps: list[OrderedMap[Any, Any]] = []
         self._process, self._closed = os.getpid(), False
@@ -187,9 +187,9 @@ class Background:
 
         At most `threads` calls run at once, over all stages. Each map has one thread more, to take items meanwhile.
         """
-        if not self.threads:
+        if not self.size:
             return self._map_in_caller(function, items)
-        size = self.threads + 1
+        size = self.size + 1
         limited = partial(self._call_limited, function)
         return self._start(OrderedMap(limited, items, size, lambda: size, caller_helps=False))
 
@@ -197,13 +197,13 @@ class Background:
         self, function: Callable[[T], U], items: Generator[T, None, None], ahead: Callable[[], int]
     ) -> Generator[U, None, None]:
         """Map one of our functions, such as decoding. The caller shares the work whenever it would wait."""
-        if not self.threads:
+        if not self.size:
             return self._map_in_caller(function, items)
-        return self._start(OrderedMap(function, items, self.threads, ahead))
+        return self._start(OrderedMap(function, items, self.size, ahead))
 
     def submit(self, step: Callable[..., bytes], *arguments: Any) -> Promised:
         """Start one step of a writer, such as compressing. With no threads it is done at once."""
-        return self.inflaters.submit(step, *arguments) if self.inflaters else step(*arguments)
+        return self.executor.submit(step, *arguments) if self.executor else step(*arguments)
 
     def in_order(self, items: Iterable[Promised]) -> Iterator[bytes]:
         """Yield the bytes of each item. `items` is iterated in the caller's thread, and `ahead` items in advance."""
@@ -222,11 +222,11 @@ class Background:
     def close(self) -> None:
         """End all threads. In a forked child there are none, and their locks may be held for ever."""
         self._closed = True
-        if not self.inflaters or os.getpid() != self._process:
+        if not self.executor or os.getpid() != self._process:
             return
         for mapping in reversed(self._maps):  # the earlier stages first, since the later ones wait for them
             mapping.stop(join=may_wait())
-        self.inflaters.shutdown(cancel_futures=True)
+        self.executor.shutdown(cancel_futures=True)
 
     def _start(self, mapping: OrderedMap[T, U]) -> Generator[U, None, None]:
         self._maps.append(mapping)
@@ -252,7 +252,7 @@ def result(item: Promised) -> bytes:
     return item if isinstance(item, bytes) else item.result()
 
 
-def side_by_side(function: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
+def map_in_threads(function: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
     """Like `map`, for calls that mostly wait for a store. No thread is left once it has ended or is closed."""
     items = iter(items)
     first = list(islice(items, _REQUEST_THREADS))  # no more threads are started than there are items

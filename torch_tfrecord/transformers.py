@@ -303,7 +303,7 @@ class _Evaluation:
     def __init__(self, trainer: Any, loader: DataLoader) -> None:
         pipeline, ranks = loader.dataset._tfr_pipeline, _ranks(trainer)
         _require_ranks_in_step(trainer, loader.dataset, "eval_dataset")
-        self.dataset, skips = _counted(loader), any(read.tolerant for read in pipeline.head.reads)
+        self.dataset, skips = _counted(loader), any(read.skip_errors for read in pipeline.head.reads)
         if ranks > 1 and not pipeline.masks and (self.dataset is None or len(self.dataset) % ranks or skips):
             cause = f"eval_dataset may not divide among {ranks} ranks, and repeats would count in the metrics."
             raise ValueError(f'{cause} Pass remainder="mask" to it.')

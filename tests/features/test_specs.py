@@ -102,8 +102,8 @@ class ByteCount(Element):
 
     encoding = "count"
     writable = False
-    item_dtype = "int64"
-    item_shape = ()
+    element_dtype = "int64"
+    element_shape = ()
 
     def decode_elements(self, values):
         return values.flat[:, 1].copy()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.order.release_1_0 import cases
 from tests.support import steps
-from torch_tfrecord.pytorch import old_states as release_1
+from torch_tfrecord.pytorch import old_states
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PINS = {pin["case"]: pin for pin in map(json.loads, cases.PINS.read_text().splitlines())}
@@ -30,7 +30,7 @@ def has_changed(case):
 def in_the_old_order(*arguments, make=cases.dataset):
     """As an epoch is finished that an old state was taken in."""
     made = make(*arguments)
-    made._tfr_pipeline = release_1.for_setting(made._tfr_pipeline, release_1.marked(made._tfr_pipeline.setting()))
+    made._tfr_pipeline = old_states.for_setting(made._tfr_pipeline, old_states.marked(made._tfr_pipeline.setting()))
     return made
 
 

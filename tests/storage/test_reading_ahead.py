@@ -17,7 +17,7 @@ from tests.conftest import ROOT
 from tests.storage.reading import opened, payloads, read, until_error
 from tests.support import FORMATS, ids, open_numbered, worker_iterator, write_numbered
 from torch_tfrecord.storage import streams
-from torch_tfrecord.threads import FETCH_THREAD, THREAD_PREFIX, read_ahead, side_by_side
+from torch_tfrecord.threads import FETCH_THREAD, THREAD_PREFIX, map_in_threads, read_ahead
 
 RECORDS = payloads(2000, size=1000)
 
@@ -218,7 +218,7 @@ def test_many_patterns_and_their_indexes_are_fetched_side_by_side(tmp_path, watc
 
 
 def test_mapping_in_threads_keeps_the_order_of_results_and_errors_and_takes_items_lazily():
-    results = side_by_side(lambda number: 1 / (100 - number), itertools.count())
+    results = map_in_threads(lambda number: 1 / (100 - number), itertools.count())
     assert list(itertools.islice(results, 100)) == [1 / (100 - number) for number in range(100)]
     with pytest.raises(ZeroDivisionError):
         next(results)

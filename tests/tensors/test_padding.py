@@ -24,7 +24,7 @@ RULES = {"ids": PadRule(0, 1, "int64", ())}
 
 def ragged(rows):
     items = np.array([item for row in rows for item in row], np.int64)
-    return columns.Ragged(items, np.array(list(map(len, rows)), np.int64))
+    return columns.RaggedColumn(items, np.array(list(map(len, rows)), np.int64))
 
 
 @pytest.fixture
@@ -162,7 +162,7 @@ def test_several_batches_at_once_are_those_made_one_by_one(size):
 def test_a_row_that_would_be_mostly_padding_is_refused_by_its_number():
     lengths = np.array([1] * 300 + [2_000_000] + [1] * 211)
     with pytest.raises(BadRow) as caught:
-        to_batches({"ids": columns.Ragged(np.ones(lengths.sum(), np.int64), lengths)}, RULES, 256)
+        to_batches({"ids": columns.RaggedColumn(np.ones(lengths.sum(), np.int64), lengths)}, RULES, 256)
     assert caught.value.row == 300
     assert all(words in caught.value.cause for words in ('"ids"', "2,000,000", "max_len", "Ragged"))
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate, default_convert
 
 import torch_tfrecord as tfr
 from tests.payloads import plain, write
-from torch_tfrecord.tensors.sample import adopt, parent_of, transformed
+from torch_tfrecord.tensors.sample import inheritance_of, transformed, with_inheritance
 
 FEATURES = {"image": tfr.Raw("uint8", (1, 1, 2)), "tokens": tfr.VarLen("int64", pad=-1), "name": "str"}
 FIRST = {"image": [[[0, 9]]], "tokens": [1], "name": "a"}
@@ -156,13 +156,15 @@ def test_samples_compare_by_their_values(path):
 @pytest.mark.parametrize("item", [{"a": 1}, (1, 2), 0])
 def test_other_items_are_transformed_as_they_are(item):
     assert transformed(lambda item: item, item) is item
-    assert adopt(item, None, {}) == item
+    assert with_inheritance(item, None, {}) == item
 
 
 def test_items_made_from_a_sample_keep_its_pads_but_its_steps_are_not_padded(samples):
     samples[1]["_valid"] = torch.tensor(False)
-    heads = [adopt({"tokens": samples[1]["tokens"][:count]}, parent_of(samples[1]), {}) for count in (1, 2)]
+    heads = [
+        with_inheritance({"tokens": samples[1]["tokens"][:count]}, inheritance_of(samples[1]), {}) for count in (1, 2)
+    ]
     assert plain(default_collate(heads)) == {"tokens": [[2, -1], [2, 3]], "tokens_length": [1, 2], "_valid": [0, 0]}
     episode = tfr.Sample({"tokens": torch.ones(3, 2)}, samples[0]._padding)
-    steps = [adopt({"tokens": step}, parent_of(episode), {}) for step in episode["tokens"]]
+    steps = [with_inheritance({"tokens": step}, inheritance_of(episode), {}) for step in episode["tokens"]]
     assert plain(default_collate(steps)) == {"tokens": [[1, 1]] * 3}

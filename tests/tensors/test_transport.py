@@ -14,7 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import torch_tfrecord as tfr
 from tests.payloads import noise, plain, typed
-from torch_tfrecord.columns import Ragged, empty
+from torch_tfrecord.columns import RaggedColumn, empty
 from torch_tfrecord.padding import PadRule
 from torch_tfrecord.tensors import shared_memory, transport
 from torch_tfrecord.tensors.conversion import to_batches
@@ -100,7 +100,7 @@ def crossed(message):
 def large(value):
     """Return a tensor that crossed in a segment. The empty batch before it takes the pool's probe across."""
     crossed(transport.WorkerBatch())
-    return crossed(transport.Bundle([torch.full((2**16,), value)], None)).items[0]
+    return crossed(transport.Message([torch.full((2**16,), value)], None)).items[0]
 
 
 def test_a_segment_is_used_again_only_when_its_last_view_has_gone():
@@ -147,7 +147,7 @@ class Messages(IterableDataset):
         self.make = make
 
     def __iter__(self):
-        return (transport.Bundle(self.make(), {"step": step}) for step in range(4))
+        return (transport.Message(self.make(), {"step": step}) for step in range(4))
 
 
 def odd_items():
@@ -167,16 +167,16 @@ def test_a_message_of_any_items_crosses_whole():
 
 
 def test_deferred_batches_arrive_as_batches():
-    ids = Ragged(np.arange(10), np.arange(5))
+    ids = RaggedColumn(np.arange(10), np.arange(5))
     chunk = {"n": np.arange(5), "ids": ids, "text": list("abcde"), "wide": noise(5, 2**18)}
     rules = {"ids": PadRule(-1, 1, "int64", ())}
-    message = crossed(transport.Bundle(transport.deferred_batches(chunk, rules, 2), None))
+    message = crossed(transport.Message(transport.deferred_batches(chunk, rules, 2), None))
     assert typed(message.items) == typed(to_batches(chunk, rules, 2))
 
 
 def test_a_message_is_pinned_as_its_items_would_be(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1)
-    message = pin_memory(transport.Bundle([{"x": torch.tensor(1)}, (torch.tensor(2), "a")], "extra"))
+    message = pin_memory(transport.Message([{"x": torch.tensor(1)}, (torch.tensor(2), "a")], "extra"))
     assert (plain(message.items), message.extra) == ([{"x": 2}, [3, "a"]], "extra")
 
 
@@ -190,10 +190,10 @@ class Deferred(IterableDataset):
         for number in range(60):
             rows = empty((2, 2**15 + number % 3), np.int64)
             rows[:] = number
-            ids = Ragged(np.full(2**15 + 1, number), np.array([2**15, 1]))
+            ids = RaggedColumn(np.full(2**15 + 1, number), np.array([2**15, 1]))
             placeholders = transport.deferred_batches({"x": rows, "ids": ids}, {"ids": PadRule(-1, 1, "int64", ())}, 2)
             segments = transport._segment_pool(os.getpid())._segments
-            yield transport.Bundle(
+            yield transport.Message(
                 placeholders, any(segment.holds(rows.ctypes.data, rows.nbytes) for segment in segments)
             )
 

@@ -19,7 +19,7 @@ from torch_tfrecord.cli.inputs import (
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
 from torch_tfrecord.index.lookup import read_indexes
 from torch_tfrecord.index.shards import tfrecord_shards
-from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_metadata, suspect_a_shell
+from torch_tfrecord.storage.patterns import assume_shell_globs, find_shards, is_tfrecord_metadata
 from torch_tfrecord.storage.stores import public
 from torch_tfrecord.writing.converters import convert_cifar10, convert_csv, convert_images, convert_mnist
 from torch_tfrecord.writing.reshard import copy_records
@@ -104,7 +104,7 @@ def run_reshard(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{prefix} is a file. The last argument is the prefix to write to, such as data/train.")
     series = Series(prefix, arguments.num_shards, arguments.records_per_shard, arguments.compression, options)
     shards = tfrecord_shards(arguments.files, None, options, complete=False)
-    suspect_a_shell(shards, is_tfrecord_metadata)
+    assume_shell_globs(shards, is_tfrecord_metadata)
     indexes = read_indexes(shards, None, options)
     if errors := series_errors(shards, indexes, arguments):
         raise errors[0]

@@ -35,14 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    format = open_format(arguments, tolerant=False)
+    format = open_format(arguments, skip_errors=False)
     if arguments.format == "tfrecord":
         indexes = indexes_of(format, arguments)
-        indexes.check(tolerant=True)
+        indexes.check(skip_errors=True)
         try:
             stored = StoredSpecs(format, indexes).features()
             limit = arguments.max_record_bytes or MAX_RECORD_BYTES
-            format = ExampleFormat(format.shards, stored, Indexes(), limit, tolerant=True)
+            format = ExampleFormat(format.shards, stored, Indexes(), limit, skip_errors=True)
         except FeatureError as error:  # the payloads are then shown as bytes
             warnings.warn(str(error), stacklevel=1)
     for number, (key, sample) in enumerate(itertools.islice(samples(format), arguments.count)):

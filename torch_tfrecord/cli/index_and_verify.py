@@ -18,8 +18,8 @@ from torch_tfrecord.cli.inputs import (
 from torch_tfrecord.cli.output import counted, say, say_json, size_text
 from torch_tfrecord.errors import BadRow, DataError
 from torch_tfrecord.formats.base import BaseFormat, decode_records
-from torch_tfrecord.formats.tfrecord import all_hold
-from torch_tfrecord.index.building import ELSEWHERE, check_shards, list_shards, renewed, target_at, targets_in
+from torch_tfrecord.formats.tfrecord import specs_still_fit
+from torch_tfrecord.index.building import ELSEWHERE, check_shards, list_shards, target_at, targets_in, updated_index
 from torch_tfrecord.index.files import dump_index
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.stores import Refused, public
@@ -36,7 +36,7 @@ def add_index_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_index(arguments: argparse.Namespace) -> int:
-    format = open_format(arguments, tolerant=True, whole=True)
+    format = open_format(arguments, skip_errors=True, whole=True)
     written = []
     if format.counts_itself:
         warnings.warn("ArrayRecord shards hold their own counts, so they need no index.", stacklevel=1)
@@ -63,7 +63,7 @@ def _write_indexes(format: BaseFormat, arguments: argparse.Namespace) -> list[di
     written = []
     for target in targets:
         try:
-            write_file(target.path, dump_index(renewed(target, listings, indexes, all_hold)), options)
+            write_file(target.path, dump_index(updated_index(target, listings, indexes, specs_still_fit)), options)
         except Refused as error:
             raise DataError(f"{error} {ELSEWHERE}") from None
         records = sum(listings[shard.number][0].records for shard in target.shards)
@@ -78,7 +78,7 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_verify(arguments: argparse.Namespace) -> int:
-    format = open_format(arguments, tolerant=True, whole=True)
+    format = open_format(arguments, skip_errors=True, whole=True)
 
     def undecodable(records: Records) -> list[BadRow]:
         return decode_records(records, format, True, False).bad

@@ -19,7 +19,7 @@ from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, TFRecordFormat, st
 from torch_tfrecord.index.lookup import Indexes, read_indexes
 from torch_tfrecord.index.shards import shard_problems, tfrecord_shards, whole_files
 from torch_tfrecord.storage import compression
-from torch_tfrecord.storage.patterns import find_shards, is_tfrecord_metadata, suspect_a_shell
+from torch_tfrecord.storage.patterns import assume_shell_globs, find_shards, is_tfrecord_metadata
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Opener
 from torch_tfrecord.writing.converters import all_columns_format
@@ -157,7 +157,7 @@ def dialect_of(arguments: argparse.Namespace) -> dict[str, Any]:
     return given | {"quote": None} if arguments.no_quote else given
 
 
-def open_format(arguments: argparse.Namespace, tolerant: bool, whole: bool = False) -> BaseFormat:
+def open_format(arguments: argparse.Namespace, skip_errors: bool, whole: bool = False) -> BaseFormat:
     """Find the shards that the arguments name, and return their format. Its name is left in `arguments.format`.
 
     A TFRecord format gives each record's bytes, and does not parse them.
@@ -173,7 +173,7 @@ def open_format(arguments: argparse.Namespace, tolerant: bool, whole: bool = Fal
     else:
         shards = find_shards(arguments.files, options, compression=arguments.compression, complete=not whole)
     if whole and not arguments.split:
-        suspect_a_shell(shards, is_tfrecord_metadata)
+        assume_shell_globs(shards, is_tfrecord_metadata)
     arguments.format = name = name or _guess_format(shards)
     for flag, formats in _FLAG_FORMATS.items():
         if name not in formats and getattr(arguments, flag, None) is not None:
@@ -183,7 +183,7 @@ def open_format(arguments: argparse.Namespace, tolerant: bool, whole: bool = Fal
     limit = min(limit, 2**60)
     if name == "csv":
         dialect, dtypes = CsvOptions(**dialect_of(arguments)), dict(arguments.dtype or ())
-        return all_columns_format(shards, dialect, dtypes, tolerant, limit)
+        return all_columns_format(shards, dialect, dtypes, skip_errors, limit)
     if name == "text":
         return TextFormat(shards, arguments.skip_rows or 0, arguments.encoding or "utf-8", limit)
     if name == "tfrecord":
@@ -193,9 +193,9 @@ def open_format(arguments: argparse.Namespace, tolerant: bool, whole: bool = Fal
     features = {"record": Raw("uint8", arguments.record_bytes)}
     header, footer = arguments.header_bytes or 0, arguments.footer_bytes or 0
     fixed = FixedLengthFormat(shards, features, None, header, footer, None, limit, bool(arguments.drop_partial))
-    if not tolerant:  # check the files' sizes first, or a wrong record size would show misaligned records
+    if not skip_errors:  # check the files' sizes first, or a wrong record size would show misaligned records
         fixed.count(scan=None)
-        fixed.refuse_early(tolerant)
+        fixed.refuse_early(skip_errors)
     return fixed
 
 
@@ -212,8 +212,8 @@ def indexes_of(format: BaseFormat, arguments: argparse.Namespace) -> Indexes:
     """Read and return the indexes of a format from `open_format`. Its shards get their counts from them."""
     if arguments.format == "fixed":
         return Indexes()
-    layout = None if arguments.format == "tfrecord" else format.layout
-    return read_indexes(format.shards, arguments.index, arguments.storage_options, layout)
+    text_options = None if arguments.format == "tfrecord" else format.text_options
+    return read_indexes(format.shards, arguments.index, arguments.storage_options, text_options)
 
 
 def series_errors(shards: list[Shard], indexes: Indexes, arguments: argparse.Namespace) -> list[DataError]:

@@ -17,7 +17,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.cli.inputs import add_files, add_formats, indexes_of, open_format
-from torch_tfrecord.cli.output import bytes_text, counted, features_code, say, say_json, say_table, size_text, span_text
+from torch_tfrecord.cli.output import (
+    bytes_text,
+    counted,
+    features_code,
+    range_text,
+    say,
+    say_json,
+    say_table,
+    size_text,
+)
 from torch_tfrecord.cli.preview import image_format, with_item_spec, write_contact_sheet
 from torch_tfrecord.errors import DataError, FeatureError
 from torch_tfrecord.features import Feature, Features, Fixed, Image, Mask, Raw, Serialized, image_files
@@ -25,12 +34,12 @@ from torch_tfrecord.features.raw import parse_tensor
 from torch_tfrecord.features.values import Parsed, Values
 from torch_tfrecord.formats.base import BaseFormat, is_small_and_local
 from torch_tfrecord.formats.inference import StoredSpecs
-from torch_tfrecord.formats.statistics import ColumnStatistics, Range, Statistics, Survey
+from torch_tfrecord.formats.statistics import ColumnStatistics, ExampleStatistics, Range, Statistics
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import NUMBER, SHARD, Records
-from torch_tfrecord.threads import side_by_side
+from torch_tfrecord.threads import map_in_threads
 
 _SHARDS_LISTED = 8
 _REMOTE_SHARDS_OPENED = 1024  # to find out their compression, which costs a request each
@@ -73,9 +82,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.images is not None and not arguments.images.lower().endswith(".png"):
         raise ValueError("--images takes the PNG file to write, such as sheet.png.")
-    format = open_format(arguments, tolerant=False)
+    format = open_format(arguments, skip_errors=False)
     indexes = indexes_of(format, arguments)
-    indexes.check(tolerant=True)
+    indexes.check(skip_errors=True)
     if format.counts_itself:
         format.count(scan=None)
     read_all = arguments.all or is_small_and_local(format.shards)
@@ -112,7 +121,7 @@ def _examine_examples(format: BaseFormat, read_all: bool, container: str, stored
             if kind == codes.BYTES and len((values := parsed.values(*key)).flat):
                 contents[values.name].add(values)
 
-    statistics = Survey()
+    statistics = ExampleStatistics()
     statistics.on_parsed = add_contents
     statistics.read(format, _all_records(format) if read_all else None)
     specs = stored or {name: contents[name].best_spec(spec) for name, spec in statistics.checked_specs().items()}
@@ -151,7 +160,7 @@ def _all_records(format: BaseFormat) -> Iterator[Records]:
     """Yield every record, damaged ones included, with a progress bar. At the end, give the shards their counts."""
     counts = [0] * len(format.shards)
     with progress(None, "Reading", " records") as advance:
-        for records in format.walk(tolerant=True):
+        for records in format.walk(skip_errors=True):
             counts[records.table[-1, SHARD]] = int(records.table[-1, NUMBER]) + 1
             yield records
             advance(records.size)
@@ -168,7 +177,7 @@ def _complain_of_bad_records(format: BaseFormat, statistics: Statistics) -> None
             statistics.without_damaged(format, records)
             break
     error: DataError | None = statistics.first_error
-    if isinstance(statistics, Survey):
+    if isinstance(statistics, ExampleStatistics):
         error = statistics.first_damage or error
     if error and not statistics.records:
         raise error
@@ -258,7 +267,7 @@ def _summary(format: BaseFormat, findings: _Findings) -> dict[str, Any]:
     known = [
         shard for shard in shards if shard.compression or not shard.store.remote or shard.number < _REMOTE_SHARDS_OPENED
     ]
-    found = side_by_side(format.opener.compression, known)
+    found = map_in_threads(format.opener.compression, known)
     compressions = {shard.number: compression for shard, compression in zip(known, found, strict=True)}
     return {
         "format": findings.content,
@@ -327,9 +336,9 @@ def _shard_row(shard: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _feature_row(feature: dict[str, Any]) -> tuple[str, ...]:
-    length = span_text(*feature["values"] or (0, 0))
+    length = range_text(*feature["values"] or (0, 0))
     if feature["steps"]:
-        length = f"{span_text(*feature['steps'])} steps of {length}"
+        length = f"{range_text(*feature['steps'])} steps of {length}"
     fraction = feature["missing"]
     # A feature that is rarely missing, or rarely there, must not be rounded to 0% or 100%.
     missing = f"{fraction:.0%}" if fraction in (0, 1) else f"{min(max(fraction, 0.001), 0.999):.1%}"

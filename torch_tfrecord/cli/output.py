@@ -48,14 +48,14 @@ def size_text(size: float) -> str:
     return f"{size / 1024**power:.1f} {' KMGTP'[power]}iB"
 
 
-def span_text(least: int, most: int) -> str:
+def range_text(least: int, most: int) -> str:
     """Return text such as "1 to 32", or one number if both are equal."""
     return f"{least:,}" if least == most else f"{least:,} to {most:,}"
 
 
 def bytes_text(least: int, most: int) -> str:
     """Return a range of sizes as text such as "22,108 to 31,367 bytes"."""
-    return counted(most, "byte") if least == most else f"{span_text(least, most)} bytes"
+    return counted(most, "byte") if least == most else f"{range_text(least, most)} bytes"
 
 
 def features_code(features: Features) -> str:
@@ -66,6 +66,6 @@ def features_code(features: Features) -> str:
 
 def _feature_line(name: str, spec: Feature) -> str:
     """Return one entry of the dict. A spec that users cannot build gets a comment that says so."""
-    if private := spec.private or spec.storage.item.private:
+    if private := spec.private or spec.storage.element.private:
         return f"# {quote(name)} {private}."
     return f"{quote(name)}: {spec.short_code()},"

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.columns import Column, Ragged, cut, stack_if_alike
+from torch_tfrecord.columns import Column, RaggedColumn, cut, stack_if_alike
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, FeatureError
 from torch_tfrecord.features import Feature, Features, Fixed, Image, Sequence, VarLen, image_files
-from torch_tfrecord.features.base import Storage
+from torch_tfrecord.features.base import StoredForm
 from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.formats.tfrecord import ExampleFormat
 from torch_tfrecord.index.lookup import Indexes
@@ -49,12 +49,13 @@ def samples(format: BaseFormat) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _rows(column: Column) -> Any:
     """The column as an array or a list, with an entry for each row."""
-    if not isinstance(column, Ragged):
+    if not isinstance(column, RaggedColumn):
         return column
     bounds = column.bounds()
     rows = [_rows(cut(column.items, bounds[row], bounds[row + 1])) for row in range(len(column))]
     return [
-        stack_if_alike(row) if isinstance(row, list) and not isinstance(column.items, Ragged) else row for row in rows
+        stack_if_alike(row) if isinstance(row, list) and not isinstance(column.items, RaggedColumn) else row
+        for row in rows
     ]
 
 
@@ -63,7 +64,7 @@ def image_format(value: bytes) -> str | None:
     return image_files.image_format(value) if len(value) > _SIGNATURE_BYTES else None
 
 
-def with_item_spec(storage: Storage, item: Feature) -> Feature:
+def with_item_spec(storage: StoredForm, item: Feature) -> Feature:
     """A spec for a feature that is stored as `storage` says, which reads each of its values with `item`."""
     spec = VarLen(item) if storage.many or storage.shape else item
     return Sequence(spec) if storage.steps else spec
@@ -109,17 +110,21 @@ def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tupl
 def _in_colour(spec: Feature) -> Feature:
     """The spec to show a feature with. A mask is read as an `Image`, since its class numbers would all look black."""
     storage = spec.storage
-    return with_item_spec(storage, Image()) if storage.item.encoding == "image" and not storage.item.private else spec
+    return (
+        with_item_spec(storage, Image())
+        if storage.element.encoding == "image" and not storage.element.private
+        else spec
+    )
 
 
-def _may_be_image(storage: Storage) -> bool:
+def _may_be_image(storage: StoredForm) -> bool:
     dtype, shape = storage.decoded
-    return storage.item.encoding == "image" or (
+    return storage.element.encoding == "image" or (
         dtype == "uint8" and (shape is None or len(shape) > 1 or storage.with_shape)
     )
 
 
-def _first_image(value: Any, storage: Storage) -> Array | None:
+def _first_image(value: Any, storage: StoredForm) -> Array | None:
     """The first image in a sample's value as [height, width, channels], or None if it has none.
 
     Raw pixels may have their channels first or last, so the short axis is taken to be the channels.
@@ -131,7 +136,7 @@ def _first_image(value: Any, storage: Storage) -> Array | None:
     pixels = np.asarray(value)
     if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim not in (2, 3):
         return None
-    if pixels.ndim == 3 and (storage.item.encoding == "image" or pixels.shape[2] not in _CHANNELS):
+    if pixels.ndim == 3 and (storage.element.encoding == "image" or pixels.shape[2] not in _CHANNELS):
         return pixels.transpose(1, 2, 0) if len(pixels) <= 4 else None
     return np.atleast_3d(pixels)
 

@@ -32,7 +32,7 @@ from typing import Any
 
 from torch_tfrecord.columns import Column
 from torch_tfrecord.errors import FeatureError, quote, quote_some
-from torch_tfrecord.features.base import Feature, Features, Storage
+from torch_tfrecord.features.base import Feature, Features, StoredForm
 from torch_tfrecord.features.categories import Hashed, Lookup
 from torch_tfrecord.features.fixed import Fixed, Stack, as_feature
 from torch_tfrecord.features.images import CenterCrop, Image, Mask, RandomResizedCrop
@@ -134,7 +134,7 @@ class Renamed(Feature):
     writable = False
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> StoredForm:
         return self.feature.storage
 
     def wanted(self, name: str) -> list[tuple[Key, int]]:
@@ -182,7 +182,9 @@ def can_be_inferred(spec: Feature) -> bool:
     """Whether a spec inferred from the records would give the same values, so that nothing is lost without this one."""
     storage = spec.storage
     flat = len(storage.shape) + storage.many <= 1 and not (storage.names or storage.with_shape)
-    return flat and storage.item.encoding == "list" and storage.item.item_dtype in ("int64", "float32", "bytes")
+    return (
+        flat and storage.element.encoding == "list" and storage.element.element_dtype in ("int64", "float32", "bytes")
+    )
 
 
 def padding(features: Features) -> dict[str, PadRule | None]:

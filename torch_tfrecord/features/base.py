@@ -23,14 +23,14 @@ from torch_tfrecord.padding import PadRule
 CLASSES: dict[str, type[Feature]] = {}  # every spec's class, by the name under which index files store it
 
 
-class Storage(NamedTuple):
+class StoredForm(NamedTuple):
     """How a spec's feature is stored in a record.
 
     Writers, the CSV format and the command look at this and not at the spec's class, so they serve any nesting of
     specs. `Sequence(VarLen("int32", (2,)))` has the element `Plain("int32")`, `shape=(2,)`, `many` and `steps`.
     """
 
-    item: Element  # the spec of each stored value
+    element: Element  # the spec of each stored value
     shape: tuple[int, ...] = ()  # the stored values come in groups of this shape: one group, or with `many` any number
     default: Any = None
     names: tuple[str, ...] = ()  # for a `Stack`, the stored features that its last axis is made of
@@ -41,13 +41,13 @@ class Storage(NamedTuple):
     @property
     def kind(self) -> int:
         """See `Element.kind`."""
-        return self.item.kind
+        return self.element.kind
 
     @property
     def decoded(self) -> tuple[str, tuple[int, ...] | None]:
         """The dtype and the shape of one group of values once it is decoded. See `Element.element_shape`."""
-        inner = self.item.item_shape
-        return self.item.item_dtype, None if inner is None else (*self.shape, *inner)
+        inner = self.element.element_shape
+        return self.element.element_dtype, None if inner is None else (*self.shape, *inner)
 
     @property
     def optional(self) -> bool:
@@ -57,7 +57,7 @@ class Storage(NamedTuple):
     @property
     def tabular(self) -> bool:
         """Whether every record has the same number of plain numbers or words, as each row of a table does."""
-        return self.item.encoding in ("list", "text") and not (self.many or self.steps)
+        return self.element.encoding in ("list", "text") and not (self.many or self.steps)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +76,7 @@ class Feature:
         CLASSES.setdefault(cls.__name__, cls)
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> StoredForm:
         """How the feature is stored in a record."""
         raise NotImplementedError
 
@@ -84,13 +84,13 @@ class Feature:
         """The stored features that the parser must find for `read`, each with its kind."""
         storage = self.storage
         values = [((part, storage.steps), storage.kind) for part in storage.names or [name]]
-        sizes = [((size, False), codes.INT64) for size in storage.item.sized_by]
+        sizes = [((size, False), codes.INT64) for size in storage.element.sized_by]
         return values + sizes
 
     def read(self, name: str, parsed: Parsed) -> Column:
         """Make the column of the feature `name`, with a row for each parsed record."""
         storage = self.storage
-        values = parsed.values(name, storage.steps, storage.item.sized_by)
+        values = parsed.values(name, storage.steps, storage.element.sized_by)
         with naming_feature(name):
             return self.decode(values)
 
@@ -146,8 +146,8 @@ class Element(Feature):
     slow: ClassVar[bool] = False  # decoding a value takes long or makes it much larger, so few are decoded ahead
 
     @property
-    def storage(self) -> Storage:
-        return Storage(self)
+    def storage(self) -> StoredForm:
+        return StoredForm(self)
 
     @property
     def kind(self) -> int:
@@ -160,12 +160,12 @@ class Element(Feature):
         return ()
 
     @property
-    def item_dtype(self) -> str:
+    def element_dtype(self) -> str:
         """The name of a decoded element's dtype."""
         raise NotImplementedError
 
     @property
-    def item_shape(self) -> tuple[int, ...] | None:
+    def element_shape(self) -> tuple[int, ...] | None:
         """A decoded element's shape, with -1 for a size that varies. None for text, or if the number of axes varies."""
         raise NotImplementedError
 
@@ -223,7 +223,7 @@ def checked_default(default: Any, element: Element, shape: tuple[int, ...], argu
         try:
             element.defaults(default, shape)
         except ValueError as error:
-            suited = f"{element.item_dtype} of shape {shape}"
+            suited = f"{element.element_dtype} of shape {shape}"
             raise ValueError(f"{argument}={default!r} does not suit {suited}: {error}.") from None
     return default
 

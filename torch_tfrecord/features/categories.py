@@ -29,11 +29,11 @@ class Category(Element):
     encoding = "text"
 
     @property
-    def item_dtype(self) -> str:
+    def element_dtype(self) -> str:
         return "int64"
 
     @property
-    def item_shape(self) -> tuple[int, ...]:
+    def element_shape(self) -> tuple[int, ...]:
         return ()
 
     def ids(self, data: Array, spans: Array) -> Array:

@@ -15,8 +15,8 @@ from torch_tfrecord import columns
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, Array, DoesNotFit, cast, dtype_name
 from torch_tfrecord.errors import BadRow, quote
-from torch_tfrecord.features.base import Element, Feature, Storage, checked_default, checked_shape
-from torch_tfrecord.features.values import Parsed, Values, decode_text, naming_feature, shaped
+from torch_tfrecord.features.base import Element, Feature, StoredForm, checked_default, checked_shape
+from torch_tfrecord.features.values import Parsed, Values, decode_text, group_into_rows, naming_feature
 from torch_tfrecord.native import codes, core
 
 
@@ -50,8 +50,8 @@ class Fixed(Feature):
         self._set(default=checked_default(self.default, as_element(self.dtype), self.shape))
 
     @property
-    def storage(self) -> Storage:
-        return Storage(as_element(self.dtype), self.shape, self.default)
+    def storage(self) -> StoredForm:
+        return StoredForm(as_element(self.dtype), self.shape, self.default)
 
     def short_code(self) -> str:
         return quote(self.dtype) if isinstance(self.dtype, str) and self == Fixed(self.dtype) else self.code()
@@ -66,7 +66,7 @@ class Fixed(Feature):
             filled = np.tile(element.defaults(self.default, self.shape), values.rows)
             filled[np.repeat(values.lengths != 0, size)] = np.array(flat, object) if is_text else flat
             flat = filled.tolist() if is_text else filled
-        return shaped(flat, self.shape)
+        return group_into_rows(flat, self.shape)
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,8 +103,8 @@ class Stack(Feature):
         self._set(_scalars=[Fixed(self.dtype, (), default) for default in defaults])
 
     @property
-    def storage(self) -> Storage:
-        return Storage(as_element(self.dtype), (len(self.names),), self.default, self.names)
+    def storage(self) -> StoredForm:
+        return StoredForm(as_element(self.dtype), (len(self.names),), self.default, self.names)
 
     def _parts(self) -> list[tuple[str, Fixed]]:
         """Each stored feature's name, with the spec that reads it alone."""
@@ -136,7 +136,7 @@ class Stack(Feature):
                 side = np.tile(element.defaults(scalar.default, ()), lengths.sum())
                 side[np.repeat(values.lengths != 0, lengths)] = found
             sides.append(side)
-        return columns.Ragged(np.stack(sides, axis=1), lengths)
+        return columns.RaggedColumn(np.stack(sides, axis=1), lengths)
 
 
 @dataclass(frozen=True, repr=False)
@@ -153,11 +153,11 @@ class Plain(Element):
         return codes.FLOAT if self.dtype in FLOATS else codes.INT64
 
     @property
-    def item_dtype(self) -> str:
+    def element_dtype(self) -> str:
         return self.dtype
 
     @property
-    def item_shape(self) -> tuple[int, ...] | None:
+    def element_shape(self) -> tuple[int, ...] | None:
         return None if self.dtype in TEXT else ()
 
     def decode_elements(self, values: Values) -> Column:

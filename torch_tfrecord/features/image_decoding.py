@@ -104,7 +104,7 @@ class EncodedImages:
         """Decode each image's window to uint8 `[3, *size]`."""
 
         def decode(row: int, image: memoryview) -> None:
-            core.to_planes(image_files.through(image_files.in_mode(image, "RGB"), windows[row]), 3, out[row])
+            core.to_planes(image_files.apply_window(image_files.in_mode(image, "RGB"), windows[row]), 3, out[row])
 
         out = self._new_column((3,), size, "uint8")
         self._for_each(self._decode_in_c(windows, 3, out), decode)
@@ -272,7 +272,7 @@ def _decodes_alike(image: memoryview) -> bool:
         return False
     uncropped, middle = whole_windows(sizes), central_windows(sizes, (8, 8), 40)
     for mode, window in ("RGB", uncropped), ("L", uncropped), ("RGB", middle):
-        pixels = image_files.through(image_files.in_mode(image, mode), window[0])
+        pixels = image_files.apply_window(image_files.in_mode(image, mode), window[0])
         expected = np.atleast_3d(pixels).transpose(2, 0, 1)
         found, done = np.zeros(expected.shape, np.uint8), np.zeros(1, bool)
         core.decode_jpegs(data, spans, window, len(mode), found, done)

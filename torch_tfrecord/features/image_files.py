@@ -173,7 +173,7 @@ def stored_values(image: memoryview) -> Array:
     return values
 
 
-def through(picture: Any, window: Array) -> Array:
+def apply_window(picture: Any, window: Array) -> Array:
     """Crop, resize and flip a picture as a window of image_decoding.py says, to the same pixels as the C core.
 
     The width is resized first, by a call of its own, since Pillow's order of the axes depends on its version.

@@ -34,7 +34,7 @@ class _Encoded(Element):
     crops: ClassVar[bool] = False  # whether decoding keeps only a part of the image
 
     @property
-    def item_dtype(self) -> str:
+    def element_dtype(self) -> str:
         return str(getattr(self, "dtype", "uint8"))
 
 
@@ -75,7 +75,7 @@ class Image(_Encoded):
             self._set(stored_size=tuple(-1 if side == -1 else checked_shape([side])[0] for side in self.stored_size))
 
     @property
-    def item_shape(self) -> tuple[int, ...]:
+    def element_shape(self) -> tuple[int, ...]:
         return (len(self.mode) if self.mode else -1, *(self.size or self.stored_size or (-1, -1)))
 
     def decode_elements(self, values: Values) -> Column:
@@ -110,7 +110,7 @@ class Mask(_Encoded):
         self._set(dtype=dtype_name(self.dtype, INTEGERS), size=None if self.size is None else _checked_size(self.size))
 
     @property
-    def item_shape(self) -> tuple[int, ...]:
+    def element_shape(self) -> tuple[int, ...]:
         return self.size or (-1, -1)
 
     def decode_elements(self, values: Values) -> Column:
@@ -125,7 +125,7 @@ class _Crop(_Encoded):
     crops = True
 
     @property
-    def item_shape(self) -> tuple[int, ...]:
+    def element_shape(self) -> tuple[int, ...]:
         return (3, *self.size)
 
 
@@ -200,7 +200,7 @@ def refuse_shifted_masks(features: Mapping[str, Feature]) -> None:
 
     If an `Image` has that size too, the mask may belong to it, and is allowed.
     """
-    elements = {name: spec.storage.item for name, spec in features.items()}
+    elements = {name: spec.storage.element for name, spec in features.items()}
     whole_sizes = {element.size for element in elements.values() if isinstance(element, Image)}
     crops = {element.size: name for name, element in elements.items() if isinstance(element, RandomResizedCrop)}
     for name, element in elements.items():

@@ -15,9 +15,9 @@ from torch_tfrecord import columns
 from torch_tfrecord.columns import Column, ranges, take
 from torch_tfrecord.dtypes import TEXT
 from torch_tfrecord.errors import BadRow, require_int
-from torch_tfrecord.features.base import Element, Feature, Storage, checked_default, checked_shape, hashable
+from torch_tfrecord.features.base import Element, Feature, StoredForm, checked_default, checked_shape, hashable
 from torch_tfrecord.features.fixed import Plain, Stack, as_element, as_feature, checked_dtype
-from torch_tfrecord.features.values import Parsed, Values, row_of, shaped
+from torch_tfrecord.features.values import Parsed, Values, group_into_rows, row_of
 from torch_tfrecord.padding import PadRule
 
 
@@ -44,8 +44,8 @@ class _List(Feature):
             require_int("max_len", self.max_len, 1)
 
     @property
-    def storage(self) -> Storage:
-        inner = self.dtype.storage if isinstance(self.dtype, Stack) else Storage(as_element(self.dtype), self.shape)
+    def storage(self) -> StoredForm:
+        inner = self.dtype.storage if isinstance(self.dtype, Stack) else StoredForm(as_element(self.dtype), self.shape)
         return inner._replace(many=True)
 
     def read(self, name: str, parsed: Parsed) -> Column:
@@ -62,8 +62,8 @@ class _List(Feature):
         values = values.heads(self.max_len and self.max_len * size)
         elements = as_element(self.dtype).elements(values)
         if self.shape:
-            return columns.Ragged(shaped(elements, self.shape), values.lengths // size)
-        return columns.Ragged(elements, values.lengths)
+            return columns.RaggedColumn(group_into_rows(elements, self.shape), values.lengths // size)
+        return columns.RaggedColumn(elements, values.lengths)
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,7 +95,7 @@ class VarLen(_List):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(pad=hashable(self.pad))
-        if (dtype := self.storage.item.item_dtype) not in TEXT:
+        if (dtype := self.storage.element.element_dtype) not in TEXT:
             if not isinstance(self.pad, int | float):
                 raise ValueError(f"pad must be one number, not {self.pad!r}.")
             checked_default(self.pad, Plain(dtype), (), "pad")
@@ -168,8 +168,8 @@ class Sequence(Feature):
             require_int("max_len", self.max_len, 1)
 
     @property
-    def storage(self) -> Storage:
-        inner: Storage = self.feature.storage
+    def storage(self) -> StoredForm:
+        inner: StoredForm = self.feature.storage
         return inner._replace(steps=True)
 
     def decode(self, values: Values) -> Column:
@@ -178,10 +178,10 @@ class Sequence(Feature):
         if self.max_len is not None and steps.max(initial=0) > self.max_len:
             starts = np.cumsum(steps) - steps
             steps = np.minimum(steps, self.max_len)
-            kept: Any = take(columns.Ragged(values.flat, values.lengths), ranges(starts, steps))
+            kept: Any = take(columns.RaggedColumn(values.flat, values.lengths), ranges(starts, steps))
             values = values._replace(flat=kept.items, counts=kept.lengths, rows=len(kept), steps=steps)
         try:
-            return columns.Ragged(self.feature.decode(values), steps)
+            return columns.RaggedColumn(self.feature.decode(values), steps)
         except BadRow as bad:
             bad.row = row_of(bad.row, steps)  # from the bad step to its record
             raise

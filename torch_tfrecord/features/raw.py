@@ -15,7 +15,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from torch_tfrecord import columns, proto
-from torch_tfrecord.columns import PIECE_BYTES, Column, Pieces, Ragged, stack_if_alike
+from torch_tfrecord.columns import SPLIT_BYTES, Column, RaggedColumn, SplitArray, stack_if_alike
 from torch_tfrecord.dtypes import COMPLEX, FLOATS, INTEGERS, TEXT, Array, DoesNotFit, cast, dtype_name, numpy_dtype
 from torch_tfrecord.errors import BadRow
 from torch_tfrecord.features.base import Element, checked_shape
@@ -90,17 +90,17 @@ class Raw(Element):
         return tuple(size for size in self.shape if isinstance(size, str))
 
     @property
-    def item_dtype(self) -> str:
+    def element_dtype(self) -> str:
         return str(self.to or self.dtype)
 
     @property
-    def item_shape(self) -> tuple[int, ...]:
+    def element_shape(self) -> tuple[int, ...]:
         return tuple(-1 if isinstance(size, str) else size for size in self.shape)
 
     @property
     def nbytes(self) -> int | None:
         """The size of one stored array, or None if its shape depends on the record."""
-        return None if -1 in self.item_shape else math.prod(self.item_shape) * numpy_dtype(self.dtype).itemsize
+        return None if -1 in self.element_shape else math.prod(self.element_shape) * numpy_dtype(self.dtype).itemsize
 
     def decode(self, values: Values) -> Column:
         """In the plain case of one array in each record, pass the batch size on, so that batches need no copy."""
@@ -124,10 +124,10 @@ class Raw(Element):
             if (lengths != expected).any():
                 row = int((lengths != expected).argmax())
                 raise self._wrong_size(self.shape, row, lengths[row])
-            if batch_size >= len(spans) or batch_size * expected < PIECE_BYTES:
+            if batch_size >= len(spans) or batch_size * expected < SPLIT_BYTES:
                 return self._gather(data, spans, self.shape)
             starts = range(0, len(spans), batch_size)
-            return Pieces([self._gather(data, spans[row : row + batch_size], self.shape, row) for row in starts])
+            return SplitArray([self._gather(data, spans[row : row + batch_size], self.shape, row) for row in starts])
         named = {name: column.tolist() for name, column in sizes.items()}
         shapes = [
             self._resolved(tuple(named[size][row] if size in named else size for size in self.shape), row, length)
@@ -203,11 +203,11 @@ class Serialized(Element):
             self._set(shape=tuple(-1 if size in (None, -1) else checked_shape([size])[0] for size in sizes))
 
     @property
-    def item_dtype(self) -> str:
+    def element_dtype(self) -> str:
         return str(self.dtype)
 
     @property
-    def item_shape(self) -> tuple[int, ...] | None:
+    def element_shape(self) -> tuple[int, ...] | None:
         return None if self.dtype in TEXT else self.shape
 
     def pad_rule(self) -> PadRule | None:
@@ -220,7 +220,7 @@ class Serialized(Element):
         if self.pad_rule() is None:
             return arrays  # type: ignore[no-any-return]
         nothing = np.empty((0, *self.shape[1:]), numpy_dtype(self.dtype))  # `concatenate` needs at least one array
-        return Ragged(np.concatenate([nothing, *arrays]), np.array([len(array) for array in arrays], np.int64))
+        return RaggedColumn(np.concatenate([nothing, *arrays]), np.array([len(array) for array in arrays], np.int64))
 
     def decode_elements(self, values: Values) -> Column:
         alike = self._decode_alike(values.data, values.flat) if len(values.flat) and self.dtype not in TEXT else None

@@ -20,7 +20,7 @@ import numpy as np
 from torch_tfrecord import columns
 from torch_tfrecord.columns import Column, stack_if_alike
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
-from torch_tfrecord.features.base import CLASSES, Feature, Features, Storage
+from torch_tfrecord.features.base import CLASSES, Feature, Features, StoredForm
 from torch_tfrecord.features.fixed import Fixed, Plain
 from torch_tfrecord.features.image_decoding import EncodedImages
 from torch_tfrecord.features.images import Image
@@ -56,7 +56,7 @@ class Shaped(Feature):
             raise ValueError(f"flat must be a VarLen or a Raw, not {self.flat!r}.")
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> StoredForm:
         return self.flat.storage._replace(with_shape=True)
 
     def wanted(self, name: str) -> list[tuple[Key, int]]:
@@ -77,7 +77,7 @@ class Shaped(Feature):
 
 def _rows(column: Any) -> Any:
     """Return the column as something that iterates over its rows."""
-    if isinstance(column, columns.Ragged):
+    if isinstance(column, columns.RaggedColumn):
         return np.split(np.asarray(column.items), column.bounds()[1:-1])
     return column
 

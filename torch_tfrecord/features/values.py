@@ -163,7 +163,7 @@ def decode_text(encoded: list[bytes], fix: str) -> list[str]:
         raise NotText(encoded.index(error.object), f"expected UTF-8 text, found {found!r}. {fix}") from None
 
 
-def shaped(flat: Any, shape: tuple[int, ...]) -> Column:
+def group_into_rows(flat: Any, shape: tuple[int, ...]) -> Column:
     """Group flat elements into rows of `shape`. A list of bytes or str becomes nested lists."""
     if not isinstance(flat, list):
         array: Array = flat.reshape(-1, *shape)

@@ -17,7 +17,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
 from torch_tfrecord.reading.cursor import Cursor, Framer
-from torch_tfrecord.records import DAMAGE, NUMBER, OFFSET, ONE_RECORD, SHARD, SHORTFALL, Records
+from torch_tfrecord.records import DAMAGE, MISSING_RECORD, NUMBER, OFFSET, ONE_RECORD, SHARD, Records
 from torch_tfrecord.storage.damage import too_large
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.stores import LocalStore
@@ -120,11 +120,11 @@ class ArrayRecordCursor(Cursor):
     Damage loses the group of records that it lies in, or all records if it lies in the file's table of groups.
     """
 
-    def __init__(self, shard: Shard, files: ArrayRecordFiles, opener: Opener, tolerant: bool) -> None:
-        super().__init__(shard, files, opener, tolerant)
+    def __init__(self, shard: Shard, files: ArrayRecordFiles, opener: Opener, skip_errors: bool) -> None:
+        super().__init__(shard, files, opener, skip_errors)
         self._files = files
         self._file: Any = None
-        self._damaged_records, self._cause = range(0), ""  # of the last damage that was found
+        self._lost_numbers, self._cause = range(0), ""  # of the last damage that was found
 
     def close(self) -> None:
         if self._file is not None:
@@ -137,23 +137,23 @@ class ArrayRecordCursor(Cursor):
     def confirm(self) -> None:
         """Do nothing, because the count was checked when the shard was opened."""
 
-    def chunks(self, check: bool = True) -> Iterator[Records]:
+    def read_all(self, check: bool = True) -> Iterator[Records]:
         self.seek(0)
         while records := self.read(_MAX_ROWS):
             yield records
 
     def read(self, limit: int) -> Records | None:
-        payloads = self._read_payloads(min(limit, _MAX_ROWS)) if self.number not in self._damaged_records else []
+        payloads = self._read_payloads(min(limit, _MAX_ROWS)) if self.number not in self._lost_numbers else []
         if payloads:
             return self._with_numbers(Records.of(payloads))
-        if self.number not in self._damaged_records:
+        if self.number not in self._lost_numbers:
             return None
-        if not self._tolerant:
+        if not self._skip_errors:
             raise CorruptRecordError(self._cause, path=self.shard.path, record=self.number, skippable=True)
-        count = min(limit, self._damaged_records.stop - self.number, _MAX_ROWS)
+        count = min(limit, self._lost_numbers.stop - self.number, _MAX_ROWS)
         damaged = Records.of([self._cause.encode()] * count)
-        damaged.table[:, DAMAGE] = SHORTFALL
-        if self.number == self._damaged_records.start:
+        damaged.table[:, DAMAGE] = MISSING_RECORD
+        if self.number == self._lost_numbers.start:
             damaged.table[0, DAMAGE] = ONE_RECORD
         return self._with_numbers(damaged)
 
@@ -199,7 +199,7 @@ class ArrayRecordCursor(Cursor):
         return self._file is not None
 
     def _note_damage(self, start: int, count: int, cause: str) -> None:
-        self._damaged_records, self._cause = range(start, start + count), printable(cause)
+        self._lost_numbers, self._cause = range(start, start + count), printable(cause)
 
     def _with_numbers(self, records: Records) -> Records:
         """Fill in the records' shard and numbers, and move past them."""

@@ -21,7 +21,7 @@ from torch_tfrecord.columns import Columns, join_all
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError
 from torch_tfrecord.features import Features
-from torch_tfrecord.index.files import Layout
+from torch_tfrecord.index.files import TextOptions
 from torch_tfrecord.index.scan import count_records, walk
 from torch_tfrecord.order.hashing import fold
 from torch_tfrecord.order.plan import Interleaving, choose_interleaving
@@ -110,7 +110,7 @@ class BaseFormat(ABC):
         """The full cause of a `BadRow`, for its error. This may be slow: most skipped records are never explained."""
         return bad.cause
 
-    def layout(self, shard: Shard) -> Layout:
+    def text_options(self, shard: Shard) -> TextOptions:
         """The options and guesses that decide where this shard's records start and end, as plain data.
 
         An index stores them, and is used only by a format that gives the same.
@@ -124,22 +124,22 @@ class BaseFormat(ABC):
         """
         return [self]
 
-    def cursor(self, shard: Shard, opener: Opener, tolerant: bool = False) -> Cursor:
+    def cursor(self, shard: Shard, opener: Opener, skip_errors: bool = False) -> Cursor:
         """A cursor that reads one shard. Override this only if a framer cannot find the records in a stream."""
-        return Cursor(shard, self.framer(shard), opener, tolerant)
+        return Cursor(shard, self.framer(shard), opener, skip_errors)
 
     def count(self, scan: bool | None) -> None:
         """Give the shards their counts and offsets, where that is possible. `scan` is the dataset's option."""
         count_records(self, scan)
 
-    def refuse_early(self, tolerant: bool) -> None:
+    def refuse_early(self, skip_errors: bool) -> None:
         """Raise the errors that are known after `count`, which would otherwise wait until a reader came to them."""
         for shard in self.shards:
-            if shard.garbled and not tolerant:
+            if shard.garbled and not skip_errors:
                 cause, record, offset = shard.garbled
                 raise CorruptRecordError(cause, path=shard.path, record=record, offset=offset)
         if self.opener.recognises and not self.counts_itself:
-            self._refuse_other_formats(tolerant)
+            self._refuse_other_formats(skip_errors)
 
     # What every format offers.
 
@@ -150,7 +150,7 @@ class BaseFormat(ABC):
         offset = None if self.counts_itself else offset
         return bad.kind(cause, path=self.shards[shard].path, record=number, offset=offset, skippable=bad.skippable)
 
-    def walk(self, tolerant: bool = False, ahead: bool = True) -> Iterator[Records]:
+    def walk(self, skip_errors: bool = False, ahead: bool = True) -> Iterator[Records]:
         """Yield all records in the order of the files, a run at a time. Each run is valid until the next is read.
 
         A caller that wants only the first few passes `ahead=False`, so that remote bytes are not fetched ahead.
@@ -158,7 +158,7 @@ class BaseFormat(ABC):
         with closing(Fetcher()) as fetcher:
             for shard in self.shards:
                 start, stop = shard.part or (0, REST)
-                for records in walk(self, shard, tolerant, fetcher if ahead else None):
+                for records in walk(self, shard, skip_errors, fetcher if ahead else None):
                     first = int(records.table[0, NUMBER])
                     if max(first, start) < min(first + records.size, stop):
                         yield records.take(slice(max(start - first, 0), stop - first))
@@ -171,13 +171,13 @@ class BaseFormat(ABC):
         read_all = is_small_and_local(shards)
         for shard in shards if read_all else spread(shards, _SHARDS_EXAMINED):
             size = 0
-            for records in walk(self, shard, tolerant=True):
+            for records in walk(self, shard, skip_errors=True):
                 yield records.take(records.table[:, DAMAGE] == 0)
                 size += records.payload_bytes
                 if not read_all and (records.table[-1, NUMBER] + 1 >= _RECORDS_EXAMINED or size >= _BYTES_EXAMINED):
                     break
 
-    def _refuse_other_formats(self, tolerant: bool) -> None:
+    def _refuse_other_formats(self, skip_errors: bool) -> None:
         """Raise if a shard is another kind of file, such as CSV that was given to `TFRecordDataset`.
 
         A scan counts such a file as one damaged record, so the shards with a count of 1 are opened. So are a few of
@@ -196,7 +196,7 @@ class BaseFormat(ABC):
         cursors = (self.cursor(shard.uncounted(), self.opener.for_pass()) for shard in suspects)
         errors = [error for cursor in cursors if (error := cursor.wrong_format())]
         # Skipping leaves out a stray file, but there must be something else to read.
-        if errors and (not tolerant or len(errors) == len(filled)):
+        if errors and (not skip_errors or len(errors) == len(filled)):
             if errors[0].cause != ONLY_ZEROS:
                 raise errors[0]
             if len(errors) < len(filled):
@@ -219,14 +219,14 @@ def spread(shards: list[Shard], count: int) -> list[Shard]:
 class Decoded:
     """What `decode_records` made of some records."""
 
-    tray: Records  # the records that it was given
+    records: Records  # the records that it was given
     columns: Columns
     rows: Array | range  # for each row of the columns, which of the records it came from
     bad: list[BadRow]  # in order. Unless errors are skipped there is at most one, and `rows` stops before it.
 
 
 def decode_records(
-    records: Records, format: BaseFormat, tolerant: bool, with_keys: bool, request: Request | None = None
+    records: Records, format: BaseFormat, skip_errors: bool, with_keys: bool, request: Request | None = None
 ) -> Decoded:
     """Decode the records that are good, and list those that are damaged or that the format cannot decode.
 
@@ -234,13 +234,13 @@ def decode_records(
     the column "_key", of "path:number".
     """
     request = request or Request()
-    if tolerant and records.table[:, DAMAGE].any():
-        decoded = _decode_around_bad(records, format, tolerant, request)
+    if skip_errors and records.table[:, DAMAGE].any():
+        decoded = _decode_around_bad(records, format, skip_errors, request)
     else:
         try:  # with a copy of the request, because decoding spends its room
             decoded = Decoded(records, format.decode(records, replace(request)), range(records.size), [])
         except BadRow:
-            decoded = _decode_around_bad(records, format, tolerant, request)
+            decoded = _decode_around_bad(records, format, skip_errors, request)
     if with_keys:
         if "_key" in decoded.columns:  # only from a user's `Format`, whose features the dataset could not check
             raise ValueError('with_keys=True adds "_key", and would overwrite the feature of that name. Rename that.')
@@ -249,12 +249,12 @@ def decode_records(
     return decoded
 
 
-def _decode_around_bad(records: Records, format: BaseFormat, tolerant: bool, request: Request) -> Decoded:
+def _decode_around_bad(records: Records, format: BaseFormat, skip_errors: bool, request: Request) -> Decoded:
     """Each time that the format refuses a record, try again with the records before it and those after it.
 
     Those after it are tried in two halves, so that many bad records do not take quadratic time.
     """
-    bad = records.holes()
+    bad = records.damaged()
     parts, good_rows = [], []
     waiting = [np.flatnonzero(records.table[:, DAMAGE] == 0)]  # a stack, with the earliest rows on top
     while waiting:
@@ -268,7 +268,7 @@ def _decode_around_bad(records: Records, format: BaseFormat, tolerant: bool, req
             place = failure.row
             failure.row = int(rows[place])
             failure.__traceback__ = failure.__context__ = None  # which would keep the decoder's frames alive
-            if tolerant:
+            if skip_errors:
                 bad.append(failure)
                 waiting += reversed(np.array_split(rows[place + 1 :], 2))
             else:

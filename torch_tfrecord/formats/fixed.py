@@ -130,16 +130,16 @@ class FixedLengthFormat(BaseFormat):
 
     def count(self, scan: bool | None) -> None:
         for shard in self.shards:
-            if self.opener.can_enter(shard):
+            if self.opener.can_seek(shard):
                 self._framer.measure(shard)
         super().count(scan)
 
-    def refuse_early(self, tolerant: bool) -> None:
+    def refuse_early(self, skip_errors: bool) -> None:
         """If errors are skipped, leave out each file that is no whole number of records.
 
         Its records may have another size than was declared, and then all but the first would be misaligned.
         """
-        super().refuse_early(tolerant)
+        super().refuse_early(skip_errors)
         for shard in self.shards:
             if shard.garbled and shard.garbled[0].startswith(_PARTIAL):
                 self._left_out[shard.number] = _RefusingFramer(shard.garbled[0])

@@ -19,10 +19,10 @@ from torch_tfrecord.errors import DataError, FeatureError, printable, quote, quo
 from torch_tfrecord.features import Features, can_be_inferred, optional_keys, stored_names
 from torch_tfrecord.features.stored import merge_features
 from torch_tfrecord.formats.base import BaseFormat
-from torch_tfrecord.formats.statistics import Survey
-from torch_tfrecord.formats.tfds_features import tfds_features
+from torch_tfrecord.formats.statistics import ExampleStatistics
 from torch_tfrecord.index import tfds
 from torch_tfrecord.index.lookup import Indexes
+from torch_tfrecord.index.tfds import tfds_features
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.shard import Shard
@@ -71,10 +71,10 @@ class StoredSpecs:
             return None
         features = dict(self._merged)
         if self._undecoded:
-            inferred = Survey().read(self._payloads).checked_specs()
+            inferred = ExampleStatistics().read(self._payloads).checked_specs()
             features |= {name: spec for name, spec in inferred.items() if name not in features}
         elif self._clashing:
-            features |= Survey(self._clashing).read(self._payloads).specs()
+            features |= ExampleStatistics(self._clashing).read(self._payloads).specs()
         return features or None
 
     def refuse_differences(self, names: Collection[str] | None = None) -> None:

@@ -82,7 +82,7 @@ class Statistics(ABC):
 
     def without_damaged(self, format: BaseFormat, records: Records) -> Records:
         """Count the damaged ones among `records`, and return the others."""
-        damaged = records.holes()
+        damaged = records.damaged()
         self.damaged += len(damaged)
         if damaged and not self.first_damage:
             self.first_damage = format.locate(records, damaged[0])
@@ -111,7 +111,7 @@ class ColumnStatistics(Statistics):
         self._format = format
 
     def add(self, records: Records) -> list[BadRow]:
-        decoded = decode_records(records, self._format, tolerant=True, with_keys=False)
+        decoded = decode_records(records, self._format, skip_errors=True, with_keys=False)
         self.records += len(decoded.rows)
         for name, column in decoded.columns.items():
             if isinstance(column, list):
@@ -148,7 +148,7 @@ class StoredFeature:
             self.steps += len(lengths)
 
 
-class Survey(Statistics):
+class ExampleStatistics(Statistics):
     """Finds out which features Examples hold, and infers a spec for each.
 
     Records go through the fast parser, which is told the features found so far. Only a record with a new feature
@@ -157,13 +157,13 @@ class Survey(Statistics):
     With `only`, features of other names are ignored. Without `skip_errors`, `read` raises at a `Conflict`.
     """
 
-    def __init__(self, only: Iterable[str] | None = None, tolerant: bool = True) -> None:
+    def __init__(self, only: Iterable[str] | None = None, skip_errors: bool = True) -> None:
         super().__init__()
         # By name, and by whether the feature is among a SequenceExample's feature lists.
         self.stored = {(name, in_lists): StoredFeature() for name in only or () for in_lists in (False, True)}
         self.on_parsed: Callable[[Parsed], None] | None = None  # is called with the values that the parser finds
         self._takes_all = only is None
-        self._tolerant = tolerant
+        self._skip_errors = skip_errors
         self._parser: core.Parser | None = None
         self._lookahead = 0  # further records to take apart when the parser next stops
         self._no_values: DataError | None = None  # the error to raise if no record turns out to have a value
@@ -235,7 +235,7 @@ class Survey(Statistics):
         return self.refused <= max(self.records, 100)  # or else these are plainly not Examples
 
     def _refuse(self, format: BaseFormat, records: Records, bad: BadRow) -> None:
-        if isinstance(bad, Conflict) and not self._tolerant:
+        if isinstance(bad, Conflict) and not self._skip_errors:
             raise format.locate(records, bad)
         super()._refuse(format, records, bad)
 

@@ -71,7 +71,7 @@ class TextFormat(BaseFormat):
         lines = core.slices(records.data, records.spans)
         return {"line": decode_text(lines, ENCODING_FIX)}  # which raises `BadRow` for a line that is not UTF-8
 
-    def layout(self, shard: Shard) -> dict[str, Any]:
+    def text_options(self, shard: Shard) -> dict[str, Any]:
         return {"format": "text", "encoding": source_encoding(self.opener), "start": self.framer(shard).start}
 
     def _framer_after_header(self, shard: Shard) -> LineFramer:
@@ -82,7 +82,7 @@ class TextFormat(BaseFormat):
         refuse_wide_encodings(head, shard.path)
         framer = LineFramer(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0, self._limit)
         if self._header_lines:
-            with Cursor(shard.uncounted(), framer, self.opener.for_pass(), tolerant=True) as cursor:
+            with Cursor(shard.uncounted(), framer, self.opener.for_pass(), skip_errors=True) as cursor:
                 cursor.seek(self._header_lines)
                 framer.start = cursor.offset
         return framer

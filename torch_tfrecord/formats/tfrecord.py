@@ -22,7 +22,7 @@ from torch_tfrecord.formats.array_record import ArrayRecordCursor, ArrayRecordFi
 from torch_tfrecord.formats.base import BaseFormat, NoRoom, Request
 from torch_tfrecord.formats.example import ExampleDecoder
 from torch_tfrecord.formats.inference import StoredSpecs, refuse_misspelt
-from torch_tfrecord.formats.statistics import Survey
+from torch_tfrecord.formats.statistics import ExampleStatistics
 from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.shards import require_indexed_records, tfrecord_shards
 from torch_tfrecord.native import codes, core
@@ -90,10 +90,10 @@ class TFRecordFormat(BaseFormat):
     def framer(self, shard: Shard) -> Framer:
         return self._framer
 
-    def cursor(self, shard: Shard, opener: Opener, tolerant: bool = False) -> Cursor:
+    def cursor(self, shard: Shard, opener: Opener, skip_errors: bool = False) -> Cursor:
         if isinstance(self._framer, ArrayRecordFiles):
-            return ArrayRecordCursor(shard, self._framer, opener, tolerant)
-        return super().cursor(shard, opener, tolerant)
+            return ArrayRecordCursor(shard, self._framer, opener, skip_errors)
+        return super().cursor(shard, opener, skip_errors)
 
     def count(self, scan: bool | None) -> None:
         if isinstance(self._framer, ArrayRecordFiles):
@@ -118,41 +118,41 @@ class ExampleFormat(TFRecordFormat):
         features: Mapping[str, Any] | Sequence[str] | None,
         indexes: Indexes,
         limit: int = MAX_RECORD_BYTES,
-        tolerant: bool = False,
+        skip_errors: bool = False,
     ) -> None:
         super().__init__(shards, limit)
         payloads, names = TFRecordFormat(shards, limit), picked_names(features)
-        self._inferred_from: Survey | None = None
+        self._inferred_from: ExampleStatistics | None = None
         if features is not None and names is None:
             # The records are read only if a spec leaves open whether its feature is a feature list.
-            keys = functools.cache(lambda: Survey().read(payloads).stored)
+            keys = functools.cache(lambda: ExampleStatistics().read(payloads).stored)
             found = as_features(features, lambda name: (name, True) in keys() and (name, False) not in keys())
             refuse_shifted_masks(found)
             refuse_misspelt(found, indexes, payloads)
         else:
             stored = StoredSpecs(payloads, indexes)
             stored.refuse_differences(names)
-            found = stored.features() or self._infer(payloads, names, tolerant)
+            found = stored.features() or self._infer(payloads, names, skip_errors)
             if names:
                 found = pick(found, names)
             else:
                 stored.refuse_undecoded(found)
         self.features = found
-        self.slow = any(spec.storage.item.slow for spec in found.values())
+        self.slow = any(spec.storage.element.slow for spec in found.values())
         # If all features were inferred, a record with another one is an error, or that would be lost silently.
         self._decoder = ExampleDecoder(found, strict=self._inferred_from is not None and not names)
 
-    def _infer(self, payloads: TFRecordFormat, names: list[str] | None, tolerant: bool) -> Features:
+    def _infer(self, payloads: TFRecordFormat, names: list[str] | None, skip_errors: bool) -> Features:
         """Infer the specs of `names`, or of all features.
 
         Other features are ignored, so their conflicts do no harm. But if one of `names` is missing, all features are
         inferred, for the error to list them.
         """
-        self._inferred_from = Survey(names, tolerant).read(payloads)
+        self._inferred_from = ExampleStatistics(names, skip_errors).read(payloads)
         if names is None:
             return self._inferred_from.checked_specs()
         found = self._inferred_from.specs()
-        return found if found.keys() >= set(names) else self._infer(payloads, None, tolerant=True)
+        return found if found.keys() >= set(names) else self._infer(payloads, None, skip_errors=True)
 
     def decode(self, records: Records, request: Request) -> Columns:
         return self._decoder.decode(records, request)
@@ -201,7 +201,7 @@ def read_records(
     return (payload for records in runs for payload in core.slices(records.data, records.spans))
 
 
-def all_hold(shards: list[Shard], features: Features) -> bool:
+def specs_still_fit(shards: list[Shard], features: Features) -> bool:
     """Whether `features` read the first records of each shard, and leave none of their features out.
 
     `torch-tfrecord index` asks this before it keeps specs that were stored for other files, or for earlier versions.

@@ -135,20 +135,20 @@ def _list_shard(format: Readable, allow_damage: bool, shard: Shard, runs: Iterat
     offsets, damaged = SparseOffsets(), False
     for records in runs:
         offsets.add(records.table[:, OFFSET])
-        if not damaged and (bad := records.holes()):
+        if not damaged and (bad := records.damaged()):
             damaged, error = True, format.locate(records, bad[0])
             if not allow_damage:
                 raise CorruptRecordError(f"{error} No index was written: --allow-damage writes one all the same.")
             warnings.warn(str(error), stacklevel=1)
-    listing = listing_of(shard, offsets, format.layout(shard))
-    if not format.opener.can_enter(shard):
+    listing = listing_of(shard, offsets, format.text_options(shard))
+    if not format.opener.can_seek(shard):
         listing.offsets = None
     if not (listing.is_text or is_plausible(listing.records, listing.size, listing.compression)):
         raise CorruptRecordError("it holds no records to index. Restore it, or leave it out.", path=shard.path)
     return listing
 
 
-def renewed(
+def updated_index(
     target: Target, listings: list[list[Listing]], indexes: Indexes, all_hold: Callable[[list[Shard], Features], bool]
 ) -> Index:
     """Return the new content of an index, with the features that were stored before if they still hold.
@@ -193,7 +193,7 @@ def _check_shard(
     problems: list[DataError] = []
     try:
         for records in runs:
-            bad = undecodable(records) if undecodable else records.holes()
+            bad = undecodable(records) if undecodable else records.damaged()
             room = max(_MAX_BAD_ROWS - bad_rows, 0) if undecodable else len(bad)
             problems += [format.locate(records, row) for row in bad[:room]]
             intact, bad_rows = intact + records.size - len(bad), bad_rows + len(bad)

@@ -21,7 +21,7 @@ from torch_tfrecord.storage.compression import COMPRESSIONS
 from torch_tfrecord.storage.shard import Shard, SparseOffsets
 
 # What decides where the records of a CSV or text file lie: its "format", and the options that it is read with.
-Layout: TypeAlias = dict[str, Any]
+TextOptions: TypeAlias = dict[str, Any]
 
 FORMAT = "torch_tfrecord.index"
 VERSION = 1
@@ -47,7 +47,7 @@ class Listing:
     tail: str | None  # the shard's `_fingerprint`. An offset list has none.
     stride: int
     offsets: Array | None  # of every `stride`-th record. None if the shard is compressed or recoded.
-    text_options: tuple[Layout, ...] = ()  # each way of reading under which this listing holds. TFRecord has none.
+    text_options: tuple[TextOptions, ...] = ()  # each way of reading under which this listing holds. TFRecord has none.
 
     @property
     def is_text(self) -> bool:
@@ -81,7 +81,7 @@ class IndexFile(NamedTuple):
         return self.content.listings if self.content else []
 
 
-def listing_of(shard: Shard, found: SparseOffsets, options: Layout | None = None) -> Listing:
+def listing_of(shard: Shard, found: SparseOffsets, options: TextOptions | None = None) -> Listing:
     """Make the listing of a shard that has been read to its end. `options` is given for text."""
     compression = shard.compression or "none"
     offsets = found.offsets() if compression == "none" else None

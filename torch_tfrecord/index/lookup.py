@@ -23,8 +23,8 @@ from torch_tfrecord.index.files import (
     UNKNOWN_FEATURES,
     BadIndex,
     Index,
-    Layout,
     Listing,
+    TextOptions,
     is_plausible,
     parse_offset_list,
     read_whole,
@@ -58,14 +58,14 @@ class Indexes:
     shrunk: list[DataError] = field(default_factory=list)  # shards that have lost records since they were indexed
     lost_features: DataError | None = None  # why stored specs cannot be used, if the records alone do not show them
 
-    def check(self, tolerant: bool = False, needs_features: bool = False) -> None:
+    def check(self, skip_errors: bool = False, needs_features: bool = False) -> None:
         """Raise if records are lost, or specs are lost and `needs_features`. Warn of the other problems.
 
         With `skip_errors`, a shard that has shrunk only warns, since the user has asked for whatever is left.
         """
         if self.missing:
             raise self.missing[0]
-        if self.shrunk and not tolerant:
+        if self.shrunk and not skip_errors:
             raise CorruptRecordError(self.shrunk[0].cause, path=self.shrunk[0].path, skippable=True)
         if needs_features and (lost := self.lost_features):
             cause = f"{lost.cause} Or pass features=, since without its specs arrays would come flat or as bytes."
@@ -86,7 +86,7 @@ def read_indexes(
     shards: list[Shard],
     index: Files | None,
     storage_options: dict[str, Any] | None,
-    options_of: Callable[[Shard], Layout] | None = None,
+    options_of: Callable[[Shard], TextOptions] | None = None,
 ) -> Indexes:
     """Set the shards' counts and offsets from the `index` files, or else from the files in their own folders.
 
@@ -107,7 +107,7 @@ def read_indexes(
     return indexes
 
 
-def _apply_indexes(folder: Folder, indexes: Indexes, options_of: Callable[[Shard], Layout] | None) -> bool:
+def _apply_indexes(folder: Folder, indexes: Indexes, options_of: Callable[[Shard], TextOptions] | None) -> bool:
     """Apply one folder's indexes and offset lists. Returns whether any of them was used, or gave a problem."""
     problems_before, shards, is_text = len(indexes.problems), folder.shards, options_of is not None
     claims = _collect_claims(folder, indexes, is_text)
@@ -218,7 +218,7 @@ def _pair_offset_lists(folder: Folder) -> dict[int, Shard]:
     return paired
 
 
-def _accept(shard: Shard, claims: list[_Claim], options: Layout | None) -> _Claim | DataError | None:
+def _accept(shard: Shard, claims: list[_Claim], options: TextOptions | None) -> _Claim | DataError | None:
     """Count the shard by the first claim that holds, and return that claim. If all fail, return the first's error."""
     if options:  # reading a CSV file as lines is no mistake, so its index is passed over in silence
         claims = [claim for claim in claims if claim.listing.text_options[0]["format"] == options["format"]]
@@ -236,7 +236,7 @@ def _accept(shard: Shard, claims: list[_Claim], options: Layout | None) -> _Clai
     return doubt
 
 
-def _mismatch(shard: Shard, claim: _Claim, options: Layout | None, contested: bool) -> DataError | None:
+def _mismatch(shard: Shard, claim: _Claim, options: TextOptions | None, contested: bool) -> DataError | None:
     """Return why the claim does not hold for the shard, or None if it does. `contested`: there are other claims."""
     listing, file, name = claim.listing, claim.file, printable(shard.path)
     if _has_shrunk(shard, listing):

@@ -34,15 +34,15 @@ _MOST_THREADS = 16
 
 
 def walk(
-    format: Readable, shard: Shard, tolerant: bool, fetcher: Fetcher | None = None, check: bool = True
+    format: Readable, shard: Shard, skip_errors: bool, fetcher: Fetcher | None = None, check: bool = True
 ) -> Iterator[Records]:
     """Yield all of a shard's records, a run at a time.
 
     With `skip_errors`, its index is disregarded, and damage yields records that are marked as damaged.
     """
     opener = replace(format.opener.for_pass(), fetcher=fetcher)
-    with format.cursor(shard.uncounted() if tolerant else shard, opener, tolerant) as cursor:
-        yield from cursor.chunks(check)
+    with format.cursor(shard.uncounted() if skip_errors else shard, opener, skip_errors) as cursor:
+        yield from cursor.read_all(check)
     shard.garbled = cursor.shard.garbled
 
 
@@ -67,7 +67,7 @@ def count_records(format: Readable, scan: bool | None) -> None:
         is_hopeless = offsets.count and not any_intact and shard.compression != "none"
         shard.unreadable = shard.size if is_hopeless else shard.size * gap_bytes // max(end, 1)
         shard.count, shard.counted_by = offsets.count, None
-        if opener.can_enter(shard):
+        if opener.can_seek(shard):
             shard.offsets, shard.stride = offsets.offsets(), offsets.stride
 
     read_in_parallel(format, chosen, count, "Counting records", check=False)
@@ -113,7 +113,7 @@ def _is_small(shards: list[Shard], opener: Opener) -> bool:
         return False
     if size <= COMPRESSED_LIMIT:  # then no shard need be opened to learn its compression
         return True
-    return sum(shard.size for shard in shards if not opener.can_enter(shard)) <= COMPRESSED_LIMIT
+    return sum(shard.size for shard in shards if not opener.can_seek(shard)) <= COMPRESSED_LIMIT
 
 
 def read_in_parallel(
@@ -174,7 +174,7 @@ class _Source(Protocol):
     def stops(self) -> Array: ...
 
 
-class Places:
+class RandomAccess:
     """Fetches a dataset's records by their place in it.
 
     An index has only every so-many-th offset. Those between are learned when first needed, and kept, at 8 bytes each.
@@ -187,7 +187,7 @@ class Places:
             int, Shard
         ] = {}  # copies of the shards with an offset for each record, or -1 if not yet known
         for shard in self._format.shards:
-            if shard.count and shard.offsets is None and not self._format.opener.can_enter(shard):
+            if shard.count and shard.offsets is None and not self._format.opener.can_seek(shard):
                 cause = "indexed() seeks to each record, which a compressed or recoded shard does not allow."
                 raise DataError(f"{cause} Store it plain, or iterate over the dataset.", path=shard.path)
 
@@ -203,8 +203,8 @@ class Places:
                 parts.append(found)
         return Records.join(parts)
 
-    def _cursor(self, shard: Shard, tolerant: bool = False) -> Cursor:
-        return self._format.cursor(shard, self._format.opener.for_pass(), tolerant)
+    def _cursor(self, shard: Shard, skip_errors: bool = False) -> Cursor:
+        return self._format.cursor(shard, self._format.opener.for_pass(), skip_errors)
 
     def _with_offset(self, shard: Shard, record: int) -> Shard:
         """Return the shard, or a copy of it, with the offset of this record known."""
@@ -219,7 +219,7 @@ class Places:
             stride = count if shard.offsets is None else shard.stride
             start = record - record % stride
             stop = min(start + stride, count)
-            with self._cursor(shard, tolerant=True) as cursor:
+            with self._cursor(shard, skip_errors=True) as cursor:
                 cursor.seek(start, stop)
                 while cursor.number < stop and (records := cursor.read(stop - cursor.number)):
                     dense.offsets[cursor.number - records.size : cursor.number] = records.table[:, OFFSET]

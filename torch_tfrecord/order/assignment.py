@@ -17,7 +17,6 @@ from torch_tfrecord.order.hashing import ASSIGNMENT, BUFFER, ORDER, derive
 from torch_tfrecord.order.plan import Interleaving, Plan
 from torch_tfrecord.order.shares import (
     ASSIGNED,
-    MOST_PEEKS,
     REPEATED,
     Epoch,
     ReaderId,
@@ -31,8 +30,6 @@ from torch_tfrecord.order.shares import (
     share_of,
 )
 from torch_tfrecord.order.starts import Demand, Rotation, StartPolicy
-
-__all__ = ["ASSIGNED", "MOST_PEEKS", "REPEATED", "Assignment", "Epoch", "Remaining", "Rules"]
 
 _HANDFUL = 8  # of records for each reader in a pass
 
@@ -173,7 +170,7 @@ class Assignment:
     def reader_id_in(self, kind: int) -> ReaderId:
         return self._start_policy.reader_id_in(kind)
 
-    def _out_of_rhythm(self, span: Span) -> Span:
+    def _shifted_span(self, span: Span) -> Span:
         assert self.share
         return self._start_policy.shifted_span(span, self.share.total)
 
@@ -212,7 +209,7 @@ class Assignment:
         elif not self.remaining:
             yield from self._finite_runs(skip)
 
-    def stripes(self, kind: int, shards: uncounted.Shards) -> Iterator[list[uncounted.ShardPart]]:
+    def shard_parts(self, kind: int, shards: uncounted.Shards) -> Iterator[list[uncounted.ShardPart]]:
         """Yield the input of an uncounted dataset: for each pass, the parts of shards that the reader reads."""
         reader_id, rotation, cycles = self.reader_id_in(kind), self.rotation(kind), self.cycles(kind)
         divide = uncounted.by_size if rotation.step and self.epoch.agreed_iteration else uncounted.by_number
@@ -240,7 +237,7 @@ class Assignment:
         if self.rules.epoch_size and total < self.records:
             # Short epochs move on through one order, and get another only once they have been through it.
             epoch = Epoch(epoch.assignment * total // self.records, epoch.iteration * total // self.records)
-        return self._runs_of(map(self._out_of_rhythm, self._finite_spans()), ASSIGNED, epoch, skip)
+        return self._runs_of(map(self._shifted_span, self._finite_spans()), ASSIGNED, epoch, skip)
 
     def _finite_spans(self) -> Iterator[Span]:
         assert self.share and self.records is not None

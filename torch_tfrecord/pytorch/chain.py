@@ -29,7 +29,6 @@ from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.mix import Mix, require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_true_mask
-from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.shuffle import Shuffle
 
 
@@ -374,7 +373,7 @@ def _common_placement(datasets: Sequence[Chain]) -> Placement:
 def _require_whole_epochs(pipelines: Sequence[Pipeline]) -> None:
     """Check the parts of a mix without weights, which gives one whole epoch of each."""
     for head in (pipeline.head for pipeline in pipelines):
-        if head.endless or (isinstance(head, Mix) and head.cycles and head.total is None):
+        if head.endless or (head.cycles and head.total is None):
             cause = "A mix without weights gives every item of every part once, but one part has no end."
             raise ValueError(f"{cause} Pass weights, or give that part an end.")
     remainders = {read.rules.remainder for part in pipelines if not part.head.epoch_size for read in part.head.reads}
@@ -384,17 +383,11 @@ def _require_whole_epochs(pipelines: Sequence[Pipeline]) -> None:
 
 def _require_alike_features(pipelines: Sequence[Pipeline]) -> None:
     """Check that the parts' samples can be stacked together, as far as their specs tell."""
-    parts = [(read.source.format.features, read.padding) for pipeline in pipelines for read in _as_stored(pipeline)]
-    require_same_dtypes({name: spec.storage.item.item_dtype for name, spec in specs.items()} for specs, _ in parts)
+    parts = [(read.source.format.features, read.padding) for pipeline in pipelines for read in pipeline.unchanged_reads]
+    require_same_dtypes(
+        {name: spec.storage.element.element_dtype for name, spec in specs.items()} for specs, _ in parts
+    )
     require_same_pads({name: padding.get(name) for name in specs} for specs, padding in parts)
-
-
-def _as_stored(pipeline: Pipeline) -> list[Read]:
-    """Return the datasets whose samples leave the chain one by one and unchanged, so that their specs describe them."""
-    if any(stage.makes_batches or isinstance(stage, Pack | Map | FlatMap) for stage in pipeline.stages):
-        return []
-    head = pipeline.head
-    return [head] if isinstance(head, Read) else [read for part in head.pipelines for read in _as_stored(part)]
 
 
 def _default_size(pipelines: Sequence[Pipeline]) -> int | None:
@@ -402,6 +395,6 @@ def _default_size(pipelines: Sequence[Pipeline]) -> int | None:
     sizes = [pipeline.samples for pipeline in pipelines]
     if None not in sizes:
         return sum(size or 0 for size in sizes)
-    if all(isinstance(part.head, Read) and part.least_inputs for part in pipelines):
+    if all(part.head.gives_records and part.least_inputs for part in pipelines):
         raise ValueError(f"Some records are not counted, so mix needs epoch_size=. {HOW_TO_COUNT}")
     return None

@@ -27,8 +27,8 @@ from torch_tfrecord.formats.fixed import FixedLengthFormat
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextFormat
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat, TFRecordFormat
 from torch_tfrecord.index.lookup import read_indexes
-from torch_tfrecord.index.scan import Places
-from torch_tfrecord.index.shards import class_names, tfrecord_shards
+from torch_tfrecord.index.scan import RandomAccess
+from torch_tfrecord.index.shards import class_names, shards_and_indexes
 from torch_tfrecord.order.hashing import hashes
 from torch_tfrecord.pytorch.chain import Chain
 from torch_tfrecord.pytorch.options import (
@@ -91,7 +91,9 @@ class RecordDataset(Chain):
 
     @property
     def _tfr_read(self) -> Read:
-        return self._tfr_pipeline.head.reads[0]
+        read = self._tfr_pipeline.head
+        assert isinstance(read, Read)
+        return read
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse to assign to an option, which would have no effect. A user's subclass may use any name."""
@@ -178,8 +180,7 @@ class TFRecordDataset(RecordDataset):
         if not parse and features is not None:
             raise ValueError("parse=False gives each payload as it is, so it takes no features.")
         index, storage_options, skips = options["index"], options["storage_options"], skips_errors(options)
-        shards = tfrecord_shards(files, split, storage_options, options["compression"], index=index)
-        indexes = read_indexes(shards, index, storage_options)
+        shards, indexes = shards_and_indexes(files, split, storage_options, options["compression"], index)
         indexes.check(skips, needs_features=parse and not isinstance(features, Mapping))
         limit = record_limit(options, MAX_RECORD_BYTES)
         format = ExampleFormat(shards, features, indexes, limit, skips) if parse else TFRecordFormat(shards, limit)
@@ -282,7 +283,7 @@ class CSVDataset(RecordDataset):
         )
         shards, skips = _shards(files, options), skips_errors(options)
         format = CsvFormat(shards, features, record_defaults, dialect, record_limit(options, MAX_LINE_BYTES), skips)
-        read_indexes(shards, options["index"], options["storage_options"], format.layout).check(skips)
+        read_indexes(shards, options["index"], options["storage_options"], format.text_options).check(skips)
         self._tfr_init(format, options)
 
 
@@ -307,7 +308,9 @@ class TextLineDataset(RecordDataset):
         options = _checked_options(type(self), options)
         shards = _shards(files, options)
         format = TextFormat(shards, skip_header_lines, encoding, record_limit(options, MAX_LINE_BYTES))
-        read_indexes(shards, options["index"], options["storage_options"], format.layout).check(skips_errors(options))
+        read_indexes(shards, options["index"], options["storage_options"], format.text_options).check(
+            skips_errors(options)
+        )
         self._tfr_init(format, options)
 
 
@@ -320,7 +323,7 @@ class IndexedView(Dataset[Any]):
             cause = "indexed() gives single records by number"
             raise ValueError(f"{cause}, so it cannot apply filter= or batch_transform=.")
         self._read, self._transform, self._shared = read, options["transform"], shared
-        self._places = Places(read.source)
+        self._places = RandomAccess(read.source)
 
     def set_epoch(self, epoch: int) -> None:
         """Make random specs, such as crops, give a record the same result throughout this epoch.

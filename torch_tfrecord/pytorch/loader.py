@@ -12,8 +12,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils import data
 
-from torch_tfrecord.order.assignment import MOST_PEEKS, Epoch
 from torch_tfrecord.order.hashing import derive
+from torch_tfrecord.order.shares import MOST_PEEKS, Epoch
 from torch_tfrecord.pytorch import agreement, old_states, resuming
 from torch_tfrecord.pytorch.chain import Chain, require_plain
 from torch_tfrecord.pytorch.messages import AgreeingReceiver, IterationLog, Receiver, Sender
@@ -25,7 +25,7 @@ from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_equal_steps
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import collate
-from torch_tfrecord.tensors.transport import Bundle
+from torch_tfrecord.tensors.transport import Message
 
 # The arguments that go unchanged to the torch loader that runs the workers. Older versions of torch lack the last.
 _PASSED_ON = (
@@ -246,7 +246,7 @@ class DataLoader(data.DataLoader[Any]):
         start_repeats = partial(self._start_workers, repeater, repeats_so_far, finish)
         return AgreeingReceiver(messages, log, self._in_order, shared.finish, join, start_repeats), log
 
-    def _start_workers(self, reader: Reader, starts: list[ReaderState], finish: Function | None) -> Iterator[Bundle]:
+    def _start_workers(self, reader: Reader, starts: list[ReaderState], finish: Function | None) -> Iterator[Message]:
         """Have torch's loader run a `Sender` with these arguments, and return its messages."""
         pipeline = reader.pipeline
         if reader.repeating and not (pipeline.shuffles or all(read.remainder_chosen for read in pipeline.head.reads)):

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import Epoch
+from torch_tfrecord.order.shares import Epoch
 from torch_tfrecord.pytorch.agreement import Agreement
 from torch_tfrecord.pytorch.reader import Reader
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch, is_peek
@@ -32,8 +32,8 @@ from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Running
 from torch_tfrecord.stages.chunk import ChainState, Chunk, StateAfter
 from torch_tfrecord.stages.functions import Function
-from torch_tfrecord.stages.origins import Held, Waiting
-from torch_tfrecord.tensors.transport import Bundle
+from torch_tfrecord.stages.origins import HeldItems, WaitingItems
+from torch_tfrecord.tensors.transport import Message
 
 _MESSAGE_BYTES = 2**22  # of stored records
 _MOST_BATCHES_IN_A_MESSAGE = 16
@@ -50,7 +50,7 @@ class _Note(NamedTuple):
     last: bool = False  # this worker sends no more
 
 
-class Sender(IterableDataset[Bundle]):
+class Sender(IterableDataset[Message]):
     """The dataset that torch's loader iterates, in each worker or in the loop's process. It yields messages.
 
     `reader` is that of worker 0, and `starts` has a state for each worker, or none to start the epoch. `finish` is the
@@ -68,7 +68,7 @@ class Sender(IterableDataset[Bundle]):
         """Tell persistent workers, which keep their copies of this dataset, what to read in their next iteration."""
         self._next_iteration[:] = *epoch, repeating
 
-    def __iter__(self) -> Iterator[Bundle]:
+    def __iter__(self) -> Iterator[Message]:
         reader, starts = self.reader, self._starts
         if self._used:
             *epoch, repeating = self._next_iteration
@@ -79,7 +79,7 @@ class Sender(IterableDataset[Bundle]):
         running.close_with(messages)
         return messages
 
-    def _messages(self, reader: Reader, starts: Sequence[ReaderState], running: Running) -> Iterator[Bundle]:
+    def _messages(self, reader: Reader, starts: Sequence[ReaderState], running: Running) -> Iterator[Message]:
         in_worker = get_worker_info()
         worker = in_worker.id if in_worker and reader.reader_id.workers > 1 else 0
         reader_id = reader.reader_id._replace(worker=worker)
@@ -90,18 +90,18 @@ class Sender(IterableDataset[Bundle]):
         # Torch takes a message from each worker in turn. So that no worker's batches pile up, each sends one message
         # for every `size` batches: after a chunk that held more, empty messages make up the number.
         size = self._batches_per_message() if in_worker else 0
-        due_in, message = size, Bundle([], _Note(worker, [], []))
+        due_in, message = size, Message([], _Note(worker, [], []))
         with closing(running):
             try:
                 for chunk in self._chunks(reader, running):
                     message.items.extend(chunk.as_list())
                     message.extra.samples.extend(chunk.origins[:, origins.SAMPLES].tolist())
                     for count in range(1, chunk.size + 1):
-                        message.extra.states.append(state_after(chunk.position, count))
+                        message.extra.states.append(state_after(chunk.state_after, count))
                     due_in -= chunk.size
                     while due_in <= 0:
                         yield message
-                        message = Bundle([], _Note(worker, [], []))
+                        message = Message([], _Note(worker, [], []))
                         due_in = due_in + size if in_worker else 1
             except Exception:
                 if message.items:  # an error comes after the batches before it
@@ -143,7 +143,7 @@ def _lazy_state(rank: int, datasets: int, state_after: StateAfter, count: int) -
 
 def _state_now(rank: int, datasets: int, state_after: StateAfter, count: int) -> ReaderState:
     chain_state = state_after(count)
-    return ReaderState.of(rank, datasets, chain_state, [held.tags for held in chain_state.held])
+    return ReaderState.of(rank, datasets, chain_state, [held.record_ids for held in chain_state.held])
 
 
 class _EncodedState(NamedTuple):
@@ -160,12 +160,12 @@ class _StateEncoder:
     """Encodes one worker's states, in their order."""
 
     def __init__(self) -> None:
-        self._sent: dict[int, Waiting] = {}  # keeps the objects alive, so that no other gets the same id
+        self._sent: dict[int, WaitingItems] = {}  # keeps the objects alive, so that no other gets the same id
 
     def encode(self, rank: int, datasets: int, state_after: StateAfter, count: int) -> _EncodedState:
         chain_state = state_after(count)
         current = {id(held.waiting): held.waiting for held in chain_state.held}
-        new_tables = {key: Held(waiting).tags for key, waiting in current.items() if key not in self._sent}
+        new_tables = {key: HeldItems(waiting).record_ids for key, waiting in current.items() if key not in self._sent}
         self._sent = current
         delivered = [(id(held.waiting), held.delivered) for held in chain_state.held]
         return _EncodedState(rank, datasets, chain_state._replace(held=()), delivered, new_tables)
@@ -241,12 +241,14 @@ class _WorkerQueues:
     It writes each worker's latest state into `states`, which is one of the log's two lists.
     """
 
-    def __init__(self, messages: Iterator[Bundle], log: IterationLog, states: list[_LazyState], in_order: bool) -> None:
+    def __init__(
+        self, messages: Iterator[Message], log: IterationLog, states: list[_LazyState], in_order: bool
+    ) -> None:
         self._messages, self._log, self._states, self._in_order = messages, log, states, in_order
         self._queues: list[deque[tuple[Any, int, _LazyState]]] = [deque() for _ in states]
         self._decoders = [_StateDecoder() for _ in states]
         self._still_sending = set(range(len(states)))
-        self._latest: Bundle | None = None  # keeps the workers' shared memory mapped for the next message
+        self._latest: Message | None = None  # keeps the workers' shared memory mapped for the next message
 
     def take(self) -> Any:
         """Return the next batch, or raise `StopIteration`."""
@@ -292,7 +294,7 @@ class Receiver(Iterator[Any]):
     """
 
     def __init__(
-        self, messages: Iterator[Bundle], log: IterationLog, in_order: bool, on_end: Callable[[], None]
+        self, messages: Iterator[Message], log: IterationLog, in_order: bool, on_end: Callable[[], None]
     ) -> None:
         self._log, self._in_order, self._on_end = log, in_order, on_end
         self._queues: _WorkerQueues | None = _WorkerQueues(messages, log, log.readers, in_order)
@@ -334,12 +336,12 @@ class AgreeingReceiver(Receiver):
 
     def __init__(
         self,
-        messages: Iterator[Bundle],
+        messages: Iterator[Message],
         log: IterationLog,
         in_order: bool,
         on_end: Callable[[], None],
         join_agreement: Callable[[], Agreement],
-        start_repeats: Callable[[], Iterator[Bundle]],
+        start_repeats: Callable[[], Iterator[Message]],
     ) -> None:
         super().__init__(messages, log, in_order, on_end)
         self._join_agreement, self._start_repeats = join_agreement, start_repeats

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import ASSIGNED, Assignment
-from torch_tfrecord.order.shares import ReaderId, Span
+from torch_tfrecord.order.assignment import Assignment
+from torch_tfrecord.order.shares import ASSIGNED, ReaderId, Span
 from torch_tfrecord.order.starts import NO_ROTATION, Demand, Rotation, golden_step
-from torch_tfrecord.padding import ZEROS, PadRule
+from torch_tfrecord.padding import PAD_WITH_ZEROS, PadRule
 from torch_tfrecord.stages.base import Context, EarlierLayouts, Stage
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunk
@@ -147,7 +147,7 @@ class _Assignment(Assignment):
     def starts_to_try(self, phase: int, shards: int, streamed: bool) -> int:
         return 1
 
-    def _out_of_rhythm(self, span: Span) -> Span:
+    def _shifted_span(self, span: Span) -> Span:
         return span
 
     def reader_id_in(self, phase: int) -> ReaderId:
@@ -179,7 +179,7 @@ class _Bucket(Bucket):
         return np.zeros(len(table), np.int64)
 
     def _rule(self, chunk: Chunk) -> PadRule:
-        return ZEROS
+        return PAD_WITH_ZEROS
 
 
 class _Pack(Pack):
@@ -207,7 +207,7 @@ def _as_it_was(pipeline: Pipeline, stopping_early: tuple[Stage, ...]) -> Pipelin
         rotates = not shuffled and not all(stage.one_for_each_record for stage in stopping_early)
         rules = head.rules._replace(shuffle_files=shuffled)
         head = replace(head, rules=rules, assignment_class=_RotatingAssignment if rotates else _Assignment)
-    elif not isinstance(head, EvenMix):  # which no old state fits
+    elif isinstance(head, Mix) and not isinstance(head, EvenMix):  # which no old state fits
         parts = tuple(_as_it_was(part, part.stages) for part in head.pipelines)
         head = _recast(replace(head, pipelines=parts, by_rank=bool(head.by_rank)), _Mix)
     before, after = (

@@ -26,9 +26,9 @@ from typing import (
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.features import padding
 from torch_tfrecord.formats.base import Source
-from torch_tfrecord.order.assignment import Rules
+from torch_tfrecord.order.shares import Rules
 from torch_tfrecord.padding import with_pads
-from torch_tfrecord.stages.base import spell
+from torch_tfrecord.stages.base import argument_repr
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.filter import Filter
 from torch_tfrecord.stages.functions import Function
@@ -168,7 +168,7 @@ def record_limit(options: Options, default: int) -> int:
 def as_arguments(options: Mapping[str, Any]) -> list[str]:
     """Return `name=value` for each option that does not have its default, for a `repr`."""
     shown = [name for name, (_, option) in OPTIONS.items() if not option.secret and options[name] != option.default]
-    return [f"{name}={spell(options[name])}" for name in shown]
+    return [f"{name}={argument_repr(options[name])}" for name in shown]
 
 
 def make_pipeline(source: Source, options: Options) -> Pipeline:

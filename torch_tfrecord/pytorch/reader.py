@@ -15,17 +15,16 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from torch_tfrecord.order.assignment import Epoch
-from torch_tfrecord.order.shares import ReaderId
+from torch_tfrecord.order.shares import Epoch, ReaderId
 from torch_tfrecord.pytorch.placement import Placement
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.pytorch.state import ReaderState, dump_iterator_state, parse_iterator_state
 from torch_tfrecord.stages.base import Context, EarlierLayouts, Running
-from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunk, Chunks, Recutter, StateAfter
+from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunk, Chunks, ItemQueue, StateAfter
 from torch_tfrecord.stages.pipeline import Pipeline, require_equal_steps
 from torch_tfrecord.stages.read import AFRESH
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.collation import Unseen, Wrapped
+from torch_tfrecord.tensors.collation import ItemHolder, RowPlaceholder
 from torch_tfrecord.tensors.transport import for_parent
 
 BATCHED_TWICE = (
@@ -59,7 +58,7 @@ class Reader:
             self.batch_size,
             self.preceding,
             collated=self.collated,
-            borrowed=self.start is not None and self.start.rank != self.reader_id.rank,
+            from_other_rank=self.start is not None and self.start.rank != self.reader_id.rank,
             unpadded=self.unpadded,
             repeating=self.repeating,
             timed=self.timed,
@@ -119,7 +118,7 @@ class ChainIterator(Iterator[Any]):
         """Make the next item the first of `reader`. `batch_size` is the one that a loaded state was taken with."""
         self._reader, self._batch_size, self._running = reader, batch_size, Running()
         self._setting: dict[str, Any] | None = None  # cached, since torchdata asks for a state after every batch
-        self._chunks: Recutter | None = None  # None until the reader is opened
+        self._chunks: ItemQueue | None = None  # None until the reader is opened
         self._collated = False  # torch's own function collates the items
         self._ended = False
         # The current chunk: its size, the state after any of its items, and the items that are still to hand out.
@@ -144,7 +143,7 @@ class ChainIterator(Iterator[Any]):
         """Refill `_unread`, or raise `StopIteration` at the end of the epoch."""
         chunks = self._chunks or self._open()
         # When a loader is fetching, take exactly its batch, so that no placeholder is left for another caller.
-        to_collate = internals.collating(self) if self._collated else 0
+        to_collate = internals.default_collation_size(self) if self._collated else 0
         chunk = chunks.take(to_collate or min(chunks.available(), SAMPLES_AT_ONCE))
         if chunk is None:
             if not self._ended:
@@ -152,25 +151,25 @@ class ChainIterator(Iterator[Any]):
             self._ended = True
             raise StopIteration
         items = self._items_of(chunk, only_collated=to_collate > 0)
-        self._state_after, self._chunk_size, self._unread = chunk.position, chunk.size, iter(items)
+        self._state_after, self._chunk_size, self._unread = chunk.state_after, chunk.size, iter(items)
 
     def _items_of(self, chunk: Chunk, only_collated: bool) -> list[Any]:
         """Return a chunk's items, or placeholders for them if torch's default collation is all that will see them."""
         if not isinstance(chunk.items, list):
             if only_collated:
-                return [Unseen(chunk.items.columns, chunk.items.padding, chunk.size)] * chunk.size
+                return [RowPlaceholder(chunk.items.columns, chunk.items.padding, chunk.size)] * chunk.size
             return chunk.as_list()
         if self._reader.pipeline.batched:
             return list(map(for_parent, chunk.items))
-        return list(map(Wrapped, chunk.items)) if only_collated else chunk.items
+        return list(map(ItemHolder, chunk.items)) if only_collated else chunk.items
 
-    def _open(self) -> Recutter:
+    def _open(self) -> ItemQueue:
         """Open the reader. This waits for the first `next`, since only then is the loader on the call stack."""
         reader, pipeline = self._reader, self._reader.pipeline
         batch_size = pipeline.batch_size if pipeline.batched else self._loaders_batch_size()
         if self._batch_size not in (None, batch_size) and reader.reader_id.workers > 1:
             raise ValueError(f"The state was taken with batches of {self._batch_size}, not {batch_size}. {AFRESH}")
-        self._collated = internals.collating(self) > 0
+        self._collated = internals.default_collation_size(self) > 0
         if pipeline.batched and self._collated:
             raise ValueError(BATCHED_TWICE)
         self._require_resumable_wrapper()
@@ -178,7 +177,7 @@ class ChainIterator(Iterator[Any]):
         collated = self._collated and pipeline.keeps_columns
         reader = replace(reader, batch_size=batch_size, preceding=self._preceding, collated=collated)
         self._running.close_with(self)
-        chunks = self._chunks = Recutter(reader.open(self._shared, self._running))
+        chunks = self._chunks = ItemQueue(reader.open(self._shared, self._running))
         if not later_epoch_wins(pipeline, reader.epoch.iteration, self._set_epoch, lambda: chunks.available() > 0):
             return chunks
         self._running.close()

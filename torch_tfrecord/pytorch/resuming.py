@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.resizing import BufferState, layout_of, shortened
+from torch_tfrecord.order.shares import Epoch
 from torch_tfrecord.pytorch import old_states
 from torch_tfrecord.pytorch.reader import Reader
 from torch_tfrecord.pytorch.state import (
@@ -26,7 +26,7 @@ from torch_tfrecord.pytorch.state import (
 from torch_tfrecord.stages.base import EarlierLayouts
 from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.pipeline import Pipeline
-from torch_tfrecord.stages.read import AFRESH, Read
+from torch_tfrecord.stages.read import AFRESH
 
 _GET_ALL_RANKS = "Save state_dict(all_ranks=True), or load a list of every rank's state."
 _FITS_NO_OTHER_RANK = (
@@ -70,7 +70,7 @@ def at_start(reader: Reader) -> RankState:
 
 def one_rank_serves(pipeline: Pipeline) -> bool:
     """Return whether one rank's state is enough to resume this chain on another layout."""
-    return pipeline.in_step and isinstance(pipeline.head, Read) and not pipeline.head.endless
+    return pipeline.in_step and pipeline.head.gives_records and not pipeline.head.endless
 
 
 def resume(state: LoaderState, reader: Reader) -> tuple[Reader, RankState]:
@@ -150,7 +150,7 @@ def _given_for_good(old: ReaderState, pipeline: Pipeline, saved: CommonState) ->
     After `flat_map`, a record whose items were partly delivered comes again whole. A sized epoch must have room for
     that, or other records would lose their place. No count is kept for each record, so this goes by the average.
     """
-    if not isinstance(pipeline.head, Read) or not any(isinstance(stage, FlatMap) for stage in pipeline.before):
+    if not pipeline.head.gives_records or not any(isinstance(stage, FlatMap) for stage in pipeline.before):
         return old.given
     (buffer_state,) = old.buffer_state
     items_made = old.given + old.held // saved.counted_as_one

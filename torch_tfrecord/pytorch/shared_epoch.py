@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import require_int
-from torch_tfrecord.order.assignment import Epoch
+from torch_tfrecord.order.shares import Epoch
 from torch_tfrecord.tensors import internals
 
 _MAX_WORKERS = 512

@@ -14,9 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import Epoch
 from torch_tfrecord.order.resizing import BufferState
-from torch_tfrecord.order.shares import ReaderId
+from torch_tfrecord.order.shares import Epoch, ReaderId
 from torch_tfrecord.pytorch import old_states
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import EarlierLayouts

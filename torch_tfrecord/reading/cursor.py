@@ -20,11 +20,11 @@ from torch_tfrecord.native.codes import Syntax
 from torch_tfrecord.records import (
     DAMAGE,
     LENGTH,
+    MISSING_RECORD,
     NUMBER,
     OFFSET,
     ONE_RECORD,
     SHARD,
-    SHORTFALL,
     Records,
     new_table,
 )
@@ -106,8 +106,8 @@ class Cursor:
     damaged records stand for 3, 6 and 7.
     """
 
-    def __init__(self, shard: Shard, framer: Framer, opener: Opener, tolerant: bool = False) -> None:
-        self.shard, self._framer, self._opener, self._tolerant = shard, framer, opener, tolerant
+    def __init__(self, shard: Shard, framer: Framer, opener: Opener, skip_errors: bool = False) -> None:
+        self.shard, self._framer, self._opener, self._skip_errors = shard, framer, opener, skip_errors
         self._stream: Stream | None = None
         self._buffer = _NOTHING
         self._data = _NOTHING  # the unread part of the byte buffer
@@ -135,23 +135,23 @@ class Cursor:
     def seek(self, number: int, likely_stop: int | None = None) -> None:
         """Go to record `number`. `likely_stop` is the record at which reading will probably end."""
         self.approach(number, likely_stop)
-        while self.number < number and self._next(number - self.number, check=False, tolerant=True):
+        while self.number < number and self._next(number - self.number, check=False, skip_errors=True):
             pass
 
     def approach(self, number: int, likely_stop: int | None) -> None:
         """Do the part of `seek` that needs no reading: open the shard at the last known offset up to `number`."""
         if self._stream and number == self.number:
             return
-        entrance = self.shard.entrance(number)
-        if likely_stop is not None and entrance:
+        seek_point = self.shard.seek_point(number)
+        if likely_stop is not None and seek_point:
             self._likely_stop = self.shard.offset_from(likely_stop)
-        if not self._stream or number < self.number or (entrance and entrance[0] > self.number):
-            self.enter(*entrance or (0, 0))
+        if not self._stream or number < self.number or (seek_point and seek_point[0] > self.number):
+            self.enter(*seek_point or (0, 0))
 
     def enter(self, number: int, offset: int) -> None:
         """Open the shard at record `number`, which is known to start at `offset`."""
         self.close()
-        if self.shard.garbled and not self._tolerant:
+        if self.shard.garbled and not self._skip_errors:
             cause, self.number, offset = self.shard.garbled
             raise self._error(cause, offset)
         self.number, self.offset = number, offset
@@ -161,12 +161,12 @@ class Cursor:
 
     def read(self, limit: int) -> Records | None:
         """Return from one to `limit` records, which are valid until the next call, or None at the shard's end."""
-        return self._next(limit, True, self._tolerant)
+        return self._next(limit, True, self._skip_errors)
 
-    def chunks(self, check: bool = True) -> Iterator[Records]:
+    def read_all(self, check: bool = True) -> Iterator[Records]:
         """Yield all the shard's records, many at a time. Without `check`, their payloads are not checked."""
         self.seek(0)
-        while records := self._next(_MAX_ROWS, check, self._tolerant):
+        while records := self._next(_MAX_ROWS, check, self._skip_errors):
             yield records
 
     def wrong_format(self) -> DataError | None:
@@ -185,32 +185,32 @@ class Cursor:
         """Check that the shard agrees with its count and index, at the record where a reader stops reading it."""
         shard = self.shard
         if self.number == shard.count:
-            extra = self._next(1, check=True, tolerant=self._tolerant)
+            extra = self._next(1, check=True, skip_errors=self._skip_errors)
             if extra and not extra.table[0, DAMAGE]:
                 raise self._mismatch(f"it holds more than {shard.count} records", extra.table[0, OFFSET])
             if extra:
                 error = self._error(extra.payload(0).decode(), extra.table[0, OFFSET])
                 warnings.warn(f"Skipped: {error.finding}", stacklevel=2)
         elif shard.counted_by and not self._damage:
-            number, offset = shard.entrance(self.number) or (None, None)
+            number, offset = shard.seek_point(self.number) or (None, None)
             if number == self.number and offset != self.offset:
                 # Blank lines may come before the record. Reading it checks where it really starts.
-                self._next(1, check=False, tolerant=True)
+                self._next(1, check=False, skip_errors=True)
 
     # Finding the next records.
 
-    def _next(self, limit: int, check: bool, tolerant: bool) -> Records | None:
+    def _next(self, limit: int, check: bool, skip_errors: bool) -> Records | None:
         if self._damage and self.shard.offsets is not None:
             # Go one record at a time, so as to meet the next known offset with the number that belongs to it.
-            limit, entrance = 1, self.shard.entrance(self.number)
-            if entrance and entrance[0] == self.number:
-                self.enter(*entrance)
+            limit, seek_point = 1, self.shard.seek_point(self.number)
+            if seek_point and seek_point[0] == self.number:
+                self.enter(*seek_point)
             elif self.offset >= self.shard.offset_from(self.number):
-                return self._shortfall(1, tolerant)
+                return self._shortfall(1, skip_errors)
         try:
-            return self._split(min(limit, _MAX_ROWS), check) or self._shortfall(limit, tolerant)
+            return self._split(min(limit, _MAX_ROWS), check) or self._shortfall(limit, skip_errors)
         except Damage as damage:
-            return self._raise_or_skip(damage, tolerant)
+            return self._raise_or_skip(damage, skip_errors)
 
     def _split(self, limit: int, check: bool) -> Records | None:
         """Read until the framer finds a record. Returns None at the end of the shard."""
@@ -243,7 +243,7 @@ class Cursor:
         """
         if not self.shard.counted_by or self._damage or not isinstance(self.shard.offsets, np.ndarray):
             return
-        number, offset = self.shard.entrance(self.number + len(table) - 1) or (-1, 0)
+        number, offset = self.shard.seek_point(self.number + len(table) - 1) or (-1, 0)
         if number >= self.number and (found := table[number - self.number, OFFSET]) != offset:
             self.number = number
             raise self._mismatch(f"this record should start at byte {offset}", found)
@@ -262,7 +262,7 @@ class Cursor:
         """Add bytes to `_data`. The byte buffer grows with what really arrives, never with a record's stated length."""
         assert self._stream is not None
         held = len(self._data)
-        if in_place := self._stream.lend(held):
+        if in_place := self._stream.read_view(held):
             self._data = np.frombuffer(in_place, np.uint8)
             return
         expected = REST if self._likely_stop is None else self._likely_stop - self.offset - held
@@ -291,7 +291,7 @@ class Cursor:
 
     # Damage.
 
-    def _raise_or_skip(self, damage: Damage, tolerant: bool) -> Records:
+    def _raise_or_skip(self, damage: Damage, skip_errors: bool) -> Records:
         """Raise the error for some damage, or else move past it and return the damaged record that stands for it."""
         offset = self.offset
         unread = foreign = other = None
@@ -301,14 +301,14 @@ class Cursor:
             other = None if foreign else self._other_records()
         self._is_foreign = bool(foreign or other)
         healthy_file = unread or other  # says what the file is, if nothing is corrupt in it
-        if healthy_file and not tolerant:
+        if healthy_file and not skip_errors:
             raise DataError(healthy_file, path=self.shard.path) from None
         cause = f"there are no records. {foreign}" if foreign else other or self._explain(damage)
         is_garbled = isinstance(damage, Garbled) and self.number and not self._opener.has_checksums
         if is_garbled:
             cause += " These records have no checksums of their own, so those before this one may be wrong."
             self.shard.garbled = cause, self.number, offset
-        if damage.fatal or not tolerant:
+        if damage.fatal or not skip_errors:
             raise self._error(cause, offset, skippable=not (damage.fatal or foreign or is_garbled)) from None
         # A file in another format is given up whole, since what looks like a record in it is not one.
         self._recover(Damage(cause) if unread else damage)
@@ -336,7 +336,7 @@ class Cursor:
         self._advance(len(self._data))
         self._final = self._abandoned = True
 
-    def _shortfall(self, limit: int, tolerant: bool) -> Records | None:
+    def _shortfall(self, limit: int, skip_errors: bool) -> Records | None:
         """Raise for the records that the shard's count promised and that are not there, or return them as damaged."""
         missing = 0 if self.shard.count is None else min(self.shard.count - self.number, limit, _MAX_ROWS)
         if missing <= 0:
@@ -347,9 +347,9 @@ class Cursor:
         else:
             offset = self.offset
             cause = f"the shard ends here, before its {self.shard.count} records. {self._advice()}"
-        if not tolerant:
+        if not skip_errors:
             raise self._error(cause, offset, skippable=True)
-        return self._damaged_records(missing, cause, offset, SHORTFALL)
+        return self._damaged_records(missing, cause, offset, MISSING_RECORD)
 
     def _damaged_records(self, count: int, cause: str, offset: int, damage: int) -> Records:
         """Make `count` damaged records. `damage` is the value for their DAMAGE column."""
@@ -369,7 +369,7 @@ class Cursor:
         elif self.number == 0:
             if (found := self._opener.detect(shard)) != shard.compression:
                 guess = f'The content suggests compression="{found}", not "{shard.compression}". Leave that out.'
-        elif shard.counted_by and damage.skip is None and shard.entrance(self.number) == (self.number, self.offset):
+        elif shard.counted_by and damage.skip is None and shard.seek_point(self.number) == (self.number, self.offset):
             guess = self._advice()
         return f"{damage.cause} {guess}" if guess else damage.cause
 
@@ -428,9 +428,9 @@ class Readable(Protocol):
     shards: list[Shard]
     opener: Opener
 
-    def cursor(self, shard: Shard, opener: Opener, tolerant: bool) -> Cursor: ...
+    def cursor(self, shard: Shard, opener: Opener, skip_errors: bool) -> Cursor: ...
 
-    def layout(self, shard: Shard) -> dict[str, Any]: ...
+    def text_options(self, shard: Shard) -> dict[str, Any]: ...
 
     def locate(self, records: Records, bad: BadRow) -> DataError: ...
 

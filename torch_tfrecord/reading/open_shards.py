@@ -22,7 +22,7 @@ from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import PASS, Records
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Extent, Fetcher, Opener
-from torch_tfrecord.threads import side_by_side
+from torch_tfrecord.threads import map_in_threads
 
 _OPENINGS_AHEAD = 3 * MAX_OPEN_SHARDS  # that a remote store is told of
 _RECORDS_AHEAD = 256
@@ -145,8 +145,8 @@ class Cursors:
     def _extent(self, run: Run) -> Extent:
         """Return the bytes that `Cursor.approach` will open for a run."""
         shard = self._format.shards[run.shard]
-        entrance = shard.entrance(run.start)
-        return Extent(shard, entrance[1] if entrance else 0, shard.offset_from(run.piece_stop))
+        seek_point = shard.seek_point(run.start)
+        return Extent(shard, seek_point[1] if seek_point else 0, shard.offset_from(run.piece_stop))
 
     def _expect(self, extents: Iterable[Extent]) -> None:
         if not self._fetcher:
@@ -157,7 +157,7 @@ class Cursors:
         if any(extent.shard not in self._examined for extent in remote[:MAX_OPEN_SHARDS]):
             shards = dict.fromkeys(extent.shard for extent in remote if extent.shard not in self._examined)
             self._examined.update(shards)
-            list(side_by_side(self._examine, shards))
+            list(map_in_threads(self._examine, shards))
 
     def _examine(self, shard: Shard) -> None:
         with suppress(DataError, OSError):

@@ -13,13 +13,12 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.formats.base import Source
-from torch_tfrecord.order.assignment import ASSIGNED, Epoch
-from torch_tfrecord.order.shares import ReaderId
+from torch_tfrecord.order.shares import ASSIGNED, Epoch, ReaderId
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
-from torch_tfrecord.threads import Background, may_wait
+from torch_tfrecord.threads import ThreadPool, may_wait
 
 # Opens the stage before this one, and returns its chunks from the given state on.
 Upstream: TypeAlias = Callable[["Context", State], Chunks]
@@ -152,7 +151,7 @@ class Running:
     """The thread pools and the open stages of one iteration, which are closed together."""
 
     def __init__(self) -> None:
-        self.thread_pools: list[Background] = []
+        self.thread_pools: list[ThreadPool] = []
         self.stages: list[Chunks] = []
         self._branches: list[Running] = []
 
@@ -172,7 +171,7 @@ class Running:
         branches = self._with_branches()
         # The newest pool stops first, because the threads of a mix wait for those of its parts.
         for pool in reversed([pool for branch in branches for pool in branch.thread_pools]):
-            pool.stop()
+            pool.close()
         for stage in [stage for branch in reversed(branches) for stage in branch.stages]:
             with suppress(ValueError):  # another thread is inside the generator, and has just been told to stop
                 stage.close()
@@ -194,7 +193,7 @@ class Context:
     batch_size: int = 1  # a rank's items are divided among its workers in whole multiples of this
     preceding: int = 0  # how many items this rank has had from earlier datasets, as in `a + b`
     collated: bool = False  # nothing will be done to the items but stacking them, `batch_size` at a time
-    borrowed: bool = False  # the state to resume from was saved by another rank
+    from_other_rank: bool = False  # the state to resume from was saved by another rank
     unpadded: bool = False  # a reader that has too few items adds no repeats, since the loader evens out the ranks
     repeating: bool = False  # every item is a repeat, which the loader has asked for to even out the ranks
     timed: bool = False  # the loader has a timeout, so no batch may wait for the work on later ones
@@ -205,7 +204,7 @@ class Context:
     running: Running = field(default_factory=Running)
 
     # These are filled in for each pipeline, by itself or by the mix that it is a part of.
-    background: Background = field(default_factory=lambda: Background(0))
+    threads: ThreadPool = field(default_factory=lambda: ThreadPool(0))
     pipeline_sources: tuple[Source, ...] = ()  # the datasets that this pipeline reads
     dataset: int = 0  # the number of the first of them
     head_start: int = 0  # how many of its items a mix has taken in earlier epochs
@@ -258,10 +257,12 @@ def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
 
 def call_repr(name: str, *arguments: Any, **keywords: Any) -> str:
     """Return a call as source text, such as "batch(8, drop_last=True)". None and False keywords are left out."""
-    given = [f"{key}={spell(value)}" for key, value in keywords.items() if value is not None and value is not False]
-    return f"{name}({', '.join([*map(spell, arguments), *given])})"
+    given = [
+        f"{key}={argument_repr(value)}" for key, value in keywords.items() if value is not None and value is not False
+    ]
+    return f"{name}({', '.join([*map(argument_repr, arguments), *given])})"
 
 
-def spell(value: Any) -> str:
+def argument_repr(value: Any) -> str:
     """Return an argument as a chain's `repr` shows it: a function by its name, and anything else by its `repr`."""
     return getattr(value, "__name__", type(value).__name__) if callable(value) else repr(value)

@@ -16,7 +16,7 @@ from torch_tfrecord.errors import BadRow, require_int
 from torch_tfrecord.padding import Padding, with_pads
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
-from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, Recutter, State, StateAfter
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, ItemQueue, State, StateAfter
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.tensors.collation import require_keys_alike, stack_samples
 from torch_tfrecord.tensors.conversion import to_batches
@@ -62,7 +62,7 @@ class Batch(Stage):
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         try_joining = None if self.collate or self.size == 1 else require_same_keys
-        samples = Recutter(upstream(context.with_hints(pad=self.pad, try_joining=try_joining), state))
+        samples = ItemQueue(upstream(context.with_hints(pad=self.pad, try_joining=try_joining), state))
         while available := samples.available():
             # Columns become many batches in one go. Samples become one at a time, so that an error comes in its turn.
             several = not self.collate and available >= 2 * self.size
@@ -76,7 +76,7 @@ class Batch(Stage):
             else:
                 batches = stacked(context, chunk, size, self.pad, self.deferred)
             table = origins.grouped(chunk.origins, np.full(len(batches), size))
-            yield Chunk(batches, table, partial(_state_after, chunk.position, size), chunk.full_passes)
+            yield Chunk(batches, table, partial(_state_after, chunk.state_after, size), chunk.full_passes)
 
 
 def stacked(

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.columns import Ragged, ranges
+from torch_tfrecord.columns import RaggedColumn, ranges
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, quote_some, require_int
 from torch_tfrecord.order.hashing import derive, fold, permutation
-from torch_tfrecord.padding import ZEROS, Padding, PadRule, with_pads
+from torch_tfrecord.padding import PAD_WITH_ZEROS, Padding, PadRule, with_pads
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
 from torch_tfrecord.stages.batch import require_same_keys, stacked
@@ -72,9 +72,9 @@ class Bucket(Stage):
             order = permutation(key, len(edges) - 1)
             starts, sizes = edges[order], np.diff(edges)[order]
             table = origins.grouped(chunk.origins[by_length[ranges(starts, sizes)]], sizes)
-            waiting = origins.Waiting(table)
+            waiting = origins.WaitingItems(table)
             for at in range(taken, len(order)):
-                members = chunk.take(by_length[starts[at] : starts[at] + sizes[at]], chunk.position)
+                members = chunk.take(by_length[starts[at] : starts[at] + sizes[at]], chunk.state_after)
                 batches = stacked(context, members, members.size, self.pad)
                 yield Chunk(batches, table[at : at + 1], partial(window.state_after, waiting, at), chunk.full_passes)
 
@@ -108,7 +108,7 @@ class Bucket(Stage):
             padding = chunk.items.padding
         else:
             padding = padding_of(chunk.items) if isinstance(chunk.items[0], Mapping) else {}
-        rule = with_pads(padding, self.pad).get(self.key) or ZEROS
+        rule = with_pads(padding, self.pad).get(self.key) or PAD_WITH_ZEROS
         if self.max_tokens and rule.length and rule.length > self.max_tokens:
             cause = f"pad= gives {quote(self.key)} a length of {rule.length}"
             raise ValueError(f"{cause}, over bucket()'s max_tokens={self.max_tokens}. Raise that, or lower length=.")
@@ -117,7 +117,7 @@ class Bucket(Stage):
     def _lengths(self, chunk: Chunk, rule: PadRule) -> Array:
         """Return the key's length in each sample. Raises `BadRow` for one that has none, or is too long."""
         column = chunk.items.columns.get(self.key) if isinstance(chunk.items, SampleColumns) else None
-        if isinstance(column, Ragged) and not rule.axis:
+        if isinstance(column, RaggedColumn) and not rule.axis:
             lengths = column.lengths
         else:
             lengths = np.array([self._length(row, sample, rule.axis) for row, sample in enumerate(chunk.as_list())])

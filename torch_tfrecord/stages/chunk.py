@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from torch_tfrecord.columns import Columns, Ragged, cut_all, join_all, take_all
+from torch_tfrecord.columns import Columns, RaggedColumn, cut_all, join_all, take_all
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.stages import origins
@@ -35,10 +35,10 @@ class ChainState(NamedTuple):
 
     state: State
     buffer_state: dict[int, BufferState]  # for each dataset's number, how many records have left its buffer
-    held: tuple[origins.Held, ...] = ()  # the items from those records that still wait in some stage
+    held: tuple[origins.HeldItems, ...] = ()  # the items from those records that still wait in some stage
     given: int = 0  # how many items have been delivered, as the epoch's size counts them
 
-    def holding(self, state: State, *held: origins.Held) -> ChainState:
+    def holding(self, state: State, *held: origins.HeldItems) -> ChainState:
         """Return this as seen from a later stage, which has the given `state` and still holds these items."""
         counted = sum(items.counted for items in held)
         return ChainState(state, self.buffer_state, (*self.held, *held), self.given - counted)
@@ -62,7 +62,7 @@ class Chunk(NamedTuple):
 
     items: SampleColumns | list[Any]  # columns stay columns until a user's function needs samples
     origins: Array  # a row for each item: see origins.py
-    position: StateAfter
+    state_after: StateAfter
     # At least how many times an endless reader has been through all its data, as a fraction. See `without_empty`.
     full_passes: float = 0
 
@@ -82,7 +82,7 @@ class Chunk(NamedTuple):
             items: SampleColumns | list[Any] = self.items[start:stop]
         else:
             items = SampleColumns(cut_all(self.items.columns, start, stop), self.items.padding)
-        state_after = partial(_state_after_cut, self.position, start) if start else self.position
+        state_after = partial(_state_after_cut, self.state_after, start) if start else self.state_after
         return Chunk(items, self.origins[start:stop], state_after, self.full_passes)
 
     def slices(self, size: int = SAMPLES_AT_ONCE) -> Iterator[Chunk]:
@@ -97,7 +97,7 @@ class Chunk(NamedTuple):
     def kept(self, mask: Array) -> Chunk:
         """Return the chunk of the items at which `mask` is true. It may be empty."""
         rows = np.flatnonzero(mask)
-        return self if len(rows) == self.size else self.take(rows, partial(_state_after_kept, self.position, rows))
+        return self if len(rows) == self.size else self.take(rows, partial(_state_after_kept, self.state_after, rows))
 
     def take(self, rows: Array, state_after: StateAfter) -> Chunk:
         """Return the chunk of the items at `rows`, in that order. Only the caller can know their states."""
@@ -109,8 +109,8 @@ class Chunk(NamedTuple):
 
     def detached(self) -> Chunk:
         """Return a copy with all states worked out, so that repeated cuts and joins do not nest ever more functions."""
-        states = [self.position(count) for count in range(self.size + 1)]
-        return self._replace(position=states.__getitem__)
+        states = [self.state_after(count) for count in range(self.size + 1)]
+        return self._replace(state_after=states.__getitem__)
 
 
 Chunks: TypeAlias = Generator[Chunk, None, None]
@@ -127,7 +127,7 @@ def joined(parts: Sequence[Chunk]) -> Chunk:
     else:
         items = [item for part in parts for item in part.as_list()]
     edges = [0, *itertools.accumulate(part.size for part in parts)]
-    state_after = partial(_state_after_joined, [part.position for part in parts], edges)
+    state_after = partial(_state_after_joined, [part.state_after for part in parts], edges)
     return Chunk(items, origins.join([part.origins for part in parts]), state_after, parts[-1].full_passes)
 
 
@@ -139,7 +139,7 @@ def _can_join(first: SampleColumns, second: SampleColumns) -> bool:
 
 
 def _dtypes(columns: Columns) -> dict[str, Any]:
-    innermost = {name: column.items if isinstance(column, Ragged) else column for name, column in columns.items()}
+    innermost = {name: column.items if isinstance(column, RaggedColumn) else column for name, column in columns.items()}
     return {name: getattr(column, "dtype", None) for name, column in innermost.items()}
 
 
@@ -156,7 +156,7 @@ def _state_after_joined(parts_after: list[StateAfter], edges: list[int], count: 
     return parts_after[part](count - edges[part])
 
 
-class Recutter:
+class ItemQueue:
     """Lets a stage take any number of items at a time, whatever the sizes of the chunks that they arrive in."""
 
     def __init__(self, chunks: Iterator[Chunk]) -> None:
@@ -196,7 +196,7 @@ class Recutter:
         return next(self._chunks, None)
 
 
-class PassByPass(Recutter):
+class PassByPass(ItemQueue):
     """An `ItemQueue` that seems to end wherever the origins' `DRAIN_PASS` rises, until `begin_pass` is called again.
 
     A stage that reorders items reads through one, so that it gives all items of a pass before any of the next.

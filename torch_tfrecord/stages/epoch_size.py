@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.order.assignment import ASSIGNED, REPEATED
-from torch_tfrecord.order.shares import Share
+from torch_tfrecord.order.shares import ASSIGNED, REPEATED, Share
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
@@ -40,7 +39,7 @@ class EpochSize(Stage):
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         epoch_size = self.share.epoch_size if self.share else _ENDLESS
-        if context.borrowed and state and not self.stops_early:
+        if context.from_other_rank and state and not self.stops_early:
             state = self._for_this_rank(state)
         state = state or {"delivered": 0, "phase": ASSIGNED, "upstream": None}
         delivered, first_kind = state["delivered"], state["phase"]
@@ -56,7 +55,7 @@ class EpochSize(Stage):
                         chunk = chunk._replace(origins=origins.counted_singly(chunk.origins))
                     if self.mask:
                         chunk = _masked(chunk, kind == ASSIGNED and not context.repeating)
-                    yield chunk._replace(position=partial(_state_after, chunk.position, delivered, kind))
+                    yield chunk._replace(state_after=partial(_state_after, chunk.state_after, delivered, kind))
                     delivered += chunk.size
                 if delivered == epoch_size and (kind == REPEATED or self.stops_early):
                     return

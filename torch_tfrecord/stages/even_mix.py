@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import ASSIGNED
 from torch_tfrecord.order.hashing import derive, permutation
-from torch_tfrecord.order.shares import ReaderId
+from torch_tfrecord.order.shares import ASSIGNED, ReaderId
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, NothingKept
 from torch_tfrecord.stages.chunk import ChainState, Chunks, State, StateAfter
@@ -94,9 +93,9 @@ class EvenMix(Mix):
                     drain_pass = now.mix_pass if separates_passes else 0
                     yield chunk._replace(
                         origins=origins.with_drain_passes(chunk.origins, [drain_pass] * chunk.size),
-                        position=partial(_state_after, chunk.position, now, datasets, chosen, records),
+                        state_after=partial(_state_after, chunk.state_after, now, datasets, chosen, records),
                     )
-                    now = _round_after(now, datasets, chosen, records, chunk.position(chunk.size))
+                    now = _round_after(now, datasets, chosen, records, chunk.state_after(chunk.size))
             except NothingKept:  # a part with no items at all has ended too, even if it cycles
                 if len(now.ended) + 1 == len(sizes):
                     raise

@@ -20,7 +20,7 @@ from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateA
 from torch_tfrecord.stages.fair_start import DropCounter
 from torch_tfrecord.stages.functions import FunctionStage
 from torch_tfrecord.stages.windows import checking_first, state_within_input
-from torch_tfrecord.tensors.sample import adopt, parent_of
+from torch_tfrecord.tensors.sample import inheritance_of, with_inheritance
 
 _ORIGINS_AT_ONCE = 64
 _END = object()
@@ -50,7 +50,7 @@ class FlatMap(FunctionStage):
         It stays one item ahead, to know which is the last. The state after that one is upstream's after the input.
         """
         (item,), (origin,) = single.as_list(), single.origins
-        parent = parent_of(item)  # before the function can change the item
+        parent = inheritance_of(item)  # before the function can change the item
         items = self.function.guarded(context, origin, _iterator, self.function.call(context, origin, item))
         next_item = partial(self.function.guarded, context, origin, next, itertools.islice(items, skip, None), _END)
         upcoming, failure = next_item(), None
@@ -60,12 +60,12 @@ class FlatMap(FunctionStage):
         for number, table in enumerate(_new_origins(single.origins, skip), skip):
             if upcoming is _END:
                 return
-            made = adopt(upcoming, parent, context.padding or {})
+            made = with_inheritance(upcoming, parent, context.padding or {})
             try:
                 upcoming = next_item()
             except Exception as error:  # which must come after the item before it
                 failure = error
-            state_after = partial(_state_after, single.position, single.origins, number, upcoming is _END)
+            state_after = partial(_state_after, single.state_after, single.origins, number, upcoming is _END)
             yield Chunk([made], table, state_after, single.full_passes)
             if failure is not None:
                 raise failure

@@ -96,13 +96,13 @@ def call_on_items(
         results: list[Any] = []
         try:
             for origin, item in zip(chunk.origins, items_of(chunk), strict=True):
-                context.background.require_running()
+                context.threads.require_running()
                 results.append(call(origin, item))
         except Exception as error:
             return chunk, results, error
         return chunk, results, None
 
-    with closing(context.background.map(up_to_error, chunks)) as done:
+    with closing(context.threads.map(up_to_error, chunks)) as done:
         for chunk, results, error in done:
             if results:
                 yield chunk.cut(0, len(results)), results

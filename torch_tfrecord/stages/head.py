@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch_tfrecord.formats.base import Source
-from torch_tfrecord.order.assignment import Assignment, Rules
+from torch_tfrecord.order.assignment import Assignment
+from torch_tfrecord.order.shares import Rules
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages.base import Context
 from torch_tfrecord.stages.chunk import Chunks, State
@@ -23,7 +24,7 @@ class ReadOptions(Protocol):
     @property
     def padding(self) -> Padding: ...
     @property
-    def tolerant(self) -> bool: ...
+    def skip_errors(self) -> bool: ...
     @property
     def remainder_chosen(self) -> bool: ...
     def estimated_records(self, context: Context) -> int: ...

@@ -24,7 +24,7 @@ class Map(FunctionStage):
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         chunks = _small_chunks(context, upstream(context, state))
         for chunk, results in call_on_items(context, chunks, partial(self._call, context)):
-            yield Chunk(results, chunk.origins, chunk.position, chunk.full_passes)
+            yield Chunk(results, chunk.origins, chunk.state_after, chunk.full_passes)
 
     def _call(self, context: Context, origin: Array, item: Any) -> Any:
         return transformed(partial(self.function.call, context, origin), item, self.function.name, context.padding)
@@ -32,7 +32,7 @@ class Map(FunctionStage):
 
 def _small_chunks(context: Context, chunks: Chunks) -> Chunks:
     """Cut the chunks so that only about one batch of results, which may be large, is made before it is asked for."""
-    threads = context.background.threads
+    threads = context.threads.size
     size = max(context.batch_size // threads, _FEWEST_FOR_A_THREAD) if threads else context.batch_size
     for chunk in chunks:
         if size == 1 or context.hints.large_items or chunk.origins[0, origins.SAMPLES] > 1:

@@ -20,10 +20,10 @@ from torch_tfrecord.errors import quote
 from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.hashing import MIX, derive, hashes
 from torch_tfrecord.order.resizing import BufferState
-from torch_tfrecord.padding import ZEROS, Padding, common_rule, with_pads
+from torch_tfrecord.padding import PAD_WITH_ZEROS, Padding, common_rule, with_pads
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, NothingKept
-from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, Recutter, State, StateAfter, joined
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, ItemQueue, State, StateAfter, joined
 from torch_tfrecord.stages.fair_start import StartSearch
 from torch_tfrecord.stages.head import Head, ReadOptions
 from torch_tfrecord.stages.pipeline import Pipeline
@@ -93,7 +93,7 @@ class Mix(Head):
                 passes = _mix_passes(current, watched, chosen, chunk.origins[:, origins.DRAIN_PASS].tolist())
                 yield chunk._replace(
                     origins=origins.with_drain_passes(chunk.origins, [later.number for later in passes[1:]]),
-                    position=partial(_state_after, chunk.position, step, attempt, passes),
+                    state_after=partial(_state_after, chunk.state_after, step, attempt, passes),
                 )
                 step, current = step + chunk.size, passes[-1]
 
@@ -263,12 +263,12 @@ class OpenParts:
     def __init__(
         self, chunks: Sequence[Chunks], states: Sequence[State], datasets: Sequence[range], in_use: Sequence[bool]
     ) -> None:
-        self._parts = [Recutter(part) for part in chunks]
+        self._parts = [ItemQueue(part) for part in chunks]
         self._full_passes = [0.0 if used else np.inf for used in in_use]
         self._state_now: list[Callable[[], ChainState]] = []  # where each part stands before its next item
         for part, state, numbers in zip(self._parts, states, datasets, strict=True):
             if state and part.available():  # only a chunk can say which items the stages of a resumed part hold
-                self._state_now.append(partial(part.rest().position, 0))
+                self._state_now.append(partial(part.rest().state_after, 0))
             else:  # the part is at its start, or was resumed at its end
                 self._state_now.append(partial(ChainState, state, dict.fromkeys(numbers, _ALL_READ) if state else {}))
 
@@ -280,7 +280,7 @@ class OpenParts:
                 if self._parts[number].available():
                     firsts.append(self._parts[number].rest().cut(0, 1))
             except NothingKept as error:  # the mix may do without this part, so the error waits for the part's turn
-                self._parts[number] = Recutter(_raising(error))
+                self._parts[number] = ItemQueue(_raising(error))
         return firsts
 
     def take(self, choices: Array) -> Chunk | None:
@@ -293,12 +293,12 @@ class OpenParts:
         for number, count in enumerate(np.bincount(chosen).tolist()):
             if chunk := self._parts[number].take(count):
                 taken[number], self._full_passes[number] = chunk, chunk.full_passes
-                self._state_now[number] = partial(chunk.position, chunk.size)
+                self._state_now[number] = partial(chunk.state_after, chunk.size)
         if not taken:
             return None
-        parts_after = {number: chunk.position for number, chunk in taken.items()}
+        parts_after = {number: chunk.state_after for number, chunk in taken.items()}
         state_after = partial(_state_of_parts, chosen, before, parts_after)
-        by_part = joined(list(taken.values()))._replace(position=state_after, full_passes=min(self._full_passes))
+        by_part = joined(list(taken.values()))._replace(state_after=state_after, full_passes=min(self._full_passes))
         if len(taken) == 1:
             return by_part
         return by_part.take(np.argsort(np.argsort(chosen, kind="stable")), state_after)
@@ -350,7 +350,7 @@ def require_same_pads(parts: Iterable[Mapping[str, Any]]) -> None:
     seen: dict[str, Any] = {}
     for rules in parts:
         for name, rule in rules.items():
-            if seen.setdefault(name, (rule or ZEROS).effect) != (rule or ZEROS).effect:
+            if seen.setdefault(name, (rule or PAD_WITH_ZEROS).effect) != (rule or PAD_WITH_ZEROS).effect:
                 cause = f"The mixed datasets pad {quote(str(name))} differently, and a batch can have only one pad."
                 raise ValueError(f"{cause} Give them all the same spec and pad= for it.")
 

@@ -128,7 +128,7 @@ def steps_of(record_ids: Sequence[Array], dataset: int) -> Array:
     return np.asarray(flat[flat >> _STEP_BITS == dataset] - (dataset << _STEP_BITS))
 
 
-class Waiting:
+class WaitingItems:
     """The origins of the items that wait in a stage, in the order in which they will leave.
 
     There may be millions, and a state is worked out after every batch. So their running sums are made only once.
@@ -149,17 +149,17 @@ class Waiting:
         return int(self._sums[dataset][-1] - self._sums[dataset][row])
 
 
-class Held(NamedTuple):
+class HeldItems(NamedTuple):
     """The items that a stage has not yet delivered: all of `waiting` but the first `delivered`.
 
     Their records have left the shuffle buffer, so a resume on another layout must be told to read them again.
     """
 
-    waiting: Waiting
+    waiting: WaitingItems
     delivered: int = 0
 
     @property
-    def tags(self) -> Array:
+    def record_ids(self) -> Array:
         """The ids of the items' records, with a row for each item."""
         return self.waiting.table[self.delivered :, RECORD_IDS:]
 

@@ -15,17 +15,25 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from torch_tfrecord.columns import PIECE_BYTES, Pieces, Ragged, ranges
+from torch_tfrecord.columns import SPLIT_BYTES, RaggedColumn, SplitArray, ranges
 from torch_tfrecord.dtypes import Array, DoesNotFit
 from torch_tfrecord.errors import BadRow, quote, quote_some, require_int
 from torch_tfrecord.native import core
 from torch_tfrecord.order.hashing import derive
-from torch_tfrecord.padding import ZEROS, Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
+from torch_tfrecord.padding import (
+    PAD_WITH_ZEROS,
+    Padding,
+    PadRule,
+    ask_for_pads,
+    doubt_about,
+    require_known_names,
+    with_pads,
+)
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr, without_empty
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, PassByPass, State, StateAfter, joined
 from torch_tfrecord.stages.windows import checking_first, state_within_input, windows
-from torch_tfrecord.tensors.conversion import fill_ends, of_numbers, to_array, unfit_pad
+from torch_tfrecord.tensors.conversion import fill_ends, numbers_as_tensor, to_array, unfit_pad_error
 from torch_tfrecord.tensors.sample import SampleColumns, padding_of
 
 _ADDED_KEYS = ("segment_ids", "positions")
@@ -133,7 +141,7 @@ class Pack(Stage):
         sizes = np.minimum(bounds[sample + 1], edges[row + 1]) - np.maximum(bounds[sample], edges[row])
         table = origins.packed(chunk.origins[sample], counts, offsets[:-1])
         columns = self._rows(chunk.items, int(edges[0]), sizes, counts, batch_starts)
-        state_after = partial(_state_after, chunk.position, chunk.origins, firsts, offsets)
+        state_after = partial(_state_after, chunk.state_after, chunk.origins, firsts, offsets)
         rest = chunk.cut(int(firsts[-1]), chunk.size)
         return Chunk(columns, table, state_after, chunk.full_passes), rest, int(offsets[-1])
 
@@ -145,12 +153,12 @@ class Pack(Stage):
             if self.rotates and context.epoch.iteration:
                 shift = derive(context.key, window.number) % len(counts)
                 row_of_sample, counts = (row_of_sample + shift) % len(counts), np.roll(counts, shift)
-            placed = chunk.take(np.argsort(row_of_sample, kind="stable"), chunk.position)
+            placed = chunk.take(np.argsort(row_of_sample, kind="stable"), chunk.state_after)
             assert isinstance(placed.items, SampleColumns)
             table = origins.packed(placed.origins, counts, np.zeros_like(counts))
             batch_starts = range(taken + -rows_given % context.batch_size, len(counts), context.batch_size)
             columns = self._rows(placed.items, 0, _lengths(placed), counts, batch_starts)
-            rows = Chunk(columns, table, partial(window.state_after, origins.Waiting(table), 0), chunk.full_passes)
+            rows = Chunk(columns, table, partial(window.state_after, origins.WaitingItems(table), 0), chunk.full_passes)
             yield rows.cut(taken, rows.size)
             rows_given += rows.size - taken
 
@@ -191,13 +199,13 @@ class Pack(Stage):
         filled = np.add.reduceat(sizes, np.cumsum(counts) - counts)
         first_segments = [0, *itertools.accumulate(counts.tolist())]
         first_tokens = list(itertools.accumulate(filled.tolist(), initial=skip))
-        starts = batch_starts if 8 * self.row_length * batch_starts.step >= PIECE_BYTES else ()
+        starts = batch_starts if 8 * self.row_length * batch_starts.step >= SPLIT_BYTES else ()
         pieces = []
         for start, stop in itertools.pairwise(sorted({0, *starts, len(counts)})):
             shape, used = (stop - start, self.row_length), slice(first_tokens[start], first_tokens[stop])
             rows = {}
             for name, column in tokens.columns.items():
-                assert isinstance(column, Ragged) and isinstance(column.items, np.ndarray)
+                assert isinstance(column, RaggedColumn) and isinstance(column.items, np.ndarray)
                 rows[name] = _in_rows(name, column.items[used], filled[start:stop], shape, tokens.padding[name])
             added = {name: np.empty(shape, np.int64) for name in _ADDED_KEYS}
             segments = sizes[first_segments[start] : first_segments[stop]]
@@ -205,7 +213,7 @@ class Pack(Stage):
             pieces.append(rows | added)
         if len(pieces) == 1:
             return SampleColumns(dict(pieces[0]), {})
-        return SampleColumns({name: Pieces([piece[name] for piece in pieces]) for name in pieces[0]}, {})
+        return SampleColumns({name: SplitArray([piece[name] for piece in pieces]) for name in pieces[0]}, {})
 
 
 def _in_rows(name: str, values: Array, filled: Array, shape: tuple[int, int], rule: PadRule | None) -> Array:
@@ -217,7 +225,7 @@ def _in_rows(name: str, values: Array, filled: Array, shape: tuple[int, int], ru
     try:
         fill_ends(rows, filled, rule and rule.value)
     except DoesNotFit as error:
-        raise unfit_pad(name, error) from None
+        raise unfit_pad_error(name, error) from None
     return rows
 
 
@@ -225,7 +233,7 @@ def _lengths(chunk: Chunk) -> Array:
     """Return how many tokens each sample has, in a chunk from `_as_tokens`."""
     assert isinstance(chunk.items, SampleColumns)
     column = next(iter(chunk.items.columns.values()))
-    assert isinstance(column, Ragged)
+    assert isinstance(column, RaggedColumn)
     return column.lengths
 
 
@@ -280,7 +288,7 @@ def _pad_rules(rules: Padding, names: Sequence[str], padded: Sequence[str]) -> P
     doubts = {name: doubt for name in names if (doubt := doubt_about(name, rules))}
     if doubts and len(names) > 1:
         raise ask_for_pads(doubts, "pack()")
-    return {name: rules.get(name) or ZEROS for name in names}
+    return {name: rules.get(name) or PAD_WITH_ZEROS for name in names}
 
 
 def _dicts(chunk: Chunk) -> list[Any]:
@@ -342,18 +350,18 @@ def _is_array(value: Any, axes: int) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray | np.number | np.bool_) and value.ndim == axes
 
 
-def _column(chunk: Chunk, name: str) -> Ragged:
+def _column(chunk: Chunk, name: str) -> RaggedColumn:
     """Return one key of all samples as a ragged column, without making samples where that can be avoided."""
     column = chunk.items.columns.get(name) if isinstance(chunk.items, SampleColumns) else None
-    if isinstance(column, Ragged) and isinstance(column.items, np.ndarray) and column.items.ndim == 1:
+    if isinstance(column, RaggedColumn) and isinstance(column.items, np.ndarray) and column.items.ndim == 1:
         return column
     if isinstance(column, np.ndarray) and column.ndim == 2:
-        return Ragged(column.reshape(-1), np.full(len(column), column.shape[1]))
+        return RaggedColumn(column.reshape(-1), np.full(len(column), column.shape[1]))
     if isinstance(column, list) and all(isinstance(row, np.ndarray) and row.ndim == 1 for row in column):
         rows = column
     else:
         rows = [_sequence(row, sample, name) for row, sample in enumerate(_dicts(chunk))]
-    return Ragged(np.concatenate([row for row in rows if len(row)] or rows), np.array(list(map(len, rows))))
+    return RaggedColumn(np.concatenate([row for row in rows if len(row)] or rows), np.array(list(map(len, rows))))
 
 
 def _sequence(row: int, sample: Mapping[str, Any], name: str) -> Array:
@@ -362,7 +370,7 @@ def _sequence(row: int, sample: Mapping[str, Any], name: str) -> Array:
     value = sample[name]
     if not _is_sequence(value):
         raise BadRow(row, f"pack() joins lists of numbers, which {quote(name)} is not. Leave it out of keys=.")
-    value = of_numbers(value) if isinstance(value, list | tuple) else value
+    value = numbers_as_tensor(value) if isinstance(value, list | tuple) else value
     array = to_array(value) if isinstance(value, torch.Tensor) else value
     if array is None:
         cause = f"pack() cannot join {quote(name)}, which is sparse, is on a GPU, has a gradient or has a rare dtype."
@@ -370,7 +378,7 @@ def _sequence(row: int, sample: Mapping[str, Any], name: str) -> Array:
     return array
 
 
-def _require_equal_lengths(columns: Mapping[str, Ragged]) -> None:
+def _require_equal_lengths(columns: Mapping[str, RaggedColumn]) -> None:
     first, *others = columns
     expected = columns[first].lengths
     for name in others:

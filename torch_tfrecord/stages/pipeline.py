@@ -12,9 +12,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch_tfrecord.formats.base import Source
-from torch_tfrecord.order.assignment import Assignment, Epoch
+from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.hashing import STAGE, derive
-from torch_tfrecord.order.shares import ReaderId, Share, share_of
+from torch_tfrecord.order.shares import Epoch, ReaderId, Share, share_of
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages.base import Context, Stage
@@ -27,7 +27,7 @@ from torch_tfrecord.stages.functions import FunctionStage
 from torch_tfrecord.stages.head import Head, ReadOptions
 from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.shuffle import Shuffle
-from torch_tfrecord.threads import Background
+from torch_tfrecord.threads import ThreadPool
 
 _SET_A_SIZE = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="
 _LET_RANKS_AGREE = "Use tfr.DataLoader after init_process_group(), and the ranks end each epoch together."
@@ -67,11 +67,11 @@ class Pipeline:
 
     def open(self, context: Context, state: State) -> Chunks:
         """Return the last stage's chunks, from `state` on. `context.running` closes all that this starts."""
-        pool = Background(self.head.threads)
+        pool = ThreadPool(self.head.threads)
         context.running.thread_pools.append(pool)
         context = replace(
             self._with_demand(context),
-            background=pool,
+            threads=pool,
             pipeline_sources=self.sources,
             collated=isinstance(self.stages[0], Batch) if self.stages else context.collated,
             # A row that is packed of assigned and repeated samples would be neither valid nor invalid.

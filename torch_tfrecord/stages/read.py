@@ -33,11 +33,11 @@ from torch_tfrecord.formats.base import (
 )
 from torch_tfrecord.index.scan import walk
 from torch_tfrecord.native import core
-from torch_tfrecord.order.assignment import ASSIGNED, REPEATED, Assignment, Epoch, Rules
+from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.hashing import DECODER, derive
 from torch_tfrecord.order.plan import IN_ORDER, uncounted_interleaving
 from torch_tfrecord.order.resizing import BufferState, with_remaining
-from torch_tfrecord.order.shares import ReaderId
+from torch_tfrecord.order.shares import ASSIGNED, REPEATED, Epoch, ReaderId, Rules
 from torch_tfrecord.order.uncounted import Shards
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.reading.buffer import ShuffleBuffer
@@ -86,7 +86,7 @@ class Read(Head):
     source: Source
     rules: Rules  # the options that decide the order
     padding: Padding
-    tolerant: bool = False  # on_error="skip"
+    skip_errors: bool = False  # on_error="skip"
     with_keys: bool = False
     threads: int = 0
     shuffle_chosen: bool = False  # whether the user gave shuffle_files=
@@ -142,7 +142,7 @@ class Read(Head):
         if reordered and self._fresh_assignment(Context(ReaderId(), Epoch())).separates_passes:
             return False  # the later stage drains after each pass, and passes end at other steps on other ranks
         # Otherwise all ranks have read equally many records after equally many items, unless they skip or keep some.
-        return not self.tolerant and self.remainder != "keep"
+        return not self.skip_errors and self.remainder != "keep"
 
     def repeat_cause(self) -> tuple[str, str] | None:
         return ("this epoch size", "Leave out the size") if self.rules.may_repeat(self.source.records) else None
@@ -204,7 +204,7 @@ class Read(Head):
     def estimated_records(self, context: Context) -> int:
         """Return how many records the dataset has. If they are not counted, this reads one shard to estimate that."""
         if self.late_counts:
-            return self.late_counts.estimate(self.source.format, context.background.require_running)
+            return self.late_counts.estimate(self.source.format, context.threads.require_running)
         return self.source.records or 0
 
     def decoder_key(self, iteration: int) -> int:
@@ -232,14 +232,14 @@ class _Reader:
         context, assignment, step = self._context, self._assignment, self._start.step
         # A bad record is counted only by the reader that it is assigned to, and not where it comes as a repeat.
         is_assigned = self._kind == ASSIGNED and not context.repeating
-        counts_skipped = self._read.tolerant and is_assigned
+        counts_skipped = self._read.skip_errors and is_assigned
         publish = partial(context.report_skipped, context.dataset) if is_assigned else lambda count: count
         skipped = SkippedRecords(self._format, step, self._start.lost, publish)
         # In origins and in a `BufferState`, the steps of repeated records go on from those of the assigned ones.
         offset = (assignment.size(ASSIGNED) or 0) if self._kind == REPEATED else 0
         with closing(self._decoded()) as results:
             for decoded in results:
-                records, rows = decoded.tray, decoded.rows
+                records, rows = decoded.records, decoded.rows
                 before = ReadState(step, skipped.lost, step, _checksum(records), self._start.attempt)
                 if counts_skipped:
                     skipped.add(decoded)
@@ -253,7 +253,7 @@ class _Reader:
                     partial(_state_after, before, rows, bad_rows, context.dataset, offset),
                     step / self._full_pass_steps,
                 )
-                if decoded.bad and not self._read.tolerant:
+                if decoded.bad and not self._read.skip_errors:
                     raise self._format.locate(records, decoded.bad[0])
         if is_assigned and not context.earlier_layouts:  # what is left of an epoch may by chance be mostly bad
             whole_rank = replace(assignment, reader_id=assignment.reader_id._replace(worker=0, workers=1))
@@ -262,7 +262,7 @@ class _Reader:
 
     def _decoded(self) -> Generator[Decoded, None, None]:
         """Yield the decoded records in their order. Threads, if there are any, read and decode ahead."""
-        pool = self._context.background
+        pool = self._context.threads
         run = pool.map if self._format.calls_user else partial(pool.share, ahead=self._chunks_ahead)
         with closing(run(self._decode, self._shuffled_records())) as results:
             for result in results:
@@ -279,7 +279,7 @@ class _Reader:
         room = _MOST_BYTES if records.size > self._least_rows else ANY_SIZE
         request = Request(self._key, room, self._context.batch_size if self._context.collated else 0)
         try:
-            return decode_records(records, self._format, self._read.tolerant, self._read.with_keys, request)
+            return decode_records(records, self._format, self._read.skip_errors, self._read.with_keys, request)
         except NoRoom:
             return records
 
@@ -292,9 +292,9 @@ class _Reader:
 
     def _size_next_chunk(self, decoded: Decoded) -> None:
         """Choose how many records to decode next, by the size of these. Many small ones spread the cost of a call."""
-        rows, threads, batch_size = decoded.tray.size, self._read.threads, self._context.batch_size
+        rows, threads, batch_size = decoded.records.size, self._read.threads, self._context.batch_size
         room = _AHEAD_BYTES // (threads + 2) if threads else _CHUNK_BYTES
-        size = max(nbytes(decoded.columns), decoded.tray.payload_bytes, 1)
+        size = max(nbytes(decoded.columns), decoded.records.payload_bytes, 1)
         count = min(room * rows // size, _MOST_SLOW_ROWS if self._format.slow else _MOST_ROWS, _MOST_GROWTH * rows)
         if self._context.collated and size * batch_size >= _LARGE_BATCH_BYTES * rows:
             count = batch_size
@@ -321,16 +321,16 @@ class _Reader:
 
     def _interleave(self) -> Interleave:
         """Return the buffer's input: the reader's records, read in turns from several open shards."""
-        assignment, kind, format, pool = self._assignment, self._kind, self._format, self._context.background
+        assignment, kind, format, pool = self._assignment, self._kind, self._format, self._context.threads
         if assignment.records == 0 and (assignment.is_endless(kind) or assignment.rules.epoch_size):
             raise DataError(EMPTY_DATASET)
-        shards = OpenShards(format, format.opener.for_pass(pool.inflaters), self._read.tolerant)
+        shards = OpenShards(format, format.opener.for_pass(pool.executor), self._read.skip_errors)
         if assignment.records is not None:
             runs, passes = partial(assignment.runs, kind), partial(assignment.passes, kind)
             return CountedInterleave(runs, assignment.size(kind), assignment.records, shards, passes)
         assert self._read.late_counts
         count = partial(self._read.late_counts.of, format, pool.require_running)
-        to_read = assignment.stripes(kind, Shards([shard.size for shard in format.shards], count))
+        to_read = assignment.shard_parts(kind, Shards([shard.size for shard in format.shards], count))
         period = assignment.reader_id.readers if assignment.cycles(kind) else None
         return UncountedInterleave(
             to_read, assignment.interleaving, shards, period, assignment.size(kind), assignment.separates_passes
@@ -357,7 +357,7 @@ class LateCounts:
             return shard.count
         if not self._counts[number]:
             count = 0
-            for records in walk(format, shard.uncounted(), tolerant=True, check=False):
+            for records in walk(format, shard.uncounted(), skip_errors=True, check=False):
                 require_running()
                 count += records.size
             self._counts[number] = count + 1

@@ -22,10 +22,10 @@ from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shuffle import Picks
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
-from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, PassByPass, Recutter, State
-from torch_tfrecord.stages.origins import Held, Waiting
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, ItemQueue, PassByPass, State
+from torch_tfrecord.stages.origins import HeldItems, WaitingItems
 from torch_tfrecord.stages.windows import CHECKSUM_MODULUS, origins_checksum, require_same_inputs
-from torch_tfrecord.tensors.sample import opened
+from torch_tfrecord.tensors.sample import ensure_filled
 
 # A buffer's worth of items passes in so many chunks. More would cost time: each copies the origins of all slots.
 _CHUNKS_PER_BUFFER = 64
@@ -74,7 +74,7 @@ class Shuffle(Stage):
         picks = Picks(derive(context.key, context.reader_id.worker, context.hints.record_kind), self.slots)
         inputs = PassByPass(_without_columns(upstream(context, start.upstream)))
         while inputs.begin_pass(start.last_pass):
-            start = start._replace(upstream=inputs.rest().position(0).state, last_pass=inputs.last_pass)
+            start = start._replace(upstream=inputs.rest().state_after(0).state, last_pass=inputs.last_pass)
             buffer, unchecked = _Buffer(self.slots, picks.after(start.drains), start), start.seen
             for step, chunk in buffer.chunks(inputs):
                 is_new = step + chunk.size > start.step  # and not only replayed
@@ -92,7 +92,7 @@ def _without_columns(chunks: Chunks) -> Chunks:
     """Give each sample its own values. One that is still a row of columns would keep them all alive in the buffer."""
     for chunk in chunks:
         for part in chunk.slices():
-            yield part._replace(items=list(map(opened, part.as_list())))
+            yield part._replace(items=list(map(ensure_filled, part.as_list())))
 
 
 class _Buffer:
@@ -118,12 +118,12 @@ class _Buffer:
     def seen(self) -> list[int]:
         return [self._arrived, self._checksum]
 
-    def chunks(self, inputs: Recutter) -> Iterator[tuple[int, Chunk]]:
+    def chunks(self, inputs: ItemQueue) -> Iterator[tuple[int, Chunk]]:
         """Fill the buffer, exchange items until the inputs end, and drain it. Yields each chunk with its first step."""
         end = self._fill(inputs.take(self._slots - len(self._items)))
         while chunk := inputs.take(self._at_once):
             before = end.state if end else self._start.upstream
-            end = chunk.position(chunk.size)
+            end = chunk.state_after(chunk.size)
             yield self._arrived - self._slots, self._exchange(chunk, before, end)
         if end:
             yield from self._drain(end)
@@ -136,7 +136,7 @@ class _Buffer:
         self._origins = origins.join([self._origins, chunk.origins])
         self._arrivals = np.append(self._arrivals, np.full(chunk.size, self._arrived))
         self._count(chunk)
-        return chunk.position(chunk.size)
+        return chunk.state_after(chunk.size)
 
     def _exchange(self, chunk: Chunk, before: State, end: ChainState) -> Chunk:
         """Take in the chunk's items, and return as many. `before` and `end` are upstream's states around the chunk."""
@@ -159,18 +159,20 @@ class _Buffer:
         self._arrivals[list(refilled)] = self._arrived
         self._origins = table[: self._slots]
         self._count(chunk)
-        staying = (Held(Waiting(self._origins)),)
-        state_after = partial(_state_after, self._state(point, step), end, staying, Held(Waiting(leaving_table)))
+        staying = (HeldItems(WaitingItems(self._origins)),)
+        state_after = partial(
+            _state_after, self._state(point, step), end, staying, HeldItems(WaitingItems(leaving_table))
+        )
         return Chunk(leaving_items, leaving_table, state_after, chunk.full_passes)
 
     def _drain(self, end: ChainState) -> Iterator[tuple[int, Chunk]]:
         order, point = self._picks.drain(len(self._items)), self._latest_replay_point()
         table, step = self._origins[order], self._arrived - len(order)
-        waiting = Waiting(table)
+        waiting = WaitingItems(table)
         for start in range(0, len(order), self._at_once):
             stop = start + self._at_once
             items = [self._items[slot] for slot in order[start:stop].tolist()]
-            state_after = partial(_state_after, self._state(point, step + start), end, (), Held(waiting, start))
+            state_after = partial(_state_after, self._state(point, step + start), end, (), HeldItems(waiting, start))
             yield step + start, Chunk(items, table[start:stop], state_after, self._full_passes)
 
     def _count(self, chunk: Chunk) -> None:
@@ -190,7 +192,7 @@ class _Buffer:
 
 
 def _state_after(
-    start: _ShuffleState, end: ChainState, staying: tuple[Held, ...], leaving: Held, count: int
+    start: _ShuffleState, end: ChainState, staying: tuple[HeldItems, ...], leaving: HeldItems, count: int
 ) -> ChainState:
     state = start._replace(step=start.step + count)._asdict()
     return end.holding(state, *staying, leaving._replace(delivered=leaving.delivered + count))

@@ -9,7 +9,7 @@ from functools import cached_property
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.base import BaseFormat, Decoded
 from torch_tfrecord.order.shares import ReaderId
-from torch_tfrecord.records import DAMAGE, ONE_RECORD, SHORTFALL
+from torch_tfrecord.records import DAMAGE, MISSING_RECORD, ONE_RECORD
 
 _MAX_WARNINGS = 10
 # How many bad places it takes to give up before the end of an epoch: half the records, within these bounds.
@@ -36,15 +36,15 @@ class SkippedRecords:
 
     def add(self, decoded: Decoded) -> None:
         """Count some decoded records. Raises `DataError` as soon as it is clear that most of the data is bad."""
-        records = decoded.tray
+        records = decoded.records
         self._seen += records.size
         self._bytes += records.payload_bytes
         for bad in decoded.bad:
             damage = int(records.table[bad.row, DAMAGE])
             self.lost += 1
-            self._bad_places += damage != SHORTFALL
+            self._bad_places += damage != MISSING_RECORD
             self._gap_bytes += damage if damage > ONE_RECORD else 0
-            if self._first_error is None or (damage != SHORTFALL and self._bad_places <= _MAX_WARNINGS):
+            if self._first_error is None or (damage != MISSING_RECORD and self._bad_places <= _MAX_WARNINGS):
                 error = self._format.locate(records, bad)
                 self._first_error = self._first_error or error
                 warnings.warn(f"Skipped: {error.finding}", stacklevel=2)

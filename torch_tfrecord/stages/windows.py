@@ -14,7 +14,7 @@ from typing import NamedTuple
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, PassByPass, State
-from torch_tfrecord.stages.origins import Held, Waiting
+from torch_tfrecord.stages.origins import HeldItems, WaitingItems
 
 CHECKSUM_MODULUS = 2**32
 
@@ -27,13 +27,13 @@ class Window(NamedTuple):
     end: ChainState  # after the last
     checksum: int
 
-    def state_after(self, made: Waiting, taken: int, count: int) -> ChainState:
+    def state_after(self, made: WaitingItems, taken: int, count: int) -> ChainState:
         """Return the state after `taken + count` of the window's items. `made` has all their origins, in order."""
         taken += count
         if taken == len(made.table):
             return self.end.holding({"window": self.number + 1, "taken": 0, "upstream": self.end.state})
         state = {"window": self.number, "taken": taken, "checksum": self.checksum, "upstream": self.start}
-        return self.end.holding(state, Held(made, taken))
+        return self.end.holding(state, HeldItems(made, taken))
 
 
 def windows(
@@ -46,7 +46,9 @@ def windows(
     number, taken, stored = (state["window"], state["taken"], state.get("checksum")) if state else (0, 0, None)
     inputs = PassByPass(chunks)
     while inputs.begin_pass() and (chunk := fill(inputs)):
-        window = Window(number, chunk.position(0).state, chunk.position(chunk.size), origins_checksum(chunk.origins))
+        window = Window(
+            number, chunk.state_after(0).state, chunk.state_after(chunk.size), origins_checksum(chunk.origins)
+        )
         require_same_inputs(stored, window.checksum, label)
         yield window, chunk, taken
         number, taken, stored = number + 1, 0, None

@@ -344,7 +344,7 @@ def _perhaps_elsewhere(path: str, other: Shard) -> DataError:
     return MissingShardError(f"{cause} {fix}", path=path)
 
 
-def suspect_a_shell(shards: list[Shard], ignored: Callable[[str], bool]) -> None:
+def assume_shell_globs(shards: list[Shard], ignored: Callable[[str], bool]) -> None:
     """Give shards that were named on a command line the patterns that a shell may have expanded to their names.
 
     A command cannot tell a list of files from an expanded glob. So if it is passed every shard of a series that

@@ -35,7 +35,7 @@ from torch_tfrecord.storage.stores import (
     unsigned,
     without_secrets,
 )
-from torch_tfrecord.threads import side_by_side
+from torch_tfrecord.threads import map_in_threads
 
 if TYPE_CHECKING:
     from torch_tfrecord.storage.connection import Connection
@@ -217,7 +217,7 @@ class RemoteStore(Store):
             except (MissingShardError, Refused) as error:
                 raise type(error)(f"{error.cause} {UNLISTED}", path=error.path) from None
 
-        return {name: info for found in side_by_side(searched, folders) for name, info in found.items()}
+        return {name: info for found in map_in_threads(searched, folders) for name, info in found.items()}
 
     def children(self, folder: str, wanted: Callable[[str], bool] = bool) -> list[Entry]:
         return self._entries([info for name, info in self._inside(folder).items() if wanted(posixpath.basename(name))])
@@ -250,7 +250,7 @@ class RemoteStore(Store):
         def lacks_size(info: dict[str, Any]) -> bool:  # an HTTP listing gives names only
             return info.get("size") is None and info["type"] != "directory"
 
-        return list(map(self._entry, side_by_side(sized, infos) if any(map(lacks_size, infos)) else infos))
+        return list(map(self._entry, map_in_threads(sized, infos) if any(map(lacks_size, infos)) else infos))
 
     def _entry(self, info: dict[str, Any]) -> Entry:
         is_listing = info["name"].endswith("/") and info.get("mimetype") == "text/html"

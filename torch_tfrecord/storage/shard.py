@@ -62,7 +62,7 @@ class Shard:
         """Return the last 8 bytes, in hex. They hold the checksum of the last record, or of a compressed stream."""
         return self.store.read_all(self.entry.name, max(self.size - 8, 0), self.size).hex()
 
-    def entrance(self, number: int) -> tuple[int, int] | None:
+    def seek_point(self, number: int) -> tuple[int, int] | None:
         """Return where to seek for record `number`: the last record up to it whose offset is known, and that offset."""
         if self.offsets is None or not len(self.offsets):
             return None

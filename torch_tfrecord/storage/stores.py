@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from torch_tfrecord.errors import DataError, MissingShardError
-from torch_tfrecord.threads import side_by_side
+from torch_tfrecord.threads import map_in_threads
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -208,7 +208,7 @@ def as_in_shell(pattern: str, is_folder: Callable[[str], bool]) -> str:
 
 def map_requests(function: Callable[[T], U], items: Iterable[T], in_threads: bool) -> list[U]:
     """Call a function that asks a store for each item. Threads pay only if the store is remote."""
-    return list(side_by_side(function, items) if in_threads else map(function, items))
+    return list(map_in_threads(function, items) if in_threads else map(function, items))
 
 
 def is_http(url: str) -> bool:

@@ -38,7 +38,7 @@ class Stream(Protocol):
     def readinto(self, buffer: memoryview) -> int:
         """Copy the next bytes into `buffer`, and return how many. 0 means the end of the shard."""
 
-    def lend(self, held: int) -> memoryview | None:
+    def read_view(self, held: int) -> memoryview | None:
         """Read without copying: return the last `held` bytes again, and more after them.
 
         Returns None if the stream does not have those bytes in one piece. Then use `readinto`.
@@ -81,7 +81,7 @@ class Opener:
             shard.compression = self.detect(shard)
         return shard.compression
 
-    def can_enter(self, shard: Shard) -> bool:
+    def can_seek(self, shard: Shard) -> bool:
         """Whether the stream can start at any byte, because the shard is neither compressed nor recoded."""
         return self.encoding is None and self.compression(shard) == "none"
 
@@ -90,7 +90,7 @@ class Opener:
 
         Nothing past `likely_stop` is fetched ahead from an uncompressed shard, but the stream may be read past it.
         """
-        if self.can_enter(shard) and not shard.store.remote:
+        if self.can_seek(shard) and not shard.store.remote:
             return _LocalFile(shard, start, self)
         stop = shard.size if likely_stop is None else min(likely_stop, shard.size)
         extent = Extent(shard, start, stop if self.compression(shard) == "none" else shard.size)
@@ -107,7 +107,7 @@ class Opener:
 
         Such a shard is local, neither compressed nor recoded, and unchanged since it was listed.
         """
-        if not isinstance(shard.store, LocalStore) or not self.can_enter(shard):
+        if not isinstance(shard.store, LocalStore) or not self.can_seek(shard):
             return None
         head = bytearray(len(LFS_POINTER))
         with closing(_LocalFile(shard, 0, self)) as file, suppress(Damage):
@@ -139,7 +139,7 @@ class Opener:
             pieces = inflate(pieces, compression, reopen)
         if self.encoding:
             pieces = _recode(pieces, self.encoding)
-        if self.executor and not self.can_enter(shard):
+        if self.executor and not self.can_seek(shard):
             pieces = read_ahead(pieces, self.executor, _AHEAD_BYTES)
         return pieces
 
@@ -181,7 +181,7 @@ class _LocalFile:
             raise Damage(CHANGED, fatal=True)
         return count
 
-    def lend(self, held: int) -> None:
+    def read_view(self, held: int) -> None:
         return None
 
     def close(self) -> None:
@@ -208,7 +208,7 @@ class _PieceStream:
         self._at += len(part)
         return len(part)
 
-    def lend(self, held: int) -> memoryview | None:
+    def read_view(self, held: int) -> memoryview | None:
         if not held <= self._at < len(self._piece):
             return None
         start, self._at = self._at - held, len(self._piece)

@@ -34,7 +34,7 @@ from torch_tfrecord.tensors.conversion import (
     require_no_rounding,
     to_batch,
 )
-from torch_tfrecord.tensors.sample import Sample, SampleColumns, is_dict, opened, padding_of
+from torch_tfrecord.tensors.sample import Sample, SampleColumns, ensure_filled, is_dict, padding_of
 from torch_tfrecord.tensors.transport import for_parent
 
 # What `_require_length_first` remembers between batches: by key, the rule and the samples' shape that it last saw.
@@ -74,7 +74,7 @@ def stack_samples(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) 
             # Unlike `join_all`, this copies even a single part, so a change to the batch cannot reach the samples.
             joined = {name: join([part[name] for part in parts]) for name in parts[0]}
             return to_batch(joined, padding)
-        dicts = [opened(sample) if isinstance(sample, dict) else dict(sample) for sample in samples]
+        dicts = [ensure_filled(sample) if isinstance(sample, dict) else dict(sample) for sample in samples]
         batch = _stack_by_key(dicts, padding)
     if not isinstance(samples[0], UserDict):
         return batch
@@ -262,7 +262,7 @@ def _holds_text(value: Any) -> bool:
 # What a dataset's iterator hands to a DataLoader that passes it straight to default collation
 
 
-class Unseen:
+class RowPlaceholder:
     """Takes the place of the samples of `size` rows. This one object is handed out once for each row.
 
     `taken` counts the rows that have been collated so far.
@@ -274,7 +274,7 @@ class Unseen:
         self.columns, self.padding, self.size, self.taken = columns, padding, size, 0
 
 
-def _collate_placeholders(placeholders: Sequence[Unseen]) -> Any:
+def _collate_placeholders(placeholders: Sequence[RowPlaceholder]) -> Any:
     parts = []
     for rows, repeats in groupby(placeholders):
         start = rows.taken
@@ -285,7 +285,7 @@ def _collate_placeholders(placeholders: Sequence[Unseen]) -> Any:
         return for_parent(to_batch(join_all(parts), placeholders[0].padding))
 
 
-class Wrapped:
+class ItemHolder:
     """Holds any item, such as a tuple, so that default collation, which goes by type, passes it to our `collate`."""
 
     __slots__ = ("item",)
@@ -294,8 +294,8 @@ class Wrapped:
         self.item = item
 
 
-def _collate_held_items(holders: Sequence[Wrapped]) -> Any:
+def _collate_held_items(holders: Sequence[ItemHolder]) -> Any:
     return collate([holder.item for holder in holders])
 
 
-internals.register_collation({Sample: collate, Unseen: _collate_placeholders, Wrapped: _collate_held_items})
+internals.register_collation({Sample: collate, RowPlaceholder: _collate_placeholders, ItemHolder: _collate_held_items})

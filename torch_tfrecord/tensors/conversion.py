@@ -15,7 +15,17 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from torch_tfrecord.columns import SMALL_BYTES, Column, Columns, Pieces, Ragged, cut, empty, owned, stack_if_alike
+from torch_tfrecord.columns import (
+    SMALL_BYTES,
+    Column,
+    Columns,
+    RaggedColumn,
+    SplitArray,
+    cut,
+    empty,
+    owned,
+    stack_if_alike,
+)
 from torch_tfrecord.dtypes import BFLOAT16, Array, DoesNotFit, cast, numpy_dtype
 from torch_tfrecord.errors import BadRow, quote
 from torch_tfrecord.features.image_decoding import decode_one
@@ -96,10 +106,12 @@ def _cut_into_tensors(array: Array, slices: list[slice]) -> list[Any]:
 
 def _batch_entries(name: str, column: Column, rule: PadRule | None, sample_keys: Collection[str]) -> dict[str, Any]:
     """Return what one column adds to a batch: its values and, if it has a rule, their lengths or offsets."""
-    column = column.whole if isinstance(column, Pieces) else column
+    column = column.whole if isinstance(column, SplitArray) else column
     if not rule:
         return {name: to_tensors(stack_if_alike(column) if isinstance(column, list) else column)}
-    if rule.axis or not isinstance(column, Ragged):  # `pad=` asks for an axis that the decoder did not make ragged
+    if rule.axis or not isinstance(
+        column, RaggedColumn
+    ):  # `pad=` asks for an axis that the decoder did not make ragged
         rows = list(map(row_getter(column, rule), range(len(column))))
         column = ragged_from_rows(name, rows, rule)
     return ragged_entries(name, column, rule, sample_keys)
@@ -107,7 +119,7 @@ def _batch_entries(name: str, column: Column, rule: PadRule | None, sample_keys:
 
 def row_getter(column: Column, rule: PadRule | None) -> Callable[[int], Any]:
     """Return a function from a row's number to its value as a sample holds it, unpadded."""
-    column = column.whole if isinstance(column, Pieces) else column
+    column = column.whole if isinstance(column, SplitArray) else column
     if isinstance(column, np.ndarray) and len(column) > 1:
         wrap = to_tensor if column.dtype == BFLOAT16 else torch.from_numpy
         return lambda row: wrap(column[row, ...].copy())
@@ -117,7 +129,7 @@ def row_getter(column: Column, rule: PadRule | None) -> Callable[[int], Any]:
         return lambda row: to_tensors(column[row])
     assert rule
     items, bounds = column.items, list(itertools.pairwise(column.bounds()))
-    if isinstance(items, Ragged):
+    if isinstance(items, RaggedColumn):
         get_step = row_getter(items, rule)
         return lambda row: list(map(get_step, range(*bounds[row])))
     return lambda row: to_tensors(_stack_items(items[slice(*bounds[row])], rule))
@@ -149,7 +161,7 @@ def decode_image(data: bytes, mode: str | None = "RGB", size: int | tuple[int, i
 # Padding
 
 
-def ragged_entries(name: str, column: Ragged, rule: PadRule, sample_keys: Collection[str]) -> dict[str, Any]:
+def ragged_entries(name: str, column: RaggedColumn, rule: PadRule, sample_keys: Collection[str]) -> dict[str, Any]:
     """Return what rows of different lengths add to a batch: padded values and lengths, or flat values and offsets.
 
     The rows [1, 2] and [3] of "x" give `{"x": [[1, 2], [3, 0]], "x_length": [2, 1]}`. If `sample_keys` has
@@ -163,7 +175,7 @@ def ragged_entries(name: str, column: Ragged, rule: PadRule, sample_keys: Collec
     try:
         values, lengths = _pad_column(column, rule)
     except DoesNotFit as error:
-        raise unfit_pad(name, error) from None
+        raise unfit_pad_error(name, error) from None
     except BadRow as bad:
         bad.cause = f"feature {quote(name)}: {bad.cause}"
         raise
@@ -174,13 +186,13 @@ def ragged_entries(name: str, column: Ragged, rule: PadRule, sample_keys: Collec
     return {name: values} | {key: to_tensor(array.copy()) for key, array in named_lengths if key not in sample_keys}
 
 
-def _pad_column(column: Ragged, rule: PadRule) -> tuple[Any, list[Array]]:
+def _pad_column(column: RaggedColumn, rule: PadRule) -> tuple[Any, list[Array]]:
     """Return the padded rows, and the lengths along each padded axis. Items that do not stack stay in lists."""
     lengths = [column.lengths]
     if rule.length is not None and (too_long := np.flatnonzero(column.lengths > rule.length)).size:
         cause = f"its length is {column.lengths[too_long[0]]}, and pad= allows {rule.length}."
         raise BadRow(too_long[0], f"{cause} Raise length=, or cut it with max_len= or in a transform.")
-    if isinstance(column.items, Ragged):  # each row is a list of steps, which differ in length too
+    if isinstance(column.items, RaggedColumn):  # each row is a list of steps, which differ in length too
         try:
             items, (step_lengths,) = _pad_column(column.items, rule._replace(length=None))
         except BadRow as bad:  # it names a step, and the user needs that step's row
@@ -233,11 +245,11 @@ def _stack_items(items: Any, rule: PadRule) -> Any:
     return [] if rule.empty_shape is None else np.empty(rule.empty_shape, numpy_dtype(rule.dtype))
 
 
-def ragged_from_rows(name: str, rows: list[Any], rule: PadRule) -> Ragged:
+def ragged_from_rows(name: str, rows: list[Any], rule: PadRule) -> RaggedColumn:
     """Join several samples' values of one key into a ragged column, with the axis to pad moved first."""
     if rule.axes == 2 and not rule.axis and all(isinstance(row, list) for row in rows):
         steps = ragged_from_rows(name, [step for row in rows for step in row], rule._replace(axes=1))
-        return Ragged(steps, np.array([len(row) for row in rows], np.int64))
+        return RaggedColumn(steps, np.array([len(row) for row in rows], np.int64))
     rows = [_length_first(name, row, rule) for row in rows]
     lengths = np.array([row.shape[0] if isinstance(row, torch.Tensor) else len(row) for row in rows], np.int64)
     # Empty rows have no say in the dtype and shape, unless all are empty: then the first tensor gives them.
@@ -247,10 +259,10 @@ def ragged_from_rows(name: str, rows: list[Any], rule: PadRule) -> Ragged:
         if len(item_shapes) == 1:
             require_no_rounding(name, deciding)
             items: Any = torch.cat(deciding)
-            return Ragged(items, lengths)
+            return RaggedColumn(items, lengths)
         if rule.named or not rule.shape_varies:
             raise other_axis_error(name, rule, item_shapes[0], item_shapes[1])
-    return Ragged([item for row in rows for item in row], lengths)
+    return RaggedColumn([item for row in rows for item in row], lengths)
 
 
 def _length_first(name: str, row: Any, rule: PadRule) -> Any:
@@ -259,7 +271,7 @@ def _length_first(name: str, row: Any, rule: PadRule) -> Any:
         return row
     if isinstance(row, list | tuple) and row:
         if isinstance(row[0], int | float | np.number):
-            row = of_numbers(row)
+            row = numbers_as_tensor(row)
         elif rule.named and not isinstance(row[0], bytes | str):  # stack its items, which must have one shape
             items = [torch.as_tensor(array_as_tensor(item))[None] for item in row]
             row = ragged_from_rows(name, items, rule._replace(axis=0)).items
@@ -272,7 +284,7 @@ def _length_first(name: str, row: Any, rule: PadRule) -> Any:
     raise ValueError(f"feature {quote(name)} has no axis {rule.axis} to pad: it {found}. Correct pad=.")
 
 
-def unfit_pad(name: str, error: DoesNotFit) -> ValueError:
+def unfit_pad_error(name: str, error: DoesNotFit) -> ValueError:
     """Return the error for a pad that the key's dtype cannot hold, such as -1 for uint8."""
     fix = f"Keep a dtype that holds the pad, or give another: pad={{{quote(name)}: 0}}."
     return ValueError(f"feature {quote(name)} cannot be padded: {error}. {fix}")
@@ -337,7 +349,7 @@ def list_as_tensor(value: Any) -> Any:
     if type(value) is not list or not isinstance(first, Number):
         return value
     try:
-        return of_numbers(value)
+        return numbers_as_tensor(value)
     except RoundingError:
         raise
     except (TypeError, ValueError, RuntimeError):
@@ -348,7 +360,7 @@ class RoundingError(ValueError):
     """A list holds a large Python float that float32 would change."""
 
 
-def of_numbers(numbers: Sequence[Any]) -> torch.Tensor:
+def numbers_as_tensor(numbers: Sequence[Any]) -> torch.Tensor:
     """Return `torch.tensor(numbers)`, but refuse to round a float of 2**24 or more.
 
     Torch makes float32 of Python's floats, which could turn two different timestamps or ids into the same one.

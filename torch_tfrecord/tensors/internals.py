@@ -146,7 +146,7 @@ def making_one_item() -> bool:
     return _called_by("torch_tfrecord.stages.functions")
 
 
-def collating(iterator: Iterator[Any]) -> int:
+def default_collation_size(iterator: Iterator[Any]) -> int:
     """Return the batch size of a DataLoader that is starting a batch from this very iterator, for `default_collate`.
 
     Nobody else can then see that many items. In any other case, such as under a wrapper or a `collate_fn`, returns 0.

@@ -36,7 +36,7 @@ def _fill_first(method: Callable[..., Any]) -> Any:
     """Wrap a method of dict so that it fills the sample before it runs."""
 
     def call(sample: Sample, /, *arguments: Any, **keywords: Any) -> Any:
-        return method(opened(sample) if sample._shared else sample, *arguments, **keywords)
+        return method(ensure_filled(sample) if sample._shared else sample, *arguments, **keywords)
 
     return call
 
@@ -65,7 +65,7 @@ class Sample(dict[str, Any]):
     __slots__ = ("_padding", "_row", "_shared")
 
     def __init__(self, values: Any = (), padding: Padding = {}, /, **more: Any) -> None:  # noqa: B006
-        super().__init__(dict.items(opened(values)) if type(values) is Sample else values, **more)
+        super().__init__(dict.items(ensure_filled(values)) if type(values) is Sample else values, **more)
         self._shared: SampleColumns | None = None
         self._row, self._padding = 0, padding
 
@@ -78,7 +78,7 @@ class Sample(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         shared = self._shared
         if shared and not shared.by_key:
-            opened(self)
+            ensure_filled(self)
         elif shared and dict.get(self, key) is ...:
             dict.__setitem__(self, key, shared.getters[key](self._row))
         return dict.__getitem__(self, key)
@@ -91,13 +91,13 @@ class Sample(dict[str, Any]):
         for name, rule in self._padding.items():
             if rule and isinstance(value := self.get(name), torch.Tensor):
                 _padding_by_tensor[value] = self._padding
-        return dict.items(opened(self))
+        return dict.items(ensure_filled(self))
 
     def __eq__(self, other: object) -> bool:
-        return dict.__eq__(opened(self), opened(other))
+        return dict.__eq__(ensure_filled(self), ensure_filled(other))
 
     def __ne__(self, other: object) -> bool:
-        return dict.__ne__(opened(self), opened(other))
+        return dict.__ne__(ensure_filled(self), ensure_filled(other))
 
     def __or__(self, other: Mapping[str, Any]) -> Sample:  # type: ignore[override]
         return Sample({**self, **other}, self._padding)
@@ -144,7 +144,7 @@ class SampleColumns:
         return samples
 
 
-def opened(item: Any) -> Any:
+def ensure_filled(item: Any) -> Any:
     """Return `item`. If it is an unfilled sample, it first gets its values and lets go of the shared columns."""
     if isinstance(item, Sample) and (shared := item._shared):
         row, get, put = item._row, dict.get, dict.__setitem__
@@ -192,11 +192,11 @@ class Inheritance(NamedTuple):
     without_zero: list[str]  # the keys that are padded with 0 by default, and whose ids hold no 0
 
 
-def parent_of(item: Any) -> Inheritance | None:
+def inheritance_of(item: Any) -> Inheritance | None:
     """Note what a sample passes on. Returns None for any other item, such as a batch or a tuple."""
     if not isinstance(item, Sample | UserDict) or not hasattr(item, "_padding"):
         return None
-    rules: Padding = opened(item)._padding
+    rules: Padding = ensure_filled(item)._padding
     values = {key: item[key] for key in (*rules, "_valid") if key in item}
     without_zero = [key for key, value in values.items() if _ids_hold_zero(value, rules.get(key)) is False]
     return Inheritance(rules, values, without_zero)
@@ -210,7 +210,7 @@ def transformed(
     `name` is what errors call the function. `pads` are the chain's rules so far, which serve where `item` is no
     sample. They are None if the result is a batch, which needs none.
     """
-    inheritance = parent_of(item)
+    inheritance = inheritance_of(item)
     try:
         result = function(item)
     except StopIteration as error:
@@ -224,7 +224,7 @@ def transformed(
     return result if pads is None else _with_chosen_pads(result, pads)
 
 
-def adopt(item: Any, inheritance: Inheritance | None, pads: Padding) -> Any:
+def with_inheritance(item: Any, inheritance: Inheritance | None, pads: Padding) -> Any:
     """Give one of the items that `flat_map` made of an input its pads, as `transformed` does for a single result.
 
     A key that holds one step of the input's sequence has lost that axis, so it is not padded along it.

@@ -54,7 +54,7 @@ def for_parent(batch: Any) -> Any:
 
 
 @dataclass
-class Bundle:
+class Message:
     """Several batches, of any structure, that cross from a worker together.
 
     The parent maps their large tensors and does not copy them. That is quickest if it holds each message until the next
@@ -65,9 +65,9 @@ class Bundle:
     extra: Any  # what the sender has to say about the items, which is not pinned
     mappings: object = None  # in the parent, `recent_mappings()`
 
-    def pin_memory(self) -> Bundle:
+    def pin_memory(self) -> Message:
         """Called by torch's loader under `pin_memory=True`."""
-        return Bundle(internals.pinned(self.items), self.extra, self.mappings)
+        return Message(internals.pinned(self.items), self.extra, self.mappings)
 
 
 def deferred_batches(decoded: Columns, padding: Padding, size: int) -> list[Any]:
@@ -78,7 +78,7 @@ def deferred_batches(decoded: Columns, padding: Padding, size: int) -> list[Any]
     sent without a copy, so the caller must not use the columns again.
     """
     if get_worker_info():  # from here on, large arrays are decoded straight into segments
-        columns.outbox = _segment_pool(os.getpid()).allocate
+        columns.shared_allocator = _segment_pool(os.getpid()).allocate
     parts, starts = batch_parts(decoded, padding, size)
     for name, part in parts.items():
         if (
@@ -221,14 +221,14 @@ def _load(pickled: Any, probe: Address | None) -> Any:
         return _raise_in_training_loop(error)
 
 
-def _reduce_message(message: Bundle) -> tuple[Any, ...]:
+def _reduce_message(message: Message) -> tuple[Any, ...]:
     load, arguments = _reduce_for_queue((message.items, message.extra))
     # The cache of mappings is unpickled first, because segments are mapped only while it exists.
     return _load_message, (_CallOnLoad(recent_mappings), _CallOnLoad(load, *arguments))
 
 
-def _load_message(mappings: object, contents: tuple[list[Any], Any] | _Failure) -> Bundle | _Failure:
-    return contents if isinstance(contents, _Failure) else Bundle(*contents, mappings)
+def _load_message(mappings: object, contents: tuple[list[Any], Any] | _Failure) -> Message | _Failure:
+    return contents if isinstance(contents, _Failure) else Message(*contents, mappings)
 
 
 def _cannot_be_pickled(cause: str) -> _Failure:
@@ -257,5 +257,5 @@ def _raise_in_training_loop(error: Exception) -> _Failure:
 
 
 ForkingPickler.register(WorkerBatch, lambda batch: _reduce_for_queue(dict(batch)))
-ForkingPickler.register(Bundle, _reduce_message)
+ForkingPickler.register(Message, _reduce_message)
 internals.register_mapping(WorkerBatch, lambda batch: None, lambda items, _: WorkerBatch(items))

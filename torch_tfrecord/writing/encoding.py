@@ -16,9 +16,9 @@ import numpy as np
 from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, Array, cast, numpy_dtype, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature, Features, Fixed, Raw, Shaped, VarLen
-from torch_tfrecord.features.base import Storage
+from torch_tfrecord.features.base import StoredForm
 from torch_tfrecord.native import core
-from torch_tfrecord.threads import Background, Promised
+from torch_tfrecord.threads import Promised, ThreadPool
 from torch_tfrecord.writing.tables import Table, UnevenTooLate
 from torch_tfrecord.writing.values import (
     FLOAT64_FIX,
@@ -50,9 +50,9 @@ class Encoder:
     feature must keep its dtype from sample to sample. Without it, as in `TFRecordWriter`, each sample stands alone.
     """
 
-    def __init__(self, declared: Features | None = None, pool: Background | None = None, indexed: bool = True) -> None:
+    def __init__(self, declared: Features | None = None, pool: ThreadPool | None = None, indexed: bool = True) -> None:
         self._declared = dict(declared or {})
-        self._pool = pool or Background()
+        self._pool = pool or ThreadPool()
         self._indexed = indexed
         for name, spec in self._declared.items():
             if not is_writable(spec):
@@ -72,7 +72,7 @@ class Encoder:
 
     @property
     def encodes_images(self) -> bool:
-        return any(storage.item.encoding == "image" for storage in self._storages.values())
+        return any(storage.element.encoding == "image" for storage in self._storages.values())
 
     def encode(self, sample: Any, begun: bytes = b"", names_in_begun: Collection[str] = ()) -> Promised:
         """Return the record of a dict, a message or bytes. If a thread is encoding its images, return a future.
@@ -107,8 +107,8 @@ class Encoder:
             self._note_name(name)
             if name in uneven and name not in self._storages:
                 self._declare(name, uneven[name])
-            item = self._storages[name].item if name in self._storages else None
-            if item and item.encoding == "list" and item.item_dtype == "float64":
+            item = self._storages[name].element if name in self._storages else None
+            if item and item.encoding == "list" and item.element_dtype == "float64":
                 raise self._error(name, f"a float list has 32 bits. {FLOAT64_FIX}")
         arrays = {name: column for name, column in table.items() if isinstance(column, np.ndarray)}
         first_row = {name: column[0] for name, column in arrays.items()}
@@ -181,7 +181,7 @@ class Encoder:
             if self._rules.get(name) and is_numpy_tensor(value):  # the core takes arrays, but not tensors
                 return core.encode_example({name: value.numpy(force=True)}, self._rules, self._encode_unusual, b"")
             storage = self._storages.get(name)
-            if storage and (storage.steps or storage.item.encoding == "image"):
+            if storage and (storage.steps or storage.element.encoding == "image"):
                 # The core cannot add a feature list, and an image is encoded later. Both join the record at the end.
                 self._builder = self._builder or ExampleBuilder()
                 self._builder.put(name, value, storage)
@@ -227,9 +227,9 @@ class Encoder:
         return FeatureError(f"{place}feature {quote(str(name))}: {cause}.")
 
 
-def _declared_rule(name: str, storage: Storage) -> core.Rule | None:
+def _declared_rule(name: str, storage: StoredForm) -> core.Rule | None:
     """Return the core's rule for a declared feature, or None if all its values need an `ExampleBuilder`."""
-    item: Any = storage.item
+    item: Any = storage.element
     if storage.steps or storage.names or storage.with_shape:
         return None
     shape = (-1, *storage.shape) if storage.many else storage.shape
@@ -262,7 +262,7 @@ class InferredFeature:
         else:
             self.raw = indexed or dtype not in FLOATS
 
-    def accept(self, value: Value) -> tuple[Value, Storage]:
+    def accept(self, value: Value) -> tuple[Value, StoredForm]:
         """Check that a value may follow the earlier ones, and note its shape. Returns what to store, and how."""
         array = self._convert(value)
         shape, first = array.shape, self.first_shape
@@ -310,7 +310,7 @@ class InferredFeature:
 
 
 @functools.cache
-def _flat_storage(dtype: str, raw: bool, with_shape: bool) -> Storage:
+def _flat_storage(dtype: str, raw: bool, with_shape: bool) -> StoredForm:
     """Return the storage that takes an array of any shape: as its bytes, or in the Example's list for its dtype."""
     list_dtype = dtype if dtype in TEXT else "int64" if dtype in INTEGERS else "float32"
     spec = Raw(dtype, (-1,)) if raw else VarLen(list_dtype)

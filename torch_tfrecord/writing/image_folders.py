@@ -32,7 +32,7 @@ from torch_tfrecord.order.shuffle import shuffle
 from torch_tfrecord.storage.damage import foreign_file
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.threads import Background, result
+from torch_tfrecord.threads import ThreadPool, result
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.files import list_folder, open_output
 from torch_tfrecord.writing.reshard import read_columns_with_progress
@@ -110,7 +110,7 @@ def convert_images(
     encoder = Encoder(as_features(features))
     records = map(result, map(encoder.encode, samples))
     with series:
-        return {name: series.write(records, lambda: None, encoder.features, Background(), {"label": classes})}
+        return {name: series.write(records, lambda: None, encoder.features, ThreadPool(), {"label": classes})}
 
 
 def source_folder(source: Path) -> str:

@@ -25,7 +25,7 @@ from torch_tfrecord.order.hashing import derive, draws, permutation
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.patterns import Files, Path
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.threads import Background
+from torch_tfrecord.threads import ThreadPool
 from torch_tfrecord.writing.series import Series, TemporaryRecords
 
 _ANY_LENGTH = 2**60  # as the limit of a record's size
@@ -106,7 +106,7 @@ def copy_records(shards: list[Shard], indexes: Indexes, series: Series, shuffle:
     records: Iterator[bytes] = itertools.chain.from_iterable(read())
     with series:
         records = in_random_order(records) if shuffle else records
-        return series.write(records, lambda: total, lambda: features, Background(), class_names(indexes))
+        return series.write(records, lambda: total, lambda: features, ThreadPool(), class_names(indexes))
 
 
 def _refuse_replacing_input(shards: list[Shard], series: Series) -> None:

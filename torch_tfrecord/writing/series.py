@@ -27,7 +27,7 @@ from torch_tfrecord.records import Records, new_table
 from torch_tfrecord.storage.compression import WINDOW_BITS, compression_name
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
 from torch_tfrecord.storage.stores import public
-from torch_tfrecord.threads import Background
+from torch_tfrecord.threads import ThreadPool
 from torch_tfrecord.writing import files
 from torch_tfrecord.writing.writer import WRITE_BYTES, FrameWriter
 
@@ -100,7 +100,7 @@ class Series:
         records: Iterator[bytes],
         count: Callable[[], int | None],
         features: Callable[[], Features | None],
-        pool: Background,
+        pool: ThreadPool,
         class_names: dict[str, list[str]] | None = None,
     ) -> list[str]:
         """Write the shards and their index, and return the shards' paths.
@@ -116,7 +116,7 @@ class Series:
         return [self._given_prefix.removesuffix(self._base) + listing.name for listing in listings]
 
     def _write_hidden_shards(
-        self, records: Iterator[bytes], count: Callable[[], int | None], pool: Background
+        self, records: Iterator[bytes], count: Callable[[], int | None], pool: ThreadPool
     ) -> Iterator[Listing]:
         """Write every shard in the hidden folder, and yield what the index will say of each."""
         first = list(itertools.islice(records, 1))
@@ -135,7 +135,7 @@ class Series:
                 counted.extend(itertools.chain(first, records))
                 yield from self._divide_evenly(iter(counted), counted.count, self._num_shards, pool)
 
-    def _divide_evenly(self, records: Iterator[bytes], total: int, shards: int, pool: Background) -> Iterator[Listing]:
+    def _divide_evenly(self, records: Iterator[bytes], total: int, shards: int, pool: ThreadPool) -> Iterator[Listing]:
         """Write shards whose counts differ by one at most. The last takes the rest, so a wrong total loses nothing."""
         for number in range(shards - 1):
             yield self._write_shard(number, records, pool, total // shards + (number < total % shards))
@@ -145,7 +145,7 @@ class Series:
         self,
         number: int,
         records: Iterator[bytes],
-        pool: Background,
+        pool: ThreadPool,
         max_records: int = sys.maxsize,
         max_bytes: int = sys.maxsize,
     ) -> Listing:

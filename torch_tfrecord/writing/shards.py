@@ -10,7 +10,7 @@ from typing import Any
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.features import Feature, Features, as_features
 from torch_tfrecord.storage.patterns import Path
-from torch_tfrecord.threads import Background, Promised
+from torch_tfrecord.threads import Promised, ThreadPool
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.series import Series
 from torch_tfrecord.writing.tables import NullsAndEmpties, UnevenLists, UnevenTooLate, is_table, table_parts
@@ -84,7 +84,7 @@ def write_shards(
 def _write(
     series: Series, samples: Any, declared: Features, uneven: UnevenLists, threads: int, batched: bool
 ) -> list[str]:
-    with series, closing(Background(threads)) as pool:
+    with series, closing(ThreadPool(threads)) as pool:
         items = iter([samples] if is_table(samples) or isinstance(samples, Mapping) else samples)
         first = list(itertools.islice(items, 1))
         items = itertools.chain(first, items)
@@ -172,7 +172,7 @@ def _describes(spec: Any, name: str, sample: Mapping[str, Any]) -> bool:
         return False
     storage, value = spec.storage, sample[name]
     dtype, shape = storage.decoded
-    item: Any = storage.item
+    item: Any = storage.element
     # An id cannot be stored as its text, a float list would round a CSV's float64, and a crop would be cropped again.
     if item.encoding == "text" or (item.encoding == "list" and dtype == "float64") or getattr(item, "crops", False):
         return False

@@ -18,9 +18,9 @@ from torch_tfrecord import proto
 from torch_tfrecord.dtypes import BFLOAT16, COMPLEX, FLOATS, INTEGERS, TEXT, Array, cast, widen
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature
-from torch_tfrecord.features.base import Storage
+from torch_tfrecord.features.base import StoredForm
 from torch_tfrecord.native import codes, core
-from torch_tfrecord.threads import Background, Promised
+from torch_tfrecord.threads import Promised, ThreadPool
 
 FLOAT64_FIX = 'Declare it as Raw("float64"), with any nulls filled, or as VarLen(Raw("float64")) or "float32"'
 _UNEVEN = (
@@ -116,7 +116,7 @@ def parents_of(name: str) -> list[str]:
 
 def is_writable(spec: Feature) -> bool:
     """Whether a value can be stored so that `spec` reads it. Some specs only read TFDS's encodings."""
-    return spec.writable and spec.storage.item.writable
+    return spec.writable and spec.storage.element.writable
 
 
 class ExampleBuilder:
@@ -130,7 +130,7 @@ class ExampleBuilder:
         self._example = proto.SequenceExample()
         self._images: list[tuple[Any, int, Any]] = []  # a bytes list, a place in it, and the Pillow image to go there
 
-    def put(self, name: str, value: Any, storage: Storage) -> None:
+    def put(self, name: str, value: Any, storage: StoredForm) -> None:
         """Store one feature. Raises ValueError if the value does not suit `storage`."""
         features = self._example.context.feature
         if storage.steps:
@@ -154,9 +154,9 @@ class ExampleBuilder:
         """Store a feature that has no values and no dtype."""
         self._example.context.feature[name].SetInParent()
 
-    def _fill(self, feature: Any, value: Any, storage: Storage) -> None:
+    def _fill(self, feature: Any, value: Any, storage: StoredForm) -> None:
         """Put a value in one Feature message."""
-        item: Any = storage.item
+        item: Any = storage.element
         if item.encoding in ("list", "text"):
             _fill_list(feature, as_value(value), storage)
             return
@@ -176,7 +176,7 @@ class ExampleBuilder:
                 self._images.append((stored, len(stored), _pillow_copy(element, item)))
                 stored.append(b"")
 
-    def finish(self, example: bytes, pool: Background) -> Promised:
+    def finish(self, example: bytes, pool: ThreadPool) -> Promised:
         """Add the features of a serialized Example, and serialize the whole. Any images are encoded by `pool`."""
         self._example.MergeFromString(example)
         return pool.submit(self.serialize) if self._images else self.serialize()
@@ -189,12 +189,12 @@ class ExampleBuilder:
         return bytes(self._example.SerializeToString(deterministic=True))
 
 
-def _fill_list(feature: Any, value: Value, storage: Storage) -> None:
+def _fill_list(feature: Any, value: Value, storage: StoredForm) -> None:
     """Put a value, flat, in a Feature's own list of bytes, int64s or floats."""
     shape = storage.shape
-    if storage.item.encoding == "text" and value.dtype not in (None, *TEXT):
-        raise ValueError(f"{type(storage.item).__name__} reads text, so give the text and not its id")
-    dtype = "str" if storage.item.encoding == "text" else storage.item.item_dtype
+    if storage.element.encoding == "text" and value.dtype not in (None, *TEXT):
+        raise ValueError(f"{type(storage.element).__name__} reads text, so give the text and not its id")
+    dtype = "str" if storage.element.encoding == "text" else storage.element.element_dtype
     array, size = value.as_dtype(dtype), math.prod(shape)
     transposed = array.ndim > 1 and 0 < len(shape) <= array.ndim and array.shape[-len(shape) :] != shape
     if transposed or (array.size % size if storage.many else array.size != size):
@@ -261,7 +261,7 @@ def _pillow_copy(value: Any, spec: Any) -> Any:
     if is_mask:
         if pixels.array.ndim != 2:
             raise ValueError(f"expected an encoded image or values of shape [H, W], found shape {pixels.array.shape}")
-        wide = cast(pixels.as_dtype(spec.item_dtype), "uint16")
+        wide = cast(pixels.as_dtype(spec.element_dtype), "uint16")
         return PIL.Image.fromarray(np.array(wide, np.uint16 if wide.max(initial=0) > 255 else np.uint8))
     planes = pixels.as_dtype("uint8")
     if planes.ndim != 3 or not 1 <= len(planes) <= 4:

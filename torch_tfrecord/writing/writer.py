@@ -19,7 +19,7 @@ from torch_tfrecord.native import core
 from torch_tfrecord.storage.compression import WINDOW_BITS, compression_name
 from torch_tfrecord.storage.patterns import Path
 from torch_tfrecord.storage.shard import SparseOffsets
-from torch_tfrecord.threads import Background, Promised, result
+from torch_tfrecord.threads import Promised, ThreadPool, result
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.files import PendingFile, begin_file
 
@@ -60,7 +60,7 @@ class TFRecordWriter:
         self._encoder = Encoder(indexed=False)
         self._unwritten: list[bytes] = []
         self._unwritten_bytes = 0
-        self._frames = FrameWriter(begin_file(path, storage_options), compression, Background())
+        self._frames = FrameWriter(begin_file(path, storage_options), compression, ThreadPool())
 
     def write(self, record: Any) -> None:
         """Append one record. A value that cannot be stored raises a `FeatureError`, after which the writer can go on.
@@ -132,7 +132,7 @@ class FrameWriter:
     depend on the number of threads. `offsets` counts the records, and keeps some of their offsets for an index.
     """
 
-    def __init__(self, file: PendingFile, compression: str, pool: Background) -> None:
+    def __init__(self, file: PendingFile, compression: str, pool: ThreadPool) -> None:
         self.file, self.offsets = file, SparseOffsets()
         self._compression, self._pool = compression, pool
         self._uncompressed_bytes = 0

@@ -5,7 +5,7 @@ import numpy as np
 from tests import wire
 from tests.fuzz import tables
 from tests.fuzz.tools import agree, comparable, mutate, records, slack
-from torch_tfrecord.formats.statistics import Survey
+from torch_tfrecord.formats.statistics import ExampleStatistics
 from torch_tfrecord.native import codes
 
 _NAMES = (
@@ -141,7 +141,7 @@ def check(native, wanted, strict, payloads, after):
     agree(native, lambda core: [core.first_foreign(data, table[row:]) for row in range(len(table))])
     accepted = isinstance(agree(native, run), list)
     if strict:
-        survey = Survey()
+        survey = ExampleStatistics()
         refused = list(survey.add(records(payloads)))
         assert len(refused) + survey.records == len(payloads)
     return accepted

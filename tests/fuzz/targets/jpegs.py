@@ -7,7 +7,7 @@ import numpy as np
 import PIL.Image
 
 from tests.fuzz.tools import exact, mutate
-from torch_tfrecord.features import image_files as pictures
+from torch_tfrecord.features import image_files
 from torch_tfrecord.features.image_decoding import KEPT
 
 _WILD = (-1, 0, -(2**63), 2**31, 2**62, 2**63 - 1)
@@ -51,9 +51,9 @@ def check(native, jpeg, listed, mode, sound):
     if not done[0]:
         return False
     try:
-        picture = pictures.in_mode(memoryview(jpeg), mode)
-        expected = np.atleast_3d(pictures.through(picture, window)).transpose(2, 0, 1)
-    except pictures.DAMAGE:
+        picture = image_files.in_mode(memoryview(jpeg), mode)
+        expected = np.atleast_3d(image_files.through(picture, window)).transpose(2, 0, 1)
+    except image_files.DAMAGE:
         assert not sound  # the C core stops after its window, so it may take an image whose later bytes are bad
         return False
     assert sizes[0].tolist() == [picture.height, picture.width] and np.array_equal(planes, expected), (

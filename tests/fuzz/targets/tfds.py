@@ -3,7 +3,7 @@
 import json
 
 from tests.fuzz.documents import check_specs, disturb
-from torch_tfrecord.formats.tfds_features import tfds_features
+from torch_tfrecord.index.tfds import tfds_features
 
 
 def _node(rng, depth):

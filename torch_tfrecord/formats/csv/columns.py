@@ -211,7 +211,7 @@ class CellStatistics(Statistics):
         self._format, self._options, self._mapping_of = format, options, mapping_of
         self._columns = {name: _ColumnCells() for name in names}
 
-    def specs(self, chosen: Features, tolerant: bool) -> Features:
+    def specs(self, chosen: Features, skip_errors: bool) -> Features:
         """A spec for each column: the one in `chosen`, or else the one that suits its cells.
 
         Raises for a column that would be misread, because it may hold lists or is numbers with a few mistakes. With
@@ -223,7 +223,7 @@ class CellStatistics(Statistics):
                 specs[name] = chosen[name]
                 continue
             has_mistakes = column.is_numbers_with_mistakes()
-            if has_mistakes and not tolerant and column.first_word:
+            if has_mistakes and not skip_errors and column.first_word:
                 raise column.first_word
             specs[name] = spec = column.spec(ignore_words=has_mistakes)
             if column.first_list and not column.shows_thousands and spec.dtype != "str":

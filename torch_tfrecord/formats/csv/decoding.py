@@ -18,7 +18,7 @@ from torch_tfrecord.columns import Column, Columns
 from torch_tfrecord.dtypes import INTEGERS, TEXT, Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
 from torch_tfrecord.features import Feature, Features
-from torch_tfrecord.features.values import decode_text, shaped
+from torch_tfrecord.features.values import decode_text, group_into_rows
 from torch_tfrecord.formats.csv.dialect import (
     BAD_QUOTE,
     WHITESPACE,
@@ -101,7 +101,7 @@ class RowDecoder:
         self._parses: list[bytearray] = []
         self._features: list[tuple[str, tuple[int, ...], list[_FieldPlan]]] = []
         for (name, spec), fields in zip(features.items(), mapping.fields, strict=True):
-            item, shape, default = spec.storage.item, shape_of(name, spec), spec.storage.default
+            item, shape, default = spec.storage.element, shape_of(name, spec), spec.storage.default
             defaults = [None] * len(fields) if default is None else item.defaults(default, shape)
             plans = [
                 _FieldPlan(self._parse_for(field, cell_type(spec)), field, item, field_default, name in inferred)
@@ -136,7 +136,7 @@ class RowDecoder:
         `highest` is the highest of the `states`. It is usually `CELL_FINE`, and then they need not be searched.
         """
         _, field, item, default, is_inferred = plan
-        data, dtype = records.data, item.item_dtype
+        data, dtype = records.data, item.element_dtype
         is_word = item.encoding == "text"  # the spec is Hashed or Lookup, which turn words into ids
         is_required = default is None and not is_word
         if highest > codes.CELL_MISSING or (highest and is_required):
@@ -194,7 +194,7 @@ class RowDecoder:
 def _stack_fields(parts: list[Any], shape: tuple[int, ...]) -> Column:
     """Make one column with rows of `shape` from the columns of a feature's fields."""
     if isinstance(parts[0], list):
-        return shaped([cell for row in zip(*parts, strict=True) for cell in row], shape)
+        return group_into_rows([cell for row in zip(*parts, strict=True) for cell in row], shape)
     return np.ascontiguousarray(np.array(parts).T).reshape(-1, *shape)
 
 
@@ -259,20 +259,20 @@ def shape_of(name: str, spec: Feature) -> tuple[int, ...]:
 
 def cell_type(spec: Feature) -> int:
     """The `codes.AS_*` with which the parser is to read a feature's cells."""
-    item = spec.storage.item
-    if item.encoding == "text" or item.item_dtype in TEXT:
+    item = spec.storage.element
+    if item.encoding == "text" or item.element_dtype in TEXT:
         return codes.AS_TEXT
     special = {"bool": codes.AS_BOOL, "float32": codes.AS_FLOAT32}
-    return special.get(item.item_dtype, codes.AS_INT64 if item.item_dtype in INTEGERS else codes.AS_FLOAT64)
+    return special.get(item.element_dtype, codes.AS_INT64 if item.element_dtype in INTEGERS else codes.AS_FLOAT64)
 
 
 def takes_missing(spec: Feature) -> bool:
     """Whether a feature has a value for an empty cell: its default, or else the id of the empty word."""
     storage: Any = spec.storage
-    if storage.default is not None or storage.item.encoding != "text":
+    if storage.default is not None or storage.element.encoding != "text":
         return storage.default is not None
     try:
-        storage.item.ids_of([b""])
+        storage.element.ids_of([b""])
     except BadRow:
         return False
     return True

@@ -47,7 +47,7 @@ from torch_tfrecord.reading.cursor import Framer
 from torch_tfrecord.records import SHARD, Records
 from torch_tfrecord.storage.damage import Damage
 from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.threads import side_by_side
+from torch_tfrecord.threads import map_in_threads
 
 _FILES_OPENED = 64  # when a dataset is made, to find errors early even if the files are not counted
 
@@ -65,7 +65,7 @@ class CsvFormat(BaseFormat):
         record_defaults: Sequence[Any] | None,
         options: CsvOptions,
         limit: int = MAX_LINE_BYTES,
-        tolerant: bool = False,
+        skip_errors: bool = False,
         overruled: Features | None = None,
     ) -> None:
         super().__init__(shards, text_opener(options.encoding))
@@ -96,10 +96,10 @@ class CsvFormat(BaseFormat):
         if self._takes_all and len(set(structure.names)) < len(structure.names):
             raise DataError(f"columns share a name: {quote_some(structure.names)}. Pass names=.", path=first.path)
         if self._inferred:
-            self.features = self._infer(self._picked or structure.names, tolerant)
+            self.features = self._infer(self._picked or structure.names, skip_errors)
             # Among rows of text and whole numbers, a bare row is a spacer. Elsewhere it may be a sample, so it raises.
-            has_spacers = {"int64", "str"} <= {spec.storage.item.item_dtype for spec in self.features.values()}
-            self._refuses_bare = not (tolerant or has_spacers) and all(map(takes_missing, self._overruled.values()))
+            has_spacers = {"int64", "str"} <= {spec.storage.element.element_dtype for spec in self.features.values()}
+            self._refuses_bare = not (skip_errors or has_spacers) and all(map(takes_missing, self._overruled.values()))
         elif self._takes_all:  # `record_defaults`, whose features get the first file's names
             match_columns(structure, self.features, in_order=True, path=first.path)
             self.features = dict(zip(structure.names, self.features.values(), strict=True))
@@ -142,7 +142,7 @@ class CsvFormat(BaseFormat):
             return footer.end_in(head.data[structure.start :], structure.start)
         if head.is_whole:
             return DataEnd(len(head.data))  # `read_file_head` has cut off the lines of `skip_footer`
-        if self.opener.can_enter(shard):
+        if self.opener.can_seek(shard):
             return DataEnd(shard.size) if footer.lines == 0 else footer.end_of_plain(shard)
         return None
 
@@ -168,14 +168,14 @@ class CsvFormat(BaseFormat):
             framer.footer = self._footer(shard, structure)
         return framer
 
-    def refuse_early(self, tolerant: bool) -> None:
-        super().refuse_early(tolerant)
-        list(side_by_side(self._structure, spread(self.shards, _FILES_OPENED)))
-        if self._joined and not tolerant:  # the scan passed over a stray quote, so read up to it to raise
-            for _ in walk(self, self.shards[min(self._joined)], tolerant=False):
+    def refuse_early(self, skip_errors: bool) -> None:
+        super().refuse_early(skip_errors)
+        list(map_in_threads(self._structure, spread(self.shards, _FILES_OPENED)))
+        if self._joined and not skip_errors:  # the scan passed over a stray quote, so read up to it to raise
+            for _ in walk(self, self.shards[min(self._joined)], skip_errors=False):
                 pass
 
-    def layout(self, shard: Shard) -> dict[str, Any]:
+    def text_options(self, shard: Shard) -> dict[str, Any]:
         structure, lines = self._structure(shard), self._options.skip_footer
         framer = self._framer(shard, structure)
         marks = {name: getattr(framer.dialect, name) for name in ("delimiter", "quote", "escape", "short_rows")}
@@ -238,11 +238,11 @@ class CsvFormat(BaseFormat):
                 raise
         return take_all(join_all(parts), np.argsort(np.concatenate(places)))
 
-    def _infer(self, names: Sequence[str], tolerant: bool) -> Features:
+    def _infer(self, names: Sequence[str], skip_errors: bool) -> Features:
         as_text: Features = dict.fromkeys(names, Fixed("str"))
         statistics = CellStatistics(self, self._options, names, partial(self._mapping, features=as_text)).read(self)
         self._no_thousands = statistics.without_thousands() - self._overruled.keys()
-        return statistics.specs(self._overruled, tolerant)
+        return statistics.specs(self._overruled, skip_errors)
 
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
         line, structure = self._line_at(shard, offset), self._structure(shard)

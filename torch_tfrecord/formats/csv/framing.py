@@ -262,7 +262,7 @@ class _StreamPrefix:
         self._left -= count
         return count
 
-    def lend(self, held: int) -> None:
+    def read_view(self, held: int) -> None:
         return None
 
     def close(self) -> None:
@@ -300,7 +300,7 @@ class _StreamWithoutFooter:
 
     def _read_source(self) -> memoryview:
         try:
-            if view := self._source.lend(0):
+            if view := self._source.read_view(0):
                 return view
             buffer = memoryview(bytearray(_READ_BYTES))
             return buffer[: self._source.readinto(buffer)]
@@ -310,7 +310,7 @@ class _StreamWithoutFooter:
             self._damage = damage
             return memoryview(b"")
 
-    def lend(self, held: int) -> None:
+    def read_view(self, held: int) -> None:
         return None
 
     def close(self) -> None:
