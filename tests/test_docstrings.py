@@ -4,6 +4,7 @@ Examples are doctests. They start with `tfr`, `torch` and `np` imported, in a ne
 of the `data` fixture.
 """
 
+import ast
 import doctest
 import functools
 import importlib
@@ -92,6 +93,14 @@ def _names():
     """Those of the trainers' modules are left out, since importing a trainer takes seconds."""
     modules = [tfr, *(importlib.import_module(f"torch_tfrecord.{name}") for name in MODULES if name not in TRAINERS)]
     return {name: thing for module in modules for name, thing in _public(module).items()}
+
+
+def test_editors_see_the_same_names_as_programs():
+    (block,) = [node for node in ast.parse(inspect.getsource(tfr)).body if isinstance(node, ast.If)]
+    seen = {
+        one.asname: getattr(importlib.import_module(line.module), one.name) for line in block.body for one in line.names
+    }
+    assert seen == {name: getattr(tfr, name) for name in tfr.__all__}
 
 
 @pytest.mark.parametrize("name", _names())

@@ -1,4 +1,10 @@
-"""TFRecord, CSV and fixed-length record files as fast, exact PyTorch datasets."""
+"""TFRecord, CSV and fixed-length record files as fast, exact PyTorch datasets.
+
+Start with `TFRecordDataset`, `CSVDataset` or `FixedLengthDataset`, which go into any DataLoader. `Chain` has their
+methods, `DataLoader` adds a state to resume from, and `write_shards` writes TFRecord files.
+
+Each name is imported when it is first used, so that writing, `read_records` and the command never import torch.
+"""
 
 from __future__ import annotations
 
@@ -6,116 +12,95 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from torch_tfrecord._version import __version__ as __version__
-from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError
 
-if TYPE_CHECKING:
-    from torch_tfrecord import proto, queues
-    from torch_tfrecord.features import (
-        CenterCrop,
-        Fixed,
-        Hashed,
-        Image,
-        Lookup,
-        Mask,
-        Ragged,
-        RandomResizedCrop,
-        Raw,
-        Sequence,
-        Serialized,
-        Stack,
-        VarLen,
-    )
-    from torch_tfrecord.formats.custom import Format
-    from torch_tfrecord.formats.tfrecord import read_records
-    from torch_tfrecord.native import backend
-    from torch_tfrecord.order.shuffle import shuffle
-    from torch_tfrecord.padding import Pad
-    from torch_tfrecord.pytorch.chain import Chain, mix
-    from torch_tfrecord.pytorch.datasets import (
-        CSVDataset,
-        FixedLengthDataset,
-        RecordDataset,
-        TextLineDataset,
-        TFRecordDataset,
-    )
-    from torch_tfrecord.pytorch.loader import DataLoader
-    from torch_tfrecord.tensors.collation import collate
-    from torch_tfrecord.tensors.conversion import decode_image
-    from torch_tfrecord.tensors.sample import Sample
-    from torch_tfrecord.writing.reshard import reshard
-    from torch_tfrecord.writing.shards import write_shards
-    from torch_tfrecord.writing.writer import TFRecordWriter
-
-__all__ = [
-    "CSVDataset",
-    "CenterCrop",
-    "Chain",
-    "CorruptRecordError",
-    "DataError",
-    "DataLoader",
-    "FeatureError",
-    "Fixed",
-    "FixedLengthDataset",
-    "Format",
-    "Hashed",
-    "Image",
-    "Lookup",
-    "Mask",
-    "Pad",
-    "Ragged",
-    "RandomResizedCrop",
-    "Raw",
-    "RecordDataset",
-    "Sample",
-    "Sequence",
-    "Serialized",
-    "Stack",
-    "TFRecordDataset",
-    "TFRecordWriter",
-    "TextLineDataset",
-    "VarLen",
-    "backend",
-    "collate",
-    "decode_image",
-    "mix",
-    "proto",
-    "queues",
-    "read_records",
-    "reshard",
-    "shuffle",
-    "write_shards",
-]
-
-# Names load on first use, so that writing, `read_records` and the command never import torch.
-_HOMES = {
-    "pytorch.datasets": ("CSVDataset", "FixedLengthDataset", "RecordDataset", "TextLineDataset", "TFRecordDataset"),
-    "tensors.collation": ("collate",),
-    "tensors.conversion": ("decode_image",),
-    "pytorch.chain": ("Chain", "mix"),
-    "tensors.sample": ("Sample",),
-    "features": ("Fixed", "Hashed", "Lookup", "Ragged", "Raw", "Sequence", "Serialized", "Stack", "VarLen"),
-    "features.images": ("CenterCrop", "Image", "Mask", "RandomResizedCrop"),
-    "formats.custom": ("Format",),
-    "formats.tfrecord": ("read_records",),
-    "pytorch.loader": ("DataLoader",),
-    "native": ("backend",),
-    "order.shuffle": ("shuffle",),
-    "padding": ("Pad",),
-    "writing.reshard": ("reshard",),
-    "writing.shards": ("write_shards",),
-    "writing.writer": ("TFRecordWriter",),
+_PUBLIC_MODULES = ["proto", "queues"]
+_NAMES_BY_MODULE = {
+    "errors": ["CorruptRecordError", "DataError", "FeatureError"],
+    "features": [
+        "CenterCrop",
+        "Fixed",
+        "Hashed",
+        "Image",
+        "Lookup",
+        "Mask",
+        "Ragged",
+        "RandomResizedCrop",
+        "Raw",
+        "Sequence",
+        "Serialized",
+        "Stack",
+        "VarLen",
+    ],
+    "formats.custom": ["Format"],
+    "formats.tfrecord": ["read_records"],
+    "native": ["backend"],
+    "order.shuffle": ["shuffle"],
+    "padding": ["Pad"],
+    "pytorch.chain": ["Chain", "mix"],
+    "pytorch.datasets": ["CSVDataset", "FixedLengthDataset", "RecordDataset", "TextLineDataset", "TFRecordDataset"],
+    "pytorch.loader": ["DataLoader"],
+    "tensors.collation": ["collate"],
+    "tensors.conversion": ["decode_image"],
+    "tensors.sample": ["Sample"],
+    "writing.reshard": ["reshard"],
+    "writing.shards": ["write_shards"],
+    "writing.writer": ["TFRecordWriter"],
 }
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-if not TYPE_CHECKING:
+__all__ = sorted([*_PUBLIC_MODULES, *_MODULE_OF])
+
+if TYPE_CHECKING:  # the same names, for editors and type checkers
+    from torch_tfrecord import proto as proto, queues as queues
+    from torch_tfrecord.errors import (
+        CorruptRecordError as CorruptRecordError,
+        DataError as DataError,
+        FeatureError as FeatureError,
+    )
+    from torch_tfrecord.features import (
+        CenterCrop as CenterCrop,
+        Fixed as Fixed,
+        Hashed as Hashed,
+        Image as Image,
+        Lookup as Lookup,
+        Mask as Mask,
+        Ragged as Ragged,
+        RandomResizedCrop as RandomResizedCrop,
+        Raw as Raw,
+        Sequence as Sequence,
+        Serialized as Serialized,
+        Stack as Stack,
+        VarLen as VarLen,
+    )
+    from torch_tfrecord.formats.custom import Format as Format
+    from torch_tfrecord.formats.tfrecord import read_records as read_records
+    from torch_tfrecord.native import backend as backend
+    from torch_tfrecord.order.shuffle import shuffle as shuffle
+    from torch_tfrecord.padding import Pad as Pad
+    from torch_tfrecord.pytorch.chain import Chain as Chain, mix as mix
+    from torch_tfrecord.pytorch.datasets import (
+        CSVDataset as CSVDataset,
+        FixedLengthDataset as FixedLengthDataset,
+        RecordDataset as RecordDataset,
+        TextLineDataset as TextLineDataset,
+        TFRecordDataset as TFRecordDataset,
+    )
+    from torch_tfrecord.pytorch.loader import DataLoader as DataLoader
+    from torch_tfrecord.tensors.collation import collate as collate
+    from torch_tfrecord.tensors.conversion import decode_image as decode_image
+    from torch_tfrecord.tensors.sample import Sample as Sample
+    from torch_tfrecord.writing.reshard import reshard as reshard
+    from torch_tfrecord.writing.shards import write_shards as write_shards
+    from torch_tfrecord.writing.writer import TFRecordWriter as TFRecordWriter
+else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("proto", "queues"):
+        if name in _PUBLIC_MODULES:
             return importlib.import_module(f"{__name__}.{name}")
-        for home, names in _HOMES.items():
-            if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
-                return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -4,8 +4,7 @@ import itertools
 import json
 from collections import Counter
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.conftest import examples
 from tests.support import FORMATS, ids, open_numbered, steps, worker_iterator, write_numbered

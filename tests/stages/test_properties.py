@@ -4,8 +4,7 @@ import itertools
 import json
 from collections import Counter
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import torch_tfrecord as tfr
 from tests.stages import chains

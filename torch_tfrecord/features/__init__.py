@@ -20,7 +20,7 @@ To add a spec:
    `element_dtype`, `element_shape` and `decode_elements`. It then works inside `VarLen`, `Ragged` and `Sequence` too.
    `Mask` is a short model. Otherwise derive it from `base.Feature`, and give it `storage`, `decode` and, if batches
    pad it, `pad_rule`.
-3. If its `encoding` is a new one, teach writing/specs.py to store it, or else set `writable = False`.
+3. If its `encoding` is a new one, teach writing/values.py to store it, or else set `writable = False`.
 4. Export it from this file and from the package's own `__init__.py`.
 """
 

@@ -99,7 +99,7 @@ class Read(Head):
 
     def open(self, context: Context, state: State) -> Chunks:
         start = ReadState(**state) if state else ReadState(attempt=context.hints.attempt)
-        reader = _Reader(self, context.with_hints(attempt=start.attempt), start)
+        reader = _OpenRead(self, context.with_hints(attempt=start.attempt), start)
         return without_empty(reader.chunks(), 'on_error="skip"')
 
     def setting(self) -> dict[str, Any]:
@@ -212,7 +212,7 @@ class Read(Head):
         return derive(DECODER, self.seed, iteration)
 
 
-class _Reader:
+class _OpenRead:
     """An open `Read`. Records flow through `_interleave`, `_shuffled_records`, `_decoded` and `chunks`, in turn."""
 
     def __init__(self, read: Read, context: Context, start: ReadState) -> None:

@@ -120,7 +120,7 @@ def is_writable(spec: Feature) -> bool:
 
 
 class ExampleBuilder:
-    """Collects features, each stored as its spec's `Storage` says, and serializes them.
+    """Collects features, each stored as its spec's `StoredForm` says, and serializes them.
 
     The message is a SequenceExample, whose bytes are those of an Example if it has no feature lists. Images are encoded
     only by `serialize`, so that another thread can do it.

@@ -141,7 +141,7 @@ def check(native, wanted, strict, payloads, after):
     agree(native, lambda core: [core.first_foreign(data, table[row:]) for row in range(len(table))])
     accepted = isinstance(agree(native, run), list)
     if strict:
-        survey = ExampleStatistics()
-        refused = list(survey.add(records(payloads)))
-        assert len(refused) + survey.records == len(payloads)
+        statistics = ExampleStatistics()
+        refused = list(statistics.add(records(payloads)))
+        assert len(refused) + statistics.records == len(payloads)
     return accepted

@@ -101,7 +101,7 @@ def read(folder, case, rank, worker, state=None, stop=None):
 
 
 def read_all(folder, case):
-    return [read(folder, case, *seat)[0] for seat in itertools.product(range(case.ranks), range(case.workers))]
+    return [read(folder, case, *reader)[0] for reader in itertools.product(range(case.ranks), range(case.workers))]
 
 
 def stateful_loader(folder, case):
