@@ -40,5 +40,5 @@ def test_the_portable_loops_give_pillows_pixels(tmp_path):
             planes = np.zeros((len(mode), *window[:, KEPT]), np.uint8)
             image = Bytes(data.ctypes.data, data.ctypes.data + len(data))
             assert library.decode_jpeg(image, Window.from_buffer(window), len(mode), planes.ctypes.data)
-            expected = image_files.through(image_files.in_mode(memoryview(jpeg), mode), window)
+            expected = image_files.apply_window(image_files.in_mode(memoryview(jpeg), mode), window)
             assert np.array_equal(planes, np.atleast_3d(expected).transpose(2, 0, 1))

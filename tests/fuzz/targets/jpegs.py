@@ -52,7 +52,7 @@ def check(native, jpeg, listed, mode, sound):
         return False
     try:
         picture = image_files.in_mode(memoryview(jpeg), mode)
-        expected = np.atleast_3d(image_files.through(picture, window)).transpose(2, 0, 1)
+        expected = np.atleast_3d(image_files.apply_window(picture, window)).transpose(2, 0, 1)
     except image_files.DAMAGE:
         assert not sound  # the C core stops after its window, so it may take an image whose later bytes are bad
         return False
