@@ -4,14 +4,15 @@ import itertools
 import json
 from collections import Counter
 
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, strategies as st
 
 import torch_tfrecord as tfr
+from tests.conftest import examples
 from tests.stages import chains
 from tests.support import worker_iterator
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(
     sizes=st.lists(st.integers(0, 25), min_size=1, max_size=3),
     steps=chains.random_steps(),

@@ -15,7 +15,7 @@ from tests.stages import chains
 from tests.support import ids, open_numbered, worker_iterator, write_numbered
 from torch_tfrecord.storage.streams import Opener
 
-pytestmark = pytest.mark.many_cases
+pytestmark = pytest.mark.slow
 EPOCHS = 40
 
 
