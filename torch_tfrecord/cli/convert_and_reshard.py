@@ -24,7 +24,7 @@ from torch_tfrecord.storage.stores import public
 from torch_tfrecord.writing.converters import convert_cifar10, convert_csv, convert_images, convert_mnist
 from torch_tfrecord.writing.reshard import copy_records
 from torch_tfrecord.writing.series import Series
-from torch_tfrecord.writing.writer import COMPRESSIONS
+from torch_tfrecord.writing.writer import WRITABLE_COMPRESSIONS
 
 # For each KIND of `convert`, its function and what its SOURCE is.
 _CONVERTERS: dict[str, tuple[Any, str]] = {
@@ -49,7 +49,9 @@ def _add_kind_arguments(parser: argparse.ArgumentParser, kind: str, source_help:
         "out", metavar="OUT", help="the folder or fsspec URL to write to; earlier shards of the same name go"
     )
     parser.add_argument("--records-per-shard", type=at_least(1), metavar="N")
-    parser.add_argument("--compression", choices=COMPRESSIONS, type=str.lower, help="of the shards; none by default")
+    parser.add_argument(
+        "--compression", choices=WRITABLE_COMPRESSIONS, type=str.lower, help="of the shards; none by default"
+    )
     add_storage_options(parser)
     add_json(parser)
     if kind in ("images", "csv"):
@@ -92,7 +94,9 @@ def add_reshard_arguments(parser: argparse.ArgumentParser) -> None:
     size.add_argument("--records-per-shard", type=at_least(1), metavar="N", help="about 256 MiB of them by default")
     parser.add_argument("--shuffle", action="store_true", help="uniformly, through temporary files")
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="of the shuffle")
-    parser.add_argument("--compression", choices=COMPRESSIONS, type=str.lower, help="of the output; none by default")
+    parser.add_argument(
+        "--compression", choices=WRITABLE_COMPRESSIONS, type=str.lower, help="of the output; none by default"
+    )
     add_allow_missing(parser)
     add_storage_options(parser)
     add_json(parser)

@@ -1,6 +1,4 @@
-"""Print the first samples."""
-
-# This is `torch-tfrecord head`, and the line above is its help.
+"""`torch-tfrecord head`, which prints the first samples."""
 
 from __future__ import annotations
 

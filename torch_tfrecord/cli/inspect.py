@@ -1,7 +1,7 @@
-"""Describe the shards and their features, and print a `features = {...}` to paste."""
+"""`torch-tfrecord inspect`, which describes the shards and their features, and prints a `features = {...}` to paste.
 
-# This is `torch-tfrecord inspect`, and the line above is its help. `run` gathers statistics of the records, and makes
-# one dict of them, which it prints as JSON or as tables.
+`run` gathers statistics of the records and makes one dict of them, which it prints as JSON or as tables.
+"""
 
 from __future__ import annotations
 

@@ -49,8 +49,8 @@ class Image(_Encoded):
         mode: The channels to give: `"L"`, `"LA"`, `"RGB"` or `"RGBA"`. None keeps those that each image stores.
         size: `(height, width)`, or one number for both. The whole image is stretched to it with a bilinear filter.
             Without a size, a batch of images that differ in size is a list of tensors.
-        stored_size: The `(height, width)` that an empty list of images has, in a `VarLen` or `Sequence`, with -1 for a
-            side that varies. It resizes nothing.
+        stored_size: Rarely needed, and resizes nothing. In a `VarLen` or `Sequence`, it gives an empty list of images
+            this `(height, width)`, with -1 for a side that varies.
 
     Example:
         >>> next(iter(tfr.TFRecordDataset("data/images-*", {"image": tfr.Image()})))["image"].shape

@@ -5,23 +5,27 @@ end in a shard's bytes. After the buffer, its `decode` turns many records into o
 files, decompressing, counting, shuffling, resuming and skipping errors are the engine's work, for every format alike.
 
     base.py            `BaseFormat`, which every format extends
-    text.py            lines of text: the smallest format, and the model for a new one
-    fixed.py           binary records of one length
+    text.py            lines of text
+    fixed.py           binary records of one length: the model for a new format, since its `split` is in Python
     tfrecord.py        TFRecord files. example.py decodes their payloads, and array_record.py reads ArrayRecord files.
     csv/               CSV files
     custom.py          `tfr.Format`, with which users read a format of theirs without changing this package
     statistics.py      statistics of records, from which specs are inferred
     inference.py       the specs that metadata gives for Examples
 
-To add a built-in format, write one file here, after the model of text.py:
+To add a built-in format, write one file here, after the model of fixed.py:
 
 1. Subclass `Framer`, from reading/cursor.py. Set `start` to the size of a file's header, or to 0, and implement
    `split`. That is given some bytes of a shard, and writes a row into `table` for each whole record at their front:
 
        def split(self, data, table, final, check):  # for records that each follow one byte with their length
            count = used = 0
-           while count < len(table) and used < len(data) and used + 1 + int(data[used]) <= len(data):
+           while count < len(table) and used < len(data):
                length = int(data[used])
+               if length > self.limit and not count:
+                   raise too_large(length, self.limit, skip=1 + length)
+               if length > self.limit or used + 1 + length > len(data):
+                   break
                table[count, [START, LENGTH, OFFSET]] = used + 1, length, used
                count, used = count + 1, used + 1 + length
            if final and len(data) and not count:
@@ -31,10 +35,14 @@ To add a built-in format, write one file here, after the model of text.py:
    START and LENGTH, from records.py, say where the record's bytes are in `data`. OFFSET is where its framing begins.
    The bytes after `used` come again with more after them, unless `final` says that the shard ends there. Raise
    `Damage`, from storage/damage.py, only for the first record in `data`, so that good records before a bad one are
-   returned first. Leave `Framer.framing` alone: it is for the formats that the C core can split by itself.
-2. Subclass `BaseFormat`. Call `super().__init__(shards, Opener())`, set `features` to a dict of specs, and implement
-   `framer` and `decode`, whose docstrings say what they must do.
-3. Add a dataset class to pytorch/datasets.py, after the model of `FixedLengthDataset`, or of `TextLineDataset` if index
-   files are to serve the format. Export it from the package's __init__.py.
-4. Test it in tests/formats/.
+   returned first. `limit` is the user's `max_record_bytes`: without it, one damaged length could fill the memory.
+   Leave `Framer.framing` alone: it is for the formats that the C core can split by itself.
+2. Subclass `BaseFormat`. Call `super().__init__(shards, Opener())`, and implement `framer` and `decode`, whose
+   docstrings say what they must do. Set `features` to specs that describe the columns which `decode` returns.
+3. Add a dataset class to pytorch/datasets.py, after the model of `FixedLengthDataset`. It passes
+   `record_limit(options, MAX_RECORD_BYTES)` on to the framer. Add the class to both lists in the package's __init__.py.
+4. Test it in tests/formats/. `FORMATS` in tests/support.py lists those that the tests of every format run on.
+
+Small files of such a format are counted by a scan. For index files to serve it too, follow text.py's `text_options` and
+`TextLineDataset`, and add it to `open_format` in cli/inputs.py.
 """

@@ -75,7 +75,8 @@ class BaseFormat(ABC):
     A subclass sets `features` and implements `framer` and `decode`. The other methods have defaults that suit a simple
     format. An instance must be picklable, because it is sent to workers that are spawned.
 
-    `opener` opens a shard's stream and decompresses it. A plain `Opener()` serves any binary format.
+    `opener` opens a shard's stream and decompresses it. A plain `Opener()` tells the compression by the first bytes,
+    so a file that merely starts like a compressed one needs `compression="none"` from the user.
     """
 
     features: Features  # the spec of each column that `decode` returns

@@ -1,4 +1,4 @@
-"""Reads and writes index files. All the code that knows how an index is stored is here.
+"""Reads and writes index files. All the code that parses a stored index is here.
 
 Our index is a `*.index.json` with a `Listing` for each shard, and the features' specs. docs/writing.md gives its keys.
 An *offset list* is the index of DALI and of the `tfrecord` package: one shard's records, as lines of `offset length`.

@@ -2,6 +2,17 @@
 
 `core` is the C extension that is built from `src/`, or else `reference/`, which does the same in Python. `_core.pyi`
 documents the interface of both.
+
+In `src/`, a file `x_binding.c` gives `x.c` to Python, and `module.c` binds the rest. By subject:
+
+    reader, framing, crc32c    reading plain files, finding their records and checking them
+    slots, pool                the shuffle buffer's memory
+    example, foreign, wire     parsing Examples; `encoding` writes them
+    csv*, numbers              parsing CSV
+    jpeg, libjpeg, resample    decoding, cropping and resizing JPEGs
+    words, fingerprint         `Hashed` and `Lookup`
+    copies, packing            padding, and the loops of `pack`
+    avx2, avx512               faster versions of some loops, which are chosen at run time
 """
 
 from __future__ import annotations

@@ -71,7 +71,7 @@ class Assignment:
     epoch: Epoch
     batch_size: int = 1  # workers get their records in whole multiples of it
     preceding: int = 0  # items that this rank has had from other datasets
-    head_start: int = 0  # records of an endless, counted dataset that earlier epochs have read, where that is known
+    already_read: int = 0  # records of an endless, counted dataset that earlier epochs have read, where that is known
     demand: Demand = Demand()  # noqa: RUF009 (a tuple)
     attempt: int = 0  # how many starts the reader has tried and given up: see stages/fair_start.py
     remaining: Remaining | None = None  # what the readers divide, if the epoch began with another layout
@@ -184,7 +184,7 @@ class Assignment:
             self.epoch,
             self.batch_size,
             self.preceding,
-            self.head_start,
+            self.already_read,
             self.demand,
             self.attempt,
             resized=self.remaining is not None,

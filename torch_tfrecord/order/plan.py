@@ -49,7 +49,7 @@ class Run(NamedTuple):
 
 
 # Runs come in tables of int64, with a column for each field. native/src/reader.h declares the same columns.
-HANDLE, START, STOP, CLOSES = map(Run._fields.index, ("handle", "start", "stop", "closes"))
+HANDLE, RUN_START, RUN_STOP, CLOSES = map(Run._fields.index, ("handle", "start", "stop", "closes"))
 NO_RUNS = np.empty((0, len(Run._fields)), np.int64)
 
 

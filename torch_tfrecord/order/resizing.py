@@ -22,7 +22,7 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.assignment import Assignment, Remaining
-from torch_tfrecord.order.plan import CLOSES, START, STOP, Interleaving
+from torch_tfrecord.order.plan import CLOSES, RUN_START, RUN_STOP, Interleaving
 from torch_tfrecord.order.shares import ASSIGNED, ReaderId, endless_before, endless_pass
 from torch_tfrecord.order.shuffle import Picks
 from torch_tfrecord.order.starts import Demand
@@ -95,8 +95,8 @@ def _remaining_after(assignment: Assignment, layouts: list[dict[str, Any]]) -> R
             remaining=remaining,
         )
         ranks = [
-            replace(old, epoch=old.epoch._replace(iteration=iteration), head_start=head_start, preceding=preceding)
-            for iteration, head_start, preceding in layout["starts"]
+            replace(old, epoch=old.epoch._replace(iteration=iteration), already_read=already_read, preceding=preceding)
+            for iteration, already_read, preceding in layout["starts"]
         ]
         remaining = RemainingRecords(ranks, [BufferState(*fields) for fields in layout["drawn"]])
     return remaining
@@ -209,12 +209,12 @@ class _OldReader(NamedTuple):
 def _single_records(tables: Iterator[Array], places: Array) -> Iterator[Array]:
     """Yield a run of one record for each of the sorted `places`, which count records along the tables' runs."""
     for table in tables:
-        ends = np.cumsum(table[:, STOP] - table[:, START])
+        ends = np.cumsum(table[:, RUN_STOP] - table[:, RUN_START])
         inside = places[places < ends[-1]]
         rows = np.searchsorted(ends, inside, "right")
         runs, after = table[rows], ends[rows] - inside - 1
-        runs[:, STOP] -= after
-        runs[:, START] = runs[:, STOP] - 1
+        runs[:, RUN_STOP] -= after
+        runs[:, RUN_START] = runs[:, RUN_STOP] - 1
         runs[:, CLOSES] &= after == 0
         if len(runs):
             yield runs
@@ -226,10 +226,10 @@ def _single_records(tables: Iterator[Array], places: Array) -> Iterator[Array]:
 def _first_records(tables: Iterator[Array], count: int) -> Iterator[Array]:
     """Yield the tables of runs, cut off after `count` records."""
     for table in tables:
-        ends = np.cumsum(table[:, STOP] - table[:, START])
+        ends = np.cumsum(table[:, RUN_STOP] - table[:, RUN_START])
         if ends[-1] >= count:
             last = int(np.searchsorted(ends, count))
-            table[last, STOP] -= ends[last] - count
+            table[last, RUN_STOP] -= ends[last] - count
             yield table[: last + 1]
             return
         count -= int(ends[-1])

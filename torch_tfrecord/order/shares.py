@@ -13,7 +13,7 @@ from typing import NamedTuple
 # The two kinds of records that a reader delivers. Those that are assigned to it come first. If they are too few for
 # the size of its epoch, it makes up the rest with repeated records.
 ASSIGNED, REPEATED = range(2)
-# A peek is an iteration that is left early, as `next(iter(dataset))` is. Beyond so many, such iterations count as
+# So many iterations that are left early may have been peeks, such as `next(iter(dataset))`. Any more count as
 # epochs, or a loop that always leaves early would never move on to other data.
 MOST_PEEKS = 3
 
@@ -93,7 +93,7 @@ class Share(NamedTuple):
     total: int  # the records of all readers together
     start: int  # where this reader's records start among those
     real: int  # how many of them it gets
-    epoch_size: int  # how many it must deliver. What `real` lacks of that is padding.
+    epoch_size: int  # how many it must deliver. It makes up what `real` lacks with repeats.
 
 
 class Span(NamedTuple):
@@ -146,7 +146,7 @@ def finite_spans(share: Share, records: int, iteration: int) -> Iterator[Span]:
 
     The whole passes are divided as if each record stood once for each pass in a row, so that every pass is divided
     exactly. With two passes that list is 0 0 1 1 2 2 3 3..., and a reader whose share is its first 7 entries gets
-    places 0 to 4 of the first pass and 0 to 3 of the second.
+    places `0:4` of the first pass and `0:3` of the second.
 
     A last, partial pass takes only some of a span's records. `iteration` moves on to others in later epochs.
     """

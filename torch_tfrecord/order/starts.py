@@ -75,7 +75,7 @@ class StartPolicy:
     epoch: Epoch
     batch_size: int
     preceding: int
-    head_start: int
+    already_read: int
     demand: Demand
     attempt: int
     resized: bool  # the epoch began with another layout
@@ -94,7 +94,7 @@ class StartPolicy:
         if self._can_skip_ahead and self.resized:
             return Rotation(step)
         if self._can_skip_ahead and rules.in_mix:
-            already_read = self.head_start if self.demand.exact else 0
+            already_read = self.already_read if self.demand.exact else 0
             return Rotation(step, skip=already_read or golden_step(step, records))
         if self._can_skip_ahead:
             skip = golden_step(step, records // self.reader_id.readers)

@@ -1,7 +1,14 @@
 """The public datasets and the loader: everything that knows about workers, ranks and saved states.
 
-`datasets.py` and `chain.py` describe what to read. `reader.py` runs that description in one worker of one rank.
-`loader.py` is `tfr.DataLoader`, whose batches reach the training loop through `messages.py`.
+datasets.py, options.py    the dataset classes, and the options that they all take
+chain.py                   `Chain`, whose methods add stages, and `mix`
+placement.py               finding out which rank and worker this process is
+shared_epoch.py            the epoch's number, in memory that a dataset shares with its workers
+reader.py                  running a chain in one worker of one rank
+loader.py, messages.py     `tfr.DataLoader`, and how its batches reach the training loop
+agreement.py               how ranks end an epoch together, and gather their states
+state.py, old_states.py    states as plain data, and reading those of earlier releases
+resuming.py                where a rank starts after a state is loaded, on any layout
 """
 
 # `np.unique` imports this when it is first called, and a thread must never be the first to import a module.

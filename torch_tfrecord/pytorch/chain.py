@@ -201,8 +201,9 @@ class Chain(IterableDataset[Any]):
         return self._lengthened(self._tfr_pipeline.sized(int(n)), f"with_epoch_size({n})")
 
     def set_epoch(self, epoch: int) -> None:
-        """Make iterations from now on exactly this epoch. Until it is first called, each takes a new order by itself.
+        """Make iterations from now on exactly this epoch. Call it before each epoch of a distributed job.
 
+        Until it is first called, each iteration takes a new order by itself, but each rank keeps the same records.
         It also reaches the chains that were made from this one, but not a mix or a `subset`.
 
         Args:

@@ -151,10 +151,14 @@ class RecordDataset(Chain):
 class TFRecordDataset(RecordDataset):
     """Examples or SequenceExamples in TFRecord or ArrayRecord files.
 
+    Each sample is a dict of features, in which numbers are tensors and undecoded text is bytes.
+
     Args:
-        files: A path, glob, folder, `name@N`, fsspec URL, or a list of them. The folder may be one of TFDS's.
-        features: A dtype or a spec for each feature to read. With a list of names, or with None for all features, the
-            specs come from our index, TFDS's metadata or the records.
+        files: A path, glob, folder, fsspec URL, or a list of them. The folder may be one of TFDS's. `"train@8"` stands
+            for the eight shards from `train-00000-of-00008` on.
+        features: How to read each feature, as in `{"label": "int64", "image": tfr.Image(), "x": tfr.VarLen("int64")}`.
+            With a list of names, or with None for all features, that is taken from the index file that `write_shards`
+            leaves beside the shards, from TFDS's metadata, or from the records.
         parse: False gives each record undecoded, as `{"record": bytes}`.
         split: Which records of a TFDS folder to read, as in `"train[:80%]+test"`.
         **options: The options that every dataset takes.

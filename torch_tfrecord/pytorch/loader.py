@@ -43,10 +43,11 @@ _UNMARKED_REPEATS = (
 
 
 class DataLoader(data.DataLoader[Any]):
-    """Torch's DataLoader, with the same arguments and batches, that resumes on any numbers of ranks and workers.
+    """A DataLoader with a `state_dict()`, from which it resumes on any numbers of ranks and workers.
 
-    It is also faster with workers. Where nobody knows how many batches a rank will have, as after a filter, a rank
-    that has run out goes on with repeats until all have. That needs a process group.
+    It takes the arguments of torch's DataLoader and gives the same batches, faster where there are workers. Where
+    nobody knows how many batches a rank will have, as after a filter, a rank that has run out goes on with repeats
+    until every rank has run out. That needs a process group.
 
     Args:
         dataset: One of this package's datasets, mixes or chains.
@@ -57,8 +58,13 @@ class DataLoader(data.DataLoader[Any]):
     Example:
         >>> dataset = tfr.TFRecordDataset("data/train-*", min_after_dequeue=50)
         >>> loader = tfr.DataLoader(dataset, batch_size=32)
-        >>> [len(batch["id"]) for batch in loader]
-        [32, 32, 32, 4]
+        >>> for step, batch in enumerate(loader, 1):
+        ...     if step == 2:
+        ...         state = loader.state_dict()  # save it with the model
+        >>> resumed = tfr.DataLoader(dataset, batch_size=32)
+        >>> resumed.load_state_dict(state)
+        >>> [len(batch["id"]) for batch in resumed]
+        [32, 4]
     """
 
     dataset: Chain
@@ -234,7 +240,7 @@ class DataLoader(data.DataLoader[Any]):
         log = IterationLog(common, rank, start)
 
         must_agree = pipeline.ranks_may_differ(world_size)
-        reader = replace(reader, unpadded=must_agree, timed=self.timeout > 0)
+        reader = replace(reader, no_repeats=must_agree, timed=self.timeout > 0)
         messages = self._start_workers(reader, start.readers if loaded else [], finish)
         if not must_agree:
             return Receiver(messages, log, self._in_order, shared.finish), log

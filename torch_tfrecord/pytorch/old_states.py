@@ -142,7 +142,7 @@ class _Assignment(Assignment):
         return False
 
     def rotation(self, phase: int) -> Rotation:
-        return Rotation(skip=self.head_start)
+        return Rotation(skip=self.already_read)
 
     def starts_to_try(self, phase: int, shards: int, streamed: bool) -> int:
         return 1
@@ -162,7 +162,7 @@ class _RotatingAssignment(_Assignment):
             return NO_ROTATION
         if self.rules.uneven:
             return Rotation(self.epoch.iteration, range(1))
-        return Rotation(skip=golden_step(self.epoch.iteration, self.records) if self.head_start else 0)
+        return Rotation(skip=golden_step(self.epoch.iteration, self.records) if self.already_read else 0)
 
 
 class _Mix(Mix):
@@ -204,7 +204,7 @@ def _as_it_was(pipeline: Pipeline, stopping_early: tuple[Stage, ...]) -> Pipelin
     head = pipeline.head
     if isinstance(head, Read):
         shuffled = head.rules.shuffle_files and (head.shuffle_chosen or head.rules.min_after_dequeue > 0)
-        rotates = not shuffled and not all(stage.one_for_each_record for stage in stopping_early)
+        rotates = not shuffled and not all(stage.at_most_one_per_input for stage in stopping_early)
         rules = head.rules._replace(shuffle_files=shuffled)
         head = replace(head, rules=rules, assignment_class=_RotatingAssignment if rotates else _Assignment)
     elif isinstance(head, Mix) and not isinstance(head, EvenMix):  # which no old state fits

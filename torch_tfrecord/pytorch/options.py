@@ -57,7 +57,7 @@ class Options(TypedDict, total=False):
         min_after_dequeue: Shuffle through a buffer of this many records in each reader. The default, 0, keeps the
             order.
         shuffle_files: Permute the shards, and blocks of records within them, every epoch. By default this is on with
-            `min_after_dequeue` or `shuffle()`.
+            `min_after_dequeue` or `shuffle()`. Each rank keeps the same records until `set_epoch` is called.
         seed: Decides the order, and is 0 by default. It must be the same on all ranks.
         num_epochs: How many passes through the records one iteration makes: 1 by default, or None for no end.
         batch_size: Yield batches of this many samples. Use `DataLoader(dataset, batch_size=None)`.
@@ -74,7 +74,8 @@ class Options(TypedDict, total=False):
         remainder: What to do when the records do not divide among the ranks. `"pad"` repeats a few. `"mask"` also adds
             the bool `"_valid"`, which is false for those repeats. `"drop"` leaves a few out. `"keep"` lets some ranks
             take a step more. Shuffled records are padded by default, and unshuffled ones need a choice.
-        epoch_size: How many records a pass has over all ranks. Readers cycle or stop early to meet it.
+        epoch_size: How many records a pass has over all ranks. Readers cycle or stop early to meet it. An
+            iteration has `num_epochs` times as many.
         index: Index files that are not beside the shards: a path, glob or list. Not for fixed-length or custom formats.
         scan: True forces counting the records by a scan of the files, and False forbids it. By default, small local
             files with no index are scanned.

@@ -45,7 +45,7 @@ class Reader:
     batch_size: int = 1
     preceding: int = 0
     collated: bool = False
-    unpadded: bool = False
+    no_repeats: bool = False
     repeating: bool = False
     timed: bool = False
     earlier_layouts: EarlierLayouts | None = None
@@ -59,7 +59,7 @@ class Reader:
             self.preceding,
             collated=self.collated,
             from_other_rank=self.start is not None and self.start.rank != self.reader_id.rank,
-            unpadded=self.unpadded,
+            no_repeats=self.no_repeats,
             repeating=self.repeating,
             timed=self.timed,
             earlier_layouts=self.earlier_layouts,

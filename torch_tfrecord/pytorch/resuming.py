@@ -62,7 +62,7 @@ def at_start(reader: Reader) -> RankState:
     return RankState(
         readers=[unread] * reader.reader_id.workers,
         iteration=reader.epoch.iteration,
-        head_starts=[assignment.head_start for assignment in assignments],
+        already_read=[assignment.already_read for assignment in assignments],
         preceding=[assignment.preceding for assignment in assignments],
         finished=reader.epoch.finished,
     )
@@ -119,7 +119,7 @@ def _earlier_layouts(state: LoaderState, reader: Reader) -> EarlierLayouts:
     layouts = []
     for dataset, assignment in enumerate(pipeline.assignments(reader.context())):
         latest = saved.layouts[dataset] | {"drawn": [list(old.buffer_state[dataset]) for old in old_readers]}
-        latest["starts"] = [[rank.iteration, rank.head_starts[dataset], rank.preceding[dataset]] for rank in ranks]
+        latest["starts"] = [[rank.iteration, rank.already_read[dataset], rank.preceding[dataset]] for rank in ranks]
         layouts.append(shortened(assignment, [*(earlier.layouts[dataset] if earlier else []), latest]))
     items_left = None
     if saved.total is not None:

@@ -58,7 +58,7 @@ class RankState(NamedTuple):
 
     readers: list[ReaderState]
     iteration: int  # as in `Epoch`: until `set_epoch` is called, a rank that has iterated more often is ahead
-    head_starts: list[int]  # for each dataset, as in its `Assignment`
+    already_read: list[int]  # for each dataset, as in its `Assignment`
     turn: int = 0  # the worker whose batch is next
     ended: bool = False
     preceding: Sequence[int] = ()  # for each dataset, as in its `Assignment`

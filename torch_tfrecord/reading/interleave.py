@@ -16,7 +16,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.native import core
-from torch_tfrecord.order.plan import NO_RUNS, START, STOP, Interleaving, Run
+from torch_tfrecord.order.plan import NO_RUNS, RUN_START, RUN_STOP, Interleaving, Run
 from torch_tfrecord.order.uncounted import NO_STOP, ShardPart
 from torch_tfrecord.reading.open_shards import OpenShards
 
@@ -209,7 +209,7 @@ class UncountedInterleave(Interleave):
         stops = np.minimum(starts + turns, ends)
         columns = np.broadcast_arrays(handles, shards, starts, stops, NO_STOP, stops == ends, self._begun - 1)
         self._runs = np.stack(columns, axis=-1).reshape(-1, len(columns))
-        empty = np.flatnonzero(self._runs[:, START] >= self._runs[:, STOP])
+        empty = np.flatnonzero(self._runs[:, RUN_START] >= self._runs[:, RUN_STOP])
         self._past_stops = len(self._runs) - int(empty[0]) if len(empty) else 0
 
     def _end_shard(self) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.native import backend, core
-from torch_tfrecord.order.plan import CLOSES, HANDLE, MAX_OPEN_SHARDS, START, Run
+from torch_tfrecord.order.plan import CLOSES, HANDLE, MAX_OPEN_SHARDS, RUN_START, Run
 from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import PASS, Records
 from torch_tfrecord.storage.shard import Shard
@@ -236,7 +236,7 @@ class OpenShards:
         """Pass over up to `count` records of the first run without reading them. Returns the same as `read`."""
         run = Run._make(runs[0].tolist())
         if run.start + count < run.stop:
-            runs[0, START] += count
+            runs[0, RUN_START] += count
             return runs, count
         if run.closes:
             self._cursors.release(run.handle)

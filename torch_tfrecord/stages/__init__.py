@@ -14,10 +14,12 @@ To add a stage:
    Start from map.py (one item for one, no state), filter.py (drops items), flat_map.py (has a state) or
    bucket.py (holds items back and reorders them).
 2. Add a method to `Chain` in pytorch/chain.py, like `shuffle`, which appends the stage.
-3. Add it to `Step` and `random_steps` in tests/stages/chains.py. The property tests then run it on many layouts, and
-   resume it at random places.
+3. Test it. If what becomes of an item does not depend on its place in the order, add the stage to `Step.on`,
+   `Step.on_list`, `is_even` and `random_steps` in tests/stages/chains.py. The property tests then run it on many
+   layouts, and resume it at random places. Test any other, such as one that counts, reader by reader with
+   `worker_iterator` from tests/support.py.
 
-This whole stage numbers a reader's samples, and goes on with the right number after a resume:
+This whole stage numbers one reader's samples, and goes on with the right number after a resume on the same layout:
 
     @dataclass(frozen=True, repr=False)
     class Number(Stage):

@@ -39,8 +39,8 @@ class Stage(ABC):
     # Clear this if the number of items depends on the data (filter, pack). The chain then has no `len()`, and ranks
     # need `with_epoch_size()` or `tfr.DataLoader` to take equal numbers of steps.
     keeps_count: ClassVar[bool] = True
-    # Set this if the stage may give nothing for a long stretch of inputs (filter, flat_map). It must then report them
-    # to a `DropCounter`, so that a short epoch can start elsewhere: see fair_start.py.
+    # Set this if the stage may give nothing for an input (filter, flat_map). It must then report such inputs to a
+    # `DropCounter`, so that a short epoch can start elsewhere if it meets many in a row: see fair_start.py.
     drops_inputs: ClassVar[bool] = False
     # Set this if it builds new items, which may lack their inputs' keys (flat_map, pack). They get "_valid" again.
     makes_items: ClassVar[bool] = False
@@ -66,6 +66,10 @@ class Stage(ABC):
           apart again here. It also needs a `setting`.
         - A state never holds items. A stage that holds items back stores upstream's state from before them, and has
           them made again: see windows.py.
+        - To drop items, wrap the chunk's `state_after` first, and call `chunk.kept` on the result.
+
+        Each reader runs its own copy of a stage, over its own items. After a resume on another layout `state` is None,
+        and the records that were not yet delivered come again. So a stage that counts its items starts again at 0.
         """
 
     def setting(self) -> dict[str, Any]:
@@ -109,7 +113,7 @@ class Stage(ABC):
         return self
 
     @property
-    def one_for_each_record(self) -> bool:
+    def at_most_one_per_input(self) -> bool:
         """Whether each input is at most one sample of the output, so that the records' count is a fair epoch size."""
         return self.keeps_count or (self.drops_inputs and not self.makes_items)
 
@@ -194,7 +198,7 @@ class Context:
     preceding: int = 0  # how many items this rank has had from earlier datasets, as in `a + b`
     collated: bool = False  # nothing will be done to the items but stacking them, `batch_size` at a time
     from_other_rank: bool = False  # the state to resume from was saved by another rank
-    unpadded: bool = False  # a reader that has too few items adds no repeats, since the loader evens out the ranks
+    no_repeats: bool = False  # a reader that has too few items adds no repeats, since the loader evens out the ranks
     repeating: bool = False  # every item is a repeat, which the loader has asked for to even out the ranks
     timed: bool = False  # the loader has a timeout, so no batch may wait for the work on later ones
     earlier_layouts: EarlierLayouts | None = None
@@ -207,7 +211,7 @@ class Context:
     threads: ThreadPool = field(default_factory=lambda: ThreadPool(0))
     pipeline_sources: tuple[Source, ...] = ()  # the datasets that this pipeline reads
     dataset: int = 0  # the number of the first of them
-    head_start: int = 0  # how many of its items a mix has taken in earlier epochs
+    already_read: int = 0  # how many of its items a mix has taken in earlier epochs
     demand: Demand = field(default_factory=Demand)  # how much of it an epoch of a set size takes
 
     # These are filled in for each stage, by the pipeline.
@@ -241,7 +245,8 @@ class NothingKept(DataError):
 def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
     """Leave out the empty chunks of a stage that drops items, which errors call `cause`.
 
-    Raises `NothingKept` where the stage drops all of an endless dataset, since that would hang.
+    Raises `NothingKept` where the stage drops a whole pass of an endless dataset. It assumes that later passes would
+    fare the same, and the loop would hang.
     """
     at_last_item = at_last_chunk = -1.0  # the values of `full_passes` then
     for chunk in chunks:

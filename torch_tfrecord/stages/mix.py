@@ -150,7 +150,7 @@ class Mix(Head):
                 dataset=datasets.start,
                 batch_size=part.batch_size,
                 collated=False,
-                head_start=context.epoch.iteration * each_epoch + int(context.head_start * weight),
+                already_read=context.epoch.iteration * each_epoch + int(context.already_read * weight),
                 demand=context.demand.through(weight * part.least_inputs, part.keeps_count),
             )
             pairs.append((part, part_context))

@@ -75,7 +75,7 @@ class Pipeline:
             pipeline_sources=self.sources,
             collated=isinstance(self.stages[0], Batch) if self.stages else context.collated,
             # A row that is packed of assigned and repeated samples would be neither valid nor invalid.
-            unpadded=context.unpadded or (self.masks and self.uneven_stage is not None),
+            no_repeats=context.no_repeats or (self.masks and self.uneven_stage is not None),
         )
         return self._open(self._stages_to_run(context), context, state)
 
@@ -109,10 +109,10 @@ class Pipeline:
         return (*stages[:place], FairStart(self.head.start_search), *stages[place:]) if place else stages
 
     def _epoch_size_stage(self, context: Context) -> EpochSize:
-        total, remainder = self.total(context), "keep" if context.unpadded else self.head.remainder
+        total, remainder = self.total(context), "keep" if context.no_repeats else self.head.remainder
         stops_early = not self.head.gives_records or bool(self.before)
         evens_ranks = context.reader_id.world_size > 1 and remainder != "keep"
-        adds_repeats = not context.unpadded and (self.head.epoch_size or evens_ranks)
+        adds_repeats = not context.no_repeats and (self.head.epoch_size or evens_ranks)
         share: Share | None = None
         if total is not None and (stops_early or adds_repeats):
             share = share_of(total, context.reader_id, remainder, context.batch_size, context.preceding)
@@ -267,7 +267,7 @@ class Pipeline:
     @property
     def samples(self) -> int | None:
         """How many samples an epoch has over all ranks, if no filter takes any away. None if that is not known."""
-        if self.head.total is None or not all(stage.one_for_each_record for stage in self.after):
+        if self.head.total is None or not all(stage.at_most_one_per_input for stage in self.after):
             return None
         return self.head.total * self.counted_size
 
@@ -400,4 +400,4 @@ def _is_shuffle(stage: Stage) -> bool:
 
 
 def _least_inputs(stages: tuple[Stage, ...]) -> int:
-    return math.prod(stage.group if stage.one_for_each_record else 0 for stage in stages)
+    return math.prod(stage.group if stage.at_most_one_per_input else 0 for stage in stages)

@@ -99,8 +99,8 @@ class Read(Head):
 
     def open(self, context: Context, state: State) -> Chunks:
         start = ReadState(**state) if state else ReadState(attempt=context.hints.attempt)
-        reader = _OpenRead(self, context.with_hints(attempt=start.attempt), start)
-        return without_empty(reader.chunks(), 'on_error="skip"')
+        opened = _OpenRead(self, context.with_hints(attempt=start.attempt), start)
+        return without_empty(opened.chunks(), 'on_error="skip"')
 
     def setting(self) -> dict[str, Any]:
         options = {name: value for name, value in self.rules._asdict().items() if name not in Rules._field_defaults}
@@ -186,10 +186,10 @@ class Read(Head):
         else:
             interleaving = source.interleaving(rules.min_after_dequeue, context.reader_id.world_size)
         # An unshuffled dataset goes on about where the last epoch left it, or its end would never be seen.
-        head_start = 0 if rules.shuffle_files or context.earlier_layouts else context.head_start
+        already_read = 0 if rules.shuffle_files or context.earlier_layouts else context.already_read
         data = source.starts, source.stops, source.records, interleaving
         reader = context.reader_id, context.epoch, context.batch_size, context.preceding
-        return self.assignment_class(rules, *data, *reader, head_start, context.demand, context.hints.attempt)
+        return self.assignment_class(rules, *data, *reader, already_read, context.demand, context.hints.attempt)
 
     def start_search(self, context: Context) -> StartSearch:
         if context.earlier_layouts:
@@ -312,7 +312,7 @@ class _OpenRead:
                     raise ValueError(f"{_CHANGED} {AFRESH}")
             while records := buffer.take(self._next_rows, self._least_rows):
                 if interleave.size is None and interleave.cycle:
-                    # A record stays in the buffer for 20 times its size once in 500 million times.
+                    # Only one record in 500 million stays in the buffer for 20 steps for each of its slots.
                     self._full_pass_steps = 2 * interleave.cycle + 20 * assignment.slots(kind) + _MOST_ROWS
                 if kind == REPEATED and assignment.rules.uneven:
                     # Repeats count as later passes, so that they get random numbers of their own.

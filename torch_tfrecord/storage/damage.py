@@ -66,7 +66,7 @@ class Damage(Exception):
 
 
 class Garbled(Damage):
-    """Damage in a compressed stream. It shows late, so the bytes that came before it may be wrong too."""
+    """Damage that shows late, as by a compressed stream's checksum, so that earlier records may be wrong too."""
 
 
 def too_large(size: int | None, limit: int, skip: int | None, likely: str = "") -> Damage:

@@ -164,7 +164,9 @@ class Series:
         return Listing("", file.size, sparse.count, self._compression, file.tail.hex(), sparse.stride, offsets)
 
     def _replace_old_series(self, names: list[str], index: bytes) -> None:
-        """Move the old shards into the hidden folder, and the new ones out of it to `names`. An error undoes it all.
+        """Move the old shards into the hidden folder, and the new ones out of it to `names`.
+
+        An error undoes the moves. If that fails too, the old shards stay in the hidden folder, which is then kept.
 
         Moving many files is not atomic. While it lasts, the index is marked as unfinished, so that datasets refuse the
         series. The old shards all leave before the first new one comes, so the two are never mixed.

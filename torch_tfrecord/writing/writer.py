@@ -24,7 +24,7 @@ from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.files import PendingFile, begin_file
 
 WRITE_BYTES = 2**18  # are framed, compressed and written at a time. So many stay in a CPU core's cache throughout.
-COMPRESSIONS = ("gzip", "zlib", "none")
+WRITABLE_COMPRESSIONS = ("gzip", "zlib", "none")
 _HEADERS = {"none": b"", "gzip": bytes.fromhex("1f8b 0800 0000 0000 00ff"), "zlib": bytes.fromhex("789c")}
 _END_OF_DEFLATE = bytes.fromhex("0300")  # an empty deflate block that is marked as the last
 

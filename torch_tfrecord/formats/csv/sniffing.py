@@ -190,12 +190,13 @@ def _with_best_delimiter(commas: FileHead) -> FileHead:
     marks = [mark for mark in _OTHER_DELIMITERS if mark.encode() in commas.data and mark not in taken]
     others = [commas.read_with(delimiter=mark) for mark in marks]
     best = max([*others, commas], key=_fit)
+    fit = _fit(best)[0]
     for other in others:
-        if _fit(best)[0] < 1 and not other.rows and _fit(other.read_with(quote=None))[0] == 1:
+        if fit < 1 and not other.rows and _fit(other.read_with(quote=None))[0] == 1:
             return other  # its first row has a stray quote, which is then what the error names
-    if _fit(best)[0] < 0.5 and commas.dialect.short_rows:
+    if fit < 0.5 and commas.dialect.short_rows:
         best = max([*others, commas], key=lambda head: sum(len(row.cells) > 1 for row in head.rows))
-    elif _fit(best)[0] < 0.5:  # one column
+    elif fit < 0.5:  # one column
         best = commas
     return commas.read_with(delimiter=";") if _has_decimal_commas_only(best) else best
 

@@ -69,7 +69,7 @@ static bool ends_as_promised(const File *file, int64_t number, int64_t offset) {
 }
 
 /* Whether the last of these rows whose offset the index gives starts there. */
-static bool start_as_promised(const OpenShard *opened, const Row *rows, size_t count) {
+static bool starts_as_promised(const OpenShard *opened, const Row *rows, size_t count) {
     const File *file = opened->file;
     if (!file->check_offsets || file->framing == FIXED || !file->offset_count || !count) return true;
     int64_t number = last_known(file, opened->number + (int64_t)count - 1);
@@ -114,14 +114,14 @@ static bool read_more(OpenShard *opened, const Run *run) {
     return size > 0;
 }
 
-static Split split_unread(const OpenShard *opened, Row *rows, size_t room, bool check) {
+static Split split_unread(const OpenShard *opened, Row *rows, size_t most_rows, bool check) {
     const File *file = opened->file;
     size_t limit = (size_t)file->limit;
     switch (file->framing) {
-        case TFRECORDS: return split_tfrecords(opened->unread, rows, room, limit, check);
-        case FIXED: return split_fixed(opened->unread, rows, room, limit, (size_t)file->hop);
-        case LINES: return split_lines(opened->unread, rows, room, limit, false);
-        default: return split_csv(opened->unread, rows, room, limit, false, &file->csv);
+        case TFRECORDS: return split_tfrecords(opened->unread, rows, most_rows, limit, check);
+        case FIXED: return split_fixed(opened->unread, rows, most_rows, limit, (size_t)file->hop);
+        case LINES: return split_lines(opened->unread, rows, most_rows, limit, false);
+        default: return split_csv(opened->unread, rows, most_rows, limit, false, &file->csv);
     }
 }
 
@@ -150,20 +150,22 @@ static inline bool goes_on(const Run *run, const Destination *to) {
 Stop read_run(OpenShard *opened, const File *file, Run *run, Destination *to) {
     Row rows[ROWS_AT_ONCE];
     while (goes_on(run, to)) {
-        if (to->picks.at[0] < 0 && file->count >= 0) { /* a record that is known to be there need not be read */
+        /* A negative pick drops its record. In a counted shard it is known to be there, so it need not be read. */
+        if (to->picks.at[0] < 0 && file->count >= 0) {
             use_picks(run, to, 1);
             continue;
         }
         if (!enter(opened, file, run)) return NEEDS_CURSOR;
         bool passing = opened->number < run->start; /* over the records before the run */
         int64_t wanted = least(run->stop - run->start, (int64_t)to->picks.count);
-        int64_t room = passing ? run->start - opened->number : wanted;
-        Split split = split_unread(opened, rows, (size_t)least(room, ROWS_AT_ONCE), !passing);
-        if (!start_as_promised(opened, rows, split.count)) return NEEDS_CURSOR;
+        int64_t most_rows = passing ? run->start - opened->number : wanted;
+        Split split = split_unread(opened, rows, (size_t)least(most_rows, ROWS_AT_ONCE), !passing);
+        if (!starts_as_promised(opened, rows, split.count)) return NEEDS_CURSOR;
         bool needs_cursor = split.status != FINE;
         if (split.count && !passing) {
             int64_t after = opened->number + (int64_t)split.count;
             if (after == run->piece_stop && !ends_as_promised(file, after, opened->offset + (int64_t)split.used)) {
+                /* Leave the last record to the cursor, which will say how the shard and its index disagree. */
                 split.used = (size_t)rows[--split.count].offset;
                 needs_cursor = true;
             }
