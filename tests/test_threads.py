@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from torch_tfrecord.threads import OrderedMap
+from torch_tfrecord.threads import OrderedMap, map_in_threads
 
 
 def numbers(count, fail_at=None, log=None):
@@ -78,3 +78,9 @@ def test_stopping_at_any_moment_leaves_no_thread_and_never_passes_for_the_end():
         assert set(threading.enumerate()) <= before
         with pytest.raises(CancelledError):
             next(results)
+
+
+@pytest.mark.parametrize("count", [1, 10])
+def test_a_stop_iteration_from_the_function_does_not_pass_for_the_end(count):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(map_in_threads(lambda number: next(iter(range(count - 1 - number))), range(count)))

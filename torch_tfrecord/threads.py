@@ -28,6 +28,7 @@ Promised: TypeAlias = bytes | Future[bytes]  # bytes that a thread may still be 
 THREAD_PREFIX = "torch_tfrecord"  # the names of all our threads start with this
 FETCH_THREAD = f"{THREAD_PREFIX}_fetch"  # and those of threads that wait for a store, with this
 _CLOSED = "The reader was closed by another thread."
+_NOT_THE_END = "A function raised StopIteration, which would pass for the end of the data. Raise another error."
 _REQUEST_THREADS = 32
 _ENOUGH_UNSTARTED = 2  # while fewer items than this wait for a thread, taking the next item comes before working
 
@@ -39,6 +40,8 @@ class _Task:
     done: bool = False
 
     def result(self) -> Any:
+        if isinstance(self.error, StopIteration):
+            raise RuntimeError(_NOT_THE_END) from self.error
         if self.error is not None:
             raise self.error
         return self.value
@@ -244,7 +247,10 @@ class ThreadPool:
 
     def _call(self, function: Callable[[T], U], item: T) -> U:
         self.require_running()
-        return function(item)
+        try:
+            return function(item)
+        except StopIteration as error:
+            raise RuntimeError(_NOT_THE_END) from error
 
 
 def result(item: Promised) -> bytes:
@@ -257,7 +263,7 @@ def map_in_threads(function: Callable[[T], U], items: Iterable[T]) -> Generator[
     items = iter(items)
     first = list(islice(items, _REQUEST_THREADS))  # no more threads are started than there are items
     if len(first) < 2:
-        yield from map(function, first)
+        yield from (function(item) for item in first)
         return
     all_items = (item for item in chain(first, items))
     ahead = 2 * _REQUEST_THREADS

@@ -116,3 +116,17 @@ def test_with_threads_decode_never_runs_in_the_callers(tmp_path):
     dataset = tfr.RecordDataset(save(tmp_path, prefixed(payloads(30_000))), Noting(), threads=1, batch_size=100)
     assert len(list(dataset)) == 300
     assert threading.current_thread() not in used
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_a_stop_iteration_from_decode_does_not_pass_for_the_end(tmp_path, threads):
+    class Stopping(tfr.Format):
+        def split(self, data, final):
+            return [(at, at + 1, at + 1) for at in range(len(data))]
+
+        def decode(self, records):
+            raise StopIteration
+
+    (tmp_path / "bytes").write_bytes(bytes(9))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(tfr.RecordDataset(tmp_path / "bytes", Stopping(), threads=threads))

@@ -177,16 +177,16 @@ class Assignment:
     @cached_property
     def _start_policy(self) -> StartPolicy:
         return StartPolicy(
-            self.rules,
-            self.records,
-            self.interleaving,
-            self.reader_id,
-            self.epoch,
-            self.batch_size,
-            self.preceding,
-            self.already_read,
-            self.demand,
-            self.attempt,
+            rules=self.rules,
+            records=self.records,
+            interleaving=self.interleaving,
+            reader_id=self.reader_id,
+            epoch=self.epoch,
+            batch_size=self.batch_size,
+            preceding=self.preceding,
+            already_read=self.already_read,
+            demand=self.demand,
+            attempt=self.attempt,
             resized=self.remaining is not None,
         )
 

@@ -136,7 +136,7 @@ def _require_resizable(state: LoaderState, pipeline: Pipeline) -> None:
         cause = f"{change}, and the records are not counted, so the remaining ones cannot be worked out."
         fix = "Finish this epoch on that layout, and run `torch-tfrecord index` on the shards before the next"
         raise ValueError(f"{cause} {fix} training job.")
-    if pipeline.has_sized_part:
+    if pipeline.head.has_sized_part:
         cause = f"{change}, and it does not say how much is left of the size that a part of this mix has."
         raise ValueError(f"{cause} Finish this epoch on that layout, or give the mix weights.")
     if not state.has_all_ranks and not (saved.in_step and one_rank_serves(pipeline)):

@@ -27,7 +27,6 @@ class ShuffleBuffer:
 
     def __init__(self, interleave: Interleave, key: int, min_after_dequeue: int) -> None:
         self.step = 0  # how many records have left
-        self.record_bytes = 0  # the average of the records that were taken last
         self._interleave, self._capacity = interleave, min_after_dequeue
         self._first_picks = self._picks = Picks(key, min_after_dequeue)
         self._start = 0  # the step at which the present pass began
@@ -90,10 +89,9 @@ class ShuffleBuffer:
             if self._failure:
                 raise self._failure
             return None
-        data, table, size = slots.take(count, least, _TAKE_BYTES)
+        data, table, _ = slots.take(count, least, _TAKE_BYTES)
         records = Records(np.frombuffer(data, np.uint8), np.frombuffer(table, np.int64).reshape(-1, WIDTH))
         self.step += records.size
-        self.record_bytes = size // records.size + 1
         return records
 
     def _pick(self, count: int) -> bool:

@@ -216,7 +216,7 @@ class Context:
 
     # These are filled in for each stage, by the pipeline.
     key: int = 0  # the key of the stage's random numbers, which follows from the seed and the epoch
-    padding: Padding | None = None  # how the items that a user's function gets are padded. None if they are batches.
+    padding: Padding | None = None  # for a user's function: the chain's pads so far, or None if it returns batches
 
     hints: Hints = field(default_factory=Hints)
 

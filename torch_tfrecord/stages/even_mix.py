@@ -176,7 +176,7 @@ class EvenMix(Mix):
 
     @property
     def has_sized_part(self) -> bool:
-        return any(part.before or part.head.cycles or part.has_sized_part for part in self._whole_parts)
+        return any(part.before or part.head.cycles or part.head.has_sized_part for part in self._whole_parts)
 
     def reader_length(self, context: Context) -> int | None:
         if self.cycles:

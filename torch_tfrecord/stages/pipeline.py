@@ -271,11 +271,6 @@ class Pipeline:
             return None
         return self.head.total * self.counted_size
 
-    @property
-    def has_sized_part(self) -> bool:
-        """Whether the head is a mix without weights, of which a part has an epoch size of its own."""
-        return self.head.has_sized_part
-
     def total(self, context: Context) -> int | None:
         """Return how many items the `EpochSize` stages of all readers divide among them, before any repeats.
 

@@ -109,9 +109,8 @@ def _batch_entries(name: str, column: Column, rule: PadRule | None, sample_keys:
     column = column.whole if isinstance(column, SplitArray) else column
     if not rule:
         return {name: to_tensors(stack_if_alike(column) if isinstance(column, list) else column)}
-    if rule.axis or not isinstance(
-        column, RaggedColumn
-    ):  # `pad=` asks for an axis that the decoder did not make ragged
+    # `pad=` may ask for an axis that the decoder did not make ragged.
+    if rule.axis or not isinstance(column, RaggedColumn):
         rows = list(map(row_getter(column, rule), range(len(column))))
         column = ragged_from_rows(name, rows, rule)
     return ragged_entries(name, column, rule, sample_keys)

@@ -81,9 +81,8 @@ def deferred_batches(decoded: Columns, padding: Padding, size: int) -> list[Any]
         columns.shared_allocator = _segment_pool(os.getpid()).allocate
     parts, starts = batch_parts(decoded, padding, size)
     for name, part in parts.items():
-        if (
-            isinstance(part, np.ndarray) and part[:size].nbytes > SMALL_BYTES
-        ):  # the parent would copy it again to cut it
+        # Large batches are cut here, or the parent would copy them again to cut them.
+        if isinstance(part, np.ndarray) and part[:size].nbytes > SMALL_BYTES:
             parts[name] = [to_tensor(part[start : start + size]) for start in starts]
     parts = {name: list(map(_mark_disposable, part)) if type(part) is list else part for name, part in parts.items()}
     batches = _CallOnLoad(batches_from_parts, parts, starts)
