@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import json
 import multiprocessing
@@ -169,6 +170,10 @@ def workers(count):
 
 
 def leave_group():
+    """A DistributedDataParallel that outlives the group joins gloo's threads while it holds the GIL, and can hang.
+
+    So the caller must hold none."""
+    gc.collect()
     torch.distributed.barrier()  # without it, gloo can abort the process at exit
     torch.distributed.destroy_process_group()
 

@@ -11,6 +11,7 @@ process. It answers with an exit code. As under torchrun, the first process that
 import contextlib
 import importlib
 import json
+import multiprocessing
 import os
 import random
 import runpy
@@ -49,6 +50,7 @@ def _serve():
 
 def _run(request, variables):
     os.chdir(request["folder"])
+    multiprocessing.process.ORIGINAL_DIR = request["folder"]  # where a spawned worker looks for the program
     os.environ.update(variables)
     output = os.open(request["output"], os.O_WRONLY | os.O_APPEND)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -226,6 +226,7 @@ def train_on_uneven_shards(rank, files, dataset):
         assert ids(batches) == ids(explicit)
         dist.all_gather_object(seen, ids(batches))
         assert sorted(seen[0] + seen[1]) == list(range(40))
+    del model
     harness.leave_group()
 
 
