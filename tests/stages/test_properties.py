@@ -4,12 +4,19 @@ import itertools
 import json
 from collections import Counter
 
+import pytest
 from hypothesis import given, strategies as st
 
 import torch_tfrecord as tfr
 from tests.conftest import examples
 from tests.stages import chains
 from tests.support import worker_iterator
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    """A reader that cycles over one or two records would otherwise open its file 4,096 times for a single chunk."""
+    monkeypatch.setattr("torch_tfrecord.stages.read._MOST_ROWS", 256)
 
 
 @examples(80)
