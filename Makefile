@@ -23,6 +23,10 @@ PYTEST := -m pytest -q -n $(WORKERS)
 # The tests of all code that calls the C core: only they can differ on the reference back end.
 CORE_TESTS := $(addprefix tests/,native order reading storage index features formats stages tensors writing cli \
 	pytorch/test_threads.py pytorch/test_properties.py)
+# Less those about stores and shared memory, whose code does not call it.
+CORE_TESTS += $(patsubst %,--ignore=tests/%.py,storage/test_patterns storage/test_reading_ahead storage/test_remote \
+	storage/test_secrets index/test_stores writing/test_object_stores writing/test_other_stores \
+	tensors/test_transport)
 
 .PHONY: demo environments test test-all test-reference test-oldest test-slow test-sanitizers lint bench fuzz dist
 
