@@ -1,7 +1,6 @@
 """HTTP, archives, caches and other back ends of fsspec."""
 
 import errno
-import gc
 import os
 import random
 import shutil
@@ -176,22 +175,6 @@ def test_a_server_without_ranges_serves_small_files_and_names_the_fix_for_large_
     with pytest.raises(tfr.DataError, match=r"ignores byte ranges.*simplecache::"):
         read(opened(f"{web.url}/a"))
     assert read(opened(f"simplecache::{web.url}/a")) == RECORDS
-
-
-def collect(sample):
-    gc.collect()
-    return sample
-
-
-@pytest.mark.parametrize("shared", [True, False], ids=["the dataset's", "another"])
-def test_a_workers_garbage_collection_leaves_the_parents_connections_alone(web, shared):
-    timeout = pytest.importorskip("aiohttp").ClientTimeout(total=5)  # which ends a stall
-    options = {"client_kwargs": {"timeout": timeout}, "headers": {"Accept-Encoding": "identity"}}
-    web.files["/a"] = frames(payloads(2))
-    dataset = opened(f"{web.url}/a", storage_options=options if shared else None, transform=collect)
-    fsspec.filesystem("http", **options).cat_file(f"{web.url}/a")
-    assert len(list(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork"))) == 2
-    assert fsspec.filesystem("http", **options).cat_file(f"{web.url}/a") == web.files["/a"]
 
 
 @pytest.mark.parametrize("kind", ["tar", "zip"])

@@ -1,17 +1,15 @@
 """A `RemoteStore`'s connection in one process: the fsspec file system, and all that works around its quirks.
 
-These concern threads, forks, archives and local caches. A URL may be a chain of links, such as the three in
+These concern threads, archives and local caches. A URL may be a chain of links, such as the three in
 `zip://*::simplecache::s3://bucket/a.zip`. This module is imported late, since importing fsspec is slow.
 """
 
 from __future__ import annotations
 
-import gc
 import glob
 import hashlib
 import json
 import os
-import sys
 import threading
 import time
 from contextlib import nullcontext, suppress
@@ -28,6 +26,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.cached import CachingFileSystem, SimpleCacheFileSystem
 from fsspec.spec import AbstractBufferedFile
 
+from torch_tfrecord.storage.forks import protect_connections
 from torch_tfrecord.storage.stores import is_http, public, version_of
 
 _SESSION_PROTOCOLS = ("ftp", "sftp", "ssh", "smb")  # their servers allow a client only a few sessions
@@ -35,8 +34,7 @@ _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _OPEN_MEMBERS = 32  # how many files in an archive stay open
 _GCS_OVER_HTTP = "torch_tfrecord_gs"
 
-_process = os.getpid()
-_inherited: list[object] = []  # a forked child keeps these alive, since closing them would end the parent's sessions
+protect_connections()
 
 
 class Connection:
@@ -48,7 +46,6 @@ class Connection:
 
     def __init__(self, url: str, options: dict[str, Any], since: float) -> None:
         """`since` is the time when the dataset was made. A cache's folder is added to `options`, for workers."""
-        _leave_parents_connections()
         self._url, self._since = url, since
         _refresh_cached_archive(url, options, since)
         self._options = _without_http_compression(url, options)
@@ -71,9 +68,8 @@ class Connection:
         self.lock = threading.RLock() if self.serial else nullcontext()
         self._shared = first if self.serial or layers[-1].async_impl else None
         self._open_member = lru_cache(_OPEN_MEMBERS)(first.open)
-        self._copies: dict[
-            str, str | None
-        ] = {}  # the files that are up to date in the cache, with any whole copy's path
+        # The files that are up to date in the cache, each with the path of its whole copy, if it has one.
+        self._copies: dict[str, str | None] = {}
 
     def _settle_cache(self, cache: Any, options: dict[str, Any]) -> Any:
         """Choose the cache's folders, and return the file system opened with them.
@@ -247,18 +243,3 @@ def _without_http_compression(url: str, options: dict[str, Any]) -> dict[str, An
     given = options.get(scheme, {}) | (options if last == url else {})
     headers = {"headers": dict(given.get("headers") or {}) | {"Accept-Encoding": "identity"}}
     return options | (headers if last == url else {scheme: given | headers})
-
-
-def _leave_parents_connections() -> None:
-    """In a forked child, keep the garbage collector away from the parent's file systems, which fsspec lets go of.
-
-    Collecting one takes its sockets out of the epoll set that both processes share. The parent would then wait for
-    ever for its replies.
-    """
-    global _process
-    if _process != os.getpid():
-        _process = os.getpid()
-        gc.freeze()
-        if smb := sys.modules.get("smbclient._pool"):  # the threads that served these did not survive the fork
-            _inherited.append(smb._SMB_CONNECTIONS.copy())
-            smb._SMB_CONNECTIONS.clear()
