@@ -40,9 +40,11 @@ def read(dataset):
     return [sample["record"] for sample in dataset]
 
 
-def load(dataset, workers, context="fork"):
+def load(dataset, workers, context="fork", **options):
     """Workers are stopped at once after an error: left to the garbage collector, each takes five seconds."""
-    loader = DataLoader(dataset, None, num_workers=workers, multiprocessing_context=context if workers else None)
+    loader = DataLoader(
+        dataset, None, num_workers=workers, multiprocessing_context=context if workers else None, **options
+    )
     items = iter(loader)
     try:
         return list(items)

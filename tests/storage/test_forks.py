@@ -9,9 +9,8 @@ from types import SimpleNamespace
 
 import fsspec
 import pytest
-from torch.utils.data import DataLoader
 
-from tests.storage.reading import frames, opened, payloads
+from tests.storage.reading import frames, load, opened, payloads
 
 CONTENT = frames(payloads(2))
 
@@ -19,10 +18,6 @@ CONTENT = frames(payloads(2))
 def collect(value):
     gc.collect()
     return value
-
-
-def in_a_worker(dataset, **options):
-    return list(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork", **options))
 
 
 @pytest.fixture
@@ -38,7 +33,7 @@ def test_the_parent_gets_its_replies_after_a_worker_has_collected_garbage(url, r
     options = {"client_kwargs": {"timeout": timeout}, "headers": {"Accept-Encoding": "identity"}}
     dataset = opened(url, storage_options=options if reads == "the same file system" else None)
     fsspec.filesystem("http", **options).cat_file(url)
-    assert len(in_a_worker([1, 2] if reads == "no store" else dataset, **{moment: collect})) == 2
+    assert len(load([1, 2] if reads == "no store" else dataset, 1, **{moment: collect})) == 2
     assert fsspec.filesystem("http", **options).cat_file(url) == CONTENT
 
 
@@ -71,7 +66,7 @@ def test_a_dropped_file_system_is_closed_by_the_parent_alone(url, tmp_path):
     gc.disable()
     try:
         del system
-        in_a_worker([1], collate_fn=collect)
+        load([1], 1, collate_fn=collect)
     finally:
         gc.enable()
     gc.collect()
@@ -81,7 +76,7 @@ def test_a_dropped_file_system_is_closed_by_the_parent_alone(url, tmp_path):
 def test_the_parent_lets_go_of_its_file_systems_after_a_fork(url):
     opened(url)
     system = weakref.ref(fsspec.filesystem("http", headers={"X-Url": url}))
-    in_a_worker([1])
+    load([1], 1)
     system().clear_instance_cache()
     gc.collect()
     assert system() is None
@@ -91,5 +86,5 @@ def test_a_worker_starts_with_no_smb_sessions(url, monkeypatch):
     opened(url)
     sessions = {"server:445": object()}
     monkeypatch.setitem(sys.modules, "smbclient._pool", SimpleNamespace(_SMB_CONNECTIONS=sessions))
-    assert in_a_worker([1], collate_fn=lambda _: len(sessions)) == [0]
+    assert load([1], 1, collate_fn=lambda _: len(sessions)) == [0]
     assert len(sessions) == 1
