@@ -275,6 +275,7 @@ static inline Status count_cell(uint8_t *form, Cell *cell, const Wanted *wanted,
     if (!wanted->in_lists) output->total += cell->count;
     if (!output->others++) output->each = cell->count;
     output->uneven |= cell->count != output->each;
+    if (cell->count > output->most) output->most = cell->count;
     return status;
 }
 
@@ -304,6 +305,7 @@ Outcome count_examples(const Schema *schema, Bytes data, const Row *rows, size_t
     for (Output *output = outputs; output < outputs + width; output++) {
         size_t numbers = count - output->others;
         if (numbers && !output->others) output->each = 1;
+        if (numbers && !output->most) output->most = 1;
         output->total += numbers;
         output->uneven |= numbers && output->each != 1;
     }
@@ -354,25 +356,35 @@ static void copy_tile(const Schema *schema, Bytes data, Found found, size_t firs
         Found in_row = row_of(found, row, schema->count);
         size_t count = in_row.forms[column] == NUMBER ? 1 : in_row.cells[column].count;
         if (output->counts) output->counts[row] = (int64_t)count;
+        uint8_t *start = output->values;
         if (in_row.forms[column] == NUMBER) {
             copy_numbers(in_row.numbers + column * in_row.stride, 1, wanted->kind, output->values);
             output->values += value_bytes(wanted->kind);
         } else if (count) {
             copy_cell(in_row.forms[column], in_row.cells[column], wanted, data, output);
         }
+        if (output->row_bytes) {
+            memset(output->values, 0, output->row_bytes - count * value_bytes(wanted->kind));
+            output->values = start + output->row_bytes;
+        }
     }
+}
+
+static inline bool is_all_numbers(const Output *output, Kind kind) {
+    return !output->others && !output->counts && output->row_bytes <= value_bytes(kind);
 }
 
 void copy_examples(const Schema *schema, Bytes data, size_t count, Found found, Output *outputs) {
     const size_t width = schema->count;
     for (size_t column = 0; column < width; column++)
-        if (!outputs[column].others)
+        if (is_all_numbers(&outputs[column], schema->wanted[column].kind))
             copy_numbers(found.numbers + column * found.stride, count, schema->wanted[column].kind,
                          outputs[column].values);
     /* A few rows at a time, so that the records stay in the cache from their first column to their last. */
     for (size_t first = 0; first < count; first += TILE_ROWS)
         for (size_t column = 0; column < width; column++)
-            if (outputs[column].others) copy_tile(schema, data, found, first, count, column, &outputs[column]);
+            if (!is_all_numbers(&outputs[column], schema->wanted[column].kind))
+                copy_tile(schema, data, found, first, count, column, &outputs[column]);
 }
 
 bool found_make(Found *found, size_t count, size_t width) {

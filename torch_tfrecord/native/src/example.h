@@ -31,7 +31,9 @@ typedef struct {
     size_t total, steps;
     size_t others; /* cells that are not a NUMBER */
     size_t each;   /* the count of every record, unless they are uneven */
+    size_t most;   /* the greatest count of a record */
     bool uneven;
+    size_t row_bytes;      /* if it is set, each record's values are followed by zeros up to this size */
     uint8_t *values, *end; /* int64, float32, or a Span for each bytes value */
     int64_t *counts;       /* for each record; NULL where all are equal */
     int64_t *widths;       /* for each step */
