@@ -233,7 +233,7 @@ def owned(array: Array) -> Array:
         return array.copy()
     while (below := root.obj if isinstance(root, memoryview) else getattr(root, "base", None)) is not None:
         root = below
-    kept_alive = root.nbytes if isinstance(root, np.ndarray) else memoryview(root).nbytes
+    kept_alive = root.nbytes if hasattr(root, "nbytes") else memoryview(root).nbytes
     if kept_alive <= array.nbytes * 9 // 8:
         return array
     copy = empty(array.shape, array.dtype)

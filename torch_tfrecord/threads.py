@@ -31,6 +31,10 @@ _CLOSED = "The reader was closed by another thread."
 _NOT_THE_END = "A function raised StopIteration, which would pass for the end of the data. Raise another error."
 _REQUEST_THREADS = 32
 _ENOUGH_UNSTARTED = 2  # while fewer items than this wait for a thread, taking the next item comes before working
+_MOST_BORROWED_PER_CORE = 4
+_FORKED = "This iterator began to read before the process was forked. Give a worker the dataset, not the iterator."
+
+_borrowed: dict[int, dict[int, int]] = {}  # by process, and then by the id of an open pool: how many threads it has
 
 
 @dataclass
@@ -114,6 +118,8 @@ class OrderedMap(Generic[T, U]):
 
     def _next_done(self) -> _Task | None:
         """The caller's side: wait, or help, until the first task is done. Returns None after the last task."""
+        if os.getpid() != self._process:
+            raise RuntimeError(_FORKED)
         while True:
             with self._lock:
                 if self.stopped:
@@ -175,7 +181,10 @@ class OrderedMap(Generic[T, U]):
 
 
 class ThreadPool:
-    """The threads of one chain while it is read, or of one writer. With no threads, the caller does all the work."""
+    """Python's threads for one chain while it is read, or for one writer. With none, the caller does all the work.
+
+    `threads` is the user's number. Without one, our own work may still `borrow` a few.
+    """
 
     def __init__(self, threads: int = 0) -> None:
         self.size = threads
@@ -184,6 +193,21 @@ class ThreadPool:
         self._user_calls = threading.Semaphore(threads)
         self._maps: list[OrderedMap[Any, Any]] = []
         self._process, self._closed = os.getpid(), False
+
+    def borrow(self, threads: int) -> int:
+        """Return how many of so many threads this pool may start, of the few that all pools of a process share."""
+        lent = _borrowed.setdefault(os.getpid(), {})
+        threads = max(min(threads, _MOST_BORROWED_PER_CORE * (os.cpu_count() or 1) - sum(list(lent.values()))), 0)
+        if threads and not self._closed:
+            lent[id(self)] = lent.get(id(self), 0) + threads
+        return threads
+
+    def executor_of(self, threads: int) -> Executor | None:
+        """Return the pool's executor. If it has none, it borrows up to so many threads for one."""
+        if not self.executor and (threads := self.borrow(threads)):
+            self.executor = ThreadPoolExecutor(threads, THREAD_PREFIX)
+        self.require_running()
+        return self.executor
 
     def map(self, function: Callable[[T], U], items: Generator[T, None, None]) -> Generator[U, None, None]:
         """Map a user's function. The caller never helps, since its thread may have modes such as autocast.
@@ -197,12 +221,12 @@ class ThreadPool:
         return self._start(OrderedMap(limited, items, size, lambda: size, caller_helps=False))
 
     def share(
-        self, function: Callable[[T], U], items: Generator[T, None, None], ahead: Callable[[], int]
+        self, function: Callable[[T], U], items: Generator[T, None, None], threads: int, ahead: Callable[[], int]
     ) -> Generator[U, None, None]:
         """Map one of our functions, such as decoding. The caller shares the work whenever it would wait."""
-        if not self.size:
+        if not threads:
             return self._map_in_caller(function, items)
-        return self._start(OrderedMap(function, items, self.size, ahead))
+        return self._start(OrderedMap(function, items, threads, ahead))
 
     def submit(self, step: Callable[..., bytes], *arguments: Any) -> Promised:
         """Start one step of a writer, such as compressing. With no threads it is done at once."""
@@ -225,11 +249,13 @@ class ThreadPool:
     def close(self) -> None:
         """End all threads. In a forked child there are none, and their locks may be held for ever."""
         self._closed = True
-        if not self.executor or os.getpid() != self._process:
+        if os.getpid() != self._process:
             return
         for mapping in reversed(self._maps):  # the earlier stages first, since the later ones wait for them
             mapping.stop(join=may_wait())
-        self.executor.shutdown(cancel_futures=True)
+        if self.executor:
+            self.executor.shutdown(cancel_futures=True)
+        _borrowed.get(self._process, {}).pop(id(self), None)
 
     def _start(self, mapping: OrderedMap[T, U]) -> Generator[U, None, None]:
         self._maps.append(mapping)

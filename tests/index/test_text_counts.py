@@ -82,7 +82,7 @@ def test_resuming_enters_the_file_midway(run, tmp_path, monkeypatch):
         next(unbroken)
     resumed.load_state_dict(unbroken.state_dict())
     starts, real = [], Opener.open
-    monkeypatch.setattr(Opener, "plain_file", lambda *_: None)
+    monkeypatch.setattr(Opener, "local_file", lambda *_: None)
     monkeypatch.setattr(Opener, "open", lambda *given: starts.append(given[2]) or real(*given))
     assert ids(resumed) == list(range(45_000, 50_000))
     assert min(starts) > (tmp_path / "part-000").stat().st_size // 2

@@ -12,7 +12,7 @@ import pytest
 import torch_tfrecord as tfr
 from tests.support import example, frame, ids, write_numbered
 from torch_tfrecord.formats.tfrecord import TFRecordFormat
-from torch_tfrecord.native import codes
+from torch_tfrecord.native import codes, core
 from torch_tfrecord.order.hashing import BUFFER, derive
 from torch_tfrecord.order.plan import Interleaving, Run
 from torch_tfrecord.order.uncounted import ShardPart
@@ -20,23 +20,25 @@ from torch_tfrecord.reading.buffer import ShuffleBuffer
 from torch_tfrecord.reading.cursor import Framing
 from torch_tfrecord.reading.interleave import CountedInterleave, UncountedInterleave
 from torch_tfrecord.reading.open_shards import OpenShards
-from torch_tfrecord.records import NUMBER, PASS, SHARD, START, WIDTH, Records
+from torch_tfrecord.records import NUMBER, PASS, SHARD
 from torch_tfrecord.storage.patterns import find_shards
 
 KEY = derive(BUFFER, 0)  # of tfr.shuffle with its default seed
 SIZES = [700, 0, 450, 1, 900]
 
 
-def open_shards_of(files, scan=True):
+def open_shards_of(files, slots, rng, scan=True):
     format = TFRecordFormat(find_shards(files))
     format.count(scan)
-    return OpenShards(format, format.opener.for_pass(), False)
+    cutting = codes.Cutting(1, rng.randint(1, 200))
+    pipeline = core.Pipeline(len(SIZES), slots, rng.randrange(3), cutting, None, None)
+    return pipeline, OpenShards(pipeline, format, False)
 
 
-def rest_of(buffer, rng):
+def rest_of(buffer):
     """The shard, number and pass of each record. All that was taken is kept to the end, and must not have changed."""
     found = []
-    for records in list(iter(lambda: buffer.take(rng.randint(1, 200)), None)):
+    for records, _ in list(iter(buffer.take, None)):
         for row, (shard, number, pass_number) in enumerate(records.table[:, [SHARD, NUMBER, PASS]].tolist()):
             record = sum(SIZES[:shard]) + number
             assert records.payload(row) == example(record, record % 7)
@@ -44,7 +46,7 @@ def rest_of(buffer, rng):
     return found
 
 
-@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("compression", [None, "gzip", "bzip2"])
 @pytest.mark.parametrize("slots", [0, 7, 150, 5000])
 def test_a_buffer_resumes_anywhere_in_a_plan_of_scattered_records(tmp_path, compression, slots):
     files, rng = write_numbered(tmp_path, SIZES, compression=compression), random.Random(slots)
@@ -57,10 +59,11 @@ def test_a_buffer_resumes_anywhere_in_a_plan_of_scattered_records(tmp_path, comp
         return (np.array(runs[start : start + 64], np.int64) for start in range(skip, len(runs), 64))
 
     for step in (0, 1, 130, 349, 350, 499, 500):
-        with closing(CountedInterleave(plan, len(runs), len(runs), open_shards_of(files))) as interleave:
-            buffer = ShuffleBuffer(interleave, KEY, slots)
-            buffer.seek(step)
-            assert rest_of(buffer, rng) == expected[step:]
+        pipeline, shards = open_shards_of(files, slots, rng)
+        with closing(shards):
+            buffer = ShuffleBuffer(pipeline, CountedInterleave(plan, len(runs), len(runs), shards), KEY, slots, True)
+            buffer.start(step, step)
+            assert rest_of(buffer) == expected[step:]
 
 
 def in_turns(parts, open_shards, run, pass_number):
@@ -79,7 +82,7 @@ def in_turns(parts, open_shards, run, pass_number):
             ring.append(waiting.pop(0))
 
 
-@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("compression", [None, "gzip", "bzip2"])
 @pytest.mark.parametrize("seed", range(8))
 def test_uncounted_shards_take_turns_and_parts_keep_to_their_records(tmp_path, compression, seed):
     files, rng = write_numbered(tmp_path, SIZES, compression=compression), random.Random(seed)
@@ -87,15 +90,16 @@ def test_uncounted_shards_take_turns_and_parts_keep_to_their_records(tmp_path, c
     whole = [ShardPart(shard, 0, 1) for shard in rng.sample(range(len(SIZES)), len(SIZES))]
     passes = [whole, [ShardPart(0, rng.randrange(3), 3)], [ShardPart(4, 600, 70_000)], whole[:2]]
     inputs = [place for number, parts in enumerate(passes) for place in in_turns(parts, open_shards, run, number)]
-    interleave = UncountedInterleave(
-        iter(passes), Interleaving(0, open_shards, run, True), open_shards_of(files, scan=False), None, size
-    )
-    with closing(interleave):
-        assert rest_of(ShuffleBuffer(interleave, KEY, 20), rng) == list(tfr.shuffle(inputs[:size], 20))
+    pipeline, shards = open_shards_of(files, 20, rng, scan=False)
+    with closing(shards):
+        interleave = UncountedInterleave(iter(passes), Interleaving(0, open_shards, run, True), shards, None, size)
+        buffer = ShuffleBuffer(pipeline, interleave, KEY, 20, True)
+        buffer.start()
+        assert rest_of(buffer) == list(tfr.shuffle(inputs[:size], 20))
 
 
 def test_resuming_uncounted_data_just_after_a_huge_record_asks_for_little_memory(tmp_path):
-    """Catching up takes 4,096 records at a time, so the huge one comes alone. Thousands like it would fit nowhere."""
+    """Thousands like the huge one would fit nowhere."""
     path, size = tmp_path / "shard", 4097
     path.write_bytes(b"".join(frame(example(n, 40 * 2**20 if n == size - 1 else 0)) for n in range(3 * size)))
     dataset = tfr.TFRecordDataset(path, {"id": "int64"}, scan=False, batch_size=size)
@@ -106,36 +110,21 @@ def test_resuming_uncounted_data_just_after_a_huge_record_asks_for_little_memory
         assert ids(resumed) == list(range(done * size, 3 * size))
 
 
-def test_the_memory_of_dropped_records_is_filled_again():
-    core = pytest.importorskip("torch_tfrecord.native._core", reason="the C core is not built")
-    slots, arriving, starts = core.Slots(0), Records.of([b"x" * 100] * 10), set()
-    for _ in range(50):
-        slots.put(*arriving, np.zeros(10, np.int64))
-        starts.update(np.frombuffer(slots.take(10, 10, 0)[1], np.int64)[START::WIDTH].tolist())
-    assert len(starts) == 10
-
-
-def test_a_second_thread_is_kept_out_of_slots_and_a_native_reader_that_are_at_work(tmp_path):
+def test_a_second_thread_is_kept_out_of_a_pipeline_that_is_at_work(tmp_path):
     core = pytest.importorskip("torch_tfrecord.native._core", reason="the C core is not built")
     pipe, none = tmp_path / "pipe", np.empty(0, np.int64)
     os.mkfifo(pipe)  # opening it holds the first thread inside its call until there is a writer
-    slots, reader = core.Slots(1), core.NativeReader(1)
-    reader.add_shard(0, os.fsencode(pipe), 100, 0, 0, Framing(codes.TFRECORDS, 0, 0, 100), -1, none, 1, False)
-    runs, picks = np.array([Run(0, 0, 0, 1, 1, False, 0)], np.int64), np.zeros(1, np.int64)
-    first = threading.Thread(target=reader.read, args=(runs, 0, slots, picks), daemon=True)
+    pipeline = core.Pipeline(1, 1, 0, codes.Cutting(1, 1), None, None)
+    pipeline.add_shard(0, os.fsencode(pipe), 100, 0, 0, 0, Framing(codes.TFRECORDS, 0, 0, 100), -1, none, 1, False)
+    pipeline.add_runs(np.array([Run(0, 0, 0, 1, 1, False, 0)], np.int64), 0, 1)
+    first = threading.Thread(target=pipeline.wait, daemon=True)
     first.start()
     with pytest.raises(RuntimeError, match="Two threads"):
         while first.is_alive():
-            slots.drain(none)
-    for call in (
-        lambda: slots.put(b"", none, none),
-        lambda: slots.take(1, 1, 1),
-        lambda: reader.close_shard(0),
-        lambda: reader.read(runs, 0, core.Slots(1), picks),
-        lambda: core.NativeReader(1).read(runs, 0, slots, picks),
-    ):
+            pipeline.status()
+    for call in pipeline.wait, pipeline.take, pipeline.close, lambda: pipeline.put(b"", none):
         with pytest.raises(RuntimeError, match="Two threads"):
             call()
     os.close(os.open(pipe, os.O_WRONLY))
     first.join()
-    assert slots.take(1, 1, 1)[2] == 0
+    assert pipeline.wait() == codes.NEEDS_RECORDS

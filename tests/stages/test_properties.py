@@ -16,7 +16,7 @@ from tests.support import worker_iterator
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     """A reader that cycles over one or two records would otherwise open its file 4,096 times for a single chunk."""
-    monkeypatch.setattr("torch_tfrecord.stages.read._MOST_ROWS", 256)
+    monkeypatch.setattr("torch_tfrecord.stages.decoding.MOST_ROWS", 256)
 
 
 @examples(80)

@@ -21,6 +21,7 @@ from torch_tfrecord.columns import Columns, join_all
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError
 from torch_tfrecord.features import Features
+from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.index.files import TextOptions
 from torch_tfrecord.index.scan import count_records, walk
 from torch_tfrecord.order.hashing import fold
@@ -110,6 +111,14 @@ class BaseFormat(ABC):
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
         """The full cause of a `BadRow`, for its error. This may be slow: most skipped records are never explained."""
         return bad.cause
+
+    def parsing(self) -> Parsing | None:
+        """How the C core finds the values of the features, if it knows the format. It can then build whole batches."""
+        return None
+
+    def follows_parsing(self, shard: int) -> bool:
+        """Whether `parsing` holds for the shard of this number."""
+        return True
 
     def text_options(self, shard: Shard) -> TextOptions:
         """The options and guesses that decide where this shard's records start and end, as plain data.
@@ -243,11 +252,15 @@ def decode_records(
         except BadRow:
             decoded = _decode_around_bad(records, format, skip_errors, request)
     if with_keys:
-        if "_key" in decoded.columns:  # only from a user's `Format`, whose features the dataset could not check
-            raise ValueError('with_keys=True adds "_key", and would overwrite the feature of that name. Rename that.')
-        places = records.table[decoded.rows][:, [SHARD, NUMBER]].tolist()
-        decoded.columns["_key"] = [f"{format.shards[shard].path}:{number}" for shard, number in places]
+        add_keys(decoded.columns, format, records.table[decoded.rows][:, [SHARD, NUMBER]])
     return decoded
+
+
+def add_keys(columns: Columns, format: BaseFormat, places: Array) -> None:
+    """Add the column "_key". `places` has the shard and the number of each record."""
+    if "_key" in columns:  # only from a user's `Format`, whose features the dataset could not check
+        raise ValueError('with_keys=True adds "_key", and would overwrite the feature of that name. Rename that.')
+    columns["_key"] = [f"{format.shards[shard].path}:{number}" for shard, number in places.tolist()]
 
 
 def _decode_around_bad(records: Records, format: BaseFormat, skip_errors: bool, request: Request) -> Decoded:

@@ -20,6 +20,7 @@ from torch_tfrecord.errors import BadRow, CorruptRecordError, quote, quote_some
 from torch_tfrecord.features import Feature, Features, Fixed, Raw, Sequence, Shaped, VarLen, optional_keys
 from torch_tfrecord.features.values import STORED, Absent, Key, NotText, Output, Parsed
 from torch_tfrecord.formats.base import Request
+from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.native.reference import example
 from torch_tfrecord.records import Records
@@ -82,6 +83,14 @@ class ExampleDecoder:
                 bad.cause += f" Pass features={{**dataset.features, {quote(name)}: {_as_bytes(spec).short_code()}}}."
                 raise
         return columns
+
+    def parsing(self) -> Parsing:
+        """Do the work of `BaseFormat.parsing`."""
+        wanted = {name: spec.wanted(name) for name, spec in self._features.items()}
+        columns = {name: tuple(self._places[key][0] for key, _ in keys) for name, keys in wanted.items()}
+        numbers = {place: codes.KIND_NAMES[kind] for place, kind in self._places.values() if kind != codes.BYTES}
+        as_lists = make_parser({(name, not in_lists): codes.UNSET for name, in_lists in self._unchecked}, False)
+        return Parsing(codes.TFRECORDS, (self._parser, as_lists), columns, numbers)
 
     def explain(self, payload: bytes, bad: BadRow) -> str:
         """The cause of a `BadRow`. If a feature is absent, it also lists those that the record has."""

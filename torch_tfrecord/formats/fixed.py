@@ -16,6 +16,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, quote, require_int
 from torch_tfrecord.features import Raw, as_features
 from torch_tfrecord.formats.base import BaseFormat, Request
+from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.native import codes
 from torch_tfrecord.reading.cursor import Framer, Framing
 from torch_tfrecord.records import LENGTH, OFFSET, START, Records
@@ -144,6 +145,10 @@ class FixedLengthFormat(BaseFormat):
             if shard.garbled and shard.garbled[0].startswith(_PARTIAL):
                 self._left_out[shard.number] = _RefusingFramer(shard.garbled[0])
                 shard.count, shard.offsets = 1, None if shard.offsets is None else range(1)
+
+    def parsing(self) -> Parsing:
+        columns = {name: (place,) for place, name in enumerate(self.features)}
+        return Parsing(codes.FIXED, tuple(size for *_, size in self._fields), columns, {})
 
     def decode(self, records: Records, request: Request) -> Columns:
         columns = {}

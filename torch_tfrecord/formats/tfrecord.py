@@ -22,6 +22,7 @@ from torch_tfrecord.formats.array_record import ArrayRecordCursor, ArrayRecordFi
 from torch_tfrecord.formats.base import BaseFormat, NoRoom, Request
 from torch_tfrecord.formats.example import ExampleDecoder
 from torch_tfrecord.formats.inference import StoredSpecs, refuse_misspelt
+from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.formats.statistics import ExampleStatistics
 from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.shards import require_indexed_records, tfrecord_shards
@@ -156,6 +157,9 @@ class ExampleFormat(TFRecordFormat):
 
     def decode(self, records: Records, request: Request) -> Columns:
         return self._decoder.decode(records, request)
+
+    def parsing(self) -> Parsing | None:
+        return self._decoder.parsing()
 
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
         """If the specs were inferred, add the `features=` that would read this record too."""

@@ -1,16 +1,16 @@
 """The interface of the C core.
 
-`reference/` has the same, except for what Python does another way: `NativeReader`, the JPEG functions and
-`crc32c_portable`. All byte buffers are C-contiguous. A `table` has the columns that records.py lists, and `spans` are
-int64 (start, length) pairs.
+`reference/` has the same, except for what Python does another way: all that opens files or builds batches by a
+`Plan`, the JPEG functions and `crc32c_portable`. All byte buffers are C-contiguous. A `table` has the columns that
+records.py lists, and `spans` are int64 (start, length) pairs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from numpy.typing import NDArray
 
-from torch_tfrecord.native.codes import Syntax
+from torch_tfrecord.native.codes import Cutting, Syntax
 
 _Array: TypeAlias = NDArray[Any]
 _Data: TypeAlias = bytes | bytearray | memoryview | _Array
@@ -122,37 +122,42 @@ class Parser:
         list. Raises `ValueError(status, row, column)`.
         """
 
-class Slots:
-    """The shuffle buffer's memory. Records rest in slots, and wait in a queue once they are picked.
+class Plan:
+    """How to build batches: see formats/plan.py. It never changes, so threads and pipelines may share it.
 
-    A call while another thread is inside one raises `RuntimeError`.
+    `arguments` are two `Parser`s for Examples (src/batch_example.h), the last five arguments of `parse_csv` for CSV, or
+    the size of each part of a fixed-length record. `keys` name the batch's arrays.
     """
 
-    resting: int
-    resting_bytes: int
-    waiting: int
-    waiting_bytes: int
-    def __init__(self, capacity: int, /) -> None: ...
-    def put(self, data: _Data, table: _Array, picks: _Array, /) -> None:
-        """Copy each record into the slot of its pick. The record that rested there joins the queue.
+    def __init__(
+        self, framing: int, arguments: tuple[Any, ...], features: tuple[Any, ...], keys: tuple[Any, ...], /
+    ) -> None: ...
 
-        A pick past the last slot sends the record itself to the queue, and a negative one drops it.
+class Pipeline:
+    """Reads one reader's runs through a shuffle buffer of `capacity` slots, and cuts what leaves it into batches.
+
+    Up to `threads` native threads work ahead, and the caller works while it waits. With a `plan` the batches are built,
+    and `from_dlpack` makes each tensor. A call while another thread is inside one raises `RuntimeError`, and so does
+    one in a forked child.
+    """
+
+    def __init__(
+        self,
+        shards: int,
+        capacity: int,
+        threads: int,
+        cutting: Cutting,
+        plan: Plan | None,
+        from_dlpack: Callable[[Any], Any] | None,
+        /,
+    ) -> None: ...
+    def begin(self, key: int, draw: int, places: _Array, discarded: int, checked: int, /) -> None:
+        """Set the key and the number of the first draw, before any run is added.
+
+        The first records fill the slots `places`, if there are any. The first `discarded` records to leave are dropped,
+        and `status` gives the checksum of the one at `checked` among them.
         """
 
-    def drain(self, picks: _Array, /) -> None:
-        """Move the records that rest in the picked slots to the queue."""
-
-    def take(self, most: int, least: int, room: int, /) -> tuple[bytes, bytearray, int]:
-        """Take up to `most` records off the queue, and no more than `least` once they have `room` bytes.
-
-        Returns a read-only byte buffer, the records' table and their size in bytes. The byte buffer may hold much
-        else, which changes, but these records stay as they are for as long as it lives.
-        """
-
-class NativeReader:
-    """Reads intact records of plain local files straight into `Slots`: see src/reader.h."""
-
-    def __init__(self, shards: int, /) -> None: ...
     def add_shard(
         self,
         shard: int,
@@ -160,6 +165,7 @@ class NativeReader:
         size: int,
         inode: int,
         modified_ns: int,
+        compression: int,
         framing: tuple[int, int, int, int, int, Syntax],
         count: int,
         offsets: _Array,
@@ -167,14 +173,63 @@ class NativeReader:
         check_offsets: bool,
         /,
     ) -> None:
-        """Describe a plain local shard, once: see `File` in src/reader.h. `count` is -1 if unknown."""
+        """Describe a local shard for the native reader, once: see `File` in src/files.h. `count` is -1 if unknown."""
 
-    def read(self, runs: _Array, taken: int, slots: Slots, picks: _Array, /) -> tuple[int, int]:
-        """Read up to 8 MiB of the runs into `Slots.put`. Returns the runs finished and the picks done.
+    def add_runs(self, runs: _Array, residue: int, step: int, /) -> None:
+        """Queue a table of runs. Of their records, only those whose number is `residue` modulo `step` arrive."""
 
-        Stops before anything unusual, at a shard that was not added, and at a handle whose bit is set in `taken`.
-        The start of an unfinished run is moved on in place.
+    def end_shard(self, handle: int, /) -> None:
+        """Drop all runs, and close a handle's shard. The other handles keep the records that they have read ahead."""
+
+    def awaited(self) -> tuple[int, int, int]:
+        """At NEEDS_RECORDS: the record that is needed, and a record and offset that the native reader came to."""
+
+    def put(self, data: _Data, table: _Array, /) -> None:
+        """At NEEDS_RECORDS: copy in the needed record and any that follow it. They arrive from the next `wait` on."""
+
+    def stop_at(self, arrivals: int, /) -> None:
+        """Let no more than so many records arrive in all."""
+
+    def drain(self, order: _Array, key: int, /) -> None:
+        """Empty the slots in this order. Later records fill them again, and draws then start afresh with `key`."""
+
+    def finish(self) -> None:
+        """End the input, after the first run if records were just `put`. Whatever has left the buffer still comes."""
+
+    def insert_rows(self, rows: int, /) -> None:
+        """Cut one batch of only so many rows, to make up for rows that an earlier batch has lost."""
+
+    def drop_plan(self, cutting: Cutting, /) -> None:
+        """Build no more batches."""
+
+    def wait(self) -> int:
+        """Work or wait until there is something for the caller to do, but not for long. See `codes.WORKING`."""
+
+    def status(self) -> tuple[int, int, int, int, int, int]:
+        """What the input needs, the runs left, the arrivals, the resting records, their bytes, and `checked`."""
+
+    def take(self) -> tuple[Any, bytearray, int, int] | None:
+        """Take the chunk that is READY. Returns its contents, a table, the first record's checksum, and their bytes.
+
+        Built batches come as a list of dicts, with all their records' passes, then shards, then numbers. Any other
+        comes as the `data` and `table` of `Records`.
         """
 
-    def close_shard(self, handle: int, /) -> tuple[int, int, int] | None:
-        """Close a handle's shard. Returns the shard, record and offset that it had come to, if one was open."""
+    def close(self) -> None:
+        """Free the slots and close the files. The last pipeline with threads waits until they have ended."""
+
+class Items:
+    """The base of an iterator. `next` gives the items of `_unread`, and after those the result of `_refill()`."""
+
+    _unread: Iterator[Any]
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Any: ...
+
+def link_isal(path: bytes, /) -> bool:
+    """Find ISA-L's inflater in a library that is loaded, and test it. Returns whether the native reader can use it."""
+
+def pooled_bytes() -> tuple[int, int]:
+    """The bytes of records and batches in the C core's memory: now, and at most since the last call."""
+
+def serial_seconds() -> float:
+    """The time that this process has spent in the shuffle buffers' draws, which only one thread can do at once."""

@@ -18,6 +18,21 @@ BARE_ROW = 11  # a CSV row has nothing but delimiters
 
 # How the native reader finds a file's records.
 TFRECORDS, FIXED, LINES, CSV_ROWS = range(4)
+NATIVE_COMPRESSIONS = ("none", "gzip", "zlib")  # that it reads, by their numbers
+
+# What a pipeline's caller is to do next.
+WORKING = 0  # nothing but ask again
+READY = 1  # take a chunk
+ENDED = 2
+NEEDS_RUNS = 3  # add more, or end the pass
+AT_LIMIT = 4  # as many records have arrived as `stop_at` allowed
+NEEDS_RECORDS = 5  # read the first run with a cursor, and put its records
+SHARD_ENDED = 6  # the first run's shard is uncounted, and has no more records
+
+# What a plan makes of a stored value.
+NUMBERS, RAW_ARRAYS, HASHED_WORDS, LISTED_WORDS, BYTE_STRINGS, STRINGS = range(6)
+# How it lays a feature out. All but the first are for lists, and add an array of lengths or offsets.
+SAME_COUNT, PADDED, WITH_OFFSETS, WITH_LENGTHS = range(4)
 
 # The kinds of list in a Feature, by their field numbers.
 UNSET, BYTES, FLOAT, INT64 = range(4)
@@ -50,6 +65,19 @@ class Syntax(NamedTuple):
     keep_bare: bool = False  # whether a row of nothing but delimiters is a record
     width: int = 0  # the fields of a row, if splitting is to stop at one that may be `JOINED`
     strict: bool = False  # whether to report a `BARE_ROW` that is not kept, and `CELL_PADDED`
+
+
+class Cutting(NamedTuple):
+    """How a pipeline cuts the records that leave its buffer into batches.
+
+    The first has `least_rows`. Later ones have more, in multiples of that, until they take a few MB.
+    """
+
+    least_rows: int
+    most_rows: int
+    swell: int = 1  # a batch takes about so many times its records' bytes,
+    row_bytes: int = 0  # but at least so many bytes for each record
+    is_exact: bool = False  # these are the user's batches, of one size, and many go into a chunk
 
 
 def mask(crc: int) -> int:

@@ -48,8 +48,8 @@ class Run(NamedTuple):
     pass_number: int
 
 
-# Runs come in tables of int64, with a column for each field. native/src/reader.h declares the same columns.
-HANDLE, RUN_START, RUN_STOP, CLOSES = map(Run._fields.index, ("handle", "start", "stop", "closes"))
+# Runs come in tables of int64, with a column for each field. native/src/pipeline.h declares the same columns.
+HANDLE, RUN_SHARD, RUN_START, RUN_STOP, CLOSES = map(Run._fields.index, ("handle", "shard", "start", "stop", "closes"))
 NO_RUNS = np.empty((0, len(Run._fields)), np.int64)
 
 

@@ -28,7 +28,7 @@ class Picks:
     """The random draws of one buffer. They follow from its key, so its contents at any step can be worked out."""
 
     def __init__(self, key: int, slots: int) -> None:
-        self._key, self._slots = key, slots
+        self.key, self._slots = key, slots
         self._first, self._ready = 0, np.empty(0, np.int64)
 
     def after(self, drain: int) -> Picks:
@@ -36,19 +36,19 @@ class Picks:
 
         `drain` is any number that tells this drain from the others. It is 0 if the buffer has not drained yet.
         """
-        return Picks(derive(self._key, DRAIN, drain), self._slots) if drain else self
+        return Picks(derive(self.key, DRAIN, drain), self._slots) if drain else self
 
     def at(self, step: int, count: int) -> Array:
         """Return the picks of `count` steps from `step` on."""
         if not self._first <= step <= self._first + len(self._ready) - count:
             # NumPy lets go of the GIL for each operation, so a thread does better with few, long ones.
             ahead = max(count, _STEPS_AT_ONCE, min(4 * len(self._ready), _MOST_STEPS_AT_ONCE))
-            self._first, self._ready = step, draws(self._key, step, step + ahead, self._slots + 1)
+            self._first, self._ready = step, draws(self.key, step, step + ahead, self._slots + 1)
         return self._ready[step - self._first : step - self._first + count]
 
     def drain(self, filled: int) -> Array:
         """Return the order in which the first `filled` slots empty at the end of the input."""
-        return permutation(derive(self._key, DRAIN), filled)
+        return permutation(derive(self.key, DRAIN), filled)
 
     def residents(self, step: int) -> Array:
         """Return the input that rests in each slot before `step`, which arrived when that slot was last picked.
@@ -59,7 +59,7 @@ class Picks:
         inputs = np.arange(m + 1)
         while step > 0 and (inputs[:m] < m).any():
             start = max(0, step - max(m, _STEPS_AT_ONCE))
-            np.maximum.at(inputs, draws(self._key, start, step, m + 1), np.arange(start, step) + m)
+            np.maximum.at(inputs, draws(self.key, start, step, m + 1), np.arange(start, step) + m)
             step = start
         return inputs[:m]
 
@@ -79,7 +79,7 @@ class Picks:
         resting = self.residents(first).tolist() if first else range(filled)
         slots = [*resting, 0]  # the extra slot is for the arrival
         left = []
-        for arriving, pick in enumerate(draws(self._key, first, last, m + 1).tolist(), m + first):
+        for arriving, pick in enumerate(draws(self.key, first, last, m + 1).tolist(), m + first):
             slots[m] = arriving
             left.append(slots[pick])
             slots[pick] = arriving

@@ -66,8 +66,9 @@ class Options(TypedDict, total=False):
         batch_transform: A function of a batch that returns what to yield. Needs `batch_size`.
         filter: A function of a sample that says whether to keep it. It runs before `transform`, and batches stay full.
         pad: How batches pad some keys, such as `{"labels": -100}`.
-        threads: How many threads in each reader read, decode and transform ahead. The default is 0. The order is the
-            same with any number.
+        threads: How many threads in each reader work ahead. By default, reading, inflating and decoding use the
+            reader's fair share of the cores. With a number, your own functions run in those threads too, and 0
+            starts none. The order is always the same.
         rank: This process's data-parallel rank. By default it comes from `torch.distributed` or from torchrun.
         world_size: How many ranks divide the records. `rank=0, world_size=1` turns that split off.
         split_workers: False gives every DataLoader worker all the records, for code that gives each worker other files.
@@ -96,7 +97,7 @@ class Options(TypedDict, total=False):
     batch_transform: Annotated[Callable[[Any], Any] | None, Option()]
     filter: Annotated[Callable[[Any], Any] | None, Option()]
     pad: Annotated[Mapping[str, Any] | None, Option()]
-    threads: Annotated[int, Option(0)]
+    threads: Annotated[int | None, Option()]
     rank: Annotated[int | None, Option()]
     world_size: Annotated[int | None, Option(least=1)]
     split_workers: Annotated[bool | None, Option()]

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from torch_tfrecord.native import core
 from torch_tfrecord.order.shares import Epoch, ReaderId
 from torch_tfrecord.pytorch.placement import Placement
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
@@ -92,7 +93,7 @@ def later_epoch_wins(
     return True
 
 
-class ChainIterator(Iterator[Any]):
+class ChainIterator(core.Items):
     """What `iter(dataset)` returns: one reader's items, with a state that resumes them.
 
     It opens nothing until the first `next`, and closes everything when it ends, fails or is dropped. After an error
@@ -126,9 +127,8 @@ class ChainIterator(Iterator[Any]):
         self._state_after: StateAfter | None = None
         self._unread: Iterator[Any] = iter(())
 
-    def __next__(self) -> Any:
-        for item in self._unread:
-            return item
+    def _refill(self) -> Any:
+        """Return the next item, once `_unread` has none."""
         if self._failure is not None:
             raise self._failure
         try:
@@ -157,7 +157,7 @@ class ChainIterator(Iterator[Any]):
         """Return a chunk's items, or placeholders for them if torch's default collation is all that will see them."""
         if not isinstance(chunk.items, list):
             if only_collated:
-                return [RowPlaceholder(chunk.items.columns, chunk.items.padding, chunk.size)] * chunk.size
+                return [RowPlaceholder(chunk.items)] * chunk.size
             return chunk.as_list()
         if self._reader.pipeline.batched:
             return list(map(for_parent, chunk.items))

@@ -1,122 +1,140 @@
-"""The shuffle buffer: the arithmetic of `order/shuffle.py`, applied to records on their way to the decoder."""
+"""Drives a reader's native pipeline, which reads records, shuffles them as `order/shuffle.py` says, and builds batches.
+
+The pipeline does all that is done for each record. It stops for whatever is rare or needs Python: more runs, the end
+of a pass or of an uncounted shard, and records that only a cursor can read. `ShuffleBuffer.take` sees to those.
+"""
 
 from __future__ import annotations
 
-import sys
 import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.native import core
+from torch_tfrecord.native import codes, core
 from torch_tfrecord.order.shuffle import Picks
-from torch_tfrecord.reading.interleave import DROP, CountedInterleave, Interleave
+from torch_tfrecord.reading.interleave import CountedInterleave, Interleave
 from torch_tfrecord.records import WIDTH, Records
 
 WARNING_BYTES = 2 * 2**30
-_TAKE_BYTES = 8 * 2**20  # at which `take` returns fewer records than it was asked for
-_PICKS_AT_ONCE = 4096
+
+
+class Built(NamedTuple):
+    """Batches of one size that the pipeline has built by its plan."""
+
+    batches: list[dict[Any, Any]]
+    places: Array  # three rows: each record's pass, shard and number
+    payload_bytes: int  # of those records
+
+    @property
+    def size(self) -> int:
+        """The number of records."""
+        return int(self.places.shape[1])
+
+
+class Changed(Exception):
+    """The record that a state has the checksum of is another one now."""
 
 
 class ShuffleBuffer:
-    """Shuffles the records of an `Interleave`. `key` decides the random draws.
+    """Shuffles the records of an `Interleave` through `min_after_dequeue` slots. `key` decides the random draws.
 
-    The records lie in `core.Slots`. They rest in a slot until they are picked, and then wait in a queue for `take`.
+    With `looks_ahead`, the pipeline's threads are kept supplied while the caller is away.
     """
 
-    def __init__(self, interleave: Interleave, key: int, min_after_dequeue: int) -> None:
-        self.step = 0  # how many records have left
-        self._interleave, self._capacity = interleave, min_after_dequeue
+    def __init__(
+        self, pipeline: core.Pipeline, interleave: Interleave, key: int, min_after_dequeue: int, looks_ahead: bool
+    ) -> None:
+        self._pipeline, self._interleave, self._capacity = pipeline, interleave, min_after_dequeue
         self._first_picks = self._picks = Picks(key, min_after_dequeue)
-        self._start = 0  # the step at which the present pass began
-        self._slots = core.Slots(min(min_after_dequeue, sys.maxsize if interleave.size is None else interleave.size))
-        self._draining: Array | None = None  # the slots that have yet to be picked, once that pass has ended
+        self._looks_ahead = looks_ahead
+        self._passed_over = 0  # records of the interleave that never arrive, since a resumed reader has given them
+        self._checksum: int | None = None
         self._failure: DataError | None = None
-        self._warned = False
+        self._finished = self._warned = False
 
-    def seek(self, step: int) -> None:
-        """Bring a new buffer to the state in which `step` records have left it."""
+    def start(self, step: int = 0, checked_step: int = 0, checksum: int | None = None) -> None:
+        """Begin where `step` records have left. The one that left at `checked_step` must have the `checksum`."""
+        interleave, draw, places = self._interleave, 0, np.empty(0, np.int64)
+        if checked_step and isinstance(interleave, CountedInterleave):
+            start, size = interleave.enter(checked_step - 1)
+            self._picks = self._first_picks.after(start)
+            draw = checked_step - start if size is None else min(checked_step - start, max(size - self._capacity, 0))
+            self._passed_over = start + draw
+            if draw:  # only the records that rest in the slots are read again
+                residents = self._picks.residents(draw) + start
+                places = np.argsort(residents)
+                interleave.start_at(self._passed_over + self._capacity, residents[places])
+            else:
+                interleave.start_at(start)
+        self._checksum = checksum
+        checked = -1 if checksum is None else checked_step - self._passed_over
+        self._pipeline.begin(self._picks.key, draw, places, step - self._passed_over, checked)
+        self._pipeline.stop_at(interleave.stop - self._passed_over)
+
+    def take(self) -> tuple[Built | Records, int] | None:
+        """Return the next chunk and the checksum of its first record, or None at the end.
+
+        The chunk is built if the pipeline has a plan that its records fit. If reading fails, the records that left
+        the buffer before that come first, and a later call raises the error.
+        """
+        taken = None
+        while not taken:
+            need = self._pipeline.wait()
+            input_need, runs_left, _, resting, resting_bytes, checked = self._pipeline.status()
+            if resting_bytes > WARNING_BYTES and not self._warned:
+                self._warn(resting)
+            if need == codes.ENDED and self._failure:
+                raise self._failure
+            if need in (codes.READY, codes.ENDED) and self._checksum not in (None, checked):
+                raise Changed
+            if need == codes.ENDED:
+                return None
+            if need not in (codes.READY, codes.WORKING):
+                self._serve(need)
+            elif self._looks_ahead and not self._finished and input_need != codes.NEEDS_RECORDS:
+                self._serve(input_need, runs_left)
+            taken = self._pipeline.take() if need == codes.READY else None
+        made, table, checksum, size = taken
+        if isinstance(made, list):
+            return Built(made, np.frombuffer(table, np.int64).reshape(3, -1), size), checksum
+        return Records(np.frombuffer(made, np.uint8), np.frombuffer(table, np.int64).reshape(-1, WIDTH)), checksum
+
+    def _serve(self, need: int, runs_left: int = 0) -> None:
+        """Do what the pipeline's input needs. An error ends the input there."""
         interleave = self._interleave
-        if step and isinstance(interleave, CountedInterleave):
-            start, size = interleave.enter(step - 1)
-            self._begin_pass(start)
-            self.step = step if size is None else min(step, start + max(size - self._capacity, 0))
-            if self.step > start:
-                self._restore(interleave)
-            elif start:
-                interleave.skip(start)
-        while self.step < step and self.take(min(step - self.step, _PICKS_AT_ONCE)):
-            pass
-
-    def _begin_pass(self, start: int) -> None:
-        self._start, self._picks, self._draining = start, self._first_picks.after(start), None
-
-    def _restore(self, interleave: CountedInterleave) -> None:
-        """Fill the slots with the records that rested in them at `self.step`.
-
-        This goes through the input from the oldest of those on, so it reads no run that the first reading did not.
-        """
-        residents = self._picks.residents(self.step - self._start) + self._start
-        places = np.argsort(residents)
-        inputs, next_input = residents[places], 0
-        while (done := self._slots.resting) < len(inputs):
-            first = int(inputs[done])
-            interleave.skip(first - next_input)
-            end = np.searchsorted(inputs, first + _PICKS_AT_ONCE)
-            picks = np.full(inputs[end - 1] + 1 - first, DROP)
-            picks[inputs[done:end] - first] = places[done:end]
-            moved = interleave.read(self._slots, picks)
-            assert moved  # a cursor raises, or gives damaged records, where a counted shard ends early
-            next_input = first + moved
-        interleave.skip(self._capacity + self.step - next_input)
-
-    def take(self, count: int, least: int = 1) -> Records | None:
-        """Return the next `count` records, or None at the end.
-
-        There are fewer near the end, or once `least` or more of them have 8 MiB. Their `data` may be the buffer's
-        whole memory, in which they stay unchanged for as long as it is referred to. If reading fails, the records
-        that were picked before come first, and a later call raises the error.
-        """
-        slots = self._slots
         try:
-            while slots.waiting < count and (slots.waiting < least or slots.waiting_bytes < _TAKE_BYTES):
-                if self._failure or not self._pick(min(count - slots.waiting, _PICKS_AT_ONCE)):
-                    break
+            if need == codes.WORKING:
+                interleave.plan_ahead(runs_left)
+            elif need == codes.AT_LIMIT or (need == codes.NEEDS_RUNS and not interleave.add_runs()):
+                self._end_pass()
+            elif need == codes.SHARD_ENDED or (need == codes.NEEDS_RECORDS and not interleave.shards.read_by_cursor()):
+                interleave.end_shard()
         except DataError as error:
             self._failure = error
-        if not slots.waiting:
-            if self._failure:
-                raise self._failure
-            return None
-        data, table, _ = slots.take(count, least, _TAKE_BYTES)
-        records = Records(np.frombuffer(data, np.uint8), np.frombuffer(table, np.int64).reshape(-1, WIDTH))
-        self.step += records.size
-        return records
+            self._finish()
 
-    def _pick(self, count: int) -> bool:
-        """Fill empty slots, or else pick up to `count` records. Returns False once none is left."""
-        slots = self._slots
-        if self._draining is not None and len(self._draining):
-            picks, self._draining = self._draining[:count], self._draining[count:]
-            slots.drain(picks)
-            return True
-        if self._draining is not None:
-            if not self._interleave.next_pass():
-                return False
-            self._begin_pass(self.step + slots.waiting)
-        if slots.resting < self._capacity:
-            picks = np.arange(slots.resting, min(slots.resting + _PICKS_AT_ONCE, self._capacity))
+    def _end_pass(self) -> None:
+        """Drain the slots. If another pass follows, it fills them again and has draws of its own."""
+        _, _, arrived, resting, _, _ = self._pipeline.status()
+        order, self._picks = self._picks.drain(resting), self._first_picks.after(self._passed_over + arrived)
+        self._pipeline.drain(order, self._picks.key)
+        if self._interleave.next_pass():
+            self._pipeline.stop_at(self._interleave.stop - self._passed_over)
         else:
-            picks = self._picks.at(self.step + slots.waiting - self._start, count)
-        if self._interleave.read(slots, picks) is None:
-            self._draining = self._picks.drain(slots.resting)
-        if slots.resting_bytes > WARNING_BYTES and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"The shuffle buffer has passed 2 GiB, with {slots.resting} of min_after_dequeue={self._capacity} "
-                "records in it. Every worker of every rank has such a buffer. Lower min_after_dequeue= if memory "
-                "is short: shuffle_files mixes the records too.",
-                stacklevel=2,
-            )
-        return True
+            self._finish()
+
+    def _finish(self) -> None:
+        self._finished = True
+        self._pipeline.finish()
+
+    def _warn(self, resting: int) -> None:
+        self._warned = True
+        warnings.warn(
+            f"The shuffle buffer has passed 2 GiB, with {resting} of min_after_dequeue={self._capacity} "
+            "records in it. Every worker of every rank has such a buffer. Lower min_after_dequeue= if memory "
+            "is short: shuffle_files mixes the records too.",
+            stacklevel=2,
+        )

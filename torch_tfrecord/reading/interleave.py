@@ -15,13 +15,11 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.native import core
-from torch_tfrecord.order.plan import NO_RUNS, RUN_START, RUN_STOP, Interleaving, Run
+from torch_tfrecord.order.plan import CLOSES, NO_RUNS, RUN_START, RUN_STOP, Interleaving, Run
 from torch_tfrecord.order.uncounted import NO_STOP, ShardPart
 from torch_tfrecord.reading.open_shards import OpenShards
 
 EMPTY_DATASET = "The dataset has no records, so it cannot fill epoch_size= or run without end. Check the files."
-DROP = -1  # the pick of a record that is not wanted
 _REMOTE_TABLES = 4  # tables of runs that are planned ahead, so that a remote store can be asked for them early
 _SHARDS_AHEAD = 48
 _ROUNDS = 64  # of turns, in one table of runs
@@ -29,25 +27,31 @@ _RECORDS_AT_ONCE = 2**16
 
 
 class Interleave(ABC):
-    """Reads a reader's records into the slots of its shuffle buffer, in the order of its assignment."""
+    """Gives a reader's runs to its `shards`, in the order of its assignment."""
 
     size: int | None = None  # how many records it will give, where that is known and finite
     cycle: int | None = None  # if it is endless, how many records it gives before it has been through all the data
-    _shards: OpenShards
+    stop: int  # how many it will have given at the end of this pass, at most
+    shards: OpenShards
 
     @abstractmethod
-    def read(self, slots: core.Slots, picks: Array) -> int | None:
-        """Read up to `len(picks)` records, each into the slot of its pick. Returns how many, or None at the end.
+    def add_runs(self) -> bool:
+        """Add more runs, once all have been read. Returns False at the end.
 
-        Where passes are separated, each pass has such an end, and `next_pass` goes on from there.
+        Where passes are separated, each pass has such an end, or ends at `stop`. `next_pass` goes on from there.
         """
 
     @abstractmethod
     def next_pass(self) -> bool:
-        """Go on after `read` has returned None. Returns whether there is another pass."""
+        """Go on after the end of a pass. Returns whether there is another."""
 
-    def close(self) -> None:
-        self._shards.close()
+    @abstractmethod
+    def plan_ahead(self, runs_left: int) -> None:
+        """Add more runs before they are needed, if few are left and the next ones are known."""
+
+    def end_shard(self) -> None:
+        """Go on after the first run has met the end of its shard."""
+        raise AssertionError("A cursor raises, or gives damaged records, where a counted shard ends early.")
 
 
 class CountedInterleave(Interleave):
@@ -64,51 +68,72 @@ class CountedInterleave(Interleave):
         shards: OpenShards,
         passes: Callable[[int], Iterator[tuple[int, int | None]]] | None = None,
     ) -> None:
-        self.size, self.cycle, self._plan, self._shards = size, cycle, plan, shards
+        self.size, self.cycle, self._plan, self.shards = size, cycle, plan, shards
         self._passes_from = passes or (lambda _: iter([(0, size)]))
-        self._place = 0  # how many records were read or skipped
         self.enter(0)
         self._tables: Iterator[Array] | None = None
-        self._runs = NO_RUNS  # those that are planned, and yet to be read
         self._ahead = 0  # once no more runs than this are left, more are planned
+        shards.before_opening = self._plan_if_few_are_left
 
     def enter(self, place: int) -> tuple[int, int | None]:
-        """Go to the pass that holds record `place`, and return its start and size. `skip` must follow."""
+        """Go to the pass that holds record `place`, and return its start and size. `start_at` must follow."""
         self._passes = self._passes_from(place)
         start, size = next(self._passes, (0, self.size))
-        self._stop = NO_STOP if size is None else start + size
+        self.stop = NO_STOP if size is None else start + size
         return start, size
+
+    def start_at(self, place: int, earlier: Array | None = None) -> None:
+        """Give the records from `place` on, after only those in the sorted array `earlier`."""
+        if earlier is None or not len(earlier):
+            self._tables = self._plan(place)
+        else:
+            self._tables = _thinned(self._plan(int(earlier[0])), earlier, place)
 
     def next_pass(self) -> bool:
         _, size = next(self._passes, (0, 0))
-        self._stop += size or 0
+        self.stop += size or 0
         return bool(size)
 
-    def read(self, slots: core.Slots, picks: Array) -> int | None:
-        if self._place >= self._stop or not self._has_runs():
-            return None
-        self._runs, moved = self._shards.read(self._runs, slots, picks[: self._stop - self._place])
-        self._place += moved
-        return moved
+    def add_runs(self) -> bool:
+        self._plan_if_few_are_left()
+        return self.shards.send()
 
-    def skip(self, count: int) -> None:
-        """Pass over records without reading them."""
-        self._place += count
-        if self._tables is None:
-            self._tables = self._plan(count)
-            return
-        while count and self._has_runs():
-            self._runs, passed = self._shards.skip(self._runs, count)
-            count -= passed
+    def plan_ahead(self, runs_left: int) -> None:
+        if self.shards.runs_low(runs_left):
+            self.add_runs()
 
-    def _has_runs(self) -> bool:
-        if len(self._runs) <= self._ahead:
+    def _plan_if_few_are_left(self) -> None:
+        if len(self.shards.unread()) <= self._ahead:
             self._tables = self._tables or self._plan(0)
-            tables = list(islice(self._tables, _REMOTE_TABLES if self._shards.remote else 1))
-            self._runs = np.concatenate([self._runs, *tables])
-            self._ahead = sum(map(len, tables)) if self._shards.remote else 0
-            self._shards.expect_runs(self._runs)
-        return len(self._runs) > 0
+            tables = list(islice(self._tables, _REMOTE_TABLES if self.shards.remote else 1))
+            self._ahead = sum(map(len, tables)) // (1 if self.shards.remote else 2)
+            self.shards.add(*tables)
+
+
+def _thinned(tables: Iterator[Array], kept: Array, stop: int) -> Iterator[Array]:
+    """Leave out of the runs all records before `stop` that are not `kept`. The runs start at record `kept[0]`.
+
+    This reads no run that the first reading did not, and each open shard still moves only forward.
+    """
+    place = int(kept[0])
+    for runs in tables:
+        ends = place + np.cumsum(runs[:, RUN_STOP] - runs[:, RUN_START])
+        first, last = np.searchsorted(kept, [place, ends[-1]]).tolist()
+        for start in range(first, last, _RECORDS_AT_ONCE):
+            wanted = kept[start : min(start + _RECORDS_AT_ONCE, last)]
+            rows = np.searchsorted(ends, wanted, "right")
+            singles, to_end = runs[rows], ends[rows] - wanted
+            singles[:, RUN_START] = singles[:, RUN_STOP] - to_end
+            singles[:, RUN_STOP] = singles[:, RUN_START] + 1
+            singles[:, CLOSES] &= to_end == 1
+            yield singles
+        place = int(ends[-1])
+        if place > stop:
+            rest, past_stop = runs[ends > stop], ends[ends > stop][0] - stop
+            rest[0, RUN_START] = max(rest[0, RUN_START], rest[0, RUN_STOP] - past_stop)
+            yield rest
+            break
+    yield from tables
 
 
 class _Place(NamedTuple):
@@ -134,52 +159,40 @@ class UncountedInterleave(Interleave):
         size: int | None,
         separates_passes: bool = False,
     ) -> None:
-        self._passes, self._interleaving, self._shards = passes, interleaving, shards
+        self._passes, self._interleaving, self.shards = passes, interleaving, shards
         self._period, self.size, self._separates_passes = period, size, separates_passes
+        self.stop = NO_STOP if size is None else size
         self._waiting: deque[ShardPart] = deque()
         self._parts: dict[int, ShardPart] = {}  # those that are open, by handle
-        self._runs = NO_RUNS  # whole rounds of their turns, planned as if no shard would end
-        self._past_stops = 0  # the number of runs from the first that lies past its part's stop to the last
+        # Whole rounds of their turns are planned as if no shard would end. These are the runs from the first that lies
+        # past its part's stop, which are not added.
+        self._past_stops = NO_RUNS
         self._open: list[_Place] = []  # where each open shard goes on after the planned runs
         self._begun = 0  # passes
-        self._given = 0  # records
 
     def next_pass(self) -> bool:
-        return self._given != self.size and self._begin_pass()
+        return self.shards.arrived != self.size and self._begin_pass()
 
-    def read(self, slots: core.Slots, picks: Array) -> int | None:
-        if self._given == self.size or not self._has_runs():
-            return None
-        if self.size is not None:
-            picks = picks[: self.size - self._given]
-        run = Run._make(self._runs[0].tolist())
-        _, residue, step, *_ = self._parts[run.handle]  # only a pass's sole shard ever has a step
-        first, moved = (residue - run.start) % step, 0
-        if step > 1:
-            wanted = picks[: _RECORDS_AT_ONCE // step + 1]
-            picks = np.full(first + (len(wanted) - 1) * step + 1, DROP)
-            picks[first::step] = wanted
-        if usable := len(self._runs) - self._past_stops:
-            left, moved = self._shards.read(self._runs[:usable], slots, picks)
-            self._runs = self._runs[usable - len(left) :]
-        if not moved:
-            self._end_shard()
-        given = len(range(first, moved, step))
-        self._given += given
-        return given
+    def plan_ahead(self, runs_left: int) -> None:
+        if self.shards.runs_low(runs_left):
+            self.shards.send()
 
-    def _has_runs(self) -> bool:
-        if not (self._open or self._waiting) and ((self._separates_passes and self._begun) or not self._begin_pass()):
-            return False
-        if not len(self._runs):
+    def add_runs(self) -> bool:
+        if self.shards.send():
+            return True
+        if len(self._past_stops):
+            self.end_shard()
+        elif self._open or self._waiting or (not (self._separates_passes and self._begun) and self._begin_pass()):
             self._open_shards()
             self._plan_rounds()
+        else:
+            return False
         return True
 
     def _begin_pass(self) -> bool:
         while not self._waiting:  # a reader may get nothing of a pass
             if self._begun == self._period:
-                self.cycle = self._given
+                self.cycle = self.shards.arrived
                 if not self.cycle:
                     raise DataError(EMPTY_DATASET)
             self._begun += 1
@@ -191,12 +204,12 @@ class UncountedInterleave(Interleave):
     def _open_shards(self) -> None:
         free = set(range(self._interleaving.open_shards)) - self._parts.keys()
         if free and self._waiting:
-            self._shards.expect_shards([part.shard for part in islice(self._waiting, _SHARDS_AHEAD)])
+            self.shards.expect_shards([part.shard for part in islice(self._waiting, _SHARDS_AHEAD)])
         while free and self._waiting:
             handle, part = free.pop(), self._waiting.popleft()
             self._parts[handle] = part
             self._open.append(_Place(handle, part.start + part.shift))
-            self._shards.open(handle, part.shard)
+            self.shards.open(handle, part.shard)
 
     def _plan_rounds(self) -> None:
         handles, starts = np.array(self._open).T
@@ -208,14 +221,18 @@ class UncountedInterleave(Interleave):
         starts = starts + turns * np.arange(rounds)[:, None]
         stops = np.minimum(starts + turns, ends)
         columns = np.broadcast_arrays(handles, shards, starts, stops, NO_STOP, stops == ends, self._begun - 1)
-        self._runs = np.stack(columns, axis=-1).reshape(-1, len(columns))
-        empty = np.flatnonzero(self._runs[:, RUN_START] >= self._runs[:, RUN_STOP])
-        self._past_stops = len(self._runs) - int(empty[0]) if len(empty) else 0
+        runs = np.stack(columns, axis=-1).reshape(-1, len(columns))
+        usable = np.append(runs[:, RUN_START] >= runs[:, RUN_STOP], True).argmax()
+        _, residue, step, *_ = self._parts[int(handles[0])]  # only a pass's sole shard ever has a step
+        self._past_stops = runs[usable:]
+        self.shards.add(runs[:usable], residue=residue, step=step)
+        self.shards.send()
 
-    def _end_shard(self) -> None:
+    def end_shard(self) -> None:
         """Close the shard of the first run, whose part has ended. The other shards go on from their next turns."""
-        runs = map(Run._make, self._runs[: len(self._open)].tolist())
-        ended, *others = [_Place(run.handle, run.start) for run in runs] + self._open
-        self._open, self._runs = others[: len(self._open) - 1], NO_RUNS
+        runs = np.concatenate([self.shards.unread(), self._past_stops])[: len(self._open)]
+        ended, *others = [_Place(run.handle, run.start) for run in map(Run._make, runs.tolist())] + self._open
+        self._open, self._past_stops = others[: len(self._open) - 1], NO_RUNS
+        self.shards.end_shard(ended.handle)
         if (part := self._parts.pop(ended.handle)).shift:
             self._waiting.append(part._replace(stop=part.start + part.shift, shift=0))

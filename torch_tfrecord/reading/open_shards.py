@@ -1,133 +1,83 @@
-"""Reads runs of records from a reader's open shards into its shuffle buffer. A run's `handle` says which open shard.
+"""Gives a reader's runs to its pipeline, and reads those that the pipeline cannot.
 
-The C core's native reader moves the intact records of plain local files straight into the buffer. When it meets
-anything else, a `Cursor` takes over that handle from the same place on, and keeps it until the shard is closed.
+The pipeline's native reader loads the intact records of local files that are plain, or are TFRecords in gzip or zlib.
+For any other shard, and from any unusual place on, a `Cursor` reads the records and puts them into the pipeline.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.native import backend, core
-from torch_tfrecord.order.plan import CLOSES, HANDLE, MAX_OPEN_SHARDS, RUN_START, Run
+from torch_tfrecord.native import backend, codes, core
+from torch_tfrecord.order.plan import CLOSES, HANDLE, MAX_OPEN_SHARDS, NO_RUNS, RUN_SHARD, Run
 from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import PASS, Records
+from torch_tfrecord.storage.compression import INFLATES_NATIVELY
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.storage.streams import Extent, Fetcher, Opener
 from torch_tfrecord.threads import map_in_threads
 
 _OPENINGS_AHEAD = 3 * MAX_OPEN_SHARDS  # that a remote store is told of
-_RECORDS_AHEAD = 256
-_RUNS_AT_ONCE = 128
-
-
-class _ReadAhead(NamedTuple):
-    """The records that a cursor gave last, which may be more than its run needed.
-
-    A small shuffle buffer takes a few records from each open shard in turn. A call to the cursor for so few would
-    cost more than fetching them.
-    """
-
-    source: tuple[int, int]  # the shard and the pass
-    numbers: range
-    records: Records
+_RECORDS_AHEAD = 256  # a small buffer takes a few records from each shard in turn, too few for a call of a cursor
+_RUNS_AT_ONCE = 4096
+_NEW_SHARDS_AT_ONCE = 2 * MAX_OPEN_SHARDS  # each is opened to be looked at, which the first batch has to wait for
 
 
 class Cursors:
-    """The cursors of the open shards that the native reader does not read.
+    """The cursors of the open shards that the native reader does not read."""
 
-    `is_native(shard)` says whether the native reader can read a shard. `take_over(handle)` makes it close the shard
-    that it has open there, and returns the shard, record and offset that it had come to.
-    """
-
-    def __init__(
-        self,
-        format: Readable,
-        opener: Opener,
-        skip_errors: bool,
-        is_native: Callable[[int], bool],
-        take_over: Callable[[int], tuple[int, int, int] | None],
-    ) -> None:
-        self.remote = any(shard.store.remote for shard in format.shards)
-        self._fetcher = Fetcher() if self.remote else None
+    def __init__(self, format: Readable, opener: Opener, skip_errors: bool, remote: bool) -> None:
+        self._fetcher = Fetcher() if remote else None
         self._format, self._opener, self._skip_errors = format, replace(opener, fetcher=self._fetcher), skip_errors
         self._examined: set[Shard] = set()
-        self._is_native, self._take_over = is_native, take_over
-        self.open: dict[int, Cursor] = {}  # by handle
-        self._ahead: dict[int, _ReadAhead] = {}
-        self.taken = 0  # a bit for each handle that has a cursor
+        self._open: dict[int, Cursor] = {}  # by handle
+        self._last_read: dict[int, tuple[int, range]] = {}  # by handle: the pass and the numbers of its latest records
+
+    def has(self, run: Run) -> bool:
+        """Return whether the run's handle has its shard open."""
+        return run.handle in self._open and self._open[run.handle].shard.number == run.shard
 
     def at(self, handle: int, shard: int, number: int, likely_stop: int | None = None) -> Cursor:
         """Return the handle's cursor, moved to record `number` of `shard`."""
-        self._ahead.pop(handle, None)
-        cursor = self._cursor(handle, shard, number)
+        self._last_read.pop(handle, None)
+        cursor = self.cursor(handle, shard)
         cursor.seek(number, likely_stop)
         return cursor
 
-    def read_first(self, run: Run, slots: core.Slots, picks: Array) -> int:
-        """Put a run's first records in the slots. Returns how many, which is 0 only at an uncounted shard's end."""
-        count = min(len(picks), run.stop - run.start)
-        if not (ahead := self._ahead_for(run) or self._read_ahead(run, count)):
-            self.release(run.handle)
-            return 0
-        table = ahead.records.table[run.start - ahead.numbers.start :][:count]
-        slots.put(ahead.records.data, table, picks)
-        if run.start + len(table) == run.piece_stop:
-            self.at(run.handle, run.shard, run.piece_stop).confirm()
-        return len(table)
+    def read(self, run: Run) -> Records | None:
+        """Read a run's first records, and perhaps later ones. Returns None at an uncounted shard's end.
 
-    def put_read_ahead(self, runs: Array, slots: core.Slots, picks: Array) -> tuple[int, int]:
-        """Put whole runs in the slots for as long as they have been read ahead. Returns the runs and records done."""
-        done = moved = 0
-        for handle, shard, start, stop, piece_stop, closes, pass_number in runs[:_RUNS_AT_ONCE].tolist():
-            if handle not in self._ahead or closes or stop == piece_stop or moved + stop - start > len(picks):
-                break
-            source, numbers, (data, table) = self._ahead[handle]
-            if source != (shard, pass_number) or start < numbers.start or stop > numbers.stop:
-                break
-            slots.put(data, table[start - numbers.start : stop - numbers.start], picks[moved:])
-            done, moved = done + 1, moved + stop - start
-        return done, moved
-
-    def has_whole(self, run: Run) -> bool:
-        """Return whether all of a run has been read ahead."""
-        ahead = self._ahead_for(run)
-        return ahead is not None and run.stop <= ahead.numbers.stop
-
-    def _ahead_for(self, run: Run) -> _ReadAhead | None:
-        ahead = self._ahead.get(run.handle)
-        return ahead if ahead and ahead.source == (run.shard, run.pass_number) and run.start in ahead.numbers else None
-
-    def _read_ahead(self, run: Run, count: int) -> _ReadAhead | None:
+        A piece's last record waits for its own run, since the shard is checked against its count at that moment.
+        """
+        left = run.piece_stop - run.start - (run.stop < run.piece_stop)
         cursor = self.at(run.handle, run.shard, run.start, run.piece_stop)
-        records = cursor.read(max(count, min(_RECORDS_AHEAD, run.piece_stop - run.start)))
-        if records is None:
-            return None
-        records.table[:, PASS] = run.pass_number
-        numbers = range(run.start, run.start + records.size)
-        self._ahead[run.handle] = _ReadAhead((run.shard, run.pass_number), numbers, records)
-        return self._ahead[run.handle]
+        records = cursor.read(min(max(run.stop - run.start, _RECORDS_AHEAD), left))
+        if records is not None:
+            records.table[:, PASS] = run.pass_number
+            self._last_read[run.handle] = run.pass_number, range(run.start, run.start + records.size)
+        return records
 
-    def open_ahead(self, runs: Array) -> None:
+    def open_ahead(self, runs: Array, is_native: Callable[[int], bool]) -> None:
         """Let threads fetch and inflate the coming runs. An error is ignored, since reading will meet it again."""
-        if not (self.remote or self._opener.executor):
+        if not (self._fetcher or self._opener.executor):
             return
         with suppress(DataError, OSError):
-            if self.remote:
+            if self._fetcher:
                 self._expect(self._extent(run) for run in _openings(runs) if not self._continues(run))
             for run in map(Run._make, runs[:MAX_OPEN_SHARDS].tolist()):
-                if self._is_native(run.shard):
+                if is_native(run.shard):
                     break
-                if run.handle not in self.open:
-                    self._cursor(run.handle, run.shard, run.start).approach(run.start, run.piece_stop)
+                if run.handle not in self._open:
+                    self.cursor(run.handle, run.shard).approach(run.start, run.piece_stop)
 
     def expect_shards(self, numbers: Iterable[int]) -> None:
         """Say which shards will be opened next, at their starts."""
@@ -136,11 +86,11 @@ class Cursors:
 
     def _continues(self, run: Run) -> bool:
         """Return whether the handle's cursor can read a run without opening its shard anew."""
-        cursor = self.open.get(run.handle)
-        if cursor is None or cursor.shard.number != run.shard:
+        if not self.has(run):
             return False
+        cursor, (pass_number, numbers) = self._open[run.handle], self._last_read.get(run.handle, (0, range(0)))
         is_before = cursor.shard.offsets is None and cursor.number < run.start
-        return cursor.number == run.start or is_before or self._ahead_for(run) is not None
+        return cursor.number == run.start or is_before or (pass_number == run.pass_number and run.start in numbers)
 
     def _extent(self, run: Run) -> Extent:
         """Return the bytes that `Cursor.approach` will open for a run."""
@@ -164,26 +114,20 @@ class Cursors:
             self._opener.compression(shard)
             self._format.framer(shard)
 
-    def _cursor(self, handle: int, shard: int, number: int) -> Cursor:
-        cursor = self.open.get(handle)
-        if cursor is None or cursor.shard.number != shard:
+    def cursor(self, handle: int, shard: int) -> Cursor:
+        """Return the handle's cursor, which is a new one unless it has this shard open."""
+        if handle not in self._open or self._open[handle].shard.number != shard:
             self.release(handle)
-            found = self._format.shards[shard]
-            cursor = self.open[handle] = self._format.cursor(found, self._opener, self._skip_errors)
-            self.taken |= 1 << handle
-            place = self._take_over(handle)
-            if place and place[0] == shard and 0 < place[1] <= number:
-                cursor.enter(*place[1:])
-        return cursor
+            self._open[handle] = self._format.cursor(self._format.shards[shard], self._opener, self._skip_errors)
+        return self._open[handle]
 
     def release(self, handle: int) -> None:
-        self.taken &= ~(1 << handle)
-        self._ahead.pop(handle, None)
-        if cursor := self.open.pop(handle, None):
+        self._last_read.pop(handle, None)
+        if cursor := self._open.pop(handle, None):
             cursor.close()
 
     def close(self) -> None:
-        for handle in list(self.open):
+        for handle in list(self._open):
             self.release(handle)
         if self._fetcher:
             self._fetcher.close()
@@ -198,74 +142,142 @@ def _openings(runs: Array) -> list[Run]:
 
 
 class OpenShards:
-    """The shards that one reader has open. Each run goes to the native reader, or else to a cursor."""
+    """The runs that one reader is yet to read, and the shards that it has open for them.
 
-    def __init__(self, format: Readable, opener: Opener, skip_errors: bool) -> None:
-        self._format, self._opener = format, opener
-        self._cursors = Cursors(format, opener, skip_errors, self._is_native, self._close_native)
-        self._native = core.NativeReader(len(format.shards)) if backend() == "native" else None
+    `executor()` gives the threads in which cursors inflate ahead.
+    """
+
+    def __init__(
+        self,
+        pipeline: core.Pipeline,
+        format: Readable,
+        skip_errors: bool,
+        remote: bool = False,
+        executor: Callable[[], Executor | None] = lambda: None,
+    ) -> None:
+        self._pipeline, self._format, self._opener = pipeline, format, format.opener.for_pass()
+        self._skip_errors, self.remote, self._executor = skip_errors, remote, executor
+        self.on_shard: Callable[[int], None] | None = None  # is told of each shard before its records enter
+        self.before_opening: Callable[[], None] | None = None  # may add runs, for a remote store to be told of
+        self.reads_in_python = False  # a shard has come up that is not for the native reader at all
+        self._runs, self._sent, self._last_sent = NO_RUNS, 0, 0  # the pipeline has been sent the first `_sent`
+        self._residue, self._step = 0, 1
         self._native_shards: dict[int, bool] = {}  # by shard, for those that have been looked at
-        self.remote = self._cursors.remote
-        self.expect_runs, self.expect_shards = self._cursors.open_ahead, self._cursors.expect_shards
+        self._announced: set[int] = set()
+
+    @cached_property
+    def _cursors(self) -> Cursors:
+        opener = replace(self._opener, executor=self._executor() if self.reads_in_python else None)
+        return Cursors(self._format, opener, self._skip_errors, self.remote)
+
+    @property
+    def arrived(self) -> int:
+        """How many records have come to the shuffle buffer."""
+        return self._pipeline.status()[2]
+
+    def unread(self) -> Array:
+        """Return the runs that have been added and are not finished."""
+        return self._runs[self._sent - self._pipeline.status()[1] :]
+
+    def add(self, *tables: Array, residue: int = 0, step: int = 1) -> None:
+        """Add runs for `send`. Only the records whose number is `residue` modulo `step` are wanted."""
+        unread = self.unread()
+        self._sent -= len(self._runs) - len(unread)
+        self._runs, self._residue, self._step = np.concatenate([unread, *tables]), residue, step
+
+    def send(self) -> bool:
+        """Give the pipeline some of the added runs. Returns False if it has had them all."""
+        runs = self._runs[self._sent : self._sent + _RUNS_AT_ONCE]
+        shards = runs[:, RUN_SHARD].tolist()
+        new = [shard for shard in dict.fromkeys(shards) if shard not in self._native_shards]
+        if len(new) > _NEW_SHARDS_AT_ONCE and not self.remote:
+            runs, new = runs[: shards.index(new[_NEW_SHARDS_AT_ONCE])], new[:_NEW_SHARDS_AT_ONCE]
+        for shard in new:
+            self._is_native(shard)
+        if len(runs):
+            self._pipeline.add_runs(np.ascontiguousarray(runs), self._residue, self._step)
+            self._sent, self._last_sent = self._sent + len(runs), len(runs)
+        else:
+            self._last_sent = -1
+        return len(runs) > 0
+
+    def runs_low(self, runs_left: int) -> bool:
+        """Return whether it is time to `send` again, given how many runs the pipeline has left."""
+        return runs_left <= self._last_sent // 2
 
     def open(self, handle: int, shard: int) -> None:
         """Open a shard before its turn, so that threads may read ahead."""
         if not self._is_native(shard):
             self._cursors.at(handle, shard, 0)
 
-    def read(self, runs: Array, slots: core.Slots, picks: Array) -> tuple[Array, int]:
-        """Read up to `len(picks)` records from the front of the runs, each into the slot of its pick.
+    def expect_shards(self, numbers: Iterable[int]) -> None:
+        """Say which shards will be opened next, at their starts."""
+        if self.remote:
+            self.reads_in_python = True
+            self._cursors.expect_shards(numbers)
 
-        Returns what is left of the runs, and the number of records, which is 0 only at an uncounted shard's end.
-        """
-        run = Run._make(runs[0].tolist())
-        if self._native and run.handle not in self._cursors.open and self._is_native(run.shard):
-            finished, moved = self._native.read(runs, self._cursors.taken, slots, picks)
-            if moved:
-                return runs[finished:], moved
-        if run.handle not in self._cursors.open:
-            self._cursors.open_ahead(runs)
-        elif self._cursors.has_whole(run):
-            finished, moved = self._cursors.put_read_ahead(runs, slots, picks)
-            if moved:
-                return runs[finished:], moved
-        moved = self._cursors.read_first(run, slots, picks)
-        return self.skip(runs, moved) if moved else (runs, 0)
+    def read_by_cursor(self) -> bool:
+        """Put the records that the pipeline needs. Returns False at an uncounted shard's end."""
+        start, number, offset = self._pipeline.awaited()
+        cursors, run = self._cursors, Run._make(self.unread()[0].tolist())._replace(start=start)
+        if not cursors.has(run):
+            cursors.release(run.handle)
+            if self.before_opening and self.remote:
+                self.before_opening()
+            if 0 < number <= start:  # the native reader has come so far
+                cursors.cursor(run.handle, run.shard).enter(number, offset)
+            cursors.open_ahead(self.unread(), self._is_native)
+        if (records := cursors.read(run)) is None:
+            return False
+        self._announce(run.shard)
+        self._pipeline.put(*records)
+        if start + records.size == run.piece_stop:
+            cursors.at(run.handle, run.shard, run.piece_stop).confirm()
+        if run.closes and start + records.size >= run.stop:
+            cursors.release(run.handle)
+        return True
 
-    def skip(self, runs: Array, count: int) -> tuple[Array, int]:
-        """Pass over up to `count` records of the first run without reading them. Returns the same as `read`."""
-        run = Run._make(runs[0].tolist())
-        if run.start + count < run.stop:
-            runs[0, RUN_START] += count
-            return runs, count
-        if run.closes:
-            self._cursors.release(run.handle)
-        return runs[1:], run.stop - run.start
+    def end_shard(self, handle: int) -> None:
+        """Close a handle's shard, and drop all runs."""
+        self._pipeline.end_shard(handle)
+        self._runs, self._sent = NO_RUNS, 0
+        if "_cursors" in vars(self):
+            self._cursors.release(handle)
+
+    def close(self) -> None:
+        self.before_opening = self.on_shard = None
+        self._pipeline.close()
+        if "_cursors" in vars(self):
+            self._cursors.close()
+
+    def _announce(self, shard: int) -> None:
+        if self.on_shard and shard not in self._announced:
+            self._announced.add(shard)
+            self.on_shard(shard)
 
     def _is_native(self, shard: int) -> bool:
         if shard not in self._native_shards:
-            self._native_shards[shard] = self._add_to_native(shard)
+            self._native_shards[shard] = False
+            with suppress(DataError, OSError):  # the shard's cursor meets the error again, in its turn
+                self._native_shards[shard] = backend() == "native" and self._add_to_native(shard)
+            self.reads_in_python |= not self._native_shards[shard]
         return self._native_shards[shard]
 
     def _add_to_native(self, number: int) -> bool:
         """Describe a shard to the native reader. Returns False if it is not one that the native reader can read."""
         shard = self._format.shards[number]
-        framing = self._native and self._format.framer(shard).framing
-        file = framing and self._opener.plain_file(shard)
-        if not (self._native and framing and file):
+        framing = not shard.store.remote and self._format.framer(shard).framing
+        if not framing or self._opener.encoding:
+            return False
+        compression = self._opener.compression(shard)
+        inflates = INFLATES_NATIVELY and framing.kind == codes.TFRECORDS and compression in codes.NATIVE_COMPRESSIONS
+        if not ((compression == "none" or inflates) and (file := self._opener.local_file(shard))):
             return False
         path, inode, modified = file
-        offsets = np.ascontiguousarray(shard.offsets if isinstance(shard.offsets, np.ndarray) else (), np.int64)
+        has_offsets = isinstance(shard.offsets, np.ndarray) and compression == "none"
+        offsets = np.ascontiguousarray(shard.offsets if has_offsets else (), np.int64)
+        stored = os.fsencode(path), shard.size, inode, modified, codes.NATIVE_COMPRESSIONS.index(compression)
         count = -1 if shard.count is None else shard.count
-        stamp = shard.size, inode, modified
-        self._native.add_shard(
-            number, os.fsencode(path), *stamp, framing, count, offsets, shard.stride, bool(shard.counted_by)
-        )
+        self._announce(number)
+        self._pipeline.add_shard(number, *stored, framing, count, offsets, shard.stride, bool(shard.counted_by))
         return True
-
-    def _close_native(self, handle: int) -> tuple[int, int, int] | None:
-        return self._native.close_shard(handle) if self._native else None
-
-    def close(self) -> None:
-        self._native = None  # which closes its files
-        self._cursors.close()

@@ -143,6 +143,13 @@ class Hints(NamedTuple):
     try_joining: Callable[[list[Chunk]], object] | None = None
 
 
+class Stacking(NamedTuple):
+    """How a head's samples will be stacked in this process, with nothing done to them before."""
+
+    size: int
+    pad: Mapping[str, Any] | None = None
+
+
 class EarlierLayouts(NamedTuple):
     """What was read of this epoch before it was resumed on another layout."""
 
@@ -209,6 +216,7 @@ class Context:
 
     # These are filled in for each pipeline, by itself or by the mix that it is a part of.
     threads: ThreadPool = field(default_factory=lambda: ThreadPool(0))
+    stacking: Stacking | None = None  # if it is set, the head may stack the samples itself
     pipeline_sources: tuple[Source, ...] = ()  # the datasets that this pipeline reads
     dataset: int = 0  # the number of the first of them
     already_read: int = 0  # how many of its items a mix has taken in earlier epochs

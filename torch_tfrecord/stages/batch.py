@@ -18,6 +18,7 @@ from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, ItemQueue, State, StateAfter
 from torch_tfrecord.stages.functions import Function
+from torch_tfrecord.tensors.built import BuiltBatches
 from torch_tfrecord.tensors.collation import require_keys_alike, stack_samples
 from torch_tfrecord.tensors.conversion import to_batches
 from torch_tfrecord.tensors.sample import SampleColumns
@@ -85,6 +86,8 @@ def stacked(
     """Return a batch for each `size` rows of a chunk of columns, or a single batch of a chunk of samples."""
     if isinstance(chunk.items, list):
         return [_STACKING.guarded(context, chunk.origins[0], stack_samples, chunk.items, pad)]
+    if isinstance(chunk.items, BuiltBatches) and chunk.items.size == size and chunk.items.pad is pad:
+        return chunk.items.batches
     try:
         make = deferred_batches if deferred else to_batches
         return make(chunk.items.columns, with_pads(chunk.items.padding, pad), size)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from torch_tfrecord.columns import Columns, RaggedColumn, cut_all, join_all, take_all
+from torch_tfrecord.columns import Columns, RaggedColumn, join_all, take_all
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.stages import origins
@@ -81,7 +81,7 @@ class Chunk(NamedTuple):
         if isinstance(self.items, list):
             items: SampleColumns | list[Any] = self.items[start:stop]
         else:
-            items = SampleColumns(cut_all(self.items.columns, start, stop), self.items.padding)
+            items = self.items.cut(start, stop)
         state_after = partial(_state_after_cut, self.state_after, start) if start else self.state_after
         return Chunk(items, self.origins[start:stop], state_after, self.full_passes)
 

@@ -180,7 +180,7 @@ class Mix(Head):
 
     @property
     def threads(self) -> int:
-        return max(pipeline.head.threads for pipeline in self.pipelines)
+        return max(pipeline.head.threads or 0 for pipeline in self.pipelines)
 
     @property
     def batched(self) -> bool:

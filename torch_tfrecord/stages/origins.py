@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_tfrecord import records
 from torch_tfrecord.columns import ranges
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.hashing import derive, fold
@@ -37,13 +36,14 @@ _NO_ID = -1
 _STEP_BITS = 48
 
 
-def of_records(table: Array, dataset: int, steps: Array, passes_apart: bool) -> Array:
-    """Return the origins of samples that were just decoded, from their `Records.table` and their steps."""
-    made = np.empty((len(table), RECORD_IDS + 1), np.int64, order="F")
+def of_records(places: Array, dataset: int, steps: Array, passes_apart: bool) -> Array:
+    """Return the origins of samples that were just decoded, from their steps and three rows of `places`.
+
+    Those are the records' passes, their shards and their numbers.
+    """
+    made = np.empty((len(steps), RECORD_IDS + 1), np.int64, order="F")
     made[:, DATASET] = dataset
-    made[:, PASS] = table[:, records.PASS]
-    made[:, SHARD] = table[:, records.SHARD]
-    made[:, NUMBER] = table[:, records.NUMBER]
+    made[:, PASS : NUMBER + 1] = places.T
     made[:, BRANCH] = 0
     made[:, DRAIN_PASS] = made[:, PASS] if passes_apart else 0
     made[:, SAMPLES:RECORD_IDS] = 1

@@ -17,7 +17,7 @@ from torch_tfrecord.order.hashing import STAGE, derive
 from torch_tfrecord.order.shares import Epoch, ReaderId, Share, share_of
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.stages.base import Context, Stage
+from torch_tfrecord.stages.base import Context, Stacking, Stage
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunks, State
@@ -67,17 +67,25 @@ class Pipeline:
 
     def open(self, context: Context, state: State) -> Chunks:
         """Return the last stage's chunks, from `state` on. `context.running` closes all that this starts."""
-        pool = ThreadPool(self.head.threads)
+        pool = ThreadPool(self.head.threads or 0)
         context.running.thread_pools.append(pool)
         context = replace(
             self._with_demand(context),
             threads=pool,
             pipeline_sources=self.sources,
             collated=isinstance(self.stages[0], Batch) if self.stages else context.collated,
+            stacking=self._stacking(context),
             # A row that is packed of assigned and repeated samples would be neither valid nor invalid.
             no_repeats=context.no_repeats or (self.masks and self.uneven_stage is not None),
         )
         return self._open(self._stages_to_run(context), context, state)
+
+    def _stacking(self, context: Context) -> Stacking | None:
+        if not self.stages:
+            return Stacking(context.batch_size) if context.collated else None
+        first = self.stages[0]
+        is_plain = isinstance(first, Batch) and not (first.collate or first.deferred)
+        return Stacking(first.group, first.pad) if isinstance(first, Batch) and is_plain else None
 
     def _open(self, stages: tuple[Stage, ...], context: Context, state: State) -> Chunks:
         """Open the last of `stages`, whose `upstream` is this function for the others. With none, open the head."""

@@ -1,7 +1,7 @@
 """`Read`, the head of a single dataset. It reads a reader's records through the shuffle buffer and decodes them.
 
-This is where the lower layers meet: order/ says which records to read, reading/ reads and shuffles them, and the
-format turns them into columns. Those are a pipeline's first chunks.
+This is where the lower layers meet: order/ says which records to read, reading/ reads and shuffles them, and
+decoding.py turns them into columns or batches. Those are a pipeline's first chunks.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,21 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.columns import nbytes
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.base import (
-    ANY_SIZE,
-    HOW_TO_COUNT,
-    BaseFormat,
-    Decoded,
-    NoRoom,
-    Request,
-    Source,
-    decode_records,
-)
+from torch_tfrecord.formats.base import HOW_TO_COUNT, BaseFormat, Decoded, Source, add_keys
 from torch_tfrecord.index.scan import walk
-from torch_tfrecord.native import core
 from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.hashing import DECODER, derive
 from torch_tfrecord.order.plan import IN_ORDER, uncounted_interleaving
@@ -40,30 +29,23 @@ from torch_tfrecord.order.resizing import BufferState, with_remaining
 from torch_tfrecord.order.shares import ASSIGNED, REPEATED, Epoch, ReaderId, Rules
 from torch_tfrecord.order.uncounted import Shards
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.reading.buffer import ShuffleBuffer
+from torch_tfrecord.reading.buffer import Built, Changed, ShuffleBuffer
 from torch_tfrecord.reading.interleave import EMPTY_DATASET, CountedInterleave, Interleave, UncountedInterleave
 from torch_tfrecord.reading.open_shards import OpenShards
-from torch_tfrecord.records import DAMAGE, PASS, Records
+from torch_tfrecord.records import NUMBER, PASS, SHARD, Records
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, without_empty
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State
+from torch_tfrecord.stages.decoding import MOST_ROWS, Decoding
 from torch_tfrecord.stages.fair_start import StartSearch
 from torch_tfrecord.stages.head import Head
 from torch_tfrecord.stages.skipped import SkippedRecords
 from torch_tfrecord.tensors import internals
+from torch_tfrecord.tensors.built import BuiltBatches, as_columns
 from torch_tfrecord.tensors.sample import SampleColumns
 
 AFRESH = "Resume with what it was taken with, or leave the loader's state out to start the epoch afresh."
 _CHANGED = "The data has changed since the state was taken: the records are not those that were read then."
-
-# These decide how many records are decoded at once, into one chunk.
-_CHUNK_BYTES = 2**22  # Python's work for a chunk takes as long as copying 1 MB, since copies push it out of the cache
-_AHEAD_BYTES = 12 * 2**20  # with threads, for all chunks under way together. Waking a thread is then the greater cost.
-_MOST_BYTES = 2**24  # records that would decode to more, being far larger than those before, are decoded apart
-_LARGE_BATCH_BYTES = 2**20  # such a batch gets a chunk of its own, or it might be copied out of the columns
-_MOST_ROWS = 4096
-_MOST_SLOW_ROWS = 16  # for a format that is slow to decode
-_MOST_GROWTH = 16  # a chunk has at most so many times the rows of the last, since the first records may not be typical
 
 # `FairStart` gives up a place after 1/128 of a reader's records were dropped, but not before 32 were.
 _PATIENCE_DIVISOR, _LEAST_PATIENCE = 128, 32
@@ -88,7 +70,7 @@ class Read(Head):
     padding: Padding
     skip_errors: bool = False  # on_error="skip"
     with_keys: bool = False
-    threads: int = 0
+    threads: int | None = None
     shuffle_chosen: bool = False  # whether the user gave shuffle_files=
     remainder_chosen: bool = False  # whether the user gave remainder=
     late_counts: LateCounts | None = None  # only where the records are not counted
@@ -213,118 +195,100 @@ class Read(Head):
 
 
 class _OpenRead:
-    """An open `Read`. Records flow through `_interleave`, `_shuffled_records`, `_decoded` and `chunks`, in turn."""
+    """An open `Read`. Its records flow through an `Interleave`, a `ShuffleBuffer` and a `Decoding` into `chunks`."""
 
     def __init__(self, read: Read, context: Context, start: ReadState) -> None:
         self._read, self._context, self._start, self._format = read, context, start, read.source.format
         (self._assignment,) = read.assignments(context)
         self._kind = context.hints.record_kind
-        self._key = read.decoder_key(context.epoch.iteration)
-        # A batch is decoded whole, however large its records are.
-        self._least_rows = context.batch_size if context.collated else 1
-        self._next_rows = self._least_rows
         self._full_pass_steps = math.inf  # after so many steps, an endless dataset has surely given every record
 
     def chunks(self) -> Chunks:
         # Once glibc has freed an allocation this large, it keeps the memory of freed batches for the next ones. It
         # would otherwise return it to the system each time, and page faults can cost more than the decoding.
         np.empty(2**24, np.uint8)
-        context, assignment, step = self._context, self._assignment, self._start.step
+        context, assignment, at = self._context, self._assignment, self._start
         # A bad record is counted only by the reader that it is assigned to, and not where it comes as a repeat.
         is_assigned = self._kind == ASSIGNED and not context.repeating
         counts_skipped = self._read.skip_errors and is_assigned
         publish = partial(context.report_skipped, context.dataset) if is_assigned else lambda count: count
-        skipped = SkippedRecords(self._format, step, self._start.lost, publish)
+        skipped = SkippedRecords(self._format, at.step, at.lost, publish)
         # In origins and in a `BufferState`, the steps of repeated records go on from those of the assigned ones.
         offset = (assignment.size(ASSIGNED) or 0) if self._kind == REPEATED else 0
         with closing(self._decoded()) as results:
-            for decoded in results:
-                records, rows = decoded.records, decoded.rows
-                before = ReadState(step, skipped.lost, step, _checksum(records), self._start.attempt)
-                if counts_skipped:
-                    skipped.add(decoded)
-                bad_rows = [bad.row for bad in decoded.bad if counts_skipped]
-                table, places = (records.table[rows], rows) if decoded.bad else (records.table, np.arange(records.size))
-                steps = np.asarray(places) + (offset + step)
-                step += records.size
-                yield Chunk(
-                    SampleColumns(decoded.columns, self._read.padding),
-                    origins.of_records(table, context.dataset, steps, assignment.separates_passes),
-                    partial(_state_after, before, rows, bad_rows, context.dataset, offset),
-                    step / self._full_pass_steps,
-                )
-                if decoded.bad and not self._read.skip_errors:
-                    raise self._format.locate(records, decoded.bad[0])
+            for items, places, made, checksum in results:
+                if checksum is not None:
+                    at = at._replace(checked_step=at.step, checksum=checksum)
+                if isinstance(made, Built):
+                    size, rows, bad = made.size, range(made.size), []
+                    skipped.add_good(size, made.payload_bytes)
+                else:
+                    size, rows, bad = made.records.size, made.rows, made.bad
+                    if counts_skipped:
+                        skipped.add(made)
+                first = offset + at.step
+                steps = np.asarray(rows) + first if bad else np.arange(first, first + size)
+                bad_rows = [row.row for row in bad if counts_skipped]
+                state_after = partial(_state_after, at, rows, bad_rows, context.dataset, offset)
+                at = at._replace(step=at.step + size, lost=skipped.lost)
+                table = origins.of_records(places, context.dataset, steps, assignment.separates_passes)
+                yield Chunk(items, table, state_after, at.step / self._full_pass_steps)
+                if bad and isinstance(made, Decoded) and not self._read.skip_errors:
+                    raise self._format.locate(made.records, bad[0])
         if is_assigned and not context.earlier_layouts:  # what is left of an epoch may by chance be mostly bad
             whole_rank = replace(assignment, reader_id=assignment.reader_id._replace(worker=0, workers=1))
             # In a mix, the rank's count of skipped records is that of all datasets, and says nothing about this one.
             skipped.finish(context.reader_id, whole_rank.size(ASSIGNED) if len(context.sources) == 1 else None)
 
-    def _decoded(self) -> Generator[Decoded, None, None]:
-        """Yield the decoded records in their order. Threads, if there are any, read and decode ahead."""
-        pool = self._context.threads
-        run = pool.map if self._format.calls_user else partial(pool.share, ahead=self._chunks_ahead)
-        with closing(run(self._decode, self._shuffled_records())) as results:
-            for result in results:
-                for decoded in self._decode_apart(result) if isinstance(result, Records) else [result]:
-                    self._size_next_chunk(decoded)
-                    yield decoded
-
-    def _chunks_ahead(self) -> int:
-        """One for each thread and the caller, and one more unless the chunks are so large that they cannot shrink."""
-        return self._read.threads + (2 if self._next_rows > self._least_rows else 1)
-
-    def _decode(self, records: Records) -> Decoded | Records:
-        """Decode the records, or return them as they are if the result would be too large."""
-        room = _MOST_BYTES if records.size > self._least_rows else ANY_SIZE
-        request = Request(self._key, room, self._context.batch_size if self._context.collated else 0)
-        try:
-            return decode_records(records, self._format, self._read.skip_errors, self._read.with_keys, request)
-        except NoRoom:
-            return records
-
-    def _decode_apart(self, records: Records) -> Iterator[Decoded]:
-        """Decode as few records at a time as is allowed, and each only when it is needed."""
-        for start in range(0, records.size, self._least_rows):
-            decoded = self._decode(records.take(slice(start, start + self._least_rows)))
-            assert isinstance(decoded, Decoded)
-            yield decoded
-
-    def _size_next_chunk(self, decoded: Decoded) -> None:
-        """Choose how many records to decode next, by the size of these. Many small ones spread the cost of a call."""
-        rows, threads, batch_size = decoded.records.size, self._read.threads, self._context.batch_size
-        room = _AHEAD_BYTES // (threads + 2) if threads else _CHUNK_BYTES
-        size = max(nbytes(decoded.columns), decoded.records.payload_bytes, 1)
-        count = min(room * rows // size, _MOST_SLOW_ROWS if self._format.slow else _MOST_ROWS, _MOST_GROWTH * rows)
-        if self._context.collated and size * batch_size >= _LARGE_BATCH_BYTES * rows:
-            count = batch_size
-        self._next_rows = max(count - count % batch_size if count > batch_size else count, self._least_rows)
-
-    def _shuffled_records(self) -> Generator[Records, None, None]:
-        """Yield the records as they leave the shuffle buffer, a chunk's worth at a time, from the start state on."""
+    def _decoded(self) -> Generator[tuple[SampleColumns, Array, Built | Decoded, int | None], None, None]:
+        """Yield the samples from the start state on, with their places, what they were made as, and any checksum."""
         assignment, kind, start = self._assignment, self._kind, self._start
-        with closing(self._interleave()) as interleave:
-            buffer = ShuffleBuffer(interleave, assignment.buffer_key(kind), assignment.slots(kind))
-            buffer.seek(start.checked_step)
-            if start.checksum is not None:
-                records = buffer.take(start.step - start.checked_step, start.step - start.checked_step)
-                if records is None or _checksum(records) != start.checksum:
-                    raise ValueError(f"{_CHANGED} {AFRESH}")
-            while records := buffer.take(self._next_rows, self._least_rows):
-                if interleave.size is None and interleave.cycle:
-                    # Only one record in 500 million stays in the buffer for 20 steps for each of its slots.
-                    self._full_pass_steps = 2 * interleave.cycle + 20 * assignment.slots(kind) + _MOST_ROWS
-                if kind == REPEATED and assignment.rules.uneven:
-                    # Repeats count as later passes, so that they get random numbers of their own.
-                    records.table[:, PASS] += assignment.rules.num_epochs or 0
-                yield records
-
-    def _interleave(self) -> Interleave:
-        """Return the buffer's input: the reader's records, read in turns from several open shards."""
-        assignment, kind, format, pool = self._assignment, self._kind, self._format, self._context.threads
         if assignment.records == 0 and (assignment.is_endless(kind) or assignment.rules.epoch_size):
             raise DataError(EMPTY_DATASET)
-        shards = OpenShards(format, format.opener.for_pass(pool.executor), self._read.skip_errors)
+        # Repeats count as later passes, so that they get random numbers of their own.
+        later_passes = (assignment.rules.num_epochs or 0) if kind == REPEATED and assignment.rules.uneven else 0
+        slots, size = assignment.slots(kind), assignment.size(kind)
+        decoding = Decoding(self._read, self._context, slots if size is None else min(slots, size), later_passes)
+
+        def taken() -> Generator[tuple[Built | Records, int], None, None]:
+            """Whichever thread reads the buffer last also closes it."""
+            with decoding:
+                interleave = self._interleave(decoding.shards)
+                key, looks_ahead = assignment.buffer_key(kind), decoding.threads > 0
+                buffer = ShuffleBuffer(decoding.pipeline, interleave, key, slots, looks_ahead)
+                buffer.start(start.step, start.checked_step, start.checksum)
+                for found in iter(buffer.take, None):
+                    if interleave.size is None and interleave.cycle:
+                        # Only one record in 500 million stays in the buffer for 20 steps for each of its slots.
+                        self._full_pass_steps = 2 * interleave.cycle + 20 * slots + MOST_ROWS
+                    yield found
+                    del found
+
+        try:
+            with closing(decoding.decoded(taken())) as results:
+                for made, checksum in results:
+                    assert not isinstance(made, Records)
+                    yield *self._samples(made, decoding), made, checksum
+        except Changed:
+            raise ValueError(f"{_CHANGED} {AFRESH}") from None
+
+    def _samples(self, made: Built | Decoded, decoding: Decoding) -> tuple[SampleColumns, Array]:
+        padding, plan = self._read.padding, decoding.plan
+        if isinstance(made, Decoded):
+            table = made.records.table[made.rows] if made.bad else made.records.table
+            return SampleColumns(made.columns, padding), table.T[[PASS, SHARD, NUMBER]]
+        assert plan
+        if stacking := decoding.stacking:
+            size = made.size // len(made.batches)
+            return BuiltBatches(made.batches, size, stacking.pad, plan.lists, padding), made.places
+        columns = as_columns(made.batches[0], plan.lists)
+        if self._read.with_keys:
+            add_keys(columns, self._format, made.places[1:].T)
+        return SampleColumns(columns, padding), made.places
+
+    def _interleave(self, shards: OpenShards) -> Interleave:
+        """Return the buffer's input: the reader's records, read in turns from several open shards."""
+        assignment, kind, format, pool = self._assignment, self._kind, self._format, self._context.threads
         if assignment.records is not None:
             runs, passes = partial(assignment.runs, kind), partial(assignment.passes, kind)
             return CountedInterleave(runs, assignment.size(kind), assignment.records, shards, passes)
@@ -371,18 +335,13 @@ class LateCounts:
         return self.of(format, require_running, typical.number) * ends[-1] // max(typical.size, 1)
 
 
-def _checksum(records: Records) -> int:
-    """Return the checksum of the first record, or of its first 64 KiB."""
-    if records.table[0, DAMAGE]:  # a damaged record's data is a message, with paths in it that may change
-        return 0
-    return core.crc32c(records.payload(0)[: 2**16])
-
-
 def _state_after(
     start: ReadState, rows: Array | range, bad_rows: list[int], dataset: int, offset: int, count: int
 ) -> ChainState:
     """`rows` and `bad_rows` are the places of the chunk's samples and of its skipped records, counted from `start`."""
     steps = int(rows[count - 1]) + 1 if count else 0
     lost = start.lost + bisect.bisect_left(bad_rows, steps)
-    state = ReadState(start.step + steps, lost, start.step, start.checksum if steps else None, start.attempt)
+    step = start.step + steps
+    checksum = start.checksum if step > start.checked_step else None
+    state = ReadState(step, lost, start.checked_step, checksum, start.attempt)
     return ChainState(state._asdict(), {dataset: BufferState(offset + state.step, "", start.attempt)})

@@ -34,11 +34,15 @@ class SkippedRecords:
         self._first_error: DataError | None = None
         publish(lost)
 
+    def add_good(self, count: int, size: int) -> None:
+        """Count some records of `size` bytes in all, none of which is bad."""
+        self._seen += count
+        self._bytes += size
+
     def add(self, decoded: Decoded) -> None:
         """Count some decoded records. Raises `DataError` as soon as it is clear that most of the data is bad."""
         records = decoded.records
-        self._seen += records.size
-        self._bytes += records.payload_bytes
+        self.add_good(records.size, records.payload_bytes)
         for bad in decoded.bad:
             damage = int(records.table[bad.row, DAMAGE])
             self.lost += 1

@@ -5,6 +5,7 @@ A compressed file may be several *members*, each complete in itself, as `cat a.g
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import zlib
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 from isal import igzip_lib
 
 from torch_tfrecord.errors import quote_some
+from torch_tfrecord.native import backend, core
 from torch_tfrecord.storage.damage import Damage, Garbled
 
 BytePieces: TypeAlias = Generator[bytes, None, None]  # a stream, in pieces of any size
@@ -23,6 +25,8 @@ BytePieces: TypeAlias = Generator[bytes, None, None]  # a stream, in pieces of a
 COMPRESSIONS = ("none", "gzip", "zlib", "bzip2", "xz", "zstd")
 HEAD_BYTES = 4096  # what `detect` needs
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
+# Whether the native reader can call ISA-L by itself, with no GIL.
+INFLATES_NATIVELY = backend() == "native" and core.link_isal(os.fsencode(igzip_lib.__file__))
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08(?![\x20-\xff])",
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",

@@ -58,9 +58,9 @@ class Opener:
     # By shard number: the inode and modification time of each local file when this pass first read it.
     stamps: dict[int, tuple[int, int]] = field(default_factory=dict)
 
-    def for_pass(self, executor: Executor | None = None) -> Opener:
-        """Return a copy that has seen no file yet, and has no fetcher."""
-        return Opener(self.recognises, self.encoding, executor)
+    def for_pass(self) -> Opener:
+        """Return a copy that has seen no file yet, and has no threads."""
+        return Opener(self.recognises, self.encoding)
 
     @property
     def has_checksums(self) -> bool:
@@ -102,12 +102,9 @@ class Opener:
             cleanup.close()
             raise
 
-    def plain_file(self, shard: Shard) -> tuple[str, int, int] | None:
-        """Return the path, inode and modification time of a shard that the native reader can read, or else None.
-
-        Such a shard is local, neither compressed nor recoded, and unchanged since it was listed.
-        """
-        if not isinstance(shard.store, LocalStore) or not self.can_seek(shard):
+    def local_file(self, shard: Shard) -> tuple[str, int, int] | None:
+        """Return the path, inode and modification time of a local shard that is as it was listed, or else None."""
+        if not isinstance(shard.store, LocalStore):
             return None
         head = bytearray(len(LFS_POINTER))
         with closing(_LocalFile(shard, 0, self)) as file, suppress(Damage):

@@ -3,7 +3,7 @@
 There are three ways, which give the same batch. From the quickest to the slowest:
 
 1. A DataLoader passes what it takes straight to default collation. Nobody could look at the samples, so none are
-   made: it is handed a `RowPlaceholder` for each, and the batch is cut from the columns.
+   made: it is handed a `RowPlaceholder` for each, and the batch is built already, or is cut from the columns.
 2. The samples exist, but are unfilled (see `sample`). The batch is again cut from the columns that they share.
 3. Otherwise the samples' values are stacked or padded key by key, as the table in docs/padding.md says.
 """
@@ -14,16 +14,17 @@ import copy
 from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby, repeat
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate
 
-from torch_tfrecord.columns import Columns, cut_all, join, join_all
+from torch_tfrecord.columns import cut_all, join
 from torch_tfrecord.errors import BadRow, quote, quote_some
 from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.tensors import internals
+from torch_tfrecord.tensors.built import BuiltBatches
 from torch_tfrecord.tensors.conversion import (
     Number,
     array_as_tensor,
@@ -263,26 +264,20 @@ def _holds_text(value: Any) -> bool:
 
 
 class RowPlaceholder:
-    """Takes the place of the samples of `size` rows. This one object is handed out once for each row.
+    """Takes the place of all the samples of one batch. This one object is handed out once for each of them."""
 
-    `taken` counts the rows that have been collated so far.
-    """
+    __slots__ = ("rows",)
 
-    __slots__ = ("columns", "padding", "size", "taken")
-
-    def __init__(self, columns: Columns, padding: Padding, size: int) -> None:
-        self.columns, self.padding, self.size, self.taken = columns, padding, size, 0
+    def __init__(self, rows: SampleColumns) -> None:
+        self.rows = rows
 
 
 def _collate_placeholders(placeholders: Sequence[RowPlaceholder]) -> Any:
-    parts = []
-    for rows, repeats in groupby(placeholders):
-        start = rows.taken
-        rows.taken += len(list(repeats))
-        is_whole = rows.taken - start == rows.size
-        parts.append(rows.columns if is_whole else cut_all(rows.columns, start, rows.taken))
+    rows = placeholders[0].rows
+    if isinstance(rows, BuiltBatches) and rows.size == len(placeholders):
+        return for_parent(rows.batches[0])
     with _naming_the_sample():
-        return for_parent(to_batch(join_all(parts), placeholders[0].padding))
+        return for_parent(to_batch(rows.columns, rows.padding))
 
 
 class ItemHolder:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from torch_tfrecord.columns import Columns
+from torch_tfrecord.columns import Columns, cut_all
 from torch_tfrecord.padding import Padding, PadRule, common_rule
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.conversion import row_getter
@@ -132,6 +132,10 @@ class SampleColumns:
     def getters(self) -> dict[str, Callable[[int], Any]]:
         """For each key, a function from a row's number to its value."""
         return {name: row_getter(column, self.padding.get(name)) for name, column in self.columns.items()}
+
+    def cut(self, start: int, stop: int) -> SampleColumns:
+        """Return the rows from `start` up to `stop`."""
+        return SampleColumns(cut_all(self.columns, start, stop), self.padding)
 
     def samples(self, count: int) -> list[Sample]:
         """Return an unfilled sample for each of the first `count` rows. For speed, `__init__` is not called."""

@@ -31,11 +31,13 @@ from torch_tfrecord.formats.csv.dialect import (
     respell,
 )
 from torch_tfrecord.formats.csv.header import fold
+from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.formats.text import ENCODING_FIX
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import Records
 
-_PARSED = ("int64", "float32", "float64")  # the dtypes that the parser gives, which need no cast
+# The dtypes in which the parser gives numbers.
+_PARSED = {codes.AS_INT64: "int64", codes.AS_BOOL: "int64", codes.AS_FLOAT32: "float32", codes.AS_FLOAT64: "float64"}
 _ENOUGH_WORDS = 20  # cells of one column that are no numbers, after which the rest are not respelled
 FLOAT32_EXACT = 2**24  # float32 holds every whole number up to this
 _FLOAT32_MAX = (2 - 2**-23) * 2**127
@@ -118,6 +120,18 @@ class RowDecoder:
         self._parses.append(bytearray(self._width))
         return self._parse_for(field, kind)
 
+    def parsing(self) -> Parsing | None:
+        """Do the work of `BaseFormat.parsing`."""
+        if len(self._parses) != 1:
+            return None
+        types = bytes(self._parses[0])
+        columns = {name: tuple(plan.field for plan in plans) for name, _, plans in self._features}
+        numbers = {field: _PARSED[kind] for field, kind in enumerate(types) if kind in _PARSED}
+        exact = [
+            name for name, _, (plan, *_) in self._features if plan.is_inferred and plan.item.element_dtype == "float32"
+        ]
+        return Parsing(codes.CSV_ROWS, self._dialect.parse_arguments(types), columns, numbers, exact)
+
     def decode(self, records: Records) -> Columns:
         parses = [parse(self._dialect, records, bytes(types), self._no_thousands) for types in self._parses]
         columns: Columns = {}
@@ -158,7 +172,7 @@ class RowDecoder:
                 for row in () if missing is None else np.flatnonzero(missing).tolist():
                     cells[row] = default
                 return cells
-            values = values if dtype in _PARSED else cast(values, dtype)
+            values = cast(values, dtype)
         except DoesNotFit as error:
             raise BadCell(error.position, field, dtype, f"{error}. Declare a wider dtype.") from None
         except BadRow as bad:

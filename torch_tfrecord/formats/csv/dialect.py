@@ -86,14 +86,16 @@ class Dialect:
         a text field are its spans in `records.data`. A row with broken quotes or another number of fields raises
         `ValueError(status, row, fields found)`.
         """
-        always = "".join(f"{spelling}\0" for spelling in self.na_values).encode()
-        *buffers, states = core.parse_csv(
-            records.data, records.table, types, self.syntax, ord(self.decimal), always, _USUAL_MISSING_BYTES
-        )
+        *buffers, states = core.parse_csv(records.data, records.table, *self.parse_arguments(types))
         values = [
             np.frombuffer(buffer, _DTYPES.get(kind, np.int64)) for kind, buffer in zip(types, buffers, strict=True)
         ]
         return values, np.frombuffer(states, np.uint8).reshape(len(types), records.size)
+
+    def parse_arguments(self, types: bytes) -> tuple[bytes, codes.Syntax, int, bytes, bytes]:
+        """What the C core's parser must be told, besides the rows."""
+        always = "".join(f"{spelling}\0" for spelling in self.na_values).encode()
+        return types, self.syntax, ord(self.decimal), always, _USUAL_MISSING_BYTES
 
     def width(self, row: bytes) -> int:
         """The number of fields in a row, or 0 if its quotes are broken."""

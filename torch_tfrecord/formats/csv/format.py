@@ -41,6 +41,7 @@ from torch_tfrecord.formats.csv.dialect import CsvOptions
 from torch_tfrecord.formats.csv.framing import DataEnd, FooterFinder, RowFramer, count_lines
 from torch_tfrecord.formats.csv.header import fold
 from torch_tfrecord.formats.csv.sniffing import FileHead, read_file_head
+from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, source_encoding, text_opener
 from torch_tfrecord.index.scan import walk
 from torch_tfrecord.reading.cursor import Framer
@@ -218,6 +219,16 @@ class CsvFormat(BaseFormat):
                 self._decoders[mapping] = RowDecoder(mapping, self.features, inferred, no_thousands)
             self._decoder_of[number] = self._decoders[mapping]
         return self._decoder_of[number]
+
+    def parsing(self) -> Parsing | None:
+        return next((decoder.parsing() for decoder in self._decoders.values()), None)  # the first file's
+
+    def follows_parsing(self, shard: int) -> bool:
+        with suppress(DataError):  # decoding raises it again, at the shard's first row
+            if not self._structure(self.shards[shard]).has_rows:
+                return True
+            return self._decoder(shard) is next(iter(self._decoders.values()))
+        return False
 
     def decode(self, records: Records, request: Request) -> Columns:
         if self._options.short_rows:  # a row of a few bytes may stand for many cells

@@ -4,7 +4,6 @@ They run where the C core could not be built, and the tests and the fuzzer compa
 """
 
 from torch_tfrecord.native.reference.copies import (
-    Slots,
     Vocabulary,
     best_fit,
     gather,
@@ -17,11 +16,13 @@ from torch_tfrecord.native.reference.copies import (
 from torch_tfrecord.native.reference.csv import parse_csv, split_csv
 from torch_tfrecord.native.reference.example import Parser, Rule, encode_columns, encode_example, first_foreign, frame
 from torch_tfrecord.native.reference.framing import crc32c, find_header, split_lines, split_tfrecords
+from torch_tfrecord.native.reference.pipeline import Items, Pipeline
 
 __all__ = [
+    "Items",
     "Parser",
+    "Pipeline",
     "Rule",
-    "Slots",
     "Vocabulary",
     "best_fit",
     "crc32c",

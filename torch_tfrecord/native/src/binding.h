@@ -5,7 +5,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "slots.h"
+#include "core.h"
 
 /* Letting go of the GIL costs more than a short loop when another thread wants it. */
 #define WITHOUT_GIL(bytes, statement)                                     \
@@ -71,21 +71,31 @@ static inline void free_instance(PyObject *self) {
     Py_DECREF((PyObject *)type);
 }
 
-typedef struct {
-    PyObject_HEAD
-    Slots slots;
-    bool busy;
-    View *dropped; /* views that Python has dropped, whose memory is yet to be given back */
-} SlotsObject;
+static inline bool is_size(int64_t value, int64_t lowest) { return value >= lowest && value < (int64_t)1 << 61; }
 
-static inline View *pop_dropped(SlotsObject *self) {
-    View *dropped = self->dropped;
-    self->dropped = NULL;
-    return dropped;
+/* Our types have no subclasses, so the function that frees an object tells its type. */
+static inline bool is_instance(PyObject *object, destructor dealloc) {
+    return require(PyType_GetSlot(Py_TYPE(object), Py_tp_dealloc) == (void *)dealloc, "an argument has another type");
 }
 
-extern PyType_Spec slots_spec, parser_spec, reader_spec, rule_spec, vocabulary_spec;
-bool is_slots(PyObject *object);
+extern PyType_Spec pipeline_spec, plan_spec, items_spec, parser_spec, rule_spec, vocabulary_spec;
+
+/* What lies inside each of those, or NULL with an error. */
+const struct Plan *as_plan(PyObject *object);
+const struct Schema *as_schema(PyObject *object);
+const struct Vocabulary *as_vocabulary(PyObject *object);
+
+/* A Dialect from malloc, which points into the tuple of `parse_csv`'s last arguments. Sets `fields` to its width. */
+void *new_dialect(PyObject *tuple, size_t *fields);
+size_t cell_type_at(const void *dialect, size_t field);
+
+/* Makes a batch's dict. It takes over the arrays, and leaves NULL for each that it has taken. */
+struct Array;
+PyObject *as_dict(PyObject *plan, struct Array **arrays, PyObject *from_dlpack);
+
+PyObject *py_link_isal(PyObject *module, PyObject *args);
+PyObject *py_serial_seconds(PyObject *module, PyObject *args);
+PyObject *py_pooled_bytes(PyObject *module, PyObject *args);
 PyObject *py_split_csv(PyObject *module, PyObject *args);
 PyObject *py_parse_csv(PyObject *module, PyObject *args);
 int as_syntax(PyObject *tuple, void *address); /* fills a Syntax, for "O&" */

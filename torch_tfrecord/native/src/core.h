@@ -95,6 +95,12 @@ void crc32c_init(void);
 uint32_t crc32c(const uint8_t *data, size_t size);
 uint32_t crc32c_portable(const uint8_t *data, size_t size);
 
+/* The form in which a TFRecord frame stores a CRC. */
+static inline uint32_t masked_crc(const uint8_t *data, size_t size) {
+    uint32_t crc = crc32c(data, size);
+    return (crc >> 15 | crc << 17) + 0xa282ead8u;
+}
+
 /* framing.c: each fills up to `room` rows, and stops before the first record that is bad or incomplete. */
 typedef struct {
     size_t count, used;
@@ -105,6 +111,9 @@ Split split_tfrecords(Bytes data, Row *rows, size_t room, size_t limit, bool che
 Split split_lines(Bytes data, Row *rows, size_t room, size_t limit, bool final);
 Split split_fixed(Bytes data, Row *rows, size_t room, size_t length, size_t hop);
 ptrdiff_t find_header(Bytes data);
+
+/* foreign.c: whether a payload that gave no value is some other message than an Example. */
+bool is_foreign(Bytes payload);
 
 /* copies.c */
 void gather(const uint8_t *data, const Span *spans, size_t count, uint8_t *out);

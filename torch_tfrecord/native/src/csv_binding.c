@@ -66,3 +66,19 @@ PyObject *py_parse_csv(PyObject *module, PyObject *args) {
     RELEASE(&data, &table, &types, &always, &usual);
     return result;
 }
+
+void *new_dialect(PyObject *tuple, size_t *fields) {
+    Dialect dialect;
+    Py_ssize_t types, always, usual;
+    if (!PyArg_ParseTuple(tuple, "y#O&by#y#", &dialect.types.at, &types, as_syntax, &dialect.syntax, &dialect.decimal,
+                          &dialect.always.at, &always, &dialect.usual.at, &usual))
+        return NULL;
+    dialect.types.end = dialect.types.at + types;
+    dialect.always.end = dialect.always.at + always;
+    dialect.usual.end = dialect.usual.at + usual;
+    *fields = (size_t)types;
+    Dialect *copy = malloc(sizeof dialect);
+    return copy ? memcpy(copy, &dialect, sizeof dialect) : (void *)PyErr_NoMemory();
+}
+
+size_t cell_type_at(const void *dialect, size_t field) { return ((const Dialect *)dialect)->types.at[field]; }

@@ -240,7 +240,7 @@ bool entries_of(Bytes example, Bytes *entries) {
 }
 
 static void put_checksum(uint8_t *out, const uint8_t *data, size_t size) {
-    uint32_t crc = crc32c(data, size), masked = (crc >> 15 | crc << 17) + 0xa282ead8u;
+    uint32_t masked = masked_crc(data, size);
     memcpy(out, &masked, 4);
 }
 

@@ -16,6 +16,8 @@ static void dealloc(PyObject *self) {
     free_instance(self);
 }
 
+const Schema *as_schema(PyObject *object) { return is_instance(object, dealloc) ? &((Parser *)object)->schema : NULL; }
+
 static bool build(Parser *parser, PyObject *wanted, bool strict) {
     Schema *schema = &parser->schema;
     parser->names = PySequence_Tuple(wanted);

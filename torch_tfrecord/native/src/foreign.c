@@ -68,7 +68,7 @@ static int judge_entry(Bytes entry, int (*judge_value)(Bytes)) {
 static int judge_context_entry(Bytes entry) { return judge_entry(entry, judge_feature); }
 static int judge_list_entry(Bytes entry) { return judge_entry(entry, judge_steps); }
 
-static bool is_foreign(Bytes payload) {
+bool is_foreign(Bytes payload) {
     int signs = 0;
     for (Field field; payload.at < payload.end;) {
         if (!read_field(&payload, &field, 0)) return true;

@@ -1,11 +1,6 @@
 /* Finding where records start and end: TFRecord frames, fixed lengths and text lines. */
 #include "core.h"
 
-static inline uint32_t masked_crc(const uint8_t *data, size_t size) {
-    uint32_t crc = crc32c(data, size);
-    return (crc >> 15 | crc << 17) + 0xa282ead8u;
-}
-
 static inline bool is_header(const uint8_t *at) { return masked_crc(at, 8) == load32(at + 8); }
 
 static inline Split stopped(Split split, Status status) {

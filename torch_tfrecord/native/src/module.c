@@ -2,6 +2,7 @@
 #include "avx2.h"
 #include "binding.h"
 #include "avx512.h"
+#include "pipeline.h"
 
 static PyObject *checksum(PyObject *args, uint32_t (*function)(const uint8_t *, size_t)) {
     Py_buffer data;
@@ -109,6 +110,7 @@ static PyMethodDef functions[] = {
     FUNCTION(encode_example), FUNCTION(encode_columns), FUNCTION(frame),
     FUNCTION(hash_buckets), FUNCTION(first_foreign),
     FUNCTION(best_fit), FUNCTION(number_segments),
+    FUNCTION(link_isal), FUNCTION(serial_seconds), FUNCTION(pooled_bytes),
     {NULL, NULL, 0, NULL},
 };
 
@@ -126,8 +128,9 @@ PyMODINIT_FUNC PyInit__core(void) {
     crc32c_init();
     avx2_init();
     avx512_init();
+    if (!threads_init()) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    PyType_Spec *specs[] = {&slots_spec, &parser_spec, &reader_spec, &rule_spec, &vocabulary_spec, NULL};
+    PyType_Spec *specs[] = {&pipeline_spec, &plan_spec, &items_spec, &parser_spec, &rule_spec, &vocabulary_spec, NULL};
     for (PyType_Spec **spec = specs; module && *spec; spec++)
         if (!add_type(module, *spec)) Py_CLEAR(module);
     return module;

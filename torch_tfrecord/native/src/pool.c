@@ -1,8 +1,4 @@
-/* The allocator for the shuffle buffer's records. In this file and slots.c, a block is the memory of one record.
-
-   Blocks come from one arena, which decoders see as one byte buffer. It has huge pages, since picks land all over it
-   and small pages would cost a TLB miss or two for each record. A freed block is reused only for a record of the same
-   size. The arena's size bounds that waste, and what does not fit in it comes from malloc. */
+/* Slots and blocks, each with a list of the free ones of every size. */
 #define _DEFAULT_SOURCE
 #include "pool.h"
 
@@ -10,80 +6,238 @@
 #include <sys/mman.h>
 #endif
 
-#define HUGE_PAGE ((size_t)2 << 20)
-#define EXTRA_BYTES (24 * HUGE_PAGE) /* of the arena, for records being decoded and blocks that are free */
-#define LARGEST_ARENA ((size_t)1 << 30)
-#define AHEAD 4 /* blocks, to prefetch */
-
-/* Decoders load whole words, and mask off what lies past a record's end. That may be a block that is being filled,
-   which ThreadSanitizer would report. */
-#ifdef __SANITIZE_THREAD__
-#define GAP 128
+/* AddressSanitizer is told which bytes are in use, or it would take the pools for one large allocation. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define POISON ASAN_POISON_MEMORY_REGION
+#define UNPOISON ASAN_UNPOISON_MEMORY_REGION
 #else
-#define GAP 0
+#define POISON(start, size) ((void)0)
+#define UNPOISON(start, size) ((void)0)
 #endif
 
-static inline size_t size_class(size_t size) { return (size + GAP) / POOL_STEP; }
+#define MIB ((size_t)1 << 20)
+#define HUGE_PAGE (2 * MIB)
+#define SLAB_BYTES (64 * MIB) /* only the pages that get used take memory */
+#define SLOT_SIZES 512        /* in cache lines. The slot of a longer record is a block. */
+#define BLOCK_SIZES (8 * 64)
+#define KEPT_BYTES (64 * MIB) /* of free blocks */
+
+/* It lies just before its block. */
+typedef struct Header {
+    struct Header *next; /* among the free blocks of its size */
+    void *allocation;
+    size_t size, class;
+} Header;
+
+/* The free slots of one size. They are not linked through their own bytes, which are seldom in this core's cache. */
+typedef struct {
+    uint8_t **at;
+    size_t count, room;
+} Stack;
+
+typedef struct Slab {
+    struct Slab *earlier;
+} Slab;
+
+Lock pool_lock = NEW_LOCK;
+static size_t in_use, peak_in_use;
+
+static Header *free_blocks[BLOCK_SIZES];
+static size_t free_block_bytes, largest_block;
+
+static Stack free_slots[SLOT_SIZES];
+static Slab *slab; /* the latest */
+static size_t slab_used, carved, slot_bytes, peak_slot_bytes;
+
 static inline size_t up_to(uintptr_t address, size_t multiple) { return (size_t)(0 - address) & (multiple - 1); }
 
-void prefer_huge_pages(uint8_t *block, size_t size) {
+static inline void count_in(size_t size) {
+    if ((in_use += size) > peak_in_use) peak_in_use = in_use;
+}
+
+/* Shuffled records lie all over their memory. With small pages, each would cost a miss or two in the TLB. */
+static void *allocate(size_t size) {
+    uint8_t *start = malloc(size);
 #ifdef MADV_HUGEPAGE
-    if (size < 2 * HUGE_PAGE) return;
-    size_t start = HUGE_PAGE / 8; /* but not for the start, which is all that a small buffer touches */
-    start += up_to((uintptr_t)block + start, HUGE_PAGE);
-    madvise(block + start, (size - start) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    if (start && size >= 2 * HUGE_PAGE) {
+        size_t first = HUGE_PAGE / 8; /* but not for the start, which is all that a small dataset touches */
+        first += up_to((uintptr_t)start + first, HUGE_PAGE);
+        madvise(start + first, (size - first) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    }
 #endif
+    return start;
 }
 
-static uint8_t *large_block(size_t size) {
-    uint8_t *block = malloc(size);
-    if (block) prefer_huge_pages(block, size);
-    return block;
+/* Blocks */
+
+/* Rounds the size up to one of eight in each doubling, and returns the number of that size. */
+static size_t block_class(size_t *size) {
+    size_t shift = 6;
+    while ((*size + ((size_t)1 << shift) - 1) >> shift > 16) shift++;
+    size_t steps = (*size + ((size_t)1 << shift) - 1) >> shift;
+    *size = steps << shift;
+    return 8 * (shift - 6) + steps;
 }
 
-/* Only the pages that get used take memory. */
-static void open_arena(Pool *pool, size_t first_block) {
-    size_t each = first_block + first_block / 2;
-    size_t size = pool->expected < LARGEST_ARENA / each ? pool->expected * each : LARGEST_ARENA;
-    if (pool->arena.size < size + EXTRA_BYTES / 2) {
-        free(pool->arena.start);
-        uint8_t *start = large_block(size + EXTRA_BYTES);
-        pool->arena = (Arena){start, start ? size + EXTRA_BYTES : 0, 0};
+static void free_all_blocks(void) {
+    for (Header **list = free_blocks; free_block_bytes; list++)
+        for (Header *header; (header = *list); free(header->allocation)) {
+            *list = header->next;
+            free_block_bytes -= header->size;
+        }
+}
+
+void *block_take(size_t wanted) {
+    if (wanted > SIZE_MAX / 4) return NULL;
+    size_t size = wanted + 1, class = block_class(&size);
+    lock(&pool_lock);
+    Header *header = free_blocks[class];
+    if (header) {
+        free_blocks[class] = header->next;
+        free_block_bytes -= size;
     }
-    if (pool->arena.start) pool->used = POOL_STEP + up_to((uintptr_t)pool->arena.start, POOL_STEP);
+    if (size > largest_block) largest_block = size;
+    count_in(size);
+    unlock(&pool_lock);
+    if (!header) {
+        uint8_t *start = allocate(sizeof(Header) + LINE + size);
+        if (!start) {
+            lock(&pool_lock);
+            in_use -= size;
+            largest_block = 0;
+            unlock(&pool_lock);
+            return NULL;
+        }
+        header = (Header *)(start + up_to((uintptr_t)start + sizeof(Header), LINE));
+        *header = (Header){NULL, start, size, class};
+        POISON(header + 1, size);
+    }
+    UNPOISON(header + 1, wanted);
+    return header + 1;
 }
 
-uint8_t *pool_take(Pool *pool, size_t size) {
-    size_t class = size_class(size), bytes = (class + 1) * POOL_STEP;
-    if (class >= POOL_CLASSES) return large_block(bytes);
-    Stack *stack = &pool->free[class];
-    if (stack->count) {
-        if (stack->count > AHEAD && bytes <= 1024)
-            prefetch_bytes(stack->at[stack->count - 1 - AHEAD], (int64_t)bytes, 1024);
-        return stack->at[--stack->count];
-    }
-    if (!pool->used) open_arena(pool, bytes);
-    if (bytes > pool->arena.size - pool->used) return malloc(bytes);
-    pool->used += bytes;
-    return pool->arena.start + pool->used - bytes;
+void block_give_back(void *block) {
+    if (!block) return;
+    Header *header = (Header *)block - 1;
+    POISON(block, header->size);
+    lock(&pool_lock);
+    in_use -= header->size;
+    header->next = free_blocks[header->class];
+    free_blocks[header->class] = header;
+    /* Past the limit, the sizes in demand have probably changed. */
+    if ((free_block_bytes += header->size) > KEPT_BYTES + 4 * largest_block) free_all_blocks();
+    unlock(&pool_lock);
 }
 
-void pool_give_back(Pool *pool, uint8_t *block, size_t size) {
-    if (!pool_holds(pool, block)) {
-        free(block);
-        return;
+/* Slots */
+
+static inline size_t slot_lines(size_t length) { return (length + LINE - 1) / LINE + 1; }
+
+/* A free slot serves only its own size, so records whose sizes drift would leave ever more of them idle. This
+   declines with NULL once about half of the slabs is idle. */
+static uint8_t *carve(size_t size) {
+    if (carved > 2 * peak_slot_bytes + SLAB_BYTES / 2) return NULL;
+    if (!slab || slab_used + size > SLAB_BYTES) {
+        Slab *added = allocate(SLAB_BYTES);
+        if (!added) return NULL;
+        added->earlier = slab;
+        slab = added;
+        slab_used = 0;
+        POISON(slab + 1, SLAB_BYTES - sizeof(Slab));
     }
-    Stack *stack = &pool->free[size_class(size)];
+    if (!slab_used) slab_used = LINE + up_to((uintptr_t)slab, LINE);
+    carved += size;
+    slab_used += size;
+    return (uint8_t *)slab + slab_used - size;
+}
+
+bool slots_take(const Row *rows, size_t count, Record *records) {
+    size_t taken = 0, lacking = 0;
+    lock(&pool_lock);
+    for (size_t i = 0; i < count; i++) {
+        size_t lines = slot_lines((size_t)rows[i].length);
+        Stack *stack = lines < SLOT_SIZES ? &free_slots[lines] : NULL;
+        uint8_t *slot = !stack ? NULL : stack->count ? stack->at[--stack->count] : carve(lines * LINE);
+        records[i] = (Record){slot, (uint64_t)rows[i].length, !slot};
+        if (slot) UNPOISON(slot, lines * LINE);
+        taken += slot ? lines * LINE : 0;
+        lacking += !slot;
+    }
+    if ((slot_bytes += taken) > peak_slot_bytes) peak_slot_bytes = slot_bytes;
+    count_in(taken);
+    unlock(&pool_lock);
+    for (size_t i = 0; lacking; i++) {
+        if (records[i].at) continue;
+        if (!(records[i].at = block_take(slot_lines(records[i].length) * LINE))) {
+            slots_give_back(records, count);
+            return false;
+        }
+        lacking--;
+    }
+    return true;
+}
+
+static inline void push(Stack *stack, uint8_t *slot) {
     if (stack->count == stack->room) {
-        uint8_t **grown = realloc(stack->at, (2 * stack->room + 16) * sizeof block);
-        if (!grown) return; /* the block lies idle until the pool ends */
+        uint8_t **grown = realloc(stack->at, (2 * stack->room + 16) * sizeof slot);
+        if (!grown) return; /* the slot lies idle until the pool shrinks */
         *stack = (Stack){grown, stack->count, 2 * stack->room + 16};
     }
-    stack->at[stack->count++] = block;
+    stack->at[stack->count++] = slot;
 }
 
-Arena pool_free(Pool *pool) {
-    for (size_t class = 0; class < POOL_CLASSES; class++) free(pool->free[class].at);
-    if (pool->used > pool->arena.touched) pool->arena.touched = pool->used;
-    return pool->arena;
+void slots_give_back(const Record *records, size_t count) {
+    size_t given = 0, blocks = 0;
+    lock(&pool_lock);
+    for (const Record *record = records; record < records + count; record++) {
+        blocks += record->is_block;
+        if (record->is_block || !record->at) continue;
+        size_t lines = slot_lines(record->length);
+        POISON(record->at, lines * LINE);
+        push(&free_slots[lines], record->at);
+        given += lines * LINE;
+    }
+    slot_bytes -= given;
+    in_use -= given;
+    unlock(&pool_lock);
+    for (size_t i = 0; blocks && i < count; i++)
+        if (records[i].is_block) block_give_back(records[i].at);
+}
+
+/* The whole pool */
+
+static void empty_slabs(bool keep_one) {
+    for (Stack *stack = free_slots; stack < free_slots + SLOT_SIZES; stack++) {
+        free(stack->at);
+        *stack = (Stack){0};
+    }
+    while (slab && (slab->earlier || !keep_one)) {
+        Slab *earlier = slab->earlier;
+        free(slab);
+        slab = earlier;
+    }
+    in_use -= slot_bytes;
+    slab_used = carved = slot_bytes = peak_slot_bytes = largest_block = 0;
+}
+
+void pool_shrink(void) {
+    lock(&pool_lock);
+    empty_slabs(true);
+    if (free_block_bytes > KEPT_BYTES) free_all_blocks();
+    unlock(&pool_lock);
+}
+
+/* A child would have to copy each page that it writes to, which is dearer than a new one. */
+void pool_forget(void) {
+    empty_slabs(false);
+    free_all_blocks();
+}
+
+void pool_measure(size_t *now, size_t *peak) {
+    lock(&pool_lock);
+    *now = in_use;
+    *peak = peak_in_use;
+    peak_in_use = in_use;
+    unlock(&pool_lock);
 }

@@ -1,43 +1,48 @@
-/* Memory for the records in a shuffle buffer. */
+/* The pipeline's memory: slots for records, and blocks for tensors and all else that is large.
+
+   All readers of a process share it, and any thread may call. Freed memory is used again, because the system would
+   take as long to clear new pages as we take to fill them. */
 #ifndef TORCH_TFRECORD_POOL_H
 #define TORCH_TFRECORD_POOL_H
 
-#include "core.h"
+#include "locks.h"
 
-#define POOL_STEP 64     /* sizes are multiples of a cache line */
-#define POOL_CLASSES 512 /* so records of 32 KiB and more come from malloc */
+#define LINE 64 /* bytes in a cache line */
 
+/* A block starts on a cache line, and takes at most an eighth more than its size. NULL if memory ran out. */
+void *block_take(size_t size);
+void block_give_back(void *block); /* which may be NULL */
+
+/* A record in its slot. The slot has a cache line more than the record's own lines. That is what a parser may load
+   past a record's end, and it holds the record's `Place`. */
 typedef struct {
-    uint8_t *start;
-    size_t size;
-    size_t touched; /* bytes from the start that have ever been used */
-} Arena;
+    uint8_t *at;
+    uint64_t length : 63, is_block : 1; /* a slot that does not suit the slabs is a block */
+} Record;
 
-/* Free blocks of one size. They are not linked through their own bytes, which are seldom in this core's cache. */
+/* Where a record was read. The fields are those of a `Row`. */
 typedef struct {
-    uint8_t **at;
-    size_t count, room;
-} Stack;
+    int64_t offset, shard, number, damage, pass;
+} Place;
 
-typedef struct {
-    size_t expected; /* how many records it will hold */
-    Arena arena;     /* an earlier pool's may be put here before the first block is taken */
-    size_t used;
-    Stack free[POOL_CLASSES];
-} Pool;
-
-uint8_t *pool_take(Pool *pool, size_t size);
-void pool_give_back(Pool *pool, uint8_t *block, size_t size);
-
-/* Whether a block lies in the arena. Any other came from malloc. */
-static inline bool pool_holds(const Pool *pool, const uint8_t *block) {
-    return (uintptr_t)block - (uintptr_t)pool->arena.start < pool->arena.size;
+/* A long record may be written past the cache, in whole lines, so its place starts a new line. */
+static inline Place *place_of(Record record) {
+    size_t step = record.length < 1024 ? 8 : LINE;
+    return (Place *)(record.at + ((record.length + step - 1) & ~(step - 1)));
 }
 
-/* Frees the pool's lists, and returns its arena. The arena is the caller's to free, or to use again. */
-Arena pool_free(Pool *pool);
+/* Takes a slot for the length of each row. If memory runs out, it takes none and returns false. */
+bool slots_take(const Row *rows, size_t count, Record *records);
+void slots_give_back(const Record *records, size_t count);
 
-/* Faults on small pages would cost more than filling a large, new block does. */
-void prefer_huge_pages(uint8_t *block, size_t size);
+/* Returns all but a little memory to the system. No slot may be in use. */
+void pool_shrink(void);
+
+/* The bytes of slots and blocks in use, and the most that have been since the last call. */
+void pool_measure(size_t *now, size_t *peak);
+
+/* For the fork handlers, which hold the lock over the fork. A child gives up its parent's slots and free blocks. */
+extern Lock pool_lock;
+void pool_forget(void);
 
 #endif

@@ -1,57 +1,72 @@
-/* The native reader's loop over one run. reader.h says what it is for. */
-#define _DEFAULT_SOURCE
-#define _FILE_OFFSET_BITS 64
+/* Loading a piece. reader.h says what it is for. */
 #include "reader.h"
 
-#define BUFFER_BYTES (256 << 10)
-#define LONGEST_READ (128 << 10) /* stays in a CPU core's cache until it is checksummed and copied on */
-#define SHORTEST_READ (16 << 10)
-#define PAGE 4096
+#include "avx2.h"
+
 #define ROWS_AT_ONCE 128
+#define CACHE_BYTES (16 << 20) /* that a reader can hope to have of the shared cache */
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
-#ifdef _WIN32
-static int open_file(const File *file) { return -1; }
-static void close_file(int descriptor) {}
-static int64_t read_file(const OpenShard *opened, uint8_t *out, int64_t size, int64_t offset) { return -1; }
-#else
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#endif
+/* Pieces */
 
-static int open_file(const File *file) { return open(file->path, O_RDONLY | O_CLOEXEC); }
-static void close_file(int descriptor) { close(descriptor); }
-
-/* Fails if the file is no longer the one that was described. */
-static int64_t read_file(const OpenShard *opened, uint8_t *out, int64_t size, int64_t offset) {
-    const File *file = opened->file;
-    struct stat now;
-    int64_t count = pread(opened->descriptor, out, (size_t)size, offset);
-    bool same = fstat(opened->descriptor, &now) == 0 && now.st_size == file->size && now.st_ino == file->inode &&
-                (int64_t)now.st_mtim.tv_sec * 1000000000 + now.st_mtim.tv_nsec == file->modified_ns;
-    return same ? count : -1;
+/* Takes slots for more records, and returns the first. They belong to the piece only once `keep` has been called. */
+static Record *add_slots(Piece **piece, const Row *rows, size_t count) {
+    size_t before = *piece ? (*piece)->count : 0;
+    if (!*piece || before + count > (*piece)->room) {
+        size_t room = 4 * before + count;
+        Piece *grown = realloc(*piece, sizeof(Piece) + room * sizeof(Record));
+        if (!grown) return NULL;
+        if (!*piece) *grown = (Piece){.first = rows[0].number};
+        grown->room = room;
+        *piece = grown;
+    }
+    return slots_take(rows, count, (*piece)->records + before) ? (*piece)->records + before : NULL;
 }
-#endif
 
-void close_shard(OpenShard *opened) {
-    if (opened->file) close_file(opened->descriptor);
-    opened->file = NULL;
+static inline void keep(Piece *piece, const Row *row) {
+    *place_of(piece->records[piece->count++]) = (Place){row->offset, row->shard, row->number, row->damage, row->pass};
+    piece->bytes += (size_t)row->length;
 }
+
+bool piece_add(Piece **piece, const uint8_t *data, const Row *rows, size_t count, size_t slots) {
+    Record *records = add_slots(piece, rows, count);
+    if (!records) return false;
+    bool rests_long = (double)slots * (double)rows[0].length >= CACHE_BYTES, streamed = false;
+    for (size_t i = 0; i < count; i++) {
+        const uint8_t *from = data + rows[i].start;
+        size_t length = records[i].length;
+        if (i + 4 < count) {
+            if (records[i + 4].length < 1024) prefetch_bytes(records[i + 4].at, records[i + 4].length, 1024);
+            PREFETCH(place_of(records[i + 4]) + 1);
+        }
+        if (rests_long && stream_record(records[i].at, from, length))
+            streamed = true;
+        else
+            copy_record(records[i].at, from, length, from);
+        keep(*piece, rows + i);
+    }
+    if (streamed) finish_streaming();
+    return true;
+}
+
+void piece_free(Piece *piece) {
+    if (piece && piece->used < piece->count) slots_give_back(piece->records + piece->used, piece->count - piece->used);
+    free(piece);
+}
+
+/* What the index promises */
 
 /* The last record up to `number` whose offset is known. */
 static int64_t last_known(const File *file, int64_t number) {
-    if (file->framing == FIXED) return least(number, file->size / file->hop);
+    if (file->framing == FIXED_LENGTH) return least(number, file->size / file->hop);
     return file->offset_count ? least(number / file->stride, file->offset_count - 1) * file->stride : 0;
 }
 
 /* The offset of a record that `last_known` gave. */
 static int64_t offset_of(const File *file, int64_t number) {
-    if (file->framing == FIXED) return file->start + number * file->hop;
+    if (file->framing == FIXED_LENGTH) return file->start + number * file->hop;
     return number ? file->offsets[number / file->stride] : file->start;
 }
 
@@ -62,124 +77,197 @@ static int64_t offset_from(const File *file, int64_t number) {
     return after >= number ? offset_of(file, after) : file->size;
 }
 
-/* Whether a piece that stops at this record and offset agrees with the shard's count and index. */
-static bool ends_as_promised(const File *file, int64_t number, int64_t offset) {
-    if (number == file->count) return offset == file->size;
-    return !file->check_offsets || last_known(file, number) != number || offset == offset_of(file, number);
-}
-
 /* Whether the last of these rows whose offset the index gives starts there. */
-static bool starts_as_promised(const OpenShard *opened, const Row *rows, size_t count) {
-    const File *file = opened->file;
-    if (!file->check_offsets || file->framing == FIXED || !file->offset_count || !count) return true;
-    int64_t number = last_known(file, opened->number + (int64_t)count - 1);
-    if (number < opened->number) return true;
-    return opened->offset + rows[number - opened->number].offset == file->offsets[number / file->stride];
+static bool starts_as_promised(const Stream *stream, const Row *rows, size_t count) {
+    const File *file = stream->file;
+    if (!file->check_offsets || file->framing == FIXED_LENGTH || !file->offset_count || !count) return true;
+    int64_t number = last_known(file, stream->number + (int64_t)count - 1);
+    if (number < stream->number) return true;
+    return stream->offset + rows[number - stream->number].offset == file->offsets[number / file->stride];
 }
 
-/* Opens the run's shard at the last known offset up to its start, unless it is open at or after that offset. */
-static bool enter(OpenShard *opened, const File *file, const Run *run) {
-    int64_t number = last_known(file, run->start);
-    if (opened->file == file && number <= opened->number && opened->number <= run->start) return true;
-    if (opened->file != file) {
-        close_shard(opened);
-        if (!opened->buffer && !(opened->buffer = malloc(BUFFER_BYTES + PAGE))) return false;
-        if ((opened->descriptor = open_file(file)) < 0) return false;
-    }
-    opened->file = file;
-    opened->shard = run->shard;
-    opened->number = number;
-    opened->offset = offset_of(file, number);
-    opened->unread = (Bytes){opened->buffer, opened->buffer};
-    return true;
+/* One call of `load_piece`. */
+typedef struct {
+    Stream *stream;
+    Wish wish;
+    Bytes unread; /* from the stream's offset on */
+    uint8_t *stored;
+    Piece **piece;
+} Loading;
+
+/* Whether the shard agrees with its count and index if `count` more records take `size` bytes. That is checked only
+   where the plan's piece ends. */
+static bool ends_as_promised(Loading *loading, size_t count, size_t size) {
+    const File *file = loading->stream->file;
+    int64_t number = loading->stream->number + (int64_t)count, offset = loading->stream->offset + (int64_t)size;
+    uint8_t extra;
+    if (number != loading->wish.piece_stop) return true;
+    if (number != file->count)
+        return !file->check_offsets || last_known(file, number) != number || offset == offset_of(file, number);
+    if (!file->compression) return offset == file->size;
+    return size >= size_of(loading->unread) && !inflate_file(loading->stream->inflater, file, &extra, 1, loading->stored);
 }
 
-/* Reads about as much as the run needs: what waits for the shard's next turn would drop out of the cache. */
-static bool read_more(OpenShard *opened, const Run *run) {
-    const File *file = opened->file;
-    int64_t held = (int64_t)size_of(opened->unread);
-    if (opened->offset < 0 || opened->offset > file->size) return false;
-    int64_t from = opened->offset + held, piece_end = offset_from(file, run->piece_stop);
-    int64_t size = least(run->stop - opened->number + 1, LONGEST_READ) * opened->record_bytes;
-    size = most(least(size, LONGEST_READ), most(SHORTEST_READ, held));
-    size = least(least(size, BUFFER_BYTES - held), file->size - file->footer - from);
-    if (piece_end > from) size = least(size, piece_end - from);
-    if (size <= 0) return false;
-    /* Within a page, start half a page from where these bytes lie in the page cache. Zen 3 copies five times slower
-       to an address that is just after the source's within its page. */
-    uint8_t *start = opened->buffer + ((uintptr_t)opened->offset + PAGE / 2 - (uintptr_t)opened->buffer) % PAGE;
-    memmove(start, opened->unread.at, (size_t)held);
-    size = read_file(opened, start + held, size, from);
-    opened->unread = (Bytes){start, start + held + most(size, 0)};
-    return size > 0;
+/* Reading */
+
+/* Reads the bytes that follow the unread ones. Returns how many, or -1. */
+static int64_t read_on(Loading *loading, uint8_t *out, int64_t size, int64_t held) {
+    const Stream *stream = loading->stream;
+    const File *file = stream->file;
+    if (file->compression) return inflate_file(stream->inflater, file, out, size, loading->stored);
+    int64_t from = stream->offset + held;
+    size = least(size, file->size - file->footer - from);
+    return size > 0 ? file_read(file, out, size, from) : 0;
 }
 
-static Split split_unread(const OpenShard *opened, Row *rows, size_t most_rows, bool check) {
-    const File *file = opened->file;
+/* About what the run needs, since records that wait for the shard's next turn drop out of the cache. */
+static int64_t likely_bytes(const Stream *stream, Wish wish) {
+    int64_t size = least(wish.stop - stream->number + 1, LONGEST_READ) * least(stream->record_bytes, LONGEST_READ);
+    if (stream->record_bytes > LONGEST_READ) return PAGE;
+    size = most(least(size, wish.read_bytes), SHORTEST_READ);
+    if (stream->file->compression) return size;
+    int64_t left = least(most(offset_from(stream->file, wish.piece_stop), 0), stream->file->size) - stream->offset;
+    return left > 0 && left < size + size / 4 ? left : size;
+}
+
+static Split split_unread(const Loading *loading, Row *rows, size_t room, bool check) {
+    const File *file = loading->stream->file;
     size_t limit = (size_t)file->limit;
     switch (file->framing) {
-        case TFRECORDS: return split_tfrecords(opened->unread, rows, most_rows, limit, check);
-        case FIXED: return split_fixed(opened->unread, rows, most_rows, limit, (size_t)file->hop);
-        case LINES: return split_lines(opened->unread, rows, most_rows, limit, false);
-        default: return split_csv(opened->unread, rows, most_rows, limit, false, &file->csv);
+        case TFRECORDS: return split_tfrecords(loading->unread, rows, room, limit, check);
+        case FIXED_LENGTH: return split_fixed(loading->unread, rows, room, limit, (size_t)file->hop);
+        case LINES: return split_lines(loading->unread, rows, room, limit, false);
+        default: return split_csv(loading->unread, rows, room, limit, false, &file->csv);
     }
 }
 
-static inline void use_picks(Run *run, Destination *to, size_t count) {
-    run->start += (int64_t)count;
-    to->picks = (Picks){to->picks.at + count, to->picks.count - count};
-}
-
-/* Completes the rows of records that were split, and puts the records in the slots. */
-static bool put_records(const OpenShard *opened, Run *run, Row *rows, size_t count, Destination *to) {
+static void complete(const Stream *stream, Row *rows, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        rows[i].offset += opened->offset;
-        rows[i].shard = opened->shard;
-        rows[i].number = opened->number + (int64_t)i;
-        rows[i].pass = run->pass;
+        rows[i].offset += stream->offset;
+        rows[i].shard = stream->shard;
+        rows[i].number = stream->number + (int64_t)i;
+        rows[i].pass = stream->pass;
     }
-    if (!slots_put(to->slots, opened->unread.at, rows, count, to->picks)) return false;
-    use_picks(run, to, count);
+}
+
+static void move_on(Stream *stream, size_t count, size_t size) {
+    stream->number += (int64_t)count;
+    stream->offset += (int64_t)size;
+    if (count) stream->record_bytes = (int64_t)(size / count);
+}
+
+/* Takes all whole records from the unread bytes. False at anything unusual. */
+static bool take_records(Loading *loading) {
+    Stream *stream = loading->stream;
+    Row rows[ROWS_AT_ONCE];
+    while (stream->number < loading->wish.piece_stop) {
+        bool passing = stream->number < loading->wish.start;
+        int64_t wanted = (passing ? loading->wish.start : loading->wish.piece_stop) - stream->number;
+        Split split = split_unread(loading, rows, (size_t)least(wanted, ROWS_AT_ONCE), !passing);
+        if (!starts_as_promised(stream, rows, split.count)) return false;
+        bool fine = split.status == FINE;
+        if (split.count && !passing && !ends_as_promised(loading, split.count, split.used)) {
+            /* Leave the last record to the cursor, which will say how the shard and its index disagree. */
+            split.used = (size_t)rows[--split.count].offset;
+            fine = false;
+        }
+        if (split.count && !passing) {
+            complete(stream, rows, split.count);
+            if (!piece_add(loading->piece, loading->unread.at, rows, split.count, loading->wish.slots)) return false;
+        }
+        move_on(stream, split.count, split.used);
+        loading->unread.at += split.used;
+        if (!fine || !split.count) return fine;
+    }
     return true;
 }
 
-static inline bool goes_on(const Run *run, const Destination *to) {
-    return run->start < run->stop && to->picks.count && to->room > 0;
+/* Describes the record that the unread bytes are the start of, if its size is known, and returns its stored size. */
+static int64_t begun_record(const Loading *loading, Row *row) {
+    const File *file = loading->stream->file;
+    if (file->framing == FIXED_LENGTH && file->hop == file->limit) {
+        *row = (Row){.length = file->limit};
+        return row->length;
+    }
+    if (file->framing != TFRECORDS || size_of(loading->unread) < 12) return 0;
+    *row = (Row){.start = 12, .length = (int64_t)load64(loading->unread.at)}; /* which splitting has checked */
+    return row->length + 16;
 }
 
-Stop read_run(OpenShard *opened, const File *file, Run *run, Destination *to) {
-    Row rows[ROWS_AT_ONCE];
-    while (goes_on(run, to)) {
-        /* A negative pick drops its record. In a counted shard it is known to be there, so it need not be read. */
-        if (to->picks.at[0] < 0 && file->count >= 0) {
-            use_picks(run, to, 1);
-            continue;
-        }
-        if (!enter(opened, file, run)) return NEEDS_CURSOR;
-        bool passing = opened->number < run->start; /* over the records before the run */
-        int64_t wanted = least(run->stop - run->start, (int64_t)to->picks.count);
-        int64_t most_rows = passing ? run->start - opened->number : wanted;
-        Split split = split_unread(opened, rows, (size_t)least(most_rows, ROWS_AT_ONCE), !passing);
-        if (!starts_as_promised(opened, rows, split.count)) return NEEDS_CURSOR;
-        bool needs_cursor = split.status != FINE;
-        if (split.count && !passing) {
-            int64_t after = opened->number + (int64_t)split.count;
-            if (after == run->piece_stop && !ends_as_promised(file, after, opened->offset + (int64_t)split.used)) {
-                /* Leave the last record to the cursor, which will say how the shard and its index disagree. */
-                split.used = (size_t)rows[--split.count].offset;
-                needs_cursor = true;
-            }
-            if (!put_records(opened, run, rows, split.count, to)) return NO_MEMORY;
-            to->room -= (int64_t)split.used;
-        }
-        opened->number += (int64_t)split.count;
-        opened->offset += (int64_t)split.used;
-        opened->unread.at += split.used;
-        if (needs_cursor) return NEEDS_CURSOR;
-        if (split.count)
-            opened->record_bytes = (int64_t)(split.used / split.count);
-        else if (!read_more(opened, run))
-            return NEEDS_CURSOR;
+/* Reads the rest of a long record straight into its slot, which has room for the checksum after it. */
+static bool take_long_record(Loading *loading, Row row, int64_t size) {
+    Stream *stream = loading->stream;
+    const File *file = stream->file;
+    bool passing = stream->number < loading->wish.start;
+    if (!starts_as_promised(stream, &row, 1) || (!file->compression && size > file->size - stream->offset)) return false;
+    complete(stream, &row, 1);
+    Record *record = add_slots(loading->piece, &row, 1);
+    if (!record) return false;
+    int64_t held = (int64_t)size_of(loading->unread), count = 1;
+    memcpy(record->at, loading->unread.at + row.start, (size_t)(held - row.start));
+    for (; held < size && count > 0; held += count)
+        count = read_on(loading, record->at + held - row.start, size - held, held);
+    loading->unread.at = loading->unread.end;
+    bool fine = count > 0;
+    if (fine && !passing && file->framing == TFRECORDS)
+        fine = masked_crc(record->at, (size_t)row.length) == load32(record->at + row.length);
+    fine = fine && (passing || ends_as_promised(loading, 1, (size_t)size));
+    if (fine && !passing)
+        keep(*loading->piece, &row);
+    else
+        slots_give_back(record, 1);
+    if (fine) move_on(stream, 1, (size_t)size);
+    return fine;
+}
+
+/* Reads until the stream has moved. */
+static Progress load(Loading *loading, uint8_t *buffer) {
+    Stream *stream = loading->stream;
+    const int64_t start = stream->offset;
+    for (int64_t size = likely_bytes(stream, loading->wish);;) {
+        int64_t held = (int64_t)size_of(loading->unread);
+        int64_t count = size > held ? read_on(loading, buffer + held, size - held, held) : 0;
+        if (count < 0) return NEEDS_CURSOR;
+        loading->unread.end += count;
+        if (!take_records(loading)) return NEEDS_CURSOR;
+        if (stream->offset != start) return GOES_ON;
+        if (size > held && !count) return !held && stream->file->framing == TFRECORDS ? SHARD_ENDS : NEEDS_CURSOR;
+        Row row;
+        int64_t whole = begun_record(loading, &row);
+        if (whole > LONGEST_READ) return take_long_record(loading, row, whole) ? GOES_ON : NEEDS_CURSOR;
+        if (held + count == BUFFER_BYTES) return NEEDS_CURSOR;
+        size = least(most(most(whole, 2 * (held + count)), SHORTEST_READ), BUFFER_BYTES);
     }
-    return DONE;
+}
+
+Progress load_piece(Stream *stream, Wish wish, uint8_t *scratch, Piece **piece) {
+    const File *file = stream->file;
+    if (file->compression) {
+        if (!stream->inflater && !(stream->inflater = inflater_make(file->compression))) return NEEDS_CURSOR;
+    } else {
+        int64_t known = last_known(file, wish.start);
+        if (known > stream->number || !stream->offset) {
+            stream->number = known;
+            stream->offset = offset_of(file, known);
+        }
+        if (stream->offset < 0 || stream->offset > file->size) return NEEDS_CURSOR;
+    }
+    /* Within a page, start half a page from where these bytes lie in the page cache. Zen 3 copies five times slower
+       to an address that is just after the source's within its page. */
+    uint8_t *buffer = scratch + ((uintptr_t)stream->offset + PAGE / 2 - (uintptr_t)scratch) % PAGE;
+    if (stream->rest_size) memcpy(buffer, stream->rest, stream->rest_size);
+    Loading loading = {stream, wish, {buffer, buffer + stream->rest_size}, scratch + PAGE + BUFFER_BYTES, piece};
+    Progress progress = load(&loading, buffer);
+    if (file->compression && progress == GOES_ON) { /* what is left of a plain file's bytes is simply read again */
+        stream->rest_size = size_of(loading.unread);
+        free(stream->rest);
+        if (!(stream->rest = malloc(stream->rest_size + 1))) return NEEDS_CURSOR;
+        memcpy(stream->rest, loading.unread.at, stream->rest_size);
+    }
+    return progress;
+}
+
+void stream_close(Stream *stream) {
+    block_give_back(stream->inflater);
+    free(stream->rest);
 }

@@ -1,59 +1,54 @@
-/* The native reader moves records from plain local files into the shuffle buffer in one loop: read, split, checksum,
-   put. It spares reading the cost of Python for each stretch of bytes.
+/* The native reader loads one piece of a local shard: it reads, inflates, splits, checks, and copies into slots.
 
-   It handles intact records only. Before anything else, be it damage, the end of a file, a huge record or a file that
-   changed, it stops. reading/cursor.py then takes over that shard, so each message and recovery is written once. */
+   It handles intact records only. Before anything else, be it damage, a file that changed or an index that does not
+   fit, it stops. reading/cursor.py then takes over that shard, so each message and recovery is written once. */
 #ifndef TORCH_TFRECORD_READER_H
 #define TORCH_TFRECORD_READER_H
 
-#include "csv_syntax.h"
-#include "slots.h"
+#include "inflate.h"
+#include "pool.h"
 
-#define MAX_OPEN_SHARDS 16 /* as in order/plan.py */
+#define LONGEST_READ (128 << 10) /* stays in a CPU core's cache until it is checksummed and copied on */
+#define SHORTEST_READ (16 << 10)
+#define BUFFER_BYTES (256 << 10) /* a longer line or CSV row is left to the cursor */
+#define PAGE 4096
+#define SCRATCH_BYTES (PAGE + BUFFER_BYTES + STORED_BYTES)
 
-typedef enum { TFRECORDS, FIXED, LINES, CSV_ROWS } Framing; /* native/codes.py holds the same numbers */
-typedef enum { DONE, NEEDS_CURSOR, NO_MEMORY } Stop;
+/* Neighbouring records of a shard, in their slots. */
+typedef struct Piece {
+    struct Piece *next;
+    int64_t first; /* the number of the first record */
+    size_t count, room, bytes;
+    size_t used; /* how many have gone on to the shuffle buffer */
+    Record records[];
+} Piece;
 
-/* A shard, as `NativeReader.add_shard` describes it. Its size, time and inode show whether it has changed. */
+/* How far a shard has been read. One thread at a time uses it. */
 typedef struct {
-    const char *path;
-    int64_t size, modified_ns;
-    uint64_t inode;
-    int framing;
-    int64_t start, footer; /* bytes before and after the records */
-    int64_t limit;         /* the greatest length of a record, or the length of all if it is fixed */
-    int64_t hop;           /* bytes from one fixed-length record to the next */
-    Syntax csv;
-    int64_t count;          /* of records, or -1 */
-    const int64_t *offsets; /* of every `stride`-th record */
-    int64_t offset_count, stride;
-    int check_offsets; /* the offsets come from an index, which may be out of date */
-} File;
+    const File *file;
+    int64_t shard, pass;
+    int64_t number, offset; /* of the next record. The offset is in the inflated bytes. */
+    int64_t record_bytes;   /* about the size of a record, or 0 at first */
+    Inflater *inflater;
+    uint8_t *rest; /* inflated bytes from `offset` on */
+    size_t rest_size;
+} Stream;
 
-/* One row of a table of runs: see order/plan.py. */
+/* The records that are wanted next. Those after `stop` may be loaded too, up to `piece_stop`. */
 typedef struct {
-    int64_t handle, shard, start, stop, piece_stop, closes, pass;
-} Run;
+    int64_t start, stop, piece_stop;
+    int64_t read_bytes; /* read no more at once, unless a record needs it */
+    size_t slots;       /* in the shuffle buffer */
+} Wish;
 
-/* One of the reader's open shards, and how far it has been read. */
-typedef struct {
-    const File *file; /* NULL while it is closed */
-    int descriptor;
-    int64_t shard, number, offset; /* of the next record */
-    uint8_t *buffer;
-    Bytes unread;
-    int64_t record_bytes; /* the average of the records that were split last */
-} OpenShard;
+typedef enum { GOES_ON, SHARD_ENDS, NEEDS_CURSOR } Progress;
 
-/* Where records go. */
-typedef struct {
-    Slots *slots;
-    Picks picks;
-    int64_t room; /* bytes that may yet be moved */
-} Destination;
+/* Moves the stream on by about one read. Any records from `wish.start` on come in a new `*piece`. */
+Progress load_piece(Stream *stream, Wish wish, uint8_t *scratch, Piece **piece);
+void stream_close(Stream *stream);
 
-/* Reads records until the run, the picks or the room are used up, and advances all three. */
-Stop read_run(OpenShard *opened, const File *file, Run *run, Destination *to);
-void close_shard(OpenShard *opened);
+/* Copies records into slots at the end of `*piece`, which may be NULL and may move. False if memory ran out. */
+bool piece_add(Piece **piece, const uint8_t *data, const Row *rows, size_t count, size_t slots);
+void piece_free(Piece *piece); /* with the slots of its unused records */
 
 #endif

@@ -24,7 +24,7 @@ typedef struct {
     uint64_t header; /* SHORT_HEADER with the kind's tag and the name's size */
 } Wanted;
 
-typedef struct {
+typedef struct Schema {
     Wanted *wanted;
     size_t count;
     const Wanted **buckets; /* open addressing, with room for all to overflow past the last */

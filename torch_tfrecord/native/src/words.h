@@ -14,7 +14,7 @@ typedef struct {
 } Bucket;
 
 /* Open addressing, at most half full. It never changes once filled, so threads may share it. */
-typedef struct {
+typedef struct Vocabulary {
     Bucket *buckets;
     size_t mask;
 } Vocabulary;

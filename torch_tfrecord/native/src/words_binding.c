@@ -30,6 +30,10 @@ static void dealloc(PyObject *self) {
     free_instance(self);
 }
 
+const Vocabulary *as_vocabulary(PyObject *object) {
+    return is_instance(object, dealloc) ? &((VocabularyObject *)object)->vocabulary : NULL;
+}
+
 static bool fill(VocabularyObject *self, PyObject *words) {
     if (!(self->words = PySequence_Tuple(words))) return false;
     Py_ssize_t count = PyTuple_Size(self->words), size;

@@ -1,0 +1,231 @@
+/* A pipeline's work: which piece to load or batch to build next, and when the caller has a chunk to take. */
+#include "pipeline.h"
+
+#include "avx2.h"
+
+#define PROCESS_LOADED_BYTES (32 << 20) /* that wait for the shuffle buffers of all open readers */
+#define PLAIN_BYTES (512 << 10)         /* of those, for each thread of one reader */
+#define INFLATED_BYTES (4 << 20)        /* which must reach to another shard's run, or one thread would do all */
+#define RUNS_AHEAD 128
+#define CHUNK_ROWS 4096
+#define MOST_CHUNK_BATCHES 32
+
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+/* Loading */
+
+static inline bool lacks_records(const Run *run) { return run->visit->progress == GOES_ON && run->visit->loaded < run->stop; }
+
+static bool may_load_ahead(const Pipeline *pipeline, const Visit *visit) {
+    size_t each = visit->stream.file->compression ? INFLATED_BYTES : PLAIN_BYTES;
+    size_t room = least((pipeline->threads + 1) * each, PROCESS_LOADED_BYTES / open_pipelines);
+    size_t under_way = pipeline->loading * (pipeline->last_piece_bytes ? pipeline->last_piece_bytes : room);
+    return pipeline->threads && (pipeline->loaded_bytes + under_way < room || (!pipeline->loaded_bytes && pipeline->loading < 2));
+}
+
+static const Run *run_to_load(Pipeline *pipeline) {
+    if (pipeline->is_finished || !pipeline->run_count) return NULL;
+    const Run *runs = pipeline->runs + pipeline->first_run;
+    while (pipeline->first_unloaded < pipeline->run_count && !lacks_records(runs + pipeline->first_unloaded))
+        pipeline->first_unloaded++;
+    for (size_t i = pipeline->first_unloaded; i < least(pipeline->run_count, pipeline->first_unloaded + RUNS_AHEAD); i++) {
+        if (!lacks_records(runs + i) || runs[i].visit->is_loading) continue;
+        bool is_awaited = !i && !runs->visit->first && !pipeline->is_draining && pipeline->arrived < pipeline->limit;
+        return is_awaited || may_load_ahead(pipeline, runs[i].visit) ? runs + i : NULL;
+    }
+    return NULL;
+}
+
+static Batch *batch_to_build(const Pipeline *pipeline) {
+    Batch *batch = pipeline->first_cut;
+    if (!batch || batch == pipeline->first_batch || batch == pipeline->first_batch->next) return batch;
+    /* Padding can make batches far larger than their records promised. */
+    bool is_far_ahead = pipeline->built_cost > (3 + pipeline->threads) * chunk_bytes();
+    return is_far_ahead ? NULL : batch;
+}
+
+/* Gives up the lock for a task. Whatever else there is to do goes to a thread that sleeps. */
+static void begin_task(Pipeline *pipeline) {
+    pipeline->working++;
+    if (has_sleepers() && (batch_to_build(pipeline) || run_to_load(pipeline))) offer_work(pipeline);
+    unlock(&pipelines_lock);
+}
+
+static void end_task(Pipeline *pipeline) {
+    lock(&pipelines_lock);
+    pipeline->working--;
+    pipeline->is_idle = false;
+    announce_progress();
+}
+
+static void load(Pipeline *pipeline, Run run, uint8_t **scratch) {
+    Visit *visit = run.visit;
+    size_t read_bytes = least(LONGEST_READ, PROCESS_LOADED_BYTES / MAX_OPEN_SHARDS / open_pipelines);
+    Wish wish = {run.start, run.stop, run.piece_stop, (int64_t)read_bytes, pipeline->capacity};
+    Piece *piece = NULL;
+    visit->users++;
+    visit->is_loading = true;
+    pipeline->loading++;
+    begin_task(pipeline);
+    if (!*scratch) *scratch = block_take(SCRATCH_BYTES);
+    Progress progress = *scratch ? load_piece(&visit->stream, wish, *scratch, &piece) : NEEDS_CURSOR;
+    end_task(pipeline);
+    pipeline->loading--;
+    visit->is_loading = false;
+    visit->loaded = visit->stream.number;
+    int64_t count = visit->stream.file->count;
+    visit->progress = progress == SHARD_ENDS && count >= 0 && count != visit->loaded ? NEEDS_CURSOR : progress;
+    if (piece && piece->count) {
+        pipeline->last_piece_bytes = piece->bytes + 1;
+        add_piece(pipeline, visit, piece);
+    } else {
+        piece_free(piece);
+    }
+    leave_visit(pipeline, visit);
+}
+
+/* Building */
+
+static bool has_damage(const Batch *batch) {
+    for (size_t i = 0; i < batch->count; i++)
+        if (place_of(batch->records[i])->damage) return true;
+    return false;
+}
+
+static bool build_by_plan(const Plan *plan, Batch *batch) {
+    const size_t count = batch->count;
+    batch->arrays = malloc(plan->array_count * sizeof(Array *));
+    batch->places = malloc(3 * count * sizeof(int64_t));
+    if (!batch->arrays || !batch->places || !build_batch(plan, batch->records, count, batch->arrays)) return false;
+    for (size_t i = 0; i < count; i++) {
+        if (i + 16 < count) PREFETCH(&place_of(batch->records[i + 16])->number);
+        const Place *place = place_of(batch->records[i]);
+        batch->places[i] = place->pass;
+        batch->places[count + i] = place->shard;
+        batch->places[2 * count + i] = place->number;
+    }
+    return true;
+}
+
+/* Python's decoders take the records in one stretch of bytes. A sole record's block is that already. */
+static bool pack(Batch *batch) {
+    Record *records = batch->records;
+    bool is_sole = batch->count == 1 && records->is_block;
+    if (!(batch->table = malloc(batch->count * sizeof(Row)))) return false;
+    if (!(batch->data = is_sole ? records->at : block_take(batch->bytes))) return false;
+    for (size_t i = 0, used = 0; i < batch->count; used += records[i++].length) {
+        if (i + 4 < batch->count) prefetch_bytes(records[i + 4].at, records[i + 4].length + LINE, 512);
+        if (!is_sole) copy_record(batch->data + used, records[i].at, records[i].length, records[i + (i + 1 < batch->count)].at);
+        Place place = *place_of(records[i]);
+        batch->table[i] = (Row){(int64_t)used, records[i].length, place.offset, place.shard, place.number, place.damage, place.pass};
+    }
+    if (is_sole) *records = (Record){0};
+    return true;
+}
+
+static void build(Pipeline *pipeline, Batch *batch) {
+    const Plan *plan = pipeline->plan;
+    const bool may_be_damaged = pipeline->has_had_damage;
+    batch->stage = BUILDING;
+    pipeline->first_cut = batch->next;
+    begin_task(pipeline);
+    batch->checksum = checksum_of(batch->records[0]);
+    bool is_built = plan && !(may_be_damaged && has_damage(batch)) && build_by_plan(plan, batch);
+    bool is_made = is_built || pack(batch);
+    slots_give_back(batch->records, batch->count);
+    free(batch->records);
+    batch->records = NULL;
+    size_t size = 0;
+    for (size_t i = 0; is_built && i < plan->array_count; i++) size += batch->arrays[i]->size;
+    end_task(pipeline);
+    if (size > batch->cost) {
+        pipeline->batch_cost += size - batch->cost;
+        batch->cost = size;
+    }
+    pipeline->built_cost += batch->cost;
+    pipeline->lacks_memory |= !is_made;
+    batch->stage = is_built ? BUILT : PACKED;
+}
+
+/* A thread loads first, since one shard can be loaded by only one at a time. The caller builds first. */
+bool work_once(Pipeline *pipeline, bool is_caller, uint8_t **scratch) {
+    advance(pipeline);
+    Batch *batch = batch_to_build(pipeline);
+    const Run *run = batch && is_caller ? NULL : run_to_load(pipeline);
+    if (run)
+        load(pipeline, *run, scratch);
+    else if (batch)
+        build(pipeline, batch);
+    return run || batch;
+}
+
+/* The caller's side */
+
+/* How many batches the next chunk has, or 0 if it is not complete. Built batches of one size go together. Where a chunk
+   ends does not depend on timing, because states name the start of a chunk. */
+static size_t ready_batches(const Pipeline *pipeline) {
+    const Batch *first = pipeline->first_batch, *batch = first;
+    size_t count = 0;
+    for (size_t cost = 0; batch && count < pipeline->chunk_batches && cost < chunk_bytes(); batch = batch->next) {
+        if (batch->stage < BUILT) return 0;
+        if (batch->stage == PACKED || batch->count != first->count) return count ? count : 1;
+        cost += batch->cost;
+        if (++count == pipeline->chunk_batches || cost >= chunk_bytes()) return count;
+    }
+    return pipeline->is_finished ? count : 0;
+}
+
+Need pipeline_need(Pipeline *pipeline) {
+    advance(pipeline);
+    if (pipeline->lacks_memory) return NO_MEMORY;
+    if (ready_batches(pipeline)) return READY;
+    if (pipeline->is_finishing) return pipeline->is_finished && !pipeline->first_batch ? ENDED : WORKING;
+    /* Python's reading may be slow, so what has been cut comes first if it makes up the chunk. */
+    bool is_cut = pipeline->batch_count >= pipeline->chunk_batches || pipeline->batch_cost >= chunk_bytes();
+    return is_cut ? WORKING : input_need(pipeline);
+}
+
+Need wait_for_chunk(Pipeline *pipeline) {
+    const int64_t deadline = nanoseconds() + 20000000;
+    uint8_t *scratch = NULL;
+    Need need;
+    while ((need = pipeline_need(pipeline)) == WORKING && nanoseconds() < deadline)
+        if (!work_once(pipeline, true, &scratch)) await_progress();
+    block_give_back(scratch);
+    offer_work(pipeline);
+    return need;
+}
+
+Batch *take_chunk(Pipeline *pipeline) {
+    Batch *first = pipeline->first_batch, *last = NULL;
+    size_t count = pipeline->lacks_memory ? 0 : ready_batches(pipeline);
+    if (!count) return NULL;
+    for (; count; count--) {
+        last = pipeline->first_batch;
+        pipeline->first_batch = last->next;
+        pipeline->batch_count--;
+        pipeline->batch_cost -= last->cost;
+        pipeline->built_cost -= last->cost;
+    }
+    last->next = NULL;
+    if (pipeline->cutting.is_exact) {
+        size_t most = least(CHUNK_ROWS / pipeline->cutting.least_rows, MOST_CHUNK_BATCHES);
+        pipeline->chunk_batches = least(4 * pipeline->chunk_batches, most ? most : 1);
+    }
+    offer_work(pipeline);
+    return first;
+}
+
+void pipeline_close(Pipeline *pipeline, const Plan *plan) {
+    if (!pipeline->is_open) return;
+    await_tasks(pipeline);
+    drop_runs(pipeline, 0);
+    for (size_t handle = 0; handle < MAX_OPEN_SHARDS; handle++) close_handle(pipeline, handle);
+    slots_give_back(pipeline->slots, pipeline->order ? pipeline->order_count : pipeline->resting);
+    batch_free(pipeline->open_batch, plan);
+    for (Batch *batch; (batch = pipeline->first_batch); batch_free(batch, plan)) pipeline->first_batch = batch->next;
+    free(pipeline->runs);
+    free(pipeline->slots);
+    free(pipeline->order);
+    leave_threads(pipeline);
+}
