@@ -12,7 +12,7 @@ In `src/`, a file `x_binding.c` gives `x.c` to Python, and `module.c` binds the 
     jpeg, libjpeg, resample    decoding, cropping and resizing JPEGs
     words, fingerprint         `Hashed` and `Lookup`
     copies, packing            padding, and the loops of `pack`
-    avx2, avx512               faster versions of some loops, which are chosen at run time
+    cpu, avx2, avx512          faster versions of some loops, which are chosen at run time
 """
 
 from __future__ import annotations
@@ -23,11 +23,16 @@ import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+CPU_PATHS = ("portable", "sse4", "avx2", "avx512")  # as in src/cpu.c, from the slowest to the fastest
+
 
 def _load() -> ModuleType:
     choice = os.environ.get("TORCH_TFRECORD_BACKEND", "").lower()
     if choice not in ("", "native", "reference"):
         raise ValueError(f'TORCH_TFRECORD_BACKEND must be "native" or "reference", not {choice!r}.')
+    ceiling = os.environ.get("TORCH_TFRECORD_CPU", "")
+    if ceiling not in ("", *CPU_PATHS):
+        raise ValueError(f"TORCH_TFRECORD_CPU must be unset or one of {', '.join(CPU_PATHS)}, not {ceiling!r}.")
     if choice != "reference":
         try:
             return importlib.import_module(f"{__name__}._core")

@@ -1,8 +1,8 @@
 """The interface of the C core.
 
 `reference/` has the same, except for what Python does another way: all that opens files or builds batches by a
-`Plan`, the JPEG functions and `crc32c_portable`. All byte buffers are C-contiguous. A `table` has the columns that
-records.py lists, and `spans` are int64 (start, length) pairs.
+`Plan`, the JPEG functions, `cpu_path` and `crc32c_portable`. All byte buffers are C-contiguous. A `table` has the
+columns that records.py lists, and `spans` are int64 (start, length) pairs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +14,9 @@ from torch_tfrecord.native.codes import Cutting, Syntax
 
 _Array: TypeAlias = NDArray[Any]
 _Data: TypeAlias = bytes | bytearray | memoryview | _Array
+
+def cpu_path() -> str:
+    """Name the instruction sets in use: "portable", "sse4", "avx2" or "avx512". `TORCH_TFRECORD_CPU` is a ceiling."""
 
 def crc32c(data: _Data, /) -> int: ...
 def crc32c_portable(data: _Data, /) -> int:

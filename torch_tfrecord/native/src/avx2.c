@@ -1,6 +1,8 @@
 /* Varints, CRC-32C and copies with AVX2. In this file a block is the 32 bytes of one vector. */
 #include "avx2.h"
 
+#include "cpu.h"
+
 #if defined(__x86_64__) && !defined(_WIN32) && (__GNUC__ >= 11 || __clang_major__ >= 14)
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,popcnt"))) static
@@ -18,7 +20,7 @@ static uint64_t fold_over[4][2];             /* factors that move each half of 1
 static uint32_t shift_over[3 * MOST_ROUNDS + 1]; /* factors that move a CRC register on by so many blocks */
 
 void avx2_init(void) {
-    usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt");
+    usable = cpu_has(CPU_AVX2);
     multiplies = usable && __builtin_cpu_supports("vpclmulqdq");
     static const int places[] = {0, 1, 4, 5, 2, 3, 6, 7}; /* so that widening puts the values in order */
     for (int starts = 0; starts < 256; starts++)

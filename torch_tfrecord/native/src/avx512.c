@@ -1,6 +1,8 @@
 /* Varints and CRC-32C with AVX-512. In this file a block is the 64 bytes of one vector. */
 #include "avx512.h"
 
+#include "cpu.h"
+
 #if defined(__x86_64__) && !defined(_WIN32) && (__GNUC__ >= 11 || __clang_major__ >= 14)
 #include <immintrin.h>
 #define AVX512 __attribute__((target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,vpclmulqdq,popcnt"))) static
@@ -9,8 +11,7 @@ static bool usable;
 static uint64_t over_one[2], over_four[2]; /* factors that move each half of 16 bytes on by one block, or by four */
 
 void avx512_init(void) {
-    usable = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
-             __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("vpclmulqdq");
+    usable = cpu_has(CPU_AVX512);
     for (int half = 0; half < 2; half++) {
         over_one[half] = crc_times_power(CRC_ONE, 8 * AVX512_BYTES + 31 - 64 * half);
         over_four[half] = crc_times_power(CRC_ONE, 32 * AVX512_BYTES + 31 - 64 * half);

@@ -1,5 +1,6 @@
 /* Copies that NumPy would make an element at a time. */
 #include "avx2.h"
+#include "cpu.h"
 
 void gather(const uint8_t *data, const Span *spans, size_t count, uint8_t *out) {
     for (size_t i = 0; i < count; out += spans[i++].length) {
@@ -39,7 +40,7 @@ __attribute__((target("ssse3"))) static void split_rgb_ssse3(const uint8_t *pixe
 void to_planes(const uint8_t *pixels, size_t count, size_t channels, uint8_t *out, size_t plane) {
     if (channels == 3) {
 #if defined(__GNUC__) && defined(__x86_64__)
-        if (__builtin_cpu_supports("ssse3")) {
+        if (cpu_has(CPU_SSE4)) {
             split_rgb_ssse3(pixels, count, out, plane);
             return;
         }

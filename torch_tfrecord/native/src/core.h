@@ -59,6 +59,11 @@ typedef struct {
 
 static inline size_t size_of(Bytes bytes) { return (size_t)(bytes.end - bytes.at); }
 
+/* The parsers of Examples and of CSV load whole words and vectors, so they may look past the end of a record. Even if
+   it is malformed, they load nothing before its start, past the end of their `data`, or more than this many bytes
+   after its end. So `data` may span separate allocations, if each record is followed by this many readable bytes. */
+#define OVERREAD 64
+
 /* One row of a record table: see records.py. */
 typedef struct {
     int64_t start, length, offset, shard, number, damage, pass;

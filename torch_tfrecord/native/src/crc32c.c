@@ -1,13 +1,13 @@
 /* CRC-32C by the CPU's instruction where it has one, and by tables elsewhere. */
 #include "avx2.h"
 #include "avx512.h"
+#include "cpu.h"
 
 #if defined(__GNUC__) && defined(__x86_64__)
 #include <nmmintrin.h>
 #define HARDWARE __attribute__((target("sse4.2")))
 #define STEP8(crc, word) _mm_crc32_u64(crc, word)
 #define STEP1(crc, byte) _mm_crc32_u8((uint32_t)(crc), byte)
-#define HAS_INSTRUCTION() __builtin_cpu_supports("sse4.2")
 #elif defined(__GNUC__) && defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
 #ifdef __clang__
 #define HARDWARE __attribute__((target("crc")))
@@ -18,12 +18,6 @@
 #define HARDWARE __attribute__((target("+crc")))
 #define STEP8(crc, word) __crc32cd((uint32_t)(crc), word)
 #define STEP1(crc, byte) __crc32cb((uint32_t)(crc), byte)
-#endif
-#ifdef __APPLE__
-#define HAS_INSTRUCTION() true
-#else
-#include <sys/auxv.h>
-#define HAS_INSTRUCTION() (getauxval(AT_HWCAP) & HWCAP_CRC32)
 #endif
 #endif
 
@@ -104,6 +98,6 @@ void crc32c_init(void) {
             for (int i = 0; i < SEGMENT; i++) crc = table_step(crc, 0);
             over_segment[k][byte] = crc;
         }
-    use_hardware = HAS_INSTRUCTION();
+    use_hardware = cpu_has(CPU_SSE4);
 #endif
 }

@@ -1,5 +1,6 @@
 /* CSV rows with no quotes or escapes, on CPUs with AVX2. The delimiters of several rows are found first, and then
    each column is read four cells at a time, so that no cell waits for the one before it. */
+#include "cpu.h"
 #include "csv.h"
 
 #if defined(__x86_64__) && !defined(_WIN32) && defined(__GNUC__)
@@ -9,6 +10,7 @@
 #define GROUP_ROWS 16
 #define MOST_FIELDS 1024
 #define STEP 64 /* bytes that are searched at once, and so may be read past a row's end */
+_Static_assert(STEP <= OVERREAD, "a step may start at a row's last byte");
 
 typedef struct {
     size_t first, count;
@@ -192,8 +194,7 @@ AVX2 size_t parse_groups(const Parse *parse, size_t first) {
 }
 
 size_t avx2_parse_rows(const Parse *parse, size_t first) {
-    bool is_usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi");
-    return is_usable && size_of(parse->dialect->types) <= MOST_FIELDS ? parse_groups(parse, first) : 0;
+    return cpu_has(CPU_AVX2) && size_of(parse->dialect->types) <= MOST_FIELDS ? parse_groups(parse, first) : 0;
 }
 #else
 size_t avx2_parse_rows(const Parse *parse, size_t first) { return 0; }

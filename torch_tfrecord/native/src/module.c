@@ -3,6 +3,7 @@
 #include "binding.h"
 #include "avx512.h"
 #include "pipeline.h"
+#include "cpu.h"
 
 static PyObject *checksum(PyObject *args, uint32_t (*function)(const uint8_t *, size_t)) {
     Py_buffer data;
@@ -101,6 +102,8 @@ static PyObject *py_to_planes(PyObject *module, PyObject *args) {
     return fine ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *py_cpu_path(PyObject *module, PyObject *args) { return PyUnicode_FromString(cpu_path_name()); }
+
 #define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef functions[] = {
     FUNCTION(crc32c),    FUNCTION(crc32c_portable), FUNCTION(split_tfrecords), FUNCTION(split_lines),
@@ -108,7 +111,7 @@ static PyMethodDef functions[] = {
     FUNCTION(pad_rows),  FUNCTION(to_planes),       FUNCTION(parse_csv),       FUNCTION(link_libjpeg),
     FUNCTION(jpeg_sizes), FUNCTION(decode_jpegs),
     FUNCTION(encode_example), FUNCTION(encode_columns), FUNCTION(frame),
-    FUNCTION(hash_buckets), FUNCTION(first_foreign),
+    FUNCTION(hash_buckets), FUNCTION(first_foreign), FUNCTION(cpu_path),
     FUNCTION(best_fit), FUNCTION(number_segments),
     FUNCTION(link_isal), FUNCTION(serial_seconds), FUNCTION(pooled_bytes),
     {NULL, NULL, 0, NULL},
@@ -125,6 +128,7 @@ static bool add_type(PyObject *module, PyType_Spec *spec) {
 }
 
 PyMODINIT_FUNC PyInit__core(void) {
+    cpu_init();
     crc32c_init();
     avx2_init();
     avx512_init();

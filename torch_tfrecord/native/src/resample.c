@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "cpu.h"
+
 #define POINT 22
 #define LOW_BITS 11
 #define HALF (1 << (POINT - 1))
@@ -180,7 +182,7 @@ AVX2 void down_avx2(const Filter *filter, const uint8_t *rows, size_t stride, si
         }
 }
 #define WITH_AVX2(call) \
-    if (__builtin_cpu_supports("avx2")) { call; return; }
+    if (cpu_has(CPU_AVX2)) { call; return; }
 #else
 #define WITH_AVX2(call)
 #endif
