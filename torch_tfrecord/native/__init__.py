@@ -8,6 +8,7 @@ In `src/`, a file `x_binding.c` gives `x.c` to Python, and `module.c` binds the 
     reader, framing, crc32c    reading plain files, finding their records and checking them
     slots, pool                the shuffle buffer's memory
     example, foreign, wire     parsing Examples; `encoding` writes them
+    key_order, joined_runs     that parser's fast paths, which share `found` with it
     csv*, numbers              parsing CSV
     jpeg, libjpeg, resample    decoding, cropping and resizing JPEGs
     words, fingerprint         `Hashed` and `Lookup`

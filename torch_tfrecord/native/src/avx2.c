@@ -1,11 +1,10 @@
 /* Varints, CRC-32C and copies with AVX2. In this file a block is the 32 bytes of one vector. */
 #include "avx2.h"
 
+#include "avx2_vectors.h"
 #include "cpu.h"
 
-#if defined(__x86_64__) && !defined(_WIN32) && (__GNUC__ >= 11 || __clang_major__ >= 14)
-#include <immintrin.h>
-#define AVX2 __attribute__((target("avx2,popcnt"))) static
+#ifdef AVX2
 #define CARRY_LESS __attribute__((target("avx2,pclmul,vpclmulqdq"))) static
 
 #define ROUND_BYTES (6 * AVX2_BYTES) /* of the CRC */
@@ -37,21 +36,24 @@ void avx2_init(void) {
         shift_over[blocks] = crc_times_power(shift_over[blocks - 1], 8 * AVX2_BYTES);
 }
 
-AVX2 inline __m256i load(const uint8_t *at) { return _mm256_loadu_si256((const __m256i *)at); }
-AVX2 inline void store(uint8_t *at, __m256i block) { _mm256_storeu_si256((__m256i *)at, block); }
-
+/* The steps overlap, so a long varint shows whole in one. */
 AVX2 ptrdiff_t count_varints(Bytes run) {
-    uint64_t goes_on = 0, four_in_a_row = 0; /* a bit for each byte of the last two blocks */
-    ptrdiff_t count = (ptrdiff_t)size_of(run);
-    for (ptrdiff_t left = count; left > 0; left -= AVX2_BYTES) {
-        uint64_t inside = (1ull << (left < AVX2_BYTES ? left : AVX2_BYTES)) - 1;
-        uint64_t block = (uint32_t)_mm256_movemask_epi8(load(run.end - left)) & inside;
-        count -= __builtin_popcountll(block);
-        goes_on = goes_on >> 32 | block << 32;
-        uint64_t pairs = goes_on & goes_on >> 1;
-        four_in_a_row |= pairs & pairs >> 2;
+    uint64_t refused = 0;
+    ptrdiff_t count = 0;
+    for (; size_of(run) >= 64; run.at += 60) {
+        uint64_t goes_on = going_on(run.at);
+        count += 60 - __builtin_popcountll(goes_on << 4);
+        refused |= four_in_a_row(goes_on);
     }
-    return four_in_a_row ? -1 : count;
+    ptrdiff_t last = count_few_varints(run);
+    return refused || last < 0 ? -1 : count + last;
+}
+
+/* Joins the low seven bits of each four bytes into 28. */
+AVX2 inline __m256i squeeze_fours(__m256i bytes) {
+    __m256i sevens = _mm256_andnot_si256(_mm256_set1_epi8(-128), bytes);
+    __m256i fourteens = _mm256_maddubs_epi16(_mm256_set1_epi16((short)0x8001), sevens);
+    return _mm256_madd_epi16(fourteens, _mm256_set1_epi32(1 << 30 | 1));
 }
 
 /* Each step decodes the varints that start in eight bytes. The steps are fixed, so none waits for the one before. */
@@ -64,13 +66,24 @@ AVX2 void decode_varints(Bytes run, uint8_t *out) {
         unsigned starts = (stops << 1 | first_starts) & 0xff;
         __m256i words = _mm256_shuffle_epi8(bytes, load(from_starts[starts]));
         __m256i varint_bits = _mm256_sub_epi32(_mm256_andnot_si256(words, top_bits), _mm256_set1_epi32(1));
-        __m256i sevens = _mm256_andnot_si256(top_bits, _mm256_and_si256(words, varint_bits));
-        __m256i fourteens = _mm256_maddubs_epi16(_mm256_set1_epi16((short)0x8001), sevens);
-        __m256i values = _mm256_madd_epi16(fourteens, _mm256_set1_epi32(1 << 30 | 1));
+        __m256i values = squeeze_fours(_mm256_and_si256(words, varint_bits));
         store(out, _mm256_unpacklo_epi32(values, zero));
         store(out + AVX2_BYTES, _mm256_unpackhi_epi32(values, zero));
         out += 8 * __builtin_popcount(starts);
     }
+}
+
+AVX2 size_t decode_numbers(const uint64_t *words, size_t count, uint8_t *out) {
+    const __m256i top_bits = _mm256_set1_epi8(-128), low_half = _mm256_set1_epi64x(UINT32_MAX);
+    size_t done = 0;
+    for (; done + 4 <= count; done += 4) {
+        __m256i four = load((const uint8_t *)(words + done));
+        __m256i varint_bits = _mm256_sub_epi64(_mm256_andnot_si256(four, top_bits), _mm256_set1_epi64x(1));
+        __m256i halves = squeeze_fours(_mm256_and_si256(four, varint_bits));
+        __m256i high = _mm256_srli_epi64(_mm256_andnot_si256(low_half, halves), 4);
+        store(out + 8 * done, _mm256_or_si256(_mm256_and_si256(halves, low_half), high));
+    }
+    return done;
 }
 
 CARRY_LESS inline __m256i fold(__m256i earlier, int blocks, __m256i later) {
@@ -137,11 +150,14 @@ AVX2 void stream_lines(uint8_t *out, const uint8_t *record, size_t size) {
 }
 
 ptrdiff_t avx2_count_varints(Bytes run, const uint8_t *readable) {
-    bool finished = run.at == run.end || run.end[-1] < 0x80;
-    return usable && finished && readable - run.end >= AVX2_BYTES ? count_varints(run) : -1;
+    return usable && readable - run.end >= OVERREAD ? count_varints(run) : -1;
 }
 
 void avx2_decode_varints(Bytes run, uint8_t *out) { decode_varints(run, out); }
+
+size_t avx2_decode_numbers(const uint64_t *words, size_t count, uint8_t *out) {
+    return usable ? decode_numbers(words, count, out) : 0;
+}
 
 uint32_t avx2_crc(uint32_t crc, Bytes *data) {
     while (multiplies && size_of(*data) >= ROUND_BYTES) {
@@ -171,6 +187,7 @@ void finish_streaming(void) { _mm_sfence(); }
 void avx2_init(void) {}
 ptrdiff_t avx2_count_varints(Bytes run, const uint8_t *readable) { return -1; }
 void avx2_decode_varints(Bytes run, uint8_t *out) {}
+size_t avx2_decode_numbers(const uint64_t *words, size_t count, uint8_t *out) { return 0; }
 uint32_t avx2_crc(uint32_t crc, Bytes *data) { return crc; }
 bool stream_record(uint8_t *out, const uint8_t *record, size_t size) { return false; }
 void finish_streaming(void) {}

@@ -9,12 +9,15 @@
 void avx2_init(void);
 
 /* How many varints are packed in `run`. Declines with -1 unless all are finished and of four bytes at most, and
-   AVX2_BYTES after the run are readable. */
+   OVERREAD bytes after the run are readable. */
 ptrdiff_t avx2_count_varints(Bytes run, const uint8_t *readable);
 
 /* Decodes a run that avx2_count_varints accepted. May write AVX2_SPILL bytes past its last value. */
 #define AVX2_SPILL 64
 void avx2_decode_varints(Bytes run, uint8_t *out);
+
+/* Decodes the varint that each word starts with, four words at a time. Returns how many it took. */
+size_t avx2_decode_numbers(const uint64_t *words, size_t count, uint8_t *out);
 
 /* Runs the CRC-32C register over what it can take from the front of `data`. Needs carry-less multiplication on
    32 bytes too: Zen 3, Ice Lake and later. */

@@ -14,10 +14,14 @@
 
 #ifdef __GNUC__
 #define NEVER_INLINE static __attribute__((noinline))
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define PREFETCH(address) __builtin_prefetch(address)
 static inline int lowest_bit(uint64_t word) { return __builtin_ctzll(word); }
 #else
 #define NEVER_INLINE static
+#define ALWAYS_INLINE static inline
+#define UNLIKELY(condition) (condition)
 #define PREFETCH(address) ((void)0)
 static inline int lowest_bit(uint64_t word) {
     int bit = 0;

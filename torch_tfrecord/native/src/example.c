@@ -1,11 +1,16 @@
 /* The parser of Examples. A run here is protobuf's: the packed numbers of one field, or one bytes value.
 
    It follows protobuf's rules, not TensorFlow's: repeated runs and lists are joined, the last kind and the last
-   entry of a key win, and unknown fields are skipped. Features that nobody asked for are not looked into. */
+   entry of a key win, and unknown fields are skipped. Features that nobody asked for are not looked into.
+
+   Two fast paths take what they can and leave the rest to this file: key_order.c in the first pass, and joined_runs.c
+   in the second. */
 #include "example.h"
 
 #include "avx2.h"
-#include "wire.h"
+#include "found.h"
+#include "joined_runs.h"
+#include "key_order.h"
 
 /* What a Feature holds. It may come in several parts, which protobuf merges. */
 typedef struct {
@@ -84,18 +89,6 @@ static inline bool scan_entry(Bytes entry, Contents *contents) {
     return true;
 }
 
-static inline Bytes bytes_of(const Cell *cell) { return (Bytes){cell->at, cell->at + cell->size}; }
-
-/* The part of `found` that belongs to one record. */
-static inline Found row_of(Found found, size_t row, size_t width) {
-    return (Found){found.forms + row * width, found.cells + row * width, found.numbers + row, found.stride};
-}
-
-static inline void note(Found in_row, size_t column, Form form, Bytes bytes) {
-    in_row.forms[column] = (uint8_t)form;
-    in_row.cells[column] = (Cell){bytes.at, (uint32_t)size_of(bytes), 0};
-}
-
 static inline Status count_run(uint8_t *form, Cell *cell, Kind kind, const uint8_t *readable) {
     ptrdiff_t count = kind == INT64 ? avx2_count_varints(bytes_of(cell), readable) : -1;
     if (count >= 0)
@@ -136,27 +129,6 @@ static Status walk_steps(Cell *cell, Kind kind, Output *output, const Bytes *dat
     return status;
 }
 
-/* A run of this kind and size is one number if its first eight bytes, under the mask, have these bits set. */
-typedef struct {
-    uint64_t mask, bits;
-} Pattern;
-
-#define NEVER {0, 1}
-#define VARINT_OF(size) {TOP_BITS >> 8 * (8 - size), TOP_BITS >> 8 * (8 - size) >> 8}
-static const Pattern one_number[][9] = {
-    [UNSET] = {NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER},
-    [BYTES] = {NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER, NEVER},
-    [FLOAT] = {NEVER, NEVER, NEVER, NEVER, {0, 0}, NEVER, NEVER, NEVER, NEVER},
-    [INT64] = {NEVER, VARINT_OF(1), VARINT_OF(2), VARINT_OF(3), VARINT_OF(4), VARINT_OF(5), VARINT_OF(6), VARINT_OF(7),
-               VARINT_OF(8)},
-};
-
-#ifdef __GNUC__
-#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
-#else
-#define UNLIKELY(condition) (condition)
-#endif
-
 #define SHORT_REACH (4 + 127 + 6 + 8) /* bytes that short_entries may load from the start of an entry */
 
 /* Out of line, so that the loop below keeps its variables in registers. */
@@ -191,8 +163,7 @@ NEVER_INLINE const uint8_t *short_entries(const Schema *schema, Bytes map, const
             if (header != wanted->header) break;
         }
         uint64_t word = load64(name.end + 6);
-        const Pattern *patterns = one_number[wanted->kind];
-        if (UNLIKELY(run > 8) || UNLIKELY((word & patterns[run].mask) != patterns[run].bits)) {
+        if (UNLIKELY(run > 8) || UNLIKELY(!is_one_number(word, run, wanted->kind))) {
             note(*in_row, wanted->column, RUN, (Bytes){name.end + 6, next});
             continue;
         }
@@ -200,26 +171,6 @@ NEVER_INLINE const uint8_t *short_entries(const Schema *schema, Bytes map, const
         in_row->forms[wanted->column] = NUMBER;
     }
     return map.at;
-}
-
-/* Whether `bytes` are one field with this tag. If so, they become its body. */
-static inline bool unwrap(Bytes *bytes, uint32_t tag) {
-    Field field;
-    if (bytes->at == bytes->end || *bytes->at != tag || !read_field(bytes, &field, 0) || bytes->at != bytes->end)
-        return false;
-    *bytes = field.body;
-    return true;
-}
-
-/* Nearly every feature is one list of the right kind, which is empty or has one run. */
-static inline void note_entry(Found in_row, const Wanted *wanted, Bytes entry, Bytes feature, size_t parts) {
-    bool one_list = parts == 1 && wanted->kind && !wanted->in_lists && unwrap(&feature, TAG(wanted->kind, DELIMITED));
-    if (one_list && feature.at == feature.end)
-        note(in_row, wanted->column, ABSENT, feature);
-    else if (one_list && unwrap(&feature, TAG(1, DELIMITED)))
-        note(in_row, wanted->column, RUN, feature);
-    else
-        note(in_row, wanted->column, ENTRY, entry);
 }
 
 static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, const uint8_t *readable, Found in_row,
@@ -247,7 +198,9 @@ static inline bool find_entries(const Schema *schema, Bytes map, bool in_lists, 
     }
 }
 
-static Status find_cells(const Schema *schema, Bytes record, const uint8_t *readable, Found in_row) {
+/* The entries before `known` have been noted already. */
+static Status find_cells(const Schema *schema, Bytes record, const uint8_t *known, const uint8_t *readable,
+                         Found in_row) {
     bool is_example = record.at == record.end, unknown_key = false;
     if (size_of(record) > INT32_MAX) return MALFORMED;
     for (Field field; record.at < record.end;) {
@@ -255,7 +208,8 @@ static Status find_cells(const Schema *schema, Bytes record, const uint8_t *read
         bool in_lists = field.tag == TAG(2, DELIMITED);
         if (!in_lists && field.tag != TAG(1, DELIMITED)) continue;
         is_example = true;
-        if (in_lists && !schema->reads_lists) continue;
+        if (field.body.at < known) field.body.at = known;
+        if (field.body.at == field.body.end || (in_lists && !schema->reads_lists)) continue;
         if (!find_entries(schema, field.body, in_lists, readable, in_row, &unknown_key)) return MALFORMED;
     }
     return !is_example ? FOREIGN : unknown_key && schema->strict ? UNKNOWN_KEY : FINE;
@@ -268,10 +222,8 @@ static inline Status count_cell(uint8_t *form, Cell *cell, const Wanted *wanted,
         status = count_run(form, cell, wanted->kind, readable);
     else if (*form == ABSENT)
         *cell = (Cell){0};
-    else if (wanted->in_lists)
-        status = walk_steps(cell, wanted->kind, output, NULL);
-    else
-        status = count_entry(cell, wanted->kind);
+    else if (*form == ENTRY) /* a SHORT_RUN has its count already */
+        status = wanted->in_lists ? walk_steps(cell, wanted->kind, output, NULL) : count_entry(cell, wanted->kind);
     if (!wanted->in_lists) output->total += cell->count;
     if (!output->others++) output->each = cell->count;
     output->uneven |= cell->count != output->each;
@@ -279,29 +231,43 @@ static inline Status count_cell(uint8_t *form, Cell *cell, const Wanted *wanted,
     return status;
 }
 
-/* Records lie all over the shuffle buffer. The bulk of a long one is most often a value that is not looked into. */
-static inline void prefetch_record(Bytes record) {
-    int64_t size = (int64_t)size_of(record);
-    prefetch_bytes(record.at, size, size <= 2048 ? size : 128);
-    if (size) PREFETCH(record.end - 1);
+static inline Outcome count_row(const Schema *schema, Found in_row, size_t row, const uint8_t *readable,
+                                Output *outputs) {
+    const size_t width = schema->count;
+    size_t column = 0;
+    while (column + 8 <= width && load64(in_row.forms + column) == NUMBER * EACH_BYTE) column += 8;
+    for (; column < width; column++) {
+        if (in_row.forms[column] == NUMBER) continue;
+        Status status = count_cell(in_row.forms + column, in_row.cells + column, schema->wanted + column, readable,
+                                   outputs + column);
+        if (status != FINE) return (Outcome){status, row, column};
+    }
+    return (Outcome){FINE, 0, 0};
+}
+
+static Outcome count_rows(const Schema *schema, Bytes data, const Row *rows, size_t count, Found found,
+                          Output *outputs) {
+    Outcome outcome = {FINE, 0, 0};
+    KeyOrder order = {0};
+    const uint8_t *known[ORDER_ROWS];
+    bool predicted = false;
+    for (size_t row = 0; row < count && outcome.status == FINE; row++) {
+        Found in_row = row_of(found, row, schema->count);
+        if (row % ORDER_ROWS == 0)
+            predicted = key_order_predict(&order, schema, data, rows + row, count - row, in_row, known);
+        if (!predicted && row + 4 < count) prefetch_record(record_of(data.at, &rows[row + 4]));
+        Bytes record = record_of(data.at, &rows[row]);
+        Status status = find_cells(schema, record, predicted ? known[row % ORDER_ROWS] : record.at, data.end, in_row);
+        outcome = status == FINE ? count_row(schema, in_row, row, data.end, outputs) : (Outcome){status, row, 0};
+    }
+    key_order_free(&order);
+    return outcome;
 }
 
 Outcome count_examples(const Schema *schema, Bytes data, const Row *rows, size_t count, Found found, Output *outputs) {
     const size_t width = schema->count;
-    for (size_t row = 0; row < count; row++) {
-        if (row + 4 < count) prefetch_record(record_of(data.at, &rows[row + 4]));
-        Found in_row = row_of(found, row, width);
-        Status status = find_cells(schema, record_of(data.at, &rows[row]), data.end, in_row);
-        if (status != FINE) return (Outcome){status, row, 0};
-        size_t column = 0;
-        while (column + 8 <= width && load64(in_row.forms + column) == NUMBER * EACH_BYTE) column += 8;
-        for (; column < width; column++) {
-            if (in_row.forms[column] == NUMBER) continue;
-            status = count_cell(in_row.forms + column, in_row.cells + column, schema->wanted + column, data.end,
-                                outputs + column);
-            if (status != FINE) return (Outcome){status, row, column};
-        }
-    }
+    Outcome outcome = count_rows(schema, data, rows, count, found, outputs);
+    if (outcome.status != FINE) return outcome;
     for (Output *output = outputs; output < outputs + width; output++) {
         size_t numbers = count - output->others;
         if (numbers && !output->others) output->each = 1;
@@ -317,7 +283,7 @@ static inline void copy_numbers(const uint64_t *restrict numbers, size_t count, 
     if (kind == FLOAT) {
         for (size_t i = 0; i < count; i++) memcpy(out + 4 * i, &(uint32_t){(uint32_t)numbers[i]}, 4);
     } else {
-        for (size_t i = 0; i < count; i++) {
+        for (size_t i = count < 4 ? 0 : avx2_decode_numbers(numbers, count, out); i < count; i++) {
             uint64_t value = squeezed(numbers[i] & (stops_in(numbers[i]) - 1));
             memcpy(out + 8 * i, &value, 8);
         }
@@ -326,10 +292,8 @@ static inline void copy_numbers(const uint64_t *restrict numbers, size_t count, 
 
 static inline void copy_cell(Form form, Cell cell, const Wanted *wanted, Bytes data, Output *output) {
     Bytes bytes = bytes_of(&cell);
-    if (form == SHORT_RUN && (size_t)(output->end - output->values) >= 8 * (size_t)cell.count + AVX2_SPILL) {
-        uint8_t *rest = cell.size >= AVX512_BYTES ? avx512_decode_varints(&bytes, output->values) : output->values;
-        avx2_decode_varints(bytes, rest);
-        output->values += 8 * (size_t)cell.count;
+    if (form == SHORT_RUN) {
+        decode_short_run(bytes, cell.count, data.end, output);
     } else if (form != ENTRY) {
         output->values = copy_run(bytes, wanted->kind, data, output->values);
     } else if (wanted->in_lists) {
@@ -341,18 +305,16 @@ static inline void copy_cell(Form form, Cell cell, const Wanted *wanted, Bytes d
     }
 }
 
-#define TILE_ROWS 32
-
 static void copy_tile(const Schema *schema, Bytes data, Found found, size_t first, size_t rows, size_t column,
                       Output *output) {
     const Wanted *wanted = &schema->wanted[column];
-    for (size_t row = first; row < first + TILE_ROWS && row < rows; row++) {
-        if (row + TILE_ROWS < rows && wanted->kind != BYTES) { /* thousands of records do not fit a core's cache */
-            Found later = row_of(found, row + TILE_ROWS, schema->count);
-            const uint8_t *run = later.forms[column] == NUMBER ? data.at : later.cells[column].at;
-            PREFETCH(run);
-            PREFETCH((const void *)((uintptr_t)run + 64));
-        }
+    const size_t stop = first + TILE_ROWS < rows ? first + TILE_ROWS : rows;
+    const bool may_join = wanted->kind == INT64 && !output->row_bytes;
+    for (size_t row = first; row < stop; row++) {
+        if (may_join) row = copy_joined_runs(found, schema->count, column, row, stop, rows, data.end, output);
+        if (row == stop) break;
+        if (row + TILE_ROWS < rows && wanted->kind != BYTES)
+            prefetch_cell(row_of(found, row + TILE_ROWS, schema->count), column);
         Found in_row = row_of(found, row, schema->count);
         size_t count = in_row.forms[column] == NUMBER ? 1 : in_row.cells[column].count;
         if (output->counts) output->counts[row] = (int64_t)count;
