@@ -46,7 +46,7 @@ static void expect(ExpectedKey *key, Bytes name, const Wanted *wanted, Kind kind
     key->is_number = wanted && kind != BYTES;
     memset(key->base, 0, sizeof key->base);
     memcpy(key->base, before, 4);
-    for (size_t i = 0; i < size; i += 8) memcpy(key->base + 4 + i, name.at + i, 8);
+    for (size_t i = 0; i < size; i += 8) memcpy(key->base + 4 + i, name.at + i, 8); /* whole words are quicker */
     memcpy(key->base + 4 + size, after, 6);
     memset(key->step, 0, sizeof key->step);
     key->step[1] = key->step[size + 5] = key->step[size + 7] = key->step[size + 9] = 1;
