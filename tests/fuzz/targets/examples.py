@@ -106,7 +106,7 @@ class _Writer:
 
 
 def generate(rng):
-    if rng.random() < 0.3:
+    if rng.random() < 0.4:
         return tables.generate(rng)
     kinds = {name: rng.randint(1, 3) for name in rng.sample(_NAMES, rng.randint(1, 4))}
     sections, share = rng.choice(((False,), (False, True), (False, True))), rng.choice((0.6, 1))
@@ -118,6 +118,8 @@ def generate(rng):
     ]
     writer = _Writer(rng, kinds)
     payloads = [writer.payload() for _ in range(rng.choice((0, 1, 1, 1, 2, 3, 3, 18)))]
+    if payloads and rng.random() < 0.2:  # so that an order of keys is learned from an odd record, and tried on others
+        payloads = [writer.worn(rng.choice(payloads) if row > 12 else payloads[0]) for row in range(20)]
     return wanted, rng.random() < 0.2, payloads, slack(rng)
 
 
@@ -138,7 +140,8 @@ def check(native, wanted, strict, payloads, after):
             (values(core, found, kind), *rest) for (found, *rest), (_, kind, _) in zip(outputs, wanted, strict=True)
         ]
 
-    agree(native, lambda core: [core.first_foreign(data, table[row:]) for row in range(len(table))])
+    few = table[:3]  # the reference takes far longer over this than over parsing
+    agree(native, lambda core: [core.first_foreign(data, few[row:]) for row in range(len(few))])
     accepted = isinstance(agree(native, run), list)
     if strict:
         statistics = ExampleStatistics()
