@@ -1,4 +1,7 @@
-"""python -m tests.fuzz --seconds N [--seed S] [--threads]: exits with 1 on a finding, and with 2 if it cannot run."""
+"""python -m tests.fuzz --seconds N [--seed S] [--threads]: exits with 1 on a finding, and with 2 if it cannot run.
+
+TORCH_TFRECORD_CPU chooses the instruction sets that are fuzzed, as it does for the package.
+"""
 
 import argparse
 import random

@@ -17,6 +17,7 @@ def load(library):
 
 
 def fuzz(native, latest, seed, seconds, names):
+    print(f"CPU path: {native.cpu_path()}", flush=True)
     inputs, refused = Counter(), Counter()
     generators = {name: random.Random(f"{seed} {name}") for name in names}
     deadline = time.monotonic() + seconds
