@@ -211,7 +211,7 @@ def test_an_error_comes_after_the_batches_before_it_and_again(tmp_path, workers)
 
 def test_stats_count_what_was_handed_over_and_who_waited(files, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("torch_tfrecord.pytorch.messages.perf_counter", lambda: now[0])
+    monkeypatch.setattr("torch_tfrecord.pytorch.receiver.perf_counter", lambda: now[0])
 
     def slowly(sample):
         now[0] += 1
@@ -251,3 +251,26 @@ def test_a_workers_work_for_a_batch_does_not_grow_with_a_shuffle_buffer(tmp_path
     resized.load_state_dict(loader.state_dict())
     assert looked_at.value > 0
     assert sorted(seen + ids(resized)) == list(range(8000))
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_without_workers_it_draws_from_the_generator_as_torchs_loader_does(files, own_generator):
+    def state_after(kind):
+        generator = torch.Generator().manual_seed(1) if own_generator else torch.manual_seed(1)
+        list(kind(read(files), 8, generator=generator if own_generator else None))
+        return generator.get_state()
+
+    assert state_after(tfr.DataLoader).equal(state_after(DataLoader))
+
+
+def test_without_workers_a_timeout_is_refused(files):
+    with pytest.raises(AssertionError):
+        iter(tfr.DataLoader(read(files), 8, timeout=5))
+
+
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="this torch asks CUDA whether to pin")
+@pytest.mark.parametrize("pin", [False, True])
+def test_without_workers_batches_are_pinned_if_torch_would(files, monkeypatch, pin):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1000)
+    assert min(ids(tfr.DataLoader(read(files), 8, pin_memory=pin))) == 1000 * pin

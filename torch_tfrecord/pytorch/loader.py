@@ -16,8 +16,9 @@ from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shares import MOST_PEEKS, Epoch
 from torch_tfrecord.pytorch import agreement, old_states, resuming
 from torch_tfrecord.pytorch.chain import Chain, require_plain
-from torch_tfrecord.pytorch.messages import AgreeingReceiver, IterationLog, Receiver, Sender
+from torch_tfrecord.pytorch.messages import Sender
 from torch_tfrecord.pytorch.reader import BATCHED_TWICE, Reader, later_epoch_wins
+from torch_tfrecord.pytorch.receiver import AgreeingReceiver, IterationLog, Receiver
 from torch_tfrecord.pytorch.shared_epoch import is_peek, require_few_workers
 from torch_tfrecord.pytorch.state import LoaderState, ReaderState, parse_loader_states
 from torch_tfrecord.stages.batch import Batch
@@ -253,7 +254,7 @@ class DataLoader(data.DataLoader[Any]):
         return AgreeingReceiver(messages, log, self._in_order, shared.finish, join, start_repeats), log
 
     def _start_workers(self, reader: Reader, starts: list[ReaderState], finish: Function | None) -> Iterator[Message]:
-        """Have torch's loader run a `Sender` with these arguments, and return its messages."""
+        """Run a `Sender` with these arguments, in torch's workers if there are any, and return its messages."""
         pipeline = reader.pipeline
         if reader.repeating and not (pipeline.shuffles or all(read.remainder_chosen for read in pipeline.head.reads)):
             warnings.warn(f"Rank {reader.reader_id.rank} {_UNMARKED_REPEATS}", stacklevel=4)
@@ -264,6 +265,8 @@ class DataLoader(data.DataLoader[Any]):
                 return iter(loader)
         options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
         sender = Sender(reader, starts, finish, self.dataset._shared_epoch)
+        if not self.num_workers:
+            return _without_workers(sender, options)
         loader = data.DataLoader(sender, batch_size=None, collate_fn=_unchanged, **options)
         # Workers that finish an epoch of an earlier release cannot serve the next one.
         persists = self.persistent_workers and not old_states.is_old(pipeline)
@@ -350,6 +353,16 @@ class DataLoader(data.DataLoader[Any]):
         if all_alike is False and not is_peek(log.batches):  # before a step, the others may not have begun
             return True
         return check.iteration not in (None, self._sure_iteration)
+
+
+def _without_workers(sender: Sender, options: dict[str, Any]) -> Iterator[Message]:
+    """Return the messages with no loader in between.
+
+    Torch's loader is run on one empty message. It thus checks the options, draws its seed, and shows whether it pins.
+    """
+    empty: Any = [Message([], None)]
+    pins = next(iter(data.DataLoader(empty, batch_size=None, collate_fn=_unchanged, **options))) is not empty[0]
+    return map(Message.pin_memory, sender) if pins else iter(sender)
 
 
 def _unchanged(message: Any) -> Any:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store as Store
 
 _ACCELERATE = "accelerate.data_loader"
+_LOADERS = "torch.utils.data", "torch_tfrecord.pytorch.messages"
 
 
 # Private names
@@ -110,11 +111,11 @@ def in_worker_loop() -> bool:
 
 
 # What torch's loader is doing. It makes each batch in a fetcher's `fetch(self, possibly_batched_index)`, which gathers
-# items in a list called `data` and then passes that to `self.collate_fn`.
+# items in a list called `data` and then passes that to `self.collate_fn`. `tfr.DataLoader` has a `fetch` too.
 
 
 def _is_fetch(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__", "").startswith("torch.utils.data")
+    return frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__", "").startswith(_LOADERS)
 
 
 def _fetch_locals() -> dict[str, Any]:
