@@ -5,7 +5,7 @@ chain.py                   `Chain`, whose methods add stages, and `mix`
 placement.py               finding out which rank and worker this process is
 shared_epoch.py            the epoch's number, in memory that a dataset shares with its workers
 reader.py                  running a chain in one worker of one rank
-loader.py                  `tfr.DataLoader`
+loader.py, device.py       `tfr.DataLoader`, and how it moves batches to a device
 messages.py, receiver.py   how its batches leave their readers, and how they reach the training loop
 agreement.py               how ranks end an epoch together, and gather their states
 state.py, old_states.py    states as plain data, and reading those of earlier releases

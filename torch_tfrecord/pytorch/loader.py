@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils import data
 
@@ -16,6 +17,7 @@ from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shares import MOST_PEEKS, Epoch
 from torch_tfrecord.pytorch import agreement, old_states, resuming
 from torch_tfrecord.pytorch.chain import Chain, require_plain
+from torch_tfrecord.pytorch.device import mover, stream_module, usable_device
 from torch_tfrecord.pytorch.messages import Sender
 from torch_tfrecord.pytorch.reader import BATCHED_TWICE, Reader, later_epoch_wins
 from torch_tfrecord.pytorch.receiver import AgreeingReceiver, IterationLog, Receiver
@@ -53,6 +55,9 @@ class DataLoader(data.DataLoader[Any]):
     Args:
         dataset: One of this package's datasets, mixes or chains.
         *args: The other arguments of `torch.utils.data.DataLoader`, from `batch_size` on.
+        device: Where batches arrive, such as "cuda": the current GPU when iteration begins. For an accelerator they
+            are pinned, and copied a batch ahead on a stream of their own. That has not yet been run on a GPU. Tensors
+            and objects with `.to()` move, also inside dicts, lists and tuples. Text stays.
         **kwargs: The same by keyword, such as `num_workers`. To shuffle, pass `min_after_dequeue=` to the dataset,
             not `shuffle=True` here. If the dataset makes batches, pass `batch_size=None`.
 
@@ -70,7 +75,9 @@ class DataLoader(data.DataLoader[Any]):
 
     dataset: Chain
 
-    def __init__(self, dataset: Chain, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, dataset: Chain, *args: Any, device: str | torch.device | int | None = None, **kwargs: Any
+    ) -> None:
         if not isinstance(dataset, Chain):
             cause = f"tfr.DataLoader takes this package's datasets, mixes and chains, not a {type(dataset).__name__}."
             raise TypeError(f"{cause} Use torch's DataLoader, or do the wrapper's work in map() or flat_map().")
@@ -78,6 +85,7 @@ class DataLoader(data.DataLoader[Any]):
         if kwargs.get("shuffle"):
             raise ValueError("An iterable dataset has no shuffle=True. Pass min_after_dequeue= to the dataset.")
         super().__init__(dataset, *args, **kwargs)
+        self.device = None if device is None else usable_device(device)
         require_few_workers(self.num_workers)
         if dataset._tfr_placement.split_workers is False and self.num_workers > 1:
             raise ValueError("With split_workers=False, every worker would give every record. Leave that option out.")
@@ -243,15 +251,16 @@ class DataLoader(data.DataLoader[Any]):
         must_agree = pipeline.ranks_may_differ(world_size)
         reader = replace(reader, no_repeats=must_agree, timed=self.timeout > 0)
         messages = self._start_workers(reader, start.readers if loaded else [], finish)
+        move = mover(self.device) if self.device else None
         if not must_agree:
-            return Receiver(messages, log, self._in_order, shared.finish), log
+            return Receiver(messages, log, self._in_order, shared.finish, move), log
         identities = (int(identity, 16) for identity in common.identities)
         name = derive(*identities, world_size, common.assignment, was_set, bool(loaded))
         join = partial(agreement.Agreement, f"{name:x}", rank, world_size)
         repeater = replace(reader, earlier_layouts=None, repeating=True)
         repeats_so_far = [ReaderState(rank, stages=stages) for stages in start.repeats]
         start_repeats = partial(self._start_workers, repeater, repeats_so_far, finish)
-        return AgreeingReceiver(messages, log, self._in_order, shared.finish, join, start_repeats), log
+        return AgreeingReceiver(messages, log, self._in_order, shared.finish, move, join, start_repeats), log
 
     def _start_workers(self, reader: Reader, starts: list[ReaderState], finish: Function | None) -> Iterator[Message]:
         """Run a `Sender` with these arguments, in torch's workers if there are any, and return its messages."""
@@ -267,6 +276,8 @@ class DataLoader(data.DataLoader[Any]):
         sender = Sender(reader, starts, finish, self.dataset._shared_epoch)
         if not self.num_workers:
             return _without_workers(sender, options)
+        if self.device and stream_module(self.device):
+            options["pin_memory"] = True  # torch's thread then pins, and the loop's need not
         loader = data.DataLoader(sender, batch_size=None, collate_fn=_unchanged, **options)
         # Workers that finish an epoch of an earlier release cannot serve the next one.
         persists = self.persistent_workers and not old_states.is_old(pipeline)

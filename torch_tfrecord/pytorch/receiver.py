@@ -22,6 +22,7 @@ from torch_tfrecord.tensors.transport import Message
 # The log's entry for a batch: whether it is a repeat and whose it is, its samples, and its worker's state after it, as
 # a function and its argument.
 _Entry: TypeAlias = tuple[tuple[bool, int], int, ReaderStateAfter, int]
+_Move: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]  # takes batches, and gives them on a device
 
 
 class IterationLog:
@@ -159,9 +160,14 @@ class Receiver(Iterator[Any]):
     """
 
     def __init__(
-        self, messages: Iterator[Message], log: IterationLog, in_order: bool, on_end: Callable[[], None]
+        self,
+        messages: Iterator[Message],
+        log: IterationLog,
+        in_order: bool,
+        on_end: Callable[[], None],
+        move: _Move | None,
     ) -> None:
-        self._log, self._in_order, self._on_end = log, in_order, on_end
+        self._log, self._in_order, self._on_end, self._move = log, in_order, on_end, move
         self._failure: BaseException | None = None
         self._open(messages, log.start.turn)
         log.waited = log.seconds  # for the workers to start
@@ -170,7 +176,8 @@ class Receiver(Iterator[Any]):
     def _open(self, messages: Iterator[Message], turn: int) -> None:
         queues = _WorkerQueues(messages, self._log, self._in_order, turn)
         self._queues: _WorkerQueues | None = queues
-        self._at_hand = queues.ready  # the batches that need nothing but counting
+        self._batches = self._move(queues) if self._move else queues
+        self._at_hand = deque() if self._move else queues.ready  # the batches that need nothing but counting
 
     def __next__(self) -> Any:
         if self._at_hand:  # after a training step the caches are cold, and each further line costs a microsecond
@@ -185,7 +192,7 @@ class Receiver(Iterator[Any]):
             log.batches += 1
             return batch
         except BaseException as error:
-            self._queues, self._at_hand = None, deque()
+            self._queues, self._batches, self._at_hand = None, iter(()), deque()
             log.ended = isinstance(error, StopIteration)
             log.stop_clock()
             self._failure = None if log.ended else error  # a kept StopIteration would keep persistent workers alive
@@ -197,7 +204,7 @@ class Receiver(Iterator[Any]):
             log.waited += perf_counter() - before
 
     def _next_batch(self, queues: _WorkerQueues) -> Any:
-        return next(queues)
+        return next(self._batches)
 
     def close(self) -> None:
         """Tell the other ranks, if they must know, that no more batches will be taken."""
@@ -215,10 +222,11 @@ class AgreeingReceiver(Receiver):
         log: IterationLog,
         in_order: bool,
         on_end: Callable[[], None],
+        move: _Move | None,
         join_agreement: Callable[[], Agreement],
         start_repeats: Callable[[], Iterator[Message]],
     ) -> None:
-        super().__init__(messages, log, in_order, on_end)
+        super().__init__(messages, log, in_order, on_end, move)
         self._join_agreement, self._start_repeats = join_agreement, start_repeats
         self._agreement: Agreement | None = None
         self._has_run_out = False
@@ -241,7 +249,7 @@ class AgreeingReceiver(Receiver):
         if self._has_run_out and not log.repeating:
             self._open(self._start_repeats(), queues.turn)
             log.repeating = True
-        batch = next(self._queues or queues)
+        batch = next(self._batches)
         if not self._has_run_out:
             self._look_ahead(queues, self._agreement, log.batches + 1)
         return batch
