@@ -43,7 +43,7 @@ class Accelerator:
         self.calls, self.index, self.devices = [], 0, set()
         self.current = Stream(self.calls, "main")
 
-    def Stream(self, device):  # noqa: N802
+    def Stream(self, device):
         return Stream(self.calls, "side")
 
     def device_count(self):
