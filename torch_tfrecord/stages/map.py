@@ -5,20 +5,27 @@ It has no state, and its items have the origins and the states of their inputs.
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch.jit import ScriptFunction, ScriptModule
+
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, Upstream
+from torch_tfrecord.stages.base import Context, Stage, Upstream
+from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.functions import FunctionStage, call_on_items
-from torch_tfrecord.tensors.sample import transformed
+from torch_tfrecord.tensors.sample import ensure_filled, transformed
 
 _FEWEST_FOR_A_THREAD = 16
 
 
+@dataclass(frozen=True, repr=False)
 class Map(FunctionStage):
+    keeps_blanks: bool = False  # its results are stacked at once, so their untouched keys need not be made
+
     name = "map"
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
@@ -27,7 +34,22 @@ class Map(FunctionStage):
             yield Chunk(results, chunk.origins, chunk.state_after, chunk.full_passes)
 
     def _call(self, context: Context, origin: Array, item: Any) -> Any:
-        return transformed(partial(self.function.call, context, origin), item, self.function.name, context.padding)
+        function = self.function
+        if isinstance(function.function, ScriptFunction | ScriptModule):  # these bypass the methods of a dict
+            ensure_filled(item)
+        call = partial(function.call, context, origin)
+        return transformed(call, item, function.name, context.padding, self.keeps_blanks)
+
+
+def keeping_blanks(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+    """Return the stages, with `keeps_blanks` set on each map that only other maps part from our own stacking."""
+    marked, is_stacked = list(stages), False
+    for at, stage in reversed(list(enumerate(stages))):
+        if isinstance(stage, Map):
+            marked[at] = replace(stage, keeps_blanks=is_stacked)
+        else:
+            is_stacked = isinstance(stage, Batch) and not stage.collate
+    return tuple(marked)
 
 
 def _small_chunks(context: Context, chunks: Chunks) -> Chunks:

@@ -5,6 +5,7 @@ There are three ways, which give the same batch. From the quickest to the slowes
 1. A DataLoader passes what it takes straight to default collation. Nobody could look at the samples, so none are
    made: it is handed a `RowPlaceholder` for each, and the batch is built already, or is cut from the columns.
 2. The samples exist, but are unfilled (see `sample`). The batch is again cut from the columns that they share.
+   If they were filled by key, that holds for the arrays that nobody touched.
 3. Otherwise the samples' values are stacked or padded key by key, as the table in docs/padding.md says.
 """
 
@@ -15,12 +16,14 @@ from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import repeat
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torch_tfrecord.columns import cut_all, join
+from torch_tfrecord.columns import cut, cut_all, join
 from torch_tfrecord.errors import BadRow, quote, quote_some
 from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.tensors import internals
@@ -34,9 +37,12 @@ from torch_tfrecord.tensors.conversion import (
     ragged_from_rows,
     require_no_rounding,
     to_batch,
+    to_tensor,
 )
 from torch_tfrecord.tensors.sample import Sample, SampleColumns, ensure_filled, is_dict, padding_of
 from torch_tfrecord.tensors.transport import for_parent
+
+_Slice: TypeAlias = tuple[SampleColumns, int, int]
 
 # What `_require_length_first` remembers between batches: by key, the rule and the samples' shape that it last saw.
 _ambiguous_shapes: dict[str, tuple[PadRule, torch.Size]] = {}
@@ -70,11 +76,14 @@ def stack_samples(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) 
         raise TypeError(f"pad= names the keys of a dict, but a sample is a {type(samples[0]).__name__}.")
     padding = with_pads(padding_of(samples), pad)
     with _naming_the_sample():
-        if slices := _unfilled_slices(samples):
+        slices = _unfilled_slices(samples)
+        if slices and all(sample._made is None for sample in samples):
             parts = [cut_all(shared.columns, start, stop) for shared, start, stop in slices]
             # Unlike `join_all`, this copies even a single part, so a change to the batch cannot reach the samples.
             joined = {name: join([part[name] for part in parts]) for name in parts[0]}
             return to_batch(joined, padding)
+        if slices and all(sample._made is not None for sample in samples):
+            return _stack_by_key(samples, padding, slices)
         dicts = [ensure_filled(sample) if isinstance(sample, dict) else dict(sample) for sample in samples]
         batch = _stack_by_key(dicts, padding)
     if not isinstance(samples[0], UserDict):
@@ -94,12 +103,12 @@ def _naming_the_sample() -> Iterator[None]:
         raise bad.kind(f"sample {bad.row} of a batch: {bad.cause}") from None
 
 
-def _unfilled_slices(samples: Sequence[Any]) -> list[tuple[SampleColumns, int, int]] | None:
+def _unfilled_slices(samples: Sequence[Any]) -> list[_Slice] | None:
     """Return the samples as a few `(columns, start, stop)` slices of neighbouring rows.
 
     Returns None if a sample is filled or is no `Sample`, if their pads differ, or if the rows are too scattered.
     """
-    slices: list[tuple[SampleColumns, int, int]] = []
+    slices: list[_Slice] = []
     try:
         shared, start = samples[0]._shared, samples[0]._row
         row = start
@@ -150,15 +159,24 @@ def require_keys_alike(samples: Sequence[Mapping[str, Any]]) -> None:
             raise ValueError(f"Samples in one batch must have the same keys, but only some have: {names}.")
 
 
-def _stack_by_key(samples: list[dict[str, Any]], padding: Padding) -> dict[str, Any]:
-    """Pad or stack each key of filled samples. One error names all the keys for which the user must choose a pad."""
+def _stack_by_key(samples: Sequence[dict[str, Any]], padding: Padding, slices: Sequence[_Slice] = ()) -> dict[str, Any]:
+    """Pad or stack each key. One error names all the keys for which the user must choose a pad.
+
+    The samples are filled, or else they are filled by key and are the rows of `slices`.
+    """
     first = samples[0]
     require_keys_alike(samples)
     require_known_names(padding, first)
     batch: dict[str, Any] = {}
     doubts = {}
-    for name in first:
-        values = _as_tensors(list(map(dict.__getitem__, samples, repeat(name))), padding.get(name))
+    for name in dict.keys(first):
+        values = list(map(dict.__getitem__, samples, repeat(name)))
+        if slices and EllipsisType in (kinds := set(map(type, values))):
+            if len(kinds) == 1 and name not in padding and (stacked := _cut_array(name, slices)) is not None:
+                batch[name] = stacked
+                continue
+            values = [sample[name] for sample in samples]
+        values = _as_tensors(values, padding.get(name))
         shapes = {value.shape if isinstance(value, torch.Tensor) else None for value in values}
         if doubt := _why_pad_is_needed(name, values, shapes, padding):
             doubts[name] = doubt
@@ -172,6 +190,15 @@ def _stack_by_key(samples: list[dict[str, Any]], padding: Padding) -> dict[str, 
     if doubts:
         raise ask_for_pads(doubts, "the dataset, batch(), bucket() or tfr.collate()")
     return batch
+
+
+def _cut_array(name: str, slices: Sequence[_Slice]) -> torch.Tensor | None:
+    """Return a key's batch straight from the columns, if they are arrays of one dtype and shape."""
+    parts = [cut(shared.columns[name], start, stop) for shared, start, stop in slices]
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(arrays) < len(parts) or len({(array.dtype, array.shape[1:]) for array in arrays}) > 1:
+        return None
+    return to_tensor(np.ascontiguousarray(np.concatenate(arrays)))
 
 
 def _as_tensors(values: list[Any], rule: PadRule | None) -> list[Any]:

@@ -3,6 +3,7 @@
 A sample is filled lazily. Making a tensor for every value, only for collation to stack them again, would be wasted.
 So a new sample is just a row number in columns that it shares with its neighbours, and its values are blanks (`...`).
 The first look at a value fills it with tensors. If nobody looks, collation takes slices of the columns instead.
+While the function of a `map` or `filter` runs, a sample is filled *by key*: a look at one key makes only that value.
 
 A sample also carries its padding rules, since a DataLoader's collation has no other way to learn them.
 """
@@ -11,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
@@ -41,6 +43,28 @@ def _fill_first(method: Callable[..., Any]) -> Any:
     return call
 
 
+def _reading_one(method: Callable[..., Any]) -> Any:
+    """Wrap a method of dict that reads one key, which is all that a sample that is filled by key then makes."""
+
+    def call(sample: Sample, key: str, /, *default: Any) -> Any:
+        if sample._shared and sample._made is None:
+            ensure_filled(sample)
+        elif sample._shared and dict.get(sample, key) is ...:
+            _fill_key(sample, key)
+        return method(sample, key, *default)
+
+    return call
+
+
+def _writing(method: Callable[..., Any]) -> Any:
+    """Wrap a method of dict that reads no value, so that a sample that is filled by key makes none."""
+
+    def call(sample: Sample, /, *arguments: Any, **keywords: Any) -> Any:
+        return method(ensure_filled(sample) if sample._made is None else sample, *arguments, **keywords)
+
+    return call
+
+
 class Sample(dict[str, Any]):
     """A decoded record: a dict of tensors, bytes and str that knows how its keys are padded in a batch.
 
@@ -62,26 +86,23 @@ class Sample(dict[str, Any]):
 
     # An unfilled sample is row `_row` of `_shared`, and a filled one has None there. It has its keys from the start:
     # C code that bypasses the methods below then fails on a blank, where it would silently skip an empty dict.
-    __slots__ = ("_padding", "_row", "_shared")
+    # One that is filled by key has the values that were made so far in `_made`. It shares those with its copies, so
+    # that they hold the same tensors. While a map's function runs, `_copies` lists them.
+    __slots__ = ("_copies", "_made", "_padding", "_row", "_shared")
 
     def __init__(self, values: Any = (), padding: Padding = {}, /, **more: Any) -> None:  # noqa: B006
         super().__init__(dict.items(ensure_filled(values)) if type(values) is Sample else values, **more)
         self._shared: SampleColumns | None = None
+        self._made: dict[str, Any] | None = None
+        self._copies: list[Sample] | None = None
         self._row, self._padding = 0, padding
 
     if not TYPE_CHECKING:
-        __iter__, __repr__ = map(_fill_first, (dict.__iter__, dict.__repr__))
-        __setitem__, __delitem__, __ior__ = map(_fill_first, (dict.__setitem__, dict.__delitem__, dict.__ior__))
-        get, values, setdefault, update = map(_fill_first, (dict.get, dict.values, dict.setdefault, dict.update))
-        clear, pop, popitem = map(_fill_first, (dict.clear, dict.pop, dict.popitem))
-
-    def __getitem__(self, key: str) -> Any:
-        shared = self._shared
-        if shared and not shared.by_key:
-            ensure_filled(self)
-        elif shared and dict.get(self, key) is ...:
-            dict.__setitem__(self, key, shared.getters[key](self._row))
-        return dict.__getitem__(self, key)
+        __iter__, __repr__, values = map(_fill_first, (dict.__iter__, dict.__repr__, dict.values))
+        clear, popitem = map(_fill_first, (dict.clear, dict.popitem))
+        __getitem__, get, pop, setdefault = map(_reading_one, (dict.__getitem__, dict.get, dict.pop, dict.setdefault))
+        __setitem__, __delitem__ = map(_writing, (dict.__setitem__, dict.__delitem__))
+        __ior__, update = map(_writing, (dict.__ior__, dict.update))
 
     def items(self) -> Any:
         """Return the keys and values, as a dict does.
@@ -100,14 +121,21 @@ class Sample(dict[str, Any]):
         return dict.__ne__(ensure_filled(self), ensure_filled(other))
 
     def __or__(self, other: Mapping[str, Any]) -> Sample:  # type: ignore[override]
-        return Sample({**self, **other}, self._padding)
+        merged = self.copy()
+        dict.update(merged, {**other})
+        return merged
 
     def __ror__(self, other: Mapping[str, Any]) -> Sample:  # type: ignore[override]
         return Sample({**other, **self}, self._padding)
 
     def copy(self) -> Sample:
         """Return a shallow copy with the same pads."""
-        return Sample(self, self._padding)
+        if self._copies is None:
+            return Sample(self, self._padding)
+        twin = Sample(dict.items(self), self._padding)
+        twin._shared, twin._row, twin._made, twin._copies = self._shared, self._row, self._made, self._copies
+        self._copies.append(twin)
+        return twin
 
     __copy__ = copy
 
@@ -116,6 +144,16 @@ class Sample(dict[str, Any]):
 
 
 internals.register_mapping(Sample, lambda sample: sample._padding, Sample)
+
+
+class _Getters(dict[str, Callable[[int], Any]]):
+    """For each key, a function from a row's number to its value. Each is made when it is first needed."""
+
+    def __init__(self, columns: Columns, padding: Padding) -> None:
+        self._columns, self._padding = columns, padding
+
+    def __missing__(self, name: str) -> Callable[[int], Any]:
+        return self.setdefault(name, row_getter(self._columns[name], self._padding.get(name)))
 
 
 class SampleColumns:
@@ -129,9 +167,8 @@ class SampleColumns:
         self.columns, self.padding, self.by_key = columns, padding, by_key
 
     @functools.cached_property
-    def getters(self) -> dict[str, Callable[[int], Any]]:
-        """For each key, a function from a row's number to its value."""
-        return {name: row_getter(column, self.padding.get(name)) for name, column in self.columns.items()}
+    def getters(self) -> _Getters:
+        return _Getters(self.columns, self.padding)
 
     def cut(self, start: int, stop: int) -> SampleColumns:
         """Return the rows from `start` up to `stop`."""
@@ -145,18 +182,28 @@ class SampleColumns:
         for row, sample in enumerate(samples):
             update(sample, blanks)
             sample._shared, sample._row, sample._padding = self, row, padding
+            sample._made, sample._copies = {} if self.by_key else None, None
         return samples
 
 
 def ensure_filled(item: Any) -> Any:
     """Return `item`. If it is an unfilled sample, it first gets its values and lets go of the shared columns."""
     if isinstance(item, Sample) and (shared := item._shared):
-        row, get, put = item._row, dict.get, dict.__setitem__
-        for name, get_value in shared.getters.items():
-            if not shared.by_key or get(item, name) is ...:
-                put(item, name, get_value(row))
-        item._shared = None
+        row, getters, made, put = item._row, shared.getters, item._made, dict.__setitem__
+        for name in shared.columns:
+            if made is None:
+                put(item, name, getters[name](row))
+            elif dict.get(item, name) is ...:
+                _fill_key(item, name)
+        item._shared = item._made = item._copies = None
     return item
+
+
+def _fill_key(sample: Any, key: str) -> None:
+    made = sample._made
+    if key not in made:
+        made[key] = sample._shared.getters[key](sample._row)
+    dict.__setitem__(sample, key, made[key])
 
 
 def is_dict(item: Any) -> bool:
@@ -200,20 +247,51 @@ def inheritance_of(item: Any) -> Inheritance | None:
     """Note what a sample passes on. Returns None for any other item, such as a batch or a tuple."""
     if not isinstance(item, Sample | UserDict) or not hasattr(item, "_padding"):
         return None
-    rules: Padding = ensure_filled(item)._padding
+    rules: Padding = (item if getattr(item, "_copies", None) is not None else ensure_filled(item))._padding
     values = {key: item[key] for key in (*rules, "_valid") if key in item}
     without_zero = [key for key, value in values.items() if _ids_hold_zero(value, rules.get(key)) is False]
     return Inheritance(rules, values, without_zero)
 
 
 def transformed(
-    function: Callable[[Any], Any], item: Any, name: str = "transform=", pads: Padding | None = None
+    function: Callable[[Any], Any],
+    item: Any,
+    name: str = "transform=",
+    pads: Padding | None = None,
+    keep_blanks: bool = False,
 ) -> Any:
     """Return `function(item)`, as a sample with inherited pads if it is a dict.
 
     `name` is what errors call the function. `pads` are the chain's rules so far, which serve where `item` is no
     sample. They are None if the result is a batch, which needs none.
+
+    An unfilled sample is filled by key while the function runs. Afterwards it gets its other values if it is the
+    result or was kept, so that it lets go of the columns. `keep_blanks` spares a result that is about to be stacked.
     """
+    if type(item) is not Sample or not item._shared:
+        return _transformed(function, item, name, pads)
+    copies: list[Sample] = []
+    made = item._made or {}
+    item._made, item._copies = made, copies
+    references = sys.getrefcount(item)
+    result = _transformed(function, item, name, pads)
+    is_kept = sys.getrefcount(item) > references + (result is item)
+    item._copies = None
+    if is_kept:
+        ensure_filled(item)
+    while copies:
+        twin, alone = copies.pop(), object()
+        twin._copies = None
+        if sys.getrefcount(twin) > sys.getrefcount(alone) + (result is twin):
+            ensure_filled(twin)
+    if type(result) is Sample and result._made is made:
+        for key in made:  # one that was made for another copy may have been changed in place
+            result.get(key)
+        result._made = {}
+    return result if keep_blanks else ensure_filled(result)
+
+
+def _transformed(function: Callable[[Any], Any], item: Any, name: str, pads: Padding | None) -> Any:
     inheritance = inheritance_of(item)
     try:
         result = function(item)
@@ -224,7 +302,8 @@ def transformed(
     if not is_dict(result):
         return result
     if inheritance:
-        return _pass_on(inheritance, result if result is item else _as_sample(result))
+        is_own = result is item or (type(result) is Sample and result._copies is not None)
+        return _pass_on(inheritance, result if is_own else _as_sample(result))
     return result if pads is None else _with_chosen_pads(result, pads)
 
 
