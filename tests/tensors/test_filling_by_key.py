@@ -88,8 +88,13 @@ def test_results_are_those_of_a_filled_sample(table, name, then):
 
 @pytest.mark.parametrize("name", ["assign", "new dict", "tuple", "merge"])
 def test_untouched_arrays_never_become_a_samples_tensors(table, monkeypatch, name):
-    made, fill_key = set(), sample_module._fill_key
-    monkeypatch.setattr(sample_module, "_fill_key", lambda sample, key: made.add(key) or fill_key(sample, key))
+    made = set()
+
+    def noting(shared):
+        return {key: lambda row, key=key: made.add(key) or getters(shared)[key](row) for key in shared.columns}
+
+    getters = sample_module.SampleColumns.getters.func
+    monkeypatch.setattr(sample_module.SampleColumns, "getters", property(noting))
     list(table.map(FUNCTIONS[name]).batch(10))
     list(tfr.DataLoader(table.map(FUNCTIONS[name]), 10))
     assert "x" in made and not made & {"y", "z"}

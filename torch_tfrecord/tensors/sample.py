@@ -47,9 +47,7 @@ def _reading_one(method: Callable[..., Any]) -> Any:
     """Wrap a method of dict that reads one key, which is all that a sample that is filled by key then makes."""
 
     def call(sample: Sample, key: str, /, *default: Any) -> Any:
-        if sample._shared and sample._made is None:
-            ensure_filled(sample)
-        elif sample._shared and dict.get(sample, key) is ...:
+        if sample._shared:
             _fill_key(sample, key)
         return method(sample, key, *default)
 
@@ -100,9 +98,14 @@ class Sample(dict[str, Any]):
     if not TYPE_CHECKING:
         __iter__, __repr__, values = map(_fill_first, (dict.__iter__, dict.__repr__, dict.values))
         clear, popitem = map(_fill_first, (dict.clear, dict.popitem))
-        __getitem__, get, pop, setdefault = map(_reading_one, (dict.__getitem__, dict.get, dict.pop, dict.setdefault))
+        get, pop, setdefault = map(_reading_one, (dict.get, dict.pop, dict.setdefault))
         __setitem__, __delitem__ = map(_writing, (dict.__setitem__, dict.__delitem__))
         __ior__, update = map(_writing, (dict.__ior__, dict.update))
+
+    def __getitem__(self, key: str) -> Any:
+        if self._shared:
+            _fill_key(self, key)
+        return dict.__getitem__(self, key)
 
     def items(self) -> Any:
         """Return the keys and values, as a dict does.
@@ -146,16 +149,6 @@ class Sample(dict[str, Any]):
 internals.register_mapping(Sample, lambda sample: sample._padding, Sample)
 
 
-class _Getters(dict[str, Callable[[int], Any]]):
-    """For each key, a function from a row's number to its value. Each is made when it is first needed."""
-
-    def __init__(self, columns: Columns, padding: Padding) -> None:
-        self._columns, self._padding = columns, padding
-
-    def __missing__(self, name: str) -> Callable[[int], Any]:
-        return self.setdefault(name, row_getter(self._columns[name], self._padding.get(name)))
-
-
 class SampleColumns:
     """Decoded columns with their padding rules, which many unfilled samples share.
 
@@ -167,8 +160,9 @@ class SampleColumns:
         self.columns, self.padding, self.by_key = columns, padding, by_key
 
     @functools.cached_property
-    def getters(self) -> _Getters:
-        return _Getters(self.columns, self.padding)
+    def getters(self) -> dict[str, Callable[[int], Any]]:
+        """For each key, a function from a row's number to its value."""
+        return {name: row_getter(column, self.padding.get(name)) for name, column in self.columns.items()}
 
     def cut(self, start: int, stop: int) -> SampleColumns:
         """Return the rows from `start` up to `stop`."""
@@ -189,21 +183,25 @@ class SampleColumns:
 def ensure_filled(item: Any) -> Any:
     """Return `item`. If it is an unfilled sample, it first gets its values and lets go of the shared columns."""
     if isinstance(item, Sample) and (shared := item._shared):
-        row, getters, made, put = item._row, shared.getters, item._made, dict.__setitem__
-        for name in shared.columns:
+        row, made, get, put = item._row, item._made, dict.get, dict.__setitem__
+        for name, get_value in shared.getters.items():
             if made is None:
-                put(item, name, getters[name](row))
-            elif dict.get(item, name) is ...:
-                _fill_key(item, name)
+                put(item, name, get_value(row))
+            elif get(item, name) is ...:
+                put(item, name, made[name] if name in made else made.setdefault(name, get_value(row)))
         item._shared = item._made = item._copies = None
     return item
 
 
 def _fill_key(sample: Any, key: str) -> None:
+    """Make this key's value in an unfilled sample, and all the others unless it is filled by key."""
     made = sample._made
-    if key not in made:
-        made[key] = sample._shared.getters[key](sample._row)
-    dict.__setitem__(sample, key, made[key])
+    if made is None:
+        ensure_filled(sample)
+    elif dict.get(sample, key) is ...:
+        if key not in made:
+            made[key] = sample._shared.getters[key](sample._row)
+        dict.__setitem__(sample, key, made[key])
 
 
 def is_dict(item: Any) -> bool:
