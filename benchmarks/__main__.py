@@ -40,7 +40,7 @@ def main() -> None:
     try:
         with Hosts() as hosts:
             for workload in workloads:
-                entered = [entry for entry in contenders if options.slow_peers or workload.kind not in entry.slow_on]
+                entered = [entry for entry in contenders if options.slow_peers or workload.name not in entry.slow_on]
                 results += compare(hosts, [workload], entered, method)
     finally:
         # A failure in one workload should not cost the figures of those before it.

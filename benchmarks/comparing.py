@@ -41,6 +41,11 @@ class Result:
     def median(self, figure: str) -> float:
         return statistics.median(getattr(timing, figure) for timing in self.timings)
 
+    def ratio_to(self, other: Result) -> float:
+        """The median, over the turns, of this rate over the other's in the same turn."""
+        turns = zip(self.timings, other.timings, strict=True)
+        return statistics.median(ours.rate / theirs.rate for ours, theirs in turns)
+
 
 @dataclass(frozen=True)
 class Method:
@@ -132,7 +137,7 @@ def _enter(hosts: Hosts, workload: Workload, contender: Contender, method: Metho
         log(f"{workload.name}: {contender.name} tries {describe(settings)}: {rate:,.0f} a second")
         return rate
 
-    saved = workload.folder / f"{contender.name}-{CORES}-cores.json"
+    saved = workload.folder / f"{contender.name}-{CORES}-cores-batches-of-{workload.batch_size}.json"
     tuned = json.loads(saved.read_text()) if saved.exists() and not method.retune else {}
     if tuned.get("choices") != choices:
         tuned = {"choices": choices, "best": tune(choices, trial)}

@@ -12,12 +12,11 @@ import numpy as np
 import psutil
 
 from benchmarks.comparing import add_method_options
-from benchmarks.contenders import OURS
+from benchmarks.contenders import OURS, RELEASE
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
 from benchmarks.workloads import DATA, SHARDS
 
-BEFORE = "benchmarks.contenders.release_1_1"
 FOLDER = DATA / "epochs"
 RECORDS, BUFFER, BATCH_SIZE = 32_768, 1000, 256
 EPOCHS = range(1, 9)  # epoch 0 begins at the start of the data in both releases
@@ -75,7 +74,8 @@ def measure(row: str) -> tuple[float, list[float]]:
     size = sum(path.stat().st_size for path in FOLDER.glob(f"{kind}-*"))
 
     def read(**options: Any) -> Any:
-        return tfr.TFRecordDataset(FOLDER / f"{kind}-*", features, min_after_dequeue=BUFFER, scan=False, **options)
+        options |= {"min_after_dequeue": BUFFER, "scan": False, "threads": 0}
+        return tfr.TFRecordDataset(FOLDER / f"{kind}-*", features, **options)
 
     chain, seconds, shares = make(read), 0.0, []
     for epoch in EPOCHS[-1], *EPOCHS:  # the first warms up
@@ -97,7 +97,7 @@ def main() -> None:
         if not (FOLDER / "done").exists():
             hosts.call(OURS, write)
         for row in ROWS:
-            rounds = [[hosts.call(host, measure, row) for host in (BEFORE, OURS)] for _ in range(repeats)]
+            rounds = [[hosts.call(host, measure, row) for host in (RELEASE, OURS)] for _ in range(repeats)]
             ratios = [ours[0] / before[0] for before, ours in rounds]
             (_, before), (_, ours) = rounds[0]
             reading = [f"{share:.2f}" for share in (statistics.mean(before), statistics.mean(ours), max(ours))]

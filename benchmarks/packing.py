@@ -28,7 +28,7 @@ def _batches(packing: dict[str, Any] | None) -> Any:
     import torch_tfrecord as tfr  # only in its own host
 
     spec = tfr.VarLen("int64") if packing else tfr.Ragged("int64")
-    dataset = tfr.TFRecordDataset(TOKENS.files, {"tokens": spec}, min_after_dequeue=TOKENS.buffer - 1)
+    dataset = tfr.TFRecordDataset(TOKENS.files, {"tokens": spec}, min_after_dequeue=TOKENS.buffer - 1, threads=0)
     return dataset.pack(**packing).batch(ROWS) if packing else dataset.batch(TOKENS.batch_size)
 
 

@@ -9,20 +9,20 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.comparing import Result, describe
-from benchmarks.contenders import CONTENDERS, CORES, OURS
+from benchmarks.contenders import CONTENDERS, CORES, RELEASE
+from benchmarks.floors import FLOORS
 from benchmarks.workloads import REPOSITORY
 
 PAGE = REPOSITORY / "docs" / "performance.md"
 CHART = REPOSITORY / "docs" / "speed.png"
 PACKAGES = ["torch", "tensorflow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfrecord"]
 COLOURS = {
-    "threads": "#08306b",
-    "batch": "#2171b5",
-    "drop-in": "#6baed6",
+    "default": "#08306b",
+    "drop-in": "#2171b5",
+    "no-threads": "#6baed6",
     "loader": "#9ecae1",
     "workers": "#c6dbef",
-    "release-threads": "#756bb1",
-    "release-batch": "#bcbddc",
+    "release": "#756bb1",
     "tf.data": "#e8862a",
     "dali": "#6aa32b",
     "tfrecord": "#8c8c8c",
@@ -35,26 +35,19 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def summary(results: list[Result]) -> str:
-    """Return a row for each workload. The last column compares with release 1.0.0, the others with the best peer."""
-    header = ["Workload", "Examples a second", "Fastest peer", "With `threads=`", "No threads"]
-    header += ["Torch's DataLoader batches", "2 workers, `tfr.DataLoader`", "To 1.0.0: threads, none"]
+    """Return a row for each workload, with our ratios to the fastest peer and their floors."""
+    header = ["Workload", "Examples a second", "Fastest peer", "Batch mode", "Floor"]
+    header += ["Torch's DataLoader batches", "Floor"]
     rows = []
     for workload in dict.fromkeys(result.workload for result in results):
-        group = [result for result in results if result.workload == workload]
-        rates = {result.contender.name: result.median("rate") for result in group}
-        peers = [result.contender.name for result in group if result.contender.is_peer]
-        peer = max(peers, key=rates.__getitem__, default="")
-        ours = [result.median("rate") for result in group if result.contender.module == OURS]
-        to_release = [_ratio(rates, name, f"release-{name}") for name in ("threads", "batch")]
-        rows.append(
-            [
-                workload.title,
-                _rounded(max(ours)) if ours else "",
-                f"{CONTENDERS[peer].title}, {_rounded(rates[peer])}" if peer else "",
-                *(_ratio(rates, name, peer) for name in ("threads", "batch", "drop-in", "loader")),
-                ", ".join(filter(None, to_release)),
-            ]
-        )
+        group = {result.contender.name: result for result in results if result.workload == workload}
+        peer = _fastest_peer(group.values())
+        row = [workload.title, _rounded(group["default"].median("rate")) if "default" in group else ""]
+        row.append(f"{peer.contender.title}, {_rounded(peer.median('rate'))}" if peer else "")
+        for name, floors in FLOORS.items():
+            row.append(f"{group[name].ratio_to(peer):.2f}x" if peer and name in group else "")
+            row.append(f"{floors[workload.name]}x" if workload.name in floors else "")
+        rows.append(row)
     return markdown(header, rows)
 
 
@@ -94,17 +87,17 @@ def draw_chart(results: list[Result], path: Path) -> None:
     # One cell more than there are workloads, for the legend.
     rows = len(workloads) // 2 + 1
     figure = Figure(figsize=(10, 0.4 + 2.2 * rows), layout="constrained")
-    figure.suptitle(f"Examples a second on {CORES} cores, and the ratio to tf.data")
+    figure.suptitle(f"Examples a second on {CORES} cores, and the ratio to the fastest peer")
     panels = figure.subplots(rows, 2).ravel()
     for panel in panels:
         panel.set_axis_off()
     for panel, workload in zip(panels, workloads, strict=False):
         group = [result for result in shown if result.workload == workload]
-        rates, baseline = [result.median("rate") for result in group], _baseline(results, group[0])
+        rates, peer = [result.median("rate") for result in group], _fastest_peer(group)
         bars = panel.barh(range(len(group)), rates, color=[COLOURS[result.contender.name] for result in group])
-        labels = [_rounded(r) + (f"  ({r / baseline:.2f}x)" if baseline else "") for r in rates]
+        labels = [_label(result, peer) for result in group]
         panel.bar_label(bars, labels, padding=4, fontsize=9)
-        panel.set(xlim=(0, 1.4 * max(rates)), ylim=(len(names) - 0.4, -0.6))
+        panel.set(xlim=(0, 1.7 * max(rates)), ylim=(len(names) - 0.4, -0.6))
         panel.set_title(workload.title, loc="left", fontsize=10, fontweight="bold")
     keys = [Patch(color=COLOURS[name], label=CONTENDERS[name].title) for name in names]
     panels[len(workloads)].legend(handles=keys, loc="center left", frameon=False, fontsize=9)
@@ -116,6 +109,7 @@ def can_publish() -> bool:
 
 
 def publish(results: list[Result]) -> None:
+    results = [result for result in results if result.contender.module != RELEASE]  # the docs state the present
     page = _marked("summary").sub(lambda _: f"\n{summary(results)}\n", PAGE.read_text(), count=1)
     PAGE.write_text(_marked("table").sub(lambda _: f"\n{table(results)}\n", page, count=1))
     draw_chart(results, CHART)
@@ -129,8 +123,15 @@ def _rounded(rate: float) -> str:
     return f"{float(f'{rate:.3g}'):,.0f}"
 
 
-def _ratio(rates: dict[str, float], name: str, other: str) -> str:
-    return f"{rates[name] / rates[other]:.2f}x" if name in rates and other in rates else ""
+def _fastest_peer(group: Iterable[Result]) -> Result | None:
+    peers = (result for result in group if result.contender.is_peer)
+    return max(peers, key=lambda peer: peer.median("rate"), default=None)
+
+
+def _label(result: Result, peer: Result | None) -> str:
+    label = _rounded(result.median("rate")) + (f"  {result.ratio_to(peer):.2f}x" if peer else "")
+    floor = FLOORS.get(result.contender.name, {}).get(result.workload.name)
+    return f"{label} (floor {floor}x)" if floor else label
 
 
 def _baseline(results: list[Result], result: Result) -> float | None:

@@ -19,7 +19,7 @@ from benchmarks.processes import Hosts
 from benchmarks.report import markdown
 from benchmarks.workloads import REPOSITORY, WORKLOADS, Workload
 
-BATCH_MODE, TF_DATA = CONTENDERS["batch"], CONTENDERS["tf.data"]
+DEFAULT, NO_THREADS, TF_DATA = CONTENDERS["default"], CONTENDERS["no-threads"], CONTENDERS["tf.data"]
 RAW, TABLE = WORKLOADS["raw"], WORKLOADS["table"]
 RAW_TENFOLD = replace(RAW, name="raw-tenfold", title="Ten times the data", records=10 * RAW.records)
 SHUFFLED_KEYS = replace(TABLE, name="shuffled-keys", title="A new key order in each record", shuffle_keys=True)
@@ -27,7 +27,6 @@ WIDE = replace(TABLE, name="wide", title="1,000 features", floats=333, ints=666)
 TWO_OF_WIDE = replace(WIDE, name="two-of-wide", title="2 features of 1,000", wanted=("float_7", "label"))
 # Beside its image, a record holds 33 bytes of label, keys and lengths.
 SMALL = Workload("small", "Records of 100 bytes", "raw", 409_600, (67,))
-LARGE = Workload("large", "Records of 50 MB", "raw", 16, (50_000_000,), buffer=4, batch_size=2)
 MANY = Workload("many", "10 million records", "raw", 10_000_384, (8,))
 
 TIME_IMPORT = """
@@ -69,10 +68,10 @@ def keys(hosts: Hosts, method: Method) -> str:
 
 
 def extremes(hosts: Hosts, method: Method) -> str:
-    """Tiny records, huge records and few features of many, beside tf.data."""
+    """Tiny records and few features of many, beside tf.data."""
     rows = []
-    for workload in (SMALL, LARGE, TWO_OF_WIDE):
-        ours, theirs = compare(hosts, [workload], [BATCH_MODE, TF_DATA], method)
+    for workload in (SMALL, TWO_OF_WIDE):
+        ours, theirs = compare(hosts, [workload], [DEFAULT, TF_DATA], method)
         rows.append((workload.title, ours.median("rate"), theirs.median("rate"), theirs.settings))
     return _beside_tf_data(rows)
 
@@ -90,8 +89,8 @@ def cold(hosts: Hosts, method: Method) -> str:
         choices = open_choices(hosts, workload, contender)
         return tune(choices or {}, lambda settings: epoch(contender, settings)) | contender.settings
 
-    ours, theirs = best(BATCH_MODE), best(TF_DATA)
-    rates = [(epoch(BATCH_MODE, ours), epoch(TF_DATA, theirs)) for _ in range(method.repeats)]
+    ours, theirs = best(DEFAULT), best(TF_DATA)
+    rates = [(epoch(DEFAULT, ours), epoch(TF_DATA, theirs)) for _ in range(method.repeats)]
     return _beside_tf_data([(f"Cold cache, {workload.size / 1e9:.1f} GB", *_medians(rates), theirs)])
 
 
@@ -126,13 +125,13 @@ def planning(hosts: Hosts, method: Method) -> str:
 def _against(
     hosts: Hosts, method: Method, base: Workload, other: Workload, unit: str, units: Callable[[Workload], int]
 ) -> str:
-    results = compare(hosts, [base, other], [BATCH_MODE], method)
+    results = compare(hosts, [base, other], [NO_THREADS], method)
     times = [1e9 / result.median("rate") / units(result.workload) for result in results]
     rows = [
         [result.workload.title, f"{time:,.1f}", f"{time / times[0]:.2f}x"]
         for result, time in zip(results, times, strict=True)
     ]
-    return markdown(["Workload", f"ns {unit}", "To the first"], rows)
+    return markdown(["Workload", f"ns {unit}, with no threads", "To the first"], rows)
 
 
 def _beside_tf_data(rows: list[tuple[Any, ...]]) -> str:

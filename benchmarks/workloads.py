@@ -33,7 +33,7 @@ class Workload:
     wanted: tuple[str, ...] = ()
     buffer: int = 10_000
     batch_size: int = 256
-    threads: int = 1  # the number that is tried first for torch_tfrecord
+    threads: int = 1  # the number that is tried first for release 1.1.0
 
     @property
     def stored_columns(self) -> dict[str, str]:
@@ -107,11 +107,12 @@ WORKLOADS = {
         Workload("tokens", "32 to 512 token ids, padded", "tokens", 61_440),
         Workload("fixed", "Fixed-length, 3,073 bytes", "fixed", 61_440, (3, 32, 32)),
         Workload("csv", "CSV, 17 numeric columns", "csv", 204_800, floats=12, ints=4),
-        Workload("ragged", "8 ragged id lists + label", "ragged", 131_072, lists=8, batch_size=4096),
+        Workload("ragged", "8 ragged id lists + label", "ragged", 131_072, lists=8),
         Workload(
             "tsv", "TSV, 13 counts + 26 hashed categories", "tsv", 131_072, ints=13, categories=26, batch_size=4096
         ),
         Workload("gzip", "3,072 raw bytes + label, gzip", "raw", 61_440, (3, 32, 32), gzip=True, threads=2),
+        Workload("large", "Records of 50 MB", "raw", 16, (50_000_000,), buffer=4, batch_size=2),
         Workload("jpeg", "256-pixel JPEGs, decoded", "jpeg", 4_096, (3, 256, 256), buffer=1_000, threads=2),
         _CROPS,
         replace(_CROPS, name="aliased", title="The same crops without antialiasing (peers only)", antialias=False),

@@ -23,7 +23,7 @@ RELEASE = f"{__name__}.release"
 class Contender:
     """A library to measure. `settings` are fixed, and its other settings are tuned.
 
-    `slow_on` lists the kinds of workload on which a peer has under a third of tf.data's rate. There it runs only
+    `slow_on` lists the workloads on which a peer has under a third of tf.data's rate. There it runs only
     with --slow-peers.
     """
 
@@ -42,21 +42,19 @@ class Contender:
 CONTENDERS = {
     contender.name: contender
     for contender in [
-        Contender("threads", "torch_tfrecord, batch mode, threads", OURS),
-        Contender("batch", "torch_tfrecord, batch mode", OURS, {"threads": 0}),
-        Contender("drop-in", "torch_tfrecord, DataLoader batches", OURS, {"threads": 0, "batched_by": "DataLoader"}),
+        Contender("default", "torch_tfrecord, batch mode", OURS),
+        Contender("drop-in", "torch_tfrecord, DataLoader batches", OURS, {"batched_by": "DataLoader"}),
+        Contender("no-threads", "torch_tfrecord, batch mode, no threads", OURS, {"threads": 0}),
         Contender(
-            "loader",
-            "torch_tfrecord, tfr.DataLoader, 2 workers",
-            OURS,
-            {"threads": 0, "workers": 2, "batched_by": "tfr.DataLoader"},
+            "loader", "torch_tfrecord, tfr.DataLoader, 2 workers", OURS, {"workers": 2, "batched_by": "tfr.DataLoader"}
         ),
-        Contender("workers", "torch_tfrecord, batch mode, 2 workers", OURS, {"threads": 0, "workers": 2}),
-        Contender("release-threads", "Release 1.0.0, batch mode, threads", RELEASE),
-        Contender("release-batch", "Release 1.0.0, batch mode", RELEASE, {"threads": 0}),
+        Contender("workers", "torch_tfrecord, batch mode, 2 workers", OURS, {"workers": 2}),
+        Contender("release", "Release 1.1.0, batch mode, threads", RELEASE),
         Contender("tf.data", "tf.data", f"{__name__}.tf_data"),
         Contender("dali", "DALI on the CPU", f"{__name__}.dali", slow_on=("table", "ragged")),
-        Contender("tfrecord", "tfrecord", f"{__name__}.tfrecord_package", slow_on=("raw", "table", "tokens", "ragged")),
+        Contender(
+            "tfrecord", "tfrecord", f"{__name__}.tfrecord_package", slow_on=("raw", "gzip", "table", "tokens", "ragged")
+        ),
         Contender("limit", "Limit: read and checksum only", f"{__name__}.limit", decodes=False),
     ]
 }

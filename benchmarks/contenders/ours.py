@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
-from benchmarks.contenders import CORES, Settings
+from benchmarks.contenders import Settings
 from benchmarks.content import Arrays
 from benchmarks.workloads import BUCKETS, Workload
 from torch_tfrecord import CSVDataset, FixedLengthDataset, Image, Raw, TFRecordDataset, VarLen, backend
@@ -19,9 +19,7 @@ if backend() != "native":
 
 
 def choices(workload: Workload) -> dict[str, list[Any]] | None:
-    if not workload.antialias:
-        return None
-    return {"threads": list(dict.fromkeys([workload.threads, 1, CORES]))}
+    return {} if workload.antialias else None
 
 
 def build_dataset(workload: Workload, **options: Any) -> Any:
@@ -50,9 +48,8 @@ def build_dataset(workload: Workload, **options: Any) -> Any:
 
 def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[dict[str, Any]]:
     batched_by, workers = settings.get("batched_by"), settings.get("workers", 0)
-    dataset = build_dataset(
-        workload, batch_size=None if batched_by else workload.batch_size, threads=settings["threads"]
-    )
+    options = {"threads": settings["threads"]} if "threads" in settings else {}
+    dataset = build_dataset(workload, batch_size=None if batched_by else workload.batch_size, **options)
     loader = (tfr.DataLoader if batched_by == "tfr.DataLoader" else DataLoader)(
         dataset,
         batch_size=workload.batch_size if batched_by else None,
