@@ -15,6 +15,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python $(PIP_INSTALL)
 CORE := $(wildcard torch_tfrecord/native/src/*)
 OLDEST := $(VENV)-oldest
+TFX := $(VENV)-tfx
 # Every lower bound in setup.cfg, those of the extras too, as an exact version.
 LOWER_BOUNDS := $(shell grep -oE '[A-Za-z0-9_.-]+>=[0-9.]+' setup.cfg | sed 's/>=/==/')
 RUNNERS := $(shell grep -E '^(aiohttp|hypothesis|psutil|pytest)' requirements-dev.txt)
@@ -60,7 +61,9 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# tfx-bsl has builds for few platforms. Where it does not install, the benchmark says that it is left out.
 bench: $(VENV)/.peers
+	-$(MAKE) $(TFX)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 fuzz: $(VENV)/.tools
@@ -88,6 +91,11 @@ $(VENV)/.tools: requirements-dev.txt Makefile | $(VENV)/.package
 
 $(VENV)/.peers: benchmarks/requirements.txt | $(VENV)/.package
 	$(INSTALL) $(TORCH) -r $<
+	touch $@
+
+$(TFX)/.peers: benchmarks/requirements-tfx.txt
+	$(PYTHON) -m venv $(TFX)
+	$(TFX)/bin/python $(PIP_INSTALL) -r $<
 	touch $@
 
 $(OLDEST)/.package: requirements-dev.txt Makefile setup.cfg setup.py $(CORE)

@@ -7,6 +7,7 @@ import argparse
 from benchmarks import report
 from benchmarks.comparing import Method, add_method_options, compare, log, prepare
 from benchmarks.contenders import CONTENDERS
+from benchmarks.packages import version
 from benchmarks.processes import Hosts
 from benchmarks.workloads import DATA, WORKLOADS
 
@@ -34,6 +35,11 @@ def main() -> None:
         return
 
     contenders = [CONTENDERS[name] for name in options.contenders]
+    if absent := [entry.name for entry in contenders if entry.package and not version(entry.package)]:
+        if options.publish:
+            parser.error(f"Not installed: {', '.join(absent)}. Run `make bench`, or name the other contenders with -c.")
+        print(f"Left out, because they are not installed: {', '.join(absent)}.\n")
+        contenders = [entry for entry in contenders if entry.name not in absent]
     # A published figure must not rest on settings that were chosen on a busy machine.
     method = Method(options.repeats, options.seconds, options.retune or options.publish)
     results = []
@@ -50,6 +56,8 @@ def main() -> None:
         parser.error("None of these contenders reads any of these workloads.")
     if options.publish:
         report.publish(results)
+    elif not version("matplotlib"):
+        print("\nThe chart is left out, because matplotlib is not installed.")
     elif any(result.contender.decodes for result in results):
         report.draw_chart(results, DATA / "speed.png")
         log(f"The chart is {DATA / 'speed.png'}")

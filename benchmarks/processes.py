@@ -10,6 +10,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import subprocess
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,8 +20,13 @@ from typing import Any, TypeVar
 
 import psutil
 
+from benchmarks.contenders import TFX
+from benchmarks.packages import TFX_ENVIRONMENT
+from benchmarks.workloads import REPOSITORY
+
 T = TypeVar("T")
 SAMPLING_SECONDS = 0.01
+SERVE = "from benchmarks.processes import Connection, _serve; _serve({module!r}, Connection({descriptor}))"
 
 
 @dataclass(frozen=True)
@@ -54,12 +60,7 @@ class Hosts(contextlib.ExitStack):
         self, module: str, function: Callable[..., T], arguments: tuple[Any, ...], watch: bool
     ) -> tuple[T, Memory]:
         if module not in self._connections:
-            ours, theirs = multiprocessing.Pipe()
-            host = multiprocessing.get_context("spawn").Process(target=_serve, args=(module, theirs))
-            host.start()
-            theirs.close()
-            self.callback(host.join)
-            self._connections[module] = self.enter_context(ours)
+            self._start(module)
         try:
             self._connections[module].send((function, arguments, watch))
             result, failure, memory = self._connections[module].recv()
@@ -69,6 +70,19 @@ class Hosts(contextlib.ExitStack):
         if failure:
             raise RuntimeError(f"{function.__name__} failed in the process for {module}:\n{failure}")
         return result, memory
+
+    def _start(self, module: str) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        if module == TFX:  # multiprocessing would give it the packages of this environment
+            command = [TFX_ENVIRONMENT / "bin/python", "-c", SERVE.format(module=module, descriptor=theirs.fileno())]
+            variables = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+            self.enter_context(subprocess.Popen(command, env=variables, pass_fds=[theirs.fileno()]))
+        else:
+            host = multiprocessing.get_context("spawn").Process(target=_serve, args=(module, theirs))
+            host.start()
+            self.callback(host.join)
+        theirs.close()
+        self._connections[module] = self.enter_context(ours)
 
 
 def _serve(module: str, requests: Connection) -> None:

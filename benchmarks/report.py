@@ -5,17 +5,17 @@ from __future__ import annotations
 import platform
 import re
 from collections.abc import Iterable, Sequence
-from importlib import metadata
 from pathlib import Path
 
 from benchmarks.comparing import Result, describe
 from benchmarks.contenders import CONTENDERS, CORES, RELEASE
 from benchmarks.floors import FLOORS
+from benchmarks.packages import version
 from benchmarks.workloads import REPOSITORY
 
 PAGE = REPOSITORY / "docs" / "performance.md"
 CHART = REPOSITORY / "docs" / "speed.png"
-PACKAGES = ["torch", "tensorflow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfrecord"]
+PACKAGES = ["torch", "tensorflow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfx-bsl", "tfrecord"]
 COLOURS = {
     "default": "#08306b",
     "drop-in": "#2171b5",
@@ -25,6 +25,7 @@ COLOURS = {
     "release": "#756bb1",
     "tf.data": "#e8862a",
     "dali": "#6aa32b",
+    "tfx-bsl": "#c9a227",
     "tfrecord": "#8c8c8c",
 }
 
@@ -141,7 +142,6 @@ def _baseline(results: list[Result], result: Result) -> float | None:
 
 def _machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
-    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
+    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES if version(name))
     processor = model[1] if model else platform.machine()
     return f"Machine: {CORES} cores of {processor}, Python {platform.python_version()}, {versions}."

@@ -17,6 +17,7 @@ Settings: TypeAlias = dict[str, Any]
 CORES = len(os.sched_getaffinity(0))
 OURS = f"{__name__}.ours"
 RELEASE = f"{__name__}.release"
+TFX = f"{__name__}.tfx"
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Contender:
     """A library to measure. `settings` are fixed, and its other settings are tuned.
 
     `slow_on` lists the workloads on which a peer has under a third of tf.data's rate. There it runs only
-    with --slow-peers.
+    with --slow-peers. A peer is left out if its `package` is not installed.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Contender:
     settings: Settings = field(default_factory=dict)
     decodes: bool = True
     slow_on: tuple[str, ...] = ()
+    package: str = ""
 
     @property
     def is_peer(self) -> bool:
@@ -51,9 +53,16 @@ CONTENDERS = {
         Contender("workers", "torch_tfrecord, batch mode, 2 workers", OURS, {"workers": 2}),
         Contender("release", "Release 1.1.0, batch mode, threads", RELEASE),
         Contender("tf.data", "tf.data", f"{__name__}.tf_data"),
-        Contender("dali", "DALI on the CPU", f"{__name__}.dali", slow_on=("table", "ragged")),
         Contender(
-            "tfrecord", "tfrecord", f"{__name__}.tfrecord_package", slow_on=("raw", "gzip", "table", "tokens", "ragged")
+            "dali", "DALI on the CPU", f"{__name__}.dali", slow_on=("table", "ragged"), package="nvidia-dali-cuda120"
+        ),
+        Contender("tfx-bsl", "tfx-bsl", TFX, package="tfx-bsl"),
+        Contender(
+            "tfrecord",
+            "tfrecord",
+            f"{__name__}.tfrecord_package",
+            slow_on=("raw", "gzip", "table", "tokens", "ragged"),
+            package="tfrecord",
         ),
         Contender("limit", "Limit: read and checksum only", f"{__name__}.limit", decodes=False),
     ]

@@ -97,6 +97,8 @@ def _read(workload: Workload, settings: Settings, path: tf.Tensor) -> tf.data.Da
 @tf.autograph.experimental.do_not_convert
 def _parse(workload: Workload, settings: Settings, *fields: tf.Tensor) -> Batch:
     records = fields[0]
+    if settings.get("parser") == "none":  # for a peer that has a parser and no reader
+        return {"records": records}
     if workload.kind in ("csv", "tsv"):
         columns = fields if settings["parser"] == "CsvDataset" else tf.io.decode_csv(records, **_dialect(workload))
         batch = dict(zip(workload.columns, columns, strict=True))
