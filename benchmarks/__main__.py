@@ -9,6 +9,7 @@ from benchmarks.comparing import Method, add_method_options, compare, log, prepa
 from benchmarks.contenders import CONTENDERS
 from benchmarks.packages import version
 from benchmarks.processes import Hosts
+from benchmarks.tiny import TINY
 from benchmarks.workloads import DATA, WORKLOADS
 
 
@@ -27,6 +28,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.publish and not report.can_publish():
         parser.error(f"--publish needs the marks <!-- summary --> and <!-- table -->, both closed, in {report.PAGE}.")
+    if options.publish and TINY:
+        parser.error("--publish needs the full sizes: unset TORCH_TFRECORD_BENCH_TINY.")
     workloads = [WORKLOADS[name] for name in options.workloads]
     if options.prepare:
         with Hosts() as hosts:

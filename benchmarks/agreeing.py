@@ -16,10 +16,11 @@ import torch.distributed as dist
 import torch_tfrecord as tfr
 from benchmarks.comparing import add_method_options
 from benchmarks.report import markdown
+from benchmarks.tiny import sized
 from benchmarks.workloads import DATA
 from torch_tfrecord.pytorch.agreement import Agreement
 
-STEPS, STEP_SECONDS, BATCH_SIZE = 300, 0.010, 32
+STEPS, STEP_SECONDS, BATCH_SIZE = sized(300, 3), 0.010, 32
 RECORDS = 2 * STEPS * BATCH_SIZE
 WITHOUT = 'Without: `remainder="keep"`, on ranks that happen to be level'
 # For each row: `remainder=`, and the id from which the filter drops batches. Rank 1 has the upper half.

@@ -17,12 +17,13 @@ from benchmarks import measuring
 from benchmarks.contenders import CONTENDERS, CORES, OURS, RELEASE, Contender, Settings
 from benchmarks.measuring import Timing
 from benchmarks.processes import Hosts, Memory
+from benchmarks.tiny import TINY, sized
 from benchmarks.workloads import Workload
 
 # A trial of a peer's settings lasts this share of a measurement.
 TRIAL_SHARE = 0.4
 # A setting is judged by the best of this many trials, so that a busy moment does not leave a peer with worse settings.
-TRIALS = 3
+TRIALS = sized(3, 1)
 # A setting that has under this share of the best rate so far gets no further trial.
 HOPELESS = 0.6
 # Up to these sizes a dataset counts its records by itself, and the benchmark charges it for that.
@@ -57,8 +58,10 @@ class Method:
 
 
 def add_method_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-r", "--repeats", type=_repeats, default=3)
-    parser.add_argument("-s", "--seconds", type=float, default=1.0, help="the least time for one measurement")
+    parser.add_argument("-r", "--repeats", type=_repeats, default=sized(3, 1))
+    parser.add_argument(
+        "-s", "--seconds", type=float, default=sized(1.0, 0.01), help="the least time for one measurement"
+    )
     parser.add_argument("--retune", action="store_true", help="search again for each reader's best settings")
 
 
@@ -79,6 +82,8 @@ def compare(hosts: Hosts, workloads: list[Workload], contenders: list[Contender]
 def open_choices(hosts: Hosts, workload: Workload, contender: Contender) -> dict[str, list[Any]] | None:
     """The settings to tune, or None if the contender cannot read the workload."""
     choices = hosts.call(contender.module, measuring.choices, contender.module, workload)
+    if choices and TINY and contender.is_peer:  # each trial would trace a graph
+        return {name: values[:1] for name, values in choices.items()}
     return choices and {name: values for name, values in choices.items() if name not in contender.settings}
 
 

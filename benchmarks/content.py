@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.photographs import photograph
+from benchmarks.tiny import sized
 from benchmarks.workloads import Workload
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 VOCABULARY = 32_000
-CANVAS = 2048
+CANVAS = sized(2048, 512)
 LONGEST_LIST = 5000
 EMPTY_SHARE = 0.12  # of the cells of a click log
 

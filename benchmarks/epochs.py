@@ -15,11 +15,12 @@ from benchmarks.comparing import add_method_options
 from benchmarks.contenders import OURS, RELEASE
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
+from benchmarks.tiny import sized
 from benchmarks.workloads import DATA, SHARDS
 
 FOLDER = DATA / "epochs"
-RECORDS, BUFFER, BATCH_SIZE = 32_768, 1000, 256
-EPOCHS = range(1, 9)  # epoch 0 begins at the start of the data in both releases
+RECORDS, BUFFER, BATCH_SIZE = sized((32_768, 1000, 256), (128, 8, 4))
+EPOCHS = range(1, sized(9, 2))  # epoch 0 begins at the start of the data in both releases
 KINDS = ("plain", "gzip", "uncounted")  # the last is gzip with no index
 
 

@@ -14,9 +14,10 @@ import psutil
 
 from benchmarks.contenders import Settings
 from benchmarks.digest import Digest
+from benchmarks.tiny import sized
 from benchmarks.workloads import Workload
 
-WARM_UP_SECONDS = 0.2
+WARM_UP_SECONDS = sized(0.2, 0.0)
 WARM_UP_BATCHES = 2
 
 

@@ -16,10 +16,11 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
+from benchmarks.tiny import sized
 
-RECORDS, IMAGE_BYTES, BATCH_SIZE = 8192, 2**15, 64
-SIDE, LARGE_IMAGES = 8192, 16
-FRAME, FRAMES, EPISODES = (3, 256, 256), 50, 40
+RECORDS, IMAGE_BYTES, BATCH_SIZE = sized(8192, 128), 2**15, 64
+SIDE, LARGE_IMAGES = sized((8192, 16), (64, 2))
+FRAME, FRAMES, EPISODES = (3, 256, 256), sized(50, 2), sized(40, 2)
 
 
 def png(shape: tuple[int, ...]) -> bytes:

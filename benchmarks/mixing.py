@@ -14,6 +14,7 @@ import torch
 
 import torch_tfrecord as tfr
 from benchmarks.report import markdown
+from benchmarks.tiny import sized
 from examples import train_cifar10 as example
 
 FEATURES = {"label": tfr.Raw("uint8", to="int64"), "image": tfr.Raw("uint8", (3, 32, 32))}
@@ -41,7 +42,7 @@ def main() -> None:
             model = example.network()
             loader_of = functools.partial(tfr.DataLoader, batch_size=None, num_workers=workers)
             with mock.patch.object(example, "loader_of", loader_of):
-                example.train(model, tfr.TFRecordDataset(folder, **options, **batching), epochs=6)
+                example.train(model, tfr.TFRecordDataset(folder, **options, **batching), epochs=sized(6, 1))
             rows.append([title, f"{example.accuracy(model, test_set):.3f}"])
     print(markdown([f"Order of {len(samples):,} images", "Test accuracy"], rows))
 

@@ -13,6 +13,8 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
+from benchmarks.tiny import sized
+
 # Height and width, or the sampling of colour, and the share of the images that have it.
 SHAPES = {
     (375, 500): 0.44,
@@ -26,7 +28,7 @@ SHAPES = {
 }
 SAMPLINGS = {"4:4:4": 0.76, "4:2:0": 0.21, "4:2:2": 0.01, "grey": 0.02}
 QUALITY = 94
-CANVAS = 2048
+CANVAS = sized(2048, 1080)
 
 
 def photograph(rng: np.random.Generator) -> tuple[bytes, NDArray[np.uint8]]:

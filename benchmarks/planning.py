@@ -13,12 +13,13 @@ from unittest import mock
 
 import psutil
 
+from benchmarks.tiny import sized
 from benchmarks.workloads import DATA
 from torch_tfrecord import TFRecordDataset, write_shards
 from torch_tfrecord.index.files import dump_index, parse_index
 
-SHARDS, RECORDS_PER_SHARD, RECORD_BYTES = 100_000, 10_000, 1000
-RANKS, WORKERS = 1024, 8
+SHARDS, RECORDS_PER_SHARD, RECORD_BYTES = sized((100_000, 10_000, 1000), (32, 1000, 10))
+RANKS, WORKERS = sized((1024, 8), (4, 2))
 FOLDER = DATA / "planning"
 INDEX = FOLDER / "shards" / "train.index.json"
 

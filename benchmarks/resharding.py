@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import torch_tfrecord as tfr
+from benchmarks.tiny import sized
 
-RECORDS, RECORD_BYTES, CLASSES, BATCH = 64_000, 3072, 10, 128
+RECORDS, RECORD_BYTES, CLASSES, BATCH = sized(64_000, 128), 3072, 10, 128
 
 
 def write_sorted(path: Path, records: int) -> None:

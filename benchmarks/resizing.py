@@ -13,10 +13,11 @@ from typing import Any
 
 import torch_tfrecord as tfr
 from benchmarks import planning
+from benchmarks.tiny import sized
 from benchmarks.workloads import DATA
 
-BUFFER, BATCH_SIZE, STEPS = 10_000, 256, 2000
-LAYOUTS = (1024, 768, 896)
+BUFFER, BATCH_SIZE, STEPS = sized((10_000, 256, 2000), (100, 16, 8))
+LAYOUTS = sized((1024, 768, 896), (4, 2, 3))
 
 
 def _loader(rank: int, world_size: int) -> Any:
@@ -57,7 +58,7 @@ def tiny_mix() -> None:
         dataset = tfr.TFRecordDataset(paths, min_after_dequeue=10, num_epochs=None, rank=0, world_size=readers)
         batches = iter(tfr.DataLoader(tfr.mix([dataset], [1]), BATCH_SIZE))
         start = time.perf_counter()
-        rates.append(sum(BATCH_SIZE for _ in itertools.islice(batches, 400)) / (time.perf_counter() - start))
+        rates.append(sum(BATCH_SIZE for _ in itertools.islice(batches, sized(400, 2))) / (time.perf_counter() - start))
     print(f"\n100 records in a mix: {rates[0]:,.0f} a second on one reader, and {rates[1]:,.0f} on one of 64.")
 
 

@@ -17,17 +17,18 @@ from benchmarks.comparing import Method, add_method_options, compare, describe, 
 from benchmarks.contenders import CONTENDERS, OURS, Contender, Settings
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
-from benchmarks.workloads import REPOSITORY, WORKLOADS, Workload
+from benchmarks.tiny import sized
+from benchmarks.workloads import REPOSITORY, WORKLOADS, Workload, shrunk_if_tiny
 
 DEFAULT, NO_THREADS, TF_DATA = CONTENDERS["default"], CONTENDERS["no-threads"], CONTENDERS["tf.data"]
 RAW, TABLE = WORKLOADS["raw"], WORKLOADS["table"]
 RAW_TENFOLD = replace(RAW, name="raw-tenfold", title="Ten times the data", records=10 * RAW.records)
 SHUFFLED_KEYS = replace(TABLE, name="shuffled-keys", title="A new key order in each record", shuffle_keys=True)
-WIDE = replace(TABLE, name="wide", title="1,000 features", floats=333, ints=666)
+WIDE = replace(TABLE, name="wide", title="1,000 features", floats=sized(333, 20), ints=sized(666, 40))
 TWO_OF_WIDE = replace(WIDE, name="two-of-wide", title="2 features of 1,000", wanted=("float_7", "label"))
 # Beside its image, a record holds 33 bytes of label, keys and lengths.
-SMALL = Workload("small", "Records of 100 bytes", "raw", 409_600, (67,))
-MANY = Workload("many", "10 million records", "raw", 10_000_384, (8,))
+SMALL = shrunk_if_tiny(Workload("small", "Records of 100 bytes", "raw", 409_600, (67,)))
+MANY = shrunk_if_tiny(Workload("many", "10 million records", "raw", 10_000_384, (8,)))
 
 TIME_IMPORT = """
 import time

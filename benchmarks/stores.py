@@ -21,10 +21,11 @@ from fsspec.implementations.local import LocalFileSystem
 
 import torch_tfrecord as tfr
 from benchmarks.report import markdown
+from benchmarks.tiny import sized
 
-LATENCY, BYTES_A_SECOND = 0.03, 90e6
+LATENCY, BYTES_A_SECOND = sized(0.03, 0.001), 90e6
 POOL_THREADS, POOL_REQUEST = 16, 4 * 2**20
-RECORDS, SHARDS, SERIES = 2**17, 24, 100
+RECORDS, SHARDS, SERIES = sized((2**17, 24, 100), (256, 4, 3))
 FEATURES = {"image": tfr.Raw("uint8", (3, 32, 32)), "label": "int64"}
 READERS = {
     "Counted, in order": ("counted", {}),
@@ -107,7 +108,7 @@ def peak_bytes(task: Callable[[], object]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stores", description=__doc__)
-    parser.add_argument("-r", "--repeats", type=int, default=3)
+    parser.add_argument("-r", "--repeats", type=int, default=sized(3, 1))
     repeats = parser.parse_args().repeats
     fsspec.register_implementation("slow", SlowFileSystem)
     with tempfile.TemporaryDirectory() as folder:

@@ -8,8 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from benchmarks.tiny import TINY
+
 REPOSITORY = Path(__file__).resolve().parent.parent
 DATA = Path(os.environ.get("TORCH_TFRECORD_BENCH_DATA", REPOSITORY / "build" / "benchmarks"))
+if TINY:
+    DATA /= "tiny-sizes"
 SHARDS = 8
 BUCKETS = 1_000_000  # for hashed categories
 
@@ -88,6 +92,13 @@ class Workload:
         return sum(map(os.path.getsize, self.files))
 
 
+def shrunk_if_tiny(workload: Workload) -> Workload:
+    if not TINY:
+        return workload
+    shape = tuple(min(side, 1000) for side in workload.shape)
+    return replace(workload, records=8 * SHARDS, shape=shape, buffer=16, batch_size=4)
+
+
 _CROPS = Workload(
     "crops",
     "ImageNet-like JPEGs, cropped at random to 224",
@@ -100,7 +111,7 @@ _CROPS = Workload(
 )
 
 WORKLOADS = {
-    workload.name: workload
+    workload.name: shrunk_if_tiny(workload)
     for workload in [
         Workload("raw", "3,072 raw bytes + label", "raw", 61_440, (3, 32, 32)),
         Workload("table", "13 floats + 26 ints + label", "table", 40_960, floats=13, ints=26),

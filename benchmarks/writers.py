@@ -18,9 +18,11 @@ import tensorflow as tf
 import torch_tfrecord as tfr
 from benchmarks.content import Arrays, generate
 from benchmarks.report import markdown
+from benchmarks.tiny import sized
 from benchmarks.workloads import WORKLOADS
 
-SCALARS, IMAGES = 100_000, 30_000
+SCALARS, IMAGES = sized((100_000, 30_000), (100, 100))
+DISTINCT_IMAGES = sized(2000, 10)
 THREADS = os.cpu_count() or 1
 
 
@@ -70,8 +72,8 @@ def cases() -> list[Case]:
             yield from zip(*(column[start : start + 1024].tolist() for column in columns.values()), strict=True)
 
     dicts = [dict(zip(columns, line, strict=True)) for line in lines()]
-    arrays = generate(WORKLOADS["raw"], 0, 2000)
-    images = [{"image": arrays["image"][row % 2000].copy(), "label": row % 10} for row in range(IMAGES)]
+    arrays = generate(WORKLOADS["raw"], 0, DISTINCT_IMAGES)
+    images = [{"image": arrays["image"][row % DISTINCT_IMAGES].copy(), "label": row % 10} for row in range(IMAGES)]
     few = images[: IMAGES // 5]
 
     def ours(samples: Any, **options: Any) -> Callable[[str], Any]:
@@ -134,7 +136,7 @@ def write_ready(data: bytes, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.writers", description=__doc__)
-    parser.add_argument("-r", "--repeats", type=int, default=5)
+    parser.add_argument("-r", "--repeats", type=int, default=sized(5, 1))
     parser.add_argument("--disk", help="a folder on a disk; the temporary folder by default")
     parser.add_argument("--memory", default="/dev/shm", help="a folder in memory, where no disk sets the pace")
     arguments, rows = parser.parse_args(), []
