@@ -82,7 +82,7 @@ def compare(hosts: Hosts, workloads: list[Workload], contenders: list[Contender]
 def open_choices(hosts: Hosts, workload: Workload, contender: Contender) -> dict[str, list[Any]] | None:
     """The settings to tune, or None if the contender cannot read the workload."""
     choices = hosts.call(contender.module, measuring.choices, contender.module, workload)
-    if choices and TINY and contender.is_peer:  # each trial would trace a graph
+    if choices and TINY:  # tuning would take most of the time
         return {name: values[:1] for name, values in choices.items()}
     return choices and {name: values for name, values in choices.items() if name not in contender.settings}
 

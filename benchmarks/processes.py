@@ -20,13 +20,14 @@ from typing import Any, TypeVar
 
 import psutil
 
-from benchmarks.contenders import TFX
+from benchmarks.contenders import CORES, TFX
 from benchmarks.packages import TFX_ENVIRONMENT
+from benchmarks.tiny import sized
 from benchmarks.workloads import REPOSITORY
 
 T = TypeVar("T")
-SAMPLING_SECONDS = 0.01
-SERVE = "from benchmarks.processes import Connection, _serve; _serve({module!r}, Connection({descriptor}))"
+SAMPLING_SECONDS = sized(0.01, 1.0)
+SERVE = "from benchmarks.processes import Connection, _serve; _serve({!r}, {}, Connection({}))"
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,11 @@ class Memory:
 
 
 class Hosts(contextlib.ExitStack):
-    """Starts each module's host when it is first needed, and ends them all on leaving the `with`."""
+    """Starts each module's host on that many cores when it is first needed, and ends them all on leaving the `with`."""
 
-    def __init__(self) -> None:
+    def __init__(self, cores: int = CORES) -> None:
         super().__init__()
+        self._cores = cores
         self._connections: dict[str, Connection] = {}
 
     def call(self, module: str, function: Callable[..., T], *arguments: Any) -> T:
@@ -74,18 +76,19 @@ class Hosts(contextlib.ExitStack):
     def _start(self, module: str) -> None:
         ours, theirs = multiprocessing.Pipe()
         if module == TFX:  # multiprocessing would give it the packages of this environment
-            command = [TFX_ENVIRONMENT / "bin/python", "-c", SERVE.format(module=module, descriptor=theirs.fileno())]
+            command = [TFX_ENVIRONMENT / "bin/python", "-c", SERVE.format(module, self._cores, theirs.fileno())]
             variables = os.environ | {"PYTHONPATH": str(REPOSITORY)}
             self.enter_context(subprocess.Popen(command, env=variables, pass_fds=[theirs.fileno()]))
         else:
-            host = multiprocessing.get_context("spawn").Process(target=_serve, args=(module, theirs))
+            host = multiprocessing.get_context("spawn").Process(target=_serve, args=(module, self._cores, theirs))
             host.start()
             self.callback(host.join)
         theirs.close()
         self._connections[module] = self.enter_context(ours)
 
 
-def _serve(module: str, requests: Connection) -> None:
+def _serve(module: str, cores: int, requests: Connection) -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # A spawned process would spawn its DataLoader workers too, unlike a user's script.
     multiprocessing.set_start_method("fork", force=True)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
 import compileall
-import pkgutil
 import statistics
 import subprocess
 import sys
@@ -13,10 +11,12 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks import measuring
-from benchmarks.comparing import Method, add_method_options, compare, describe, open_choices, prepare, tune
-from benchmarks.contenders import CONTENDERS, OURS, Contender, Settings
+from benchmarks.comparing import Method, compare, describe, open_choices, prepare, tune
+from benchmarks.contenders import CONTENDERS, CORES, OURS, Contender, Settings
+from benchmarks.floors import FLOORS
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
+from benchmarks.studies import medians, probe, run_studies
 from benchmarks.tiny import sized
 from benchmarks.workloads import REPOSITORY, WORKLOADS, Workload, shrunk_if_tiny
 
@@ -45,7 +45,7 @@ def memory(hosts: Hosts, method: Method) -> str:
     rows = []
     for workload, epochs in [(RAW, 1), (RAW, 5), (RAW_TENFOLD, 1)]:
         prepare(hosts, workload, index=True)
-        runs = [hosts.watch(OURS, _probe, "probes.read_epochs", workload, epochs) for _ in range(method.repeats)]
+        runs = [hosts.watch(OURS, probe, "probes.read_epochs", workload, epochs) for _ in range(method.repeats)]
         growth = max(used.growth for _, used in runs)
         buffered = workload.size / workload.records * workload.buffer
         megabytes = (f"{size / 1e6:.0f}" for size in (growth, buffered, growth - buffered))
@@ -77,6 +77,19 @@ def extremes(hosts: Hosts, method: Method) -> str:
     return _beside_tf_data(rows)
 
 
+def cores(hosts: Hosts, method: Method) -> str:
+    """Examples a second with default options, held to 1, 2, 4 and so on up to all cores."""
+    counts = sorted({min(2**power, CORES) for power in range(CORES.bit_length() + 1)})
+    held = [hosts if count == CORES else hosts.enter_context(Hosts(count)) for count in counts]
+    rows = []
+    for workload in map(WORKLOADS.get, sized(FLOORS["default"], ["raw"])):
+        prepare(hosts, workload, index=True)
+        arguments = OURS, measuring.time_epochs, OURS, workload, DEFAULT.settings, method.seconds
+        rates = medians([tuple(each.call(*arguments).rate for each in held) for _ in range(method.repeats)])
+        rows.append([workload.title, *(f"{rate:,.0f} ({rate / rates[0]:.1f}x)" for rate in rates)])
+    return markdown(["Cores", *map(str, counts)], rows)
+
+
 def cold(hosts: Hosts, method: Method) -> str:
     """One epoch from a cold page cache, constructor included, beside tf.data."""
     # Large, so that tf.data's tracing is a small part of its epoch.
@@ -92,14 +105,14 @@ def cold(hosts: Hosts, method: Method) -> str:
 
     ours, theirs = best(DEFAULT), best(TF_DATA)
     rates = [(epoch(DEFAULT, ours), epoch(TF_DATA, theirs)) for _ in range(method.repeats)]
-    return _beside_tf_data([(f"Cold cache, {workload.size / 1e9:.1f} GB", *_medians(rates), theirs)])
+    return _beside_tf_data([(f"Cold cache, {workload.size / 1e9:.1f} GB", *medians(rates), theirs)])
 
 
 def imports(hosts: Hosts, method: Method) -> str:
     """The time that importing a dataset class adds to importing torch."""
     compileall.compile_dir(REPOSITORY / "torch_tfrecord", quiet=1)  # as pip does, but not for an editable install
     outputs = [subprocess.check_output([sys.executable, "-c", TIME_IMPORT]) for _ in range(method.repeats)]
-    seconds = _medians([tuple(map(float, output.split())) for output in outputs])
+    seconds = medians([tuple(map(float, output.split())) for output in outputs])
     return markdown(["torch, ms", "torch_tfrecord after it, ms"], [[f"{part * 1e3:,.0f}" for part in seconds]])
 
 
@@ -108,16 +121,16 @@ def resume(hosts: Hosts, method: Method) -> str:
     prepare(hosts, MANY, index=True)
     rows = []
     for share in (0.1, 0.9):
-        saved = hosts.call(OURS, _probe, "probes.checkpoint", MANY, share)
-        runs = [hosts.call(OURS, _probe, "probes.time_resume", MANY, *saved) for _ in range(method.repeats)]
-        rows.append([f"{share:.0%}", *(f"{part * 1e3:,.0f}" for part in _medians(runs))])
+        saved = hosts.call(OURS, probe, "probes.checkpoint", MANY, share)
+        runs = [hosts.call(OURS, probe, "probes.time_resume", MANY, *saved) for _ in range(method.repeats)]
+        rows.append([f"{share:.0%}", *(f"{part * 1e3:,.0f}" for part in medians(runs))])
     return markdown(["Resumed at", "Constructor, ms", "From there to the first batch, ms"], rows)
 
 
 def planning(hosts: Hosts, method: Method) -> str:
     """One reader of 8,192, on 100,000 indexed shards and a billion records."""
-    hosts.call(OURS, _probe, "planning.lay_out")
-    runs = [hosts.call(OURS, _probe, "planning.read_one_share") for _ in range(method.repeats)]
+    hosts.call(OURS, probe, "planning.lay_out")
+    runs = [hosts.call(OURS, probe, "planning.read_one_share") for _ in range(method.repeats)]
     return markdown(
         ["Figure", "Value"], ([name, f"{statistics.median(run[name] for run in runs):,.0f}"] for name in runs[0])
     )
@@ -145,35 +158,6 @@ def _beside_tf_data(rows: list[tuple[Any, ...]]) -> str:
     )
 
 
-def _medians(runs: list[tuple[float, ...]]) -> list[float]:
-    return [statistics.median(figures) for figures in zip(*runs, strict=True)]
-
-
-def _probe(name: str, *arguments: Any) -> Any:
-    """Call a function by its name. Every host loads this module, so an import would bring torch into tf.data's host."""
-    return pkgutil.resolve_name(f"benchmarks.{name}")(*arguments)
-
-
-def main() -> None:
-    studies = {
-        study.__name__: study for study in (memory, size, features, keys, extremes, cold, imports, resume, planning)
-    }
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.scaling",
-        description=__doc__,
-        epilog="studies:\n" + "\n".join(f"  {name:10}{study.__doc__}" for name, study in studies.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("studies", nargs="*", metavar="study", help="all of them if none is named")
-    add_method_options(parser)
-    options = parser.parse_args()
-    if unknown := [name for name in options.studies if name not in studies]:
-        parser.error(f"unknown study {unknown[0]!r}: choose from {', '.join(studies)}.")
-    method = Method(options.repeats, options.seconds, options.retune)
-    with Hosts() as hosts:
-        for name in options.studies or studies:
-            print(f"{studies[name].__doc__}\n\n{studies[name](hosts, method)}\n", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    studies = memory, size, features, keys, extremes, cores, cold, imports, resume, planning
+    run_studies("benchmarks.scaling", __doc__, *studies)

@@ -37,7 +37,7 @@ class Workload:
     wanted: tuple[str, ...] = ()
     buffer: int = 10_000
     batch_size: int = 256
-    threads: int = 1  # the number that is tried first for release 1.1.0
+    threads: int = 1  # the number that release 1.1.0 is given, or tries first
 
     @property
     def stored_columns(self) -> dict[str, str]:
@@ -96,7 +96,7 @@ def shrunk_if_tiny(workload: Workload) -> Workload:
     if not TINY:
         return workload
     shape = tuple(min(side, 1000) for side in workload.shape)
-    return replace(workload, records=8 * SHARDS, shape=shape, buffer=16, batch_size=4)
+    return replace(workload, records=4 * SHARDS, shape=shape, buffer=8, batch_size=4)
 
 
 _CROPS = Workload(

@@ -1,0 +1,40 @@
+"""The command line of a benchmark that is made of studies: functions that each return a table."""
+
+from __future__ import annotations
+
+import argparse
+import pkgutil
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.comparing import Method, add_method_options
+from benchmarks.processes import Hosts
+
+
+def run_studies(module: str, description: str, *functions: Callable[[Hosts, Method], str]) -> None:
+    studies = {study.__name__: study for study in functions}
+    parser = argparse.ArgumentParser(
+        prog=f"python -m {module}",
+        description=description,
+        epilog="studies:\n" + "\n".join(f"  {name:10}{study.__doc__}" for name, study in studies.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("studies", nargs="*", metavar="study", help="all of them if none is named")
+    add_method_options(parser)
+    options = parser.parse_args()
+    if unknown := [name for name in options.studies if name not in studies]:
+        parser.error(f"unknown study {unknown[0]!r}: choose from {', '.join(studies)}.")
+    method = Method(options.repeats, options.seconds, options.retune)
+    with Hosts() as hosts:
+        for name in options.studies or studies:
+            print(f"{studies[name].__doc__}\n\n{studies[name](hosts, method)}\n", flush=True)
+
+
+def probe(name: str, *arguments: Any) -> Any:
+    """Call a function by its name. Every host loads the benchmark's module, which so must not import a library."""
+    return pkgutil.resolve_name(f"benchmarks.{name}")(*arguments)
+
+
+def medians(runs: list[tuple[float, ...]]) -> list[float]:
+    return [statistics.median(figures) for figures in zip(*runs, strict=True)]
