@@ -50,6 +50,8 @@ def main() -> None:
         with Hosts() as hosts:
             for workload in workloads:
                 entered = [entry for entry in contenders if options.slow_peers or workload.name not in entry.slow_on]
+                if TINY and results:  # every reader on every workload would take minutes
+                    entered = entered[:1]
                 results += compare(hosts, [workload], entered, method)
     finally:
         # A failure in one workload should not cost the figures of those before it.
