@@ -1,5 +1,6 @@
 """The shuffle buffer and its input, against `tfr.shuffle` over plain lists."""
 
+import bz2
 import itertools
 import os
 import random
@@ -27,6 +28,14 @@ KEY = derive(BUFFER, 0)  # of tfr.shuffle with its default seed
 SIZES = [700, 0, 450, 1, 900]
 
 
+def write(folder, compression):
+    """The native reader does not read bzip2, so all its records come through cursors."""
+    files = write_numbered(folder, SIZES, compression=None if compression == "bzip2" else compression)
+    for path in folder.iterdir() if compression == "bzip2" else ():
+        path.write_bytes(bz2.compress(path.read_bytes()))
+    return files
+
+
 def open_shards_of(files, slots, rng, scan=True):
     format = TFRecordFormat(find_shards(files))
     format.count(scan)
@@ -49,7 +58,7 @@ def rest_of(buffer):
 @pytest.mark.parametrize("compression", [None, "gzip", "bzip2"])
 @pytest.mark.parametrize("slots", [0, 7, 150, 5000])
 def test_a_buffer_resumes_anywhere_in_a_plan_of_scattered_records(tmp_path, compression, slots):
-    files, rng = write_numbered(tmp_path, SIZES, compression=compression), random.Random(slots)
+    files, rng = write(tmp_path, compression), random.Random(slots)
     everything = [(shard, number, 3) for shard, size in enumerate(SIZES) for number in range(size)]
     places = sorted(rng.sample(everything, 500))
     runs = [Run(shard % 2, shard, number, number + 1, number + 1, False, 3) for shard, number, _ in places]
@@ -85,7 +94,7 @@ def in_turns(parts, open_shards, run, pass_number):
 @pytest.mark.parametrize("compression", [None, "gzip", "bzip2"])
 @pytest.mark.parametrize("seed", range(8))
 def test_uncounted_shards_take_turns_and_parts_keep_to_their_records(tmp_path, compression, seed):
-    files, rng = write_numbered(tmp_path, SIZES, compression=compression), random.Random(seed)
+    files, rng = write(tmp_path, compression), random.Random(seed)
     open_shards, run, size = rng.choice((1, 2, 3, 16)), rng.choice((4, 7, 50, 450)), rng.choice((None, 2100, 2300))
     whole = [ShardPart(shard, 0, 1) for shard in rng.sample(range(len(SIZES)), len(SIZES))]
     passes = [whole, [ShardPart(0, rng.randrange(3), 3)], [ShardPart(4, 600, 70_000)], whole[:2]]

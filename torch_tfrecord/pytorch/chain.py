@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self, TypeGuard
 
 from torch.utils.data import ChainDataset, Dataset, IterableDataset
@@ -26,7 +25,7 @@ from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.filter import Filter
 from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.functions import Function
-from torch_tfrecord.stages.map import Map, keeping_blanks
+from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.mix import Mix, require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_true_mask
@@ -50,7 +49,6 @@ class Chain(IterableDataset[Any]):
         require_true_mask(pipeline)
         if pipeline.seeds_globals and pipeline.head.threads:
             raise ValueError("Threads share the global generators. Leave out threads=, or use rng= for seed_globals=.")
-        pipeline = replace(pipeline, before=keeping_blanks(pipeline.before), after=keeping_blanks(pipeline.after))
         # The prefix keeps these apart from the attributes that users give their subclasses.
         self._tfr_pipeline, self._tfr_placement, self._tfr_text = pipeline, placement, text
         self._shared_epoch, self._parents_ranks = shared, ParentsRanks()

@@ -25,7 +25,6 @@ from torch_tfrecord.pytorch.shared_epoch import is_peek, require_few_workers
 from torch_tfrecord.pytorch.state import LoaderState, ReaderState, parse_loader_states
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.functions import Function
-from torch_tfrecord.stages.map import keeping_blanks
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_equal_steps
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import collate
@@ -297,7 +296,6 @@ class DataLoader(data.DataLoader[Any]):
             is_default = self.collate_fn in (data.default_collate, collate)
             make_list = None if is_default else Function(list, "collate_fn=")
             pipeline = pipeline.then(Batch(self.batch_size, self.drop_last, None, make_list))
-            pipeline = replace(pipeline, after=keeping_blanks(pipeline.after))
         else:
             is_default = self.collate_fn in (data.default_collate, data.default_convert)
         if is_default and pipeline.ends_with_stacking:

@@ -174,8 +174,7 @@ class ChainIterator(core.Items):
             raise ValueError(BATCHED_TWICE)
         self._require_resumable_wrapper()
         self._batch_size = batch_size
-        collated = self._collated and pipeline.keeps_columns
-        reader = replace(reader, batch_size=batch_size, preceding=self._preceding, collated=collated)
+        reader = replace(reader, batch_size=batch_size, preceding=self._preceding, collated=self._collated)
         self._running.close_with(self)
         chunks = self._chunks = ItemQueue(reader.open(self._shared, self._running))
         if not later_epoch_wins(pipeline, reader.epoch.iteration, self._set_epoch, lambda: chunks.available() > 0):

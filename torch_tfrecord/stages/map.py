@@ -41,9 +41,12 @@ class Map(FunctionStage):
         return transformed(call, item, function.name, context.padding, self.keeps_blanks)
 
 
-def keeping_blanks(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
-    """Return the stages, with `keeps_blanks` set on each map that only other maps part from our own stacking."""
-    marked, is_stacked = list(stages), False
+def keeping_blanks(stages: list[Stage], is_stacked: bool) -> tuple[Stage, ...]:
+    """Return the stages, with `keeps_blanks` set on each map that only other maps part from our own stacking.
+
+    `is_stacked` says that the last stage's items go straight to default collation, which is ours too.
+    """
+    marked = list(stages)
     for at, stage in reversed(list(enumerate(stages))):
         if isinstance(stage, Map):
             marked[at] = replace(stage, keeps_blanks=is_stacked)

@@ -25,7 +25,7 @@ from torch_tfrecord.stages.epoch_size import ENDLESS_REPEATS, EpochSize, Restore
 from torch_tfrecord.stages.fair_start import FairStart
 from torch_tfrecord.stages.functions import FunctionStage
 from torch_tfrecord.stages.head import Head, ReadOptions
-from torch_tfrecord.stages.map import Map
+from torch_tfrecord.stages.map import Map, keeping_blanks
 from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.threads import ThreadPool
 
@@ -67,7 +67,7 @@ class Pipeline:
 
     def open(self, context: Context, state: State) -> Chunks:
         """Return the last stage's chunks, from `state` on. `context.running` closes all that this starts."""
-        pool = ThreadPool(self.head.threads or 0)
+        pool, is_stacked = ThreadPool(self.head.threads or 0), context.collated
         context.running.thread_pools.append(pool)
         context = replace(
             self._with_demand(context),
@@ -78,7 +78,7 @@ class Pipeline:
             # A row that is packed of assigned and repeated samples would be neither valid nor invalid.
             no_repeats=context.no_repeats or (self.masks and self.uneven_stage is not None),
         )
-        return self._open(self._stages_to_run(context), context, state)
+        return self._open(keeping_blanks(self._stages_to_run(context), is_stacked), context, state)
 
     def _stacking(self, context: Context) -> Stacking | None:
         if not self.stages:
@@ -102,13 +102,13 @@ class Pipeline:
         context.running.stages.append(chunks)
         return chunks
 
-    def _stages_to_run(self, context: Context) -> tuple[Stage, ...]:
+    def _stages_to_run(self, context: Context) -> list[Stage]:
         """Return the user's stages, with the pipeline's own between them."""
         after = self._for_short_epochs(self.after) if self.head.endless and not self.before else self.after
         stages: list[Stage] = []
         for stage in (*self._for_short_epochs(self.before), self._epoch_size_stage(context), *after):
             stages += [stage, RestoreMask()] if stage.makes_items and self.masks else [stage]
-        return tuple(stages)
+        return stages
 
     def _for_short_epochs(self, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
         """Adapt stages whose items an epoch may not use up, so that over many epochs every record gets its turn."""
@@ -183,11 +183,6 @@ class Pipeline:
         """Whether the items are batches that this package stacked, and no user's function has touched since."""
         last = self.stages[-1] if self.stages else None
         return isinstance(last, Bucket) or (isinstance(last, Batch) and not last.collate)
-
-    @property
-    def keeps_columns(self) -> bool:
-        """Whether the last stage's chunks are sure to hold columns."""
-        return self.head.gives_records and all(stage.keeps_columns for stage in self.stages)
 
     @property
     def masks(self) -> bool:

@@ -3,6 +3,7 @@ returns whether the input was accepted as valid.
 """
 
 from tests.fuzz.targets import (
+    batches,
     cells,
     copies,
     encoding,
@@ -12,8 +13,8 @@ from tests.fuzz.targets import (
     jpegs,
     native_reader,
     packing,
+    pipeline,
     rows,
-    slots,
     tfds,
     words,
 )
@@ -25,7 +26,8 @@ TARGETS = {
         examples,
         rows,
         cells,
-        slots,
+        pipeline,
+        batches,
         native_reader,
         copies,
         encoding,

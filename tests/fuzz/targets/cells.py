@@ -49,7 +49,7 @@ def _number(rng):
             return f"{digits()}.{digits()}{rng.choice('eE')}{exponent}"
 
 
-def _short_cell(rng):
+def short_cell(rng):
     """What the loop over four cells at once takes, and what it must leave."""
     if rng.random() < 0.2:
         return "".join(rng.choices("019.- x", k=rng.randrange(10)))
@@ -69,7 +69,7 @@ def generate(rng):
 
     def cell():
         if is_plain and rng.random() < 0.99:
-            return _short_cell(rng)
+            return short_cell(rng)
         return rng.choice(("{}", "{}", "{}", "{}", '"{}"', " {}\t", ' " {} " ')).format(_number(rng))
 
     def row():

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.fuzz.tools import agree, exact, refuses
+from torch_tfrecord.native import codes
 
 _WILD = (-1, -(2**63), 2**31, 2**62, 2**63 - 1)
 
@@ -24,7 +25,9 @@ def check(native, data, listed, channels):
         assert refuses(native.slices, exact(data), spans)
         assert refuses(native.gather, exact(data), spans, exact(data))
         assert refuses(native.Parser([], False).parse, exact(data), table)
-        assert refuses(native.Slots(9).put, exact(data), table, np.arange(len(table)))
+        pipeline = native.Pipeline(1, 9, 0, codes.Cutting(1, 1), None, None)
+        pipeline.add_runs(np.array([[0, 0, 0, 1, 1, 0, 0]], np.int64), 0, 1)
+        assert refuses(pipeline.put, exact(data), np.pad(spans, ((0, 0), (0, 5))))
         refuses(native.pad_rows, exact(data), lengths, channels, exact(data))
         return False
 

@@ -11,6 +11,10 @@ def _with_crc(data):
     return data + struct.pack("<I", codes.mask(reference.crc32c(data)))
 
 
+def framed(payload):
+    return _with_crc(struct.pack("<Q", len(payload))) + _with_crc(payload)
+
+
 def _frame(rng):
     size = rng.choice((0, 1, rng.randrange(40), rng.randrange(40), rng.randrange(2400)))
     size = rng.randrange(11_000, 26_000) if rng.random() < 0.02 else size  # past the longest stride of any CRC loop
