@@ -111,12 +111,13 @@ def test_a_centre_crop_has_torchvisions_pixels(torchvision, read, name, size, re
 def test_the_pixels_are_the_same_without_the_library(read, monkeypatch, spec):
     images = [*FILES.values(), *VARIANTS.values()]
     usual = read(images, spec)
-    monkeypatch.setattr(image_decoding, "IN_C", False)
+    monkeypatch.setattr(image_decoding, "_agrees_with_pillow", lambda: False)
     assert all(itertools.starmap(torch.equal, zip(usual, read(images, spec), strict=True)))
 
 
 @pytest.mark.skipif(tfr.backend() != "native", reason="the C core is not in use")
 def test_no_python_runs_for_a_common_jpeg(read, monkeypatch):
+    tfr.decode_image(FILES["grey"])  # the first image has Pillow check the library
     monkeypatch.setattr(image_decoding, "image_files", None)
     assert read([FILES["4:2:0"], FILES["grey"], FILES["progressive"]], tfr.RandomResizedCrop(8)).shape == (3, 3, 8, 8)
 

@@ -10,26 +10,26 @@ LENGTH pixels from START are resized to RESIZED pixels, KEPT of those from OFFSE
 from __future__ import annotations
 
 import functools
-import io
+import logging  # noqa: F401 (see `_IMPORTING`)
 import math
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import PIL._imaging
-import PIL.Image
-import PIL.PpmImagePlugin  # saving an image would import it, perhaps in one of our threads
 
 from torch_tfrecord import columns
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError
-from torch_tfrecord.features import image_files
 from torch_tfrecord.features.values import Values
-from torch_tfrecord.native import backend, core
+from torch_tfrecord.native import core
 from torch_tfrecord.order.hashing import fold
+
+if TYPE_CHECKING:
+    from torch_tfrecord.features import image_files
 
 Size: TypeAlias = tuple[int, int]  # height and width
 
@@ -43,8 +43,21 @@ _LONGEST_STRIP = 100  # an image that is over about this many times as long as i
 # The size of the image that tests the library. Its middle starts past the first JPEG block of 16 by 16 pixels.
 _HEIGHT, _WIDTH = 56, 72
 
-# Whether the C core has found Pillow's libjpeg. It is used only if `_agrees_with_pillow` too.
-IN_C = backend() == "native" and core.link_libjpeg(os.fsencode(getattr(PIL._imaging, "__file__", "")))
+# A user's function may first call `decode_image` in a thread. A child that is forked during that import would hang, so
+# a fork waits for this lock. It must do so before it takes logging's, which Pillow needs, so logging is imported first.
+_IMPORTING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_IMPORTING.acquire, after_in_parent=_IMPORTING.release, after_in_child=_IMPORTING.release
+    )
+
+
+@functools.cache
+def import_libraries() -> None:
+    """Import image_files.py, and with it Pillow and imagecodecs, which data with no images does without."""
+    global image_files
+    with _IMPORTING:
+        from torch_tfrecord.features import image_files
 
 
 class EncodedImages:
@@ -55,9 +68,10 @@ class EncodedImages:
     """
 
     def __init__(self, data: Array, spans: Array, spend: Callable[[int], None]) -> None:
+        import_libraries()
         self._data, self._spans, self._spend = data, spans, spend
         self.sizes = np.zeros((len(spans), 2), np.int64)
-        self._in_c = IN_C and _agrees_with_pillow()
+        self._in_c = _agrees_with_pillow()
         if self._in_c:
             core.jpeg_sizes(data, spans, self.sizes)
         self._for_each(np.flatnonzero(self.sizes[:, 0] == 0), self._measure)
@@ -123,8 +137,7 @@ class EncodedImages:
             except DoesNotFit as error:
                 raise BadRow(row, f'{error}. Declare a wider dtype, as in Mask("int32").') from None
             if size:  # resize in 32 bits, since in 16 Pillow chooses differently between two equally near pixels
-                picture = PIL.Image.fromarray(values.astype(np.int32))
-                values = np.asarray(picture.resize(size[::-1], PIL.Image.Resampling.NEAREST))
+                values = image_files.resize_nearest(values, size)
             out[row][:] = values
 
         out = self._new_column((), size, dtype)
@@ -251,11 +264,11 @@ def _agrees_with_pillow() -> bool:
 
     The C core has its own declaration of libjpeg's struct, and the library checks only that the size is right.
     """
+    if not image_files.HAS_LIBJPEG:
+        return False
     pattern = (np.arange(_HEIGHT * _WIDTH * 3) ** 2 % 251).astype(np.uint8).reshape(_HEIGHT, _WIDTH, 3)
     for progressive in (False, True):
-        file = io.BytesIO()
-        PIL.Image.fromarray(pattern).save(file, "JPEG", progressive=progressive)
-        if not _decodes_alike(file.getbuffer()):
+        if not _decodes_alike(image_files.as_jpeg(pattern, progressive)):
             cause = "The C core and Pillow decode a known JPEG differently, so Pillow decodes all of them, more slowly."
             warnings.warn(f"{cause} Pillow's own wheels have a libjpeg that suits.", RuntimeWarning, stacklevel=2)
             return False

@@ -7,16 +7,20 @@ image_decoding.py calls this for every image that the C core does not take. Here
 from __future__ import annotations
 
 import io
+import os
 import struct
 import zlib
 from typing import Any
 
 import numpy as np
+import PIL._imaging
 import PIL.Image
+import PIL.PpmImagePlugin  # saving an image would import it, perhaps in one of our threads
 import PIL.TiffImagePlugin  # Pillow would import it at the first EXIF, perhaps in one of our threads
 from PIL import BmpImagePlugin, GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from torch_tfrecord.dtypes import Array
+from torch_tfrecord.native import backend, core
 
 try:
     from imagecodecs import jpegxl_decode
@@ -24,6 +28,9 @@ try:
     HAS_JPEG_XL = True
 except ImportError:
     HAS_JPEG_XL = False
+
+# Whether the C core has found Pillow's libjpeg. image_decoding.py tests it before it is used.
+HAS_LIBJPEG = backend() == "native" and core.link_libjpeg(os.fsencode(getattr(PIL._imaging, "__file__", "")))
 
 # The bytes that files start with. JPEG XL has two forms: a bare codestream, and a container.
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
@@ -171,6 +178,17 @@ def stored_values(image: memoryview) -> Array:
     if picture.format == "PNG" and picture.mode == "L":  # Pillow stretches 2 and 4 bits to 8
         values = values // np.uint8(255 // (2 ** image[24] - 1))
     return values
+
+
+def resize_nearest(values: Array, size: tuple[int, int]) -> Array:
+    """Resize whole numbers of shape `[H, W]` by nearest neighbour."""
+    return np.asarray(PIL.Image.fromarray(values.astype(np.int32)).resize(size[::-1], PIL.Image.Resampling.NEAREST))
+
+
+def as_jpeg(pixels: Array, progressive: bool) -> memoryview:
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(file, "JPEG", progressive=progressive)
+    return file.getbuffer()
 
 
 def apply_window(picture: Any, window: Array) -> Array:

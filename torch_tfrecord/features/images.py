@@ -1,7 +1,6 @@
 """`Image`, `Mask`, `RandomResizedCrop` and `CenterCrop`: the specs of encoded images.
 
-They check their arguments, and leave the pixels to image_decoding.py. Every library that decoding needs is imported
-along with this module, so that no decoding thread has to import one.
+They check their arguments, and leave the pixels to image_decoding.py.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -32,6 +31,11 @@ class _Encoded(Element):
     slow = True
     axes: ClassVar[int] = 3  # of a decoded image, which is what a writer expects to be given
     crops: ClassVar[bool] = False  # whether decoding keeps only a part of the image
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        """Import Pillow as the spec is made or unpickled, so that no decoding thread has to."""
+        image_decoding.import_libraries()
+        return super().__new__(cls)
 
     @property
     def element_dtype(self) -> str:

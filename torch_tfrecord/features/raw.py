@@ -6,15 +6,15 @@ which also holds the dtype and the shape.
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
-from torch_tfrecord import columns, proto
+from torch_tfrecord import columns
 from torch_tfrecord.columns import SPLIT_BYTES, Column, RaggedColumn, SplitArray, stack_if_alike
 from torch_tfrecord.dtypes import COMPLEX, FLOATS, INTEGERS, TEXT, Array, DoesNotFit, cast, dtype_name, numpy_dtype
 from torch_tfrecord.errors import BadRow
@@ -196,6 +196,11 @@ class Serialized(Element):
     shape: Any = None
     encoding = "tensor"
 
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        """Import protobuf as the spec is made or unpickled, since a fork hangs while a decoding thread imports."""
+        importlib.import_module("torch_tfrecord.proto")
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         self._set(dtype=dtype_name(self.dtype, tuple(_TYPES)))
         if self.shape is not None:
@@ -231,6 +236,8 @@ class Serialized(Element):
 
     def encode(self, array: Array) -> bytes:
         """Serialize an array as `tf.io.serialize_tensor` does."""
+        from torch_tfrecord import proto
+
         message = proto._Tensor(dtype=_TYPES[self.dtype][0], shape={"dim": [{"size": size} for size in array.shape]})
         if self.dtype in TEXT:
             message.strings.extend(text.encode() if isinstance(text, str) else text for text in array.flat)
@@ -293,6 +300,10 @@ def parse_tensor(value: bytes) -> tuple[Array, str] | None:
 
 def _parse(value: bytes) -> tuple[Array, str] | None:
     """Do the work of `parse_tensor`, but raise `DoesNotFit` for a tensor with a number that its dtype cannot hold."""
+    from google.protobuf.message import DecodeError
+
+    from torch_tfrecord import proto
+
     try:
         message = proto._Tensor.FromString(value)
         dtype, shape = _NAMES[message.dtype], [dim.size for dim in message.shape.dim]

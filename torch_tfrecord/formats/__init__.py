@@ -8,6 +8,7 @@ files, decompressing, counting, shuffling, resuming and skipping errors are the 
     text.py            lines of text
     fixed.py           binary records of one length: the model for a new format, since its `split` is in Python
     tfrecord.py        TFRecord files. example.py decodes their payloads, and array_record.py reads ArrayRecord files.
+    wire.py            the names and kinds of an Example's features, from its bytes
     csv/               CSV files
     custom.py          `tfr.Format`, with which users read a format of theirs without changing this package
     statistics.py      statistics of records, from which specs are inferred

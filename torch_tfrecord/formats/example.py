@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote, quote_some
@@ -21,8 +20,8 @@ from torch_tfrecord.features import Feature, Features, Fixed, Raw, Sequence, Sha
 from torch_tfrecord.features.values import STORED, Absent, Key, NotText, Output, Parsed
 from torch_tfrecord.formats.base import Request
 from torch_tfrecord.formats.plan import Parsing
+from torch_tfrecord.formats.wire import stored_kinds
 from torch_tfrecord.native import codes, core
-from torch_tfrecord.native.reference import example
 from torch_tfrecord.records import Records
 
 
@@ -113,7 +112,7 @@ class ExampleDecoder:
                 return BadRow(row, f"feature {quote(name)}: it was not expected.")
             if status == codes.WRONG_KIND:
                 key, (_, kind) = list(self._places.items())[column]
-                other = next(other for other, _ in describe(payload)[key] if other not in (kind, codes.UNSET))
+                other = next(other for other in describe(payload)[key] if other not in (kind, codes.UNSET))
                 expected, found = codes.KIND_NAMES[kind], codes.KIND_NAMES[other]
                 fix = _fix_for_kind(self._features.get(key[0]), found)
                 return BadRow(row, f"feature {quote(key[0])}: expected {expected}, found {found}. {fix}")
@@ -173,22 +172,21 @@ def as_parsed(
     )
 
 
-def describe(payload: bytes) -> dict[Key, list[tuple[int, int]]]:
-    """Take one record apart: for each feature, the kind and the number of values of each step.
+def describe(payload: bytes) -> dict[Key, list[int]]:
+    """Take one record apart: for each feature, the kind of each step. A context feature has one step.
 
-    A context feature has one step. Raises `NotExample` for any other payload.
+    Raises `NotExample` for any other payload.
     """
-    if core.first_foreign(*Records.of([payload])) == 0:
+    records = Records.of([payload])
+    if core.first_foreign(*records) == 0:
         raise NotExample
+    held = stored_kinds(payload)
     try:
-        return {
-            (name.decode(errors="surrogateescape"), in_lists): [
-                (kind, len(values)) for kind, values in example.steps(parts, in_lists)
-            ]
-            for (name, in_lists), parts in example.entries(payload).items()
-        }
-    except (DecodeError, example.NotAnExample):
-        raise NotExample from None
+        make_parser({key: max(kinds, default=codes.UNSET) for key, kinds in held.items()}, True).parse(*records)
+    except ValueError as error:
+        if error.args[0] != codes.WRONG_KIND:  # steps that differ in kind are for the caller to report
+            raise NotExample from None
+    return held
 
 
 def not_example_cause(payload: bytes) -> str:

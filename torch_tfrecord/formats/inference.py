@@ -12,13 +12,11 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 
-from google.protobuf.message import DecodeError
-
-from torch_tfrecord import proto
 from torch_tfrecord.errors import DataError, FeatureError, printable, quote, quote_some
 from torch_tfrecord.features import Features, can_be_inferred, optional_keys, stored_names
 from torch_tfrecord.features.stored import merge_features
 from torch_tfrecord.formats.base import BaseFormat
+from torch_tfrecord.formats.example import make_parser
 from torch_tfrecord.formats.statistics import ExampleStatistics
 from torch_tfrecord.index import tfds
 from torch_tfrecord.index.lookup import Indexes
@@ -31,6 +29,7 @@ from torch_tfrecord.storage.shard import Shard
 _WORD = re.compile(r"\d+|[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])|[^\w\s./:-]")
 _TFDS_SUFFIXES = ("/ragged_flat_values", "/value")  # that TFDS's records add to a name in its features.json
 _MOST_SPARSE_NAMES = 100
+_FIRST_RECORDS = 256
 
 
 class StoredSpecs:
@@ -132,9 +131,11 @@ def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) 
         return
     in_first: set[str] = set()  # the names in the first record
     for records in payloads.records_to_examine():
+        if not in_first and optional <= held | _with_values(declared, records.take(slice(_FIRST_RECORDS))):
+            return  # as is usual, so protobuf need not be imported
         in_first = in_first or _names_in(records.take(slice(1)))
         held |= _names_in(records)
-        if optional <= held:  # usually in the first records
+        if optional <= held:
             return
     others = held - set(stored_names(declared))
     # Very many names that come and go are a vocabulary, in which "word_cart" and "word_card" are both spelt right.
@@ -148,12 +149,25 @@ def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) 
         raise FeatureError(f"{cause} {fix}", path=payloads.shards[0].path)
 
 
+def _with_values(declared: Features, records: Records) -> set[str]:
+    """The stored names of the declared features that have a value in these Examples."""
+    kinds = dict(wanted for name, spec in declared.items() for wanted in spec.wanted(name))
+    with suppress(ValueError):  # reading reports it
+        outputs = make_parser(kinds, False).parse(records.data, records.table)
+        return {name for (name, _), (_, counts, _) in zip(kinds, outputs, strict=True) if counts != 0}
+    return set()
+
+
 def _names_in(records: Records) -> set[str]:
     """The names of all features in these Examples.
 
     Merging them takes time in proportion to their bytes. `ExampleStatistics` would take it for every name in every
     record.
     """
+    from google.protobuf.message import DecodeError
+
+    from torch_tfrecord import proto
+
     merged = proto.SequenceExample()
     for payload in core.slices(records.data, records.spans):
         with suppress(DecodeError, UnicodeDecodeError):  # reading reports it

@@ -250,7 +250,7 @@ class ExampleStatistics(Statistics):
             if not self._takes_all and key not in self.stored:
                 continue
             known = self.stored[key].kind if key in self.stored else None
-            kinds = {known or codes.UNSET, *(kind for kind, _ in steps)} - {codes.UNSET}
+            kinds = {known or codes.UNSET, *steps} - {codes.UNSET}
             if len(kinds) > 1:
                 names = " and ".join(codes.KIND_NAMES[kind] for kind in sorted(kinds))
                 cause = f"feature {quote(key[0])}: it is stored as both {names}."
