@@ -10,7 +10,7 @@ import importlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -196,16 +196,16 @@ class Serialized(Element):
     shape: Any = None
     encoding = "tensor"
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        """Import protobuf as the spec is made or unpickled, since a fork hangs while a decoding thread imports."""
-        importlib.import_module("torch_tfrecord.proto")
-        return super().__new__(cls)
-
     def __post_init__(self) -> None:
+        importlib.import_module("torch_tfrecord.proto")  # now, since a fork hangs while a decoding thread imports
         self._set(dtype=dtype_name(self.dtype, tuple(_TYPES)))
         if self.shape is not None:
             sizes = self.shape if np.iterable(self.shape) else [self.shape]
             self._set(shape=tuple(-1 if size in (None, -1) else checked_shape([size])[0] for size in sizes))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set(**state)
+        self.__post_init__()
 
     @property
     def element_dtype(self) -> str:
