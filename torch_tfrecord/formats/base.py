@@ -314,10 +314,11 @@ class Source:
         if not counted and (sliced := next((shard for shard in shards if shard.part), None)):
             cause = "split= takes a part of this shard, but the counts in dataset_info.json do not match the files."
             raise DataError(f"{cause} Restore them, or pass scan=True.", path=sliced.path)
-        parts = [
-            np.minimum(shard.part, shard.count or 0) if shard.part else (0, shard.count) for shard in shards if counted
-        ]
-        starts, stops = np.array(parts, np.int64).reshape(-1, 2).T
+        stops = np.array([shard.count for shard in shards if counted], np.int64)
+        starts = np.zeros_like(stops)
+        for place, shard in enumerate(shards):
+            if shard.part:
+                starts[place], stops[place] = np.minimum(shard.part, stops[place])
         return Source(
             format,
             starts,
@@ -370,10 +371,11 @@ class Source:
 
 def _size_of_part(shard: Shard) -> int:
     """About how many of a shard's bytes belong to the dataset, if its records are of even size."""
-    return shard.size * (shard.part[1] - shard.part[0]) // shard.count if shard.part and shard.count else shard.size
+    size = shard.entry.size
+    return size * (shard.part[1] - shard.part[0]) // shard.count if shard.part and shard.count else size
 
 
 def _digest_of(shards: list[Shard], bases: list[str]) -> bytes:
     """Hash the shards' sizes and base names. Folders are left out, since data may move before a state is loaded."""
-    listing = "\0".join(f"{base}\0{shard.size}" for base, shard in zip(bases, shards, strict=True))
+    listing = "\0".join(f"{base}\0{shard.entry.size}" for base, shard in zip(bases, shards, strict=True))
     return hashlib.sha256(listing.encode(errors="surrogatepass")).digest()

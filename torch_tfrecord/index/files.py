@@ -10,6 +10,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,6 +30,7 @@ MAX_INDEX_BYTES = 2**27
 FRAME_BYTES = 16  # what TFRecord adds to each record: its length and two checksums
 UNKNOWN_FEATURES = "this release cannot read the features in this index. Upgrade torch_tfrecord"
 _MAX_OFFSETS = 2**20
+_KEYS = "name", "size", "records", "compression", "tail", "stride", "offsets"  # of a plain shard's listing
 _FINGERPRINT_BYTES = 2**16  # from each of three places in a text file
 
 
@@ -160,7 +162,8 @@ def parse_index(data: bytes, path: str) -> Index | None:
         features = _parse_features(stored["features"] or {})
         unfinished = stored.get("unfinished") and {key: str(stored["unfinished"][key]) for key in ("prefix", "folder")}
         # Release 1.1 listed text, bzip2, xz and zstd shards under "other_shards", to hide them from release 1.0.
-        listings = [_parse_listing(shard) for shard in (*stored["shards"], *stored.get("other_shards", ()))]
+        shards = *stored["shards"], *stored.get("other_shards", ())
+        listings = _parse_plain_listings(shards) or list(map(_parse_listing, shards))
         classes = {name: list(map(str, names)) for name, names in stored.get("class_names", {}).items()}
         return Index(listings, features or None, unfinished or None, features is None, classes or None)
     except DataError:
@@ -175,6 +178,36 @@ def _parse_features(stored: dict[str, Any]) -> Features | None:
         return {name: from_json(spec) for name, spec in stored.items()}
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def _parse_plain_listings(stored: Sequence[dict[str, Any]]) -> list[Listing] | None:
+    """Parse all at once, which is quicker, if each is a sound listing of an uncompressed TFRecord shard with records.
+
+    Otherwise return None. `_parse_listing` takes all the other kinds, and names any flaw.
+    """
+    try:
+        names, sizes, counts, compressions, tails, strides, lists = ([one[key] for one in stored] for key in _KEYS)
+        flat = list(chain.from_iterable(lists))
+        if (
+            set(map(len, stored)) != {len(_KEYS)}
+            or set(compressions) != {"none"}
+            or set(map(type, chain(names, tails))) != {str}
+            or set(map(type, chain(sizes, counts, strides, flat))) != {int}
+        ):
+            return None
+        size, count, stride, length = numbers = np.array([sizes, counts, strides, list(map(len, lists))], np.int64)
+        offsets = np.array(flat, np.int64)
+    except (LookupError, TypeError, OverflowError):
+        return None
+    if numbers.min() < 1 or numbers.max() >= 2**62 or (count > size // FRAME_BYTES).any():
+        return None
+    stops = np.cumsum(length)
+    starts, following = stops - length, np.roll(offsets, -1)
+    following[stops - 1] = size
+    if (length != -(-count // stride)).any() or offsets[starts].any() or (offsets >= following).any():
+        return None
+    parts = (offsets[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
+    return list(map(Listing, names, sizes, counts, compressions, tails, strides, parts))
 
 
 def _parse_listing(stored: dict[str, Any]) -> Listing:

@@ -10,6 +10,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from torch_tfrecord.errors import DataError, MissingShardError, printable
@@ -50,13 +52,12 @@ class Folder:
 
 def find_folders(shards: list[Shard], of_tfds: bool = False) -> list[Folder]:
     """List the folders that the shards lie in. With `of_tfds`, list the TFDS folders above those."""
-    members = defaultdict(list)
-    for shard in shards:
-        name = shard.tfds_folder if of_tfds else os.path.dirname(shard.entry.name)
+    members: dict[tuple[str, str, str], list[Shard]] = defaultdict(list)
+    for (store, name), group in groupby(shards, attrgetter("store", "tfds_folder" if of_tfds else "entry.folder")):
         if name is not None:
-            members[name, shard.store.origin, shard.store.url(name)].append(shard)
+            members[name, store.origin, store.url(name)].extend(group)
     folders = [Folder(name, inside, []) for (name, *_), inside in members.items()]
-    map_requests(_list_files, folders, any(shard.store.remote for shard in shards))
+    map_requests(_list_files, folders, any(folder.shards[0].store.remote for folder in folders))
     return folders
 
 
@@ -134,9 +135,9 @@ def missing_shards(shards: list[Shard], folders: list[Folder], of_text: bool) ->
 
 def _absent(folder: Folder, shards: list[Shard], of_text: bool) -> Iterator[tuple[Listing, DataError]]:
     """Yield each listing whose shard should be in this folder and is not, with its error. `shards` is the dataset's."""
-    if not folder.indexes:
-        return
     present = {shard.entry.base for shard in folder.shards}
+    if all(listing.name in present for index in folder.indexes for listing in index.listings):
+        return
     present |= {name.rpartition(".")[0] for name in present}  # after `gzip a`, the file a.gz stands for a
     neighbours = _neighbours(folder)
     for index in folder.indexes:

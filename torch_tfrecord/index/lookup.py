@@ -109,6 +109,8 @@ def read_indexes(
 
 def _apply_indexes(folder: Folder, indexes: Indexes, options_of: Callable[[Shard], TextOptions] | None) -> bool:
     """Apply one folder's indexes and offset lists. Returns whether any of them was used, or gave a problem."""
+    if not options_of and _apply_exact_index(folder, indexes):
+        return True
     problems_before, shards, is_text = len(indexes.problems), folder.shards, options_of is not None
     claims = _collect_claims(folder, indexes, is_text)
     offset_lists = {} if is_text else _pair_offset_lists(folder)
@@ -126,8 +128,8 @@ def _apply_indexes(folder: Folder, indexes: Indexes, options_of: Callable[[Shard
     outcomes = map_requests(apply, shards, remote and bool(claims or offset_lists))
     trusted = {shard.counted_by for shard in shards}
     for shard, outcome in zip(shards, outcomes, strict=True):
-        has_shrunk = isinstance(outcome, CorruptRecordError)
         if isinstance(outcome, DataError):
+            has_shrunk = isinstance(outcome, CorruptRecordError)
             (indexes.shrunk if has_shrunk else indexes.problems).append(outcome)
             for _, file, features in claims.get(shard.entry.base, []):
                 # One shard that was cut must not cost the series its dtypes and shapes. Decoding checks them anyway.
@@ -140,6 +142,31 @@ def _apply_indexes(folder: Folder, indexes: Indexes, options_of: Callable[[Shard
     if not is_text:
         _keep_features(folder, [shard for shard in shards if shard.entry.base not in claims], indexes)
     return len(indexes.problems) > problems_before or any(outcomes)
+
+
+def _apply_exact_index(folder: Folder, indexes: Indexes) -> bool:
+    """A quick way for the usual case: one sound index lists just these TFRecord shards, in order, and none has changed.
+
+    Returns False, and does nothing, in any other case.
+    """
+    if len(folder.indexes) != 1 or folder.given:
+        return False
+    file, index, _ = folder.indexes[0]
+    if not index or index.unfinished or index.unknown_features or len(index.listings) != len(folder.shards):
+        return False
+    indexed = file.entry.modified or 0
+    for shard, listing in zip(folder.shards, index.listings, strict=True):
+        entry = shard.entry
+        is_newer = (entry.modified or 0) > indexed
+        if entry.base != listing.name or entry.size != listing.size or listing.text_options or is_newer:
+            return False
+    if len({listing.name for listing in index.listings}) < len(index.listings):
+        return False
+    for shard, listing in zip(folder.shards, index.listings, strict=True):
+        _count(shard, listing, file)
+    if index.features:
+        indexes.features |= {shard.number: index.features for shard in folder.shards}
+    return True
 
 
 def _keep_features(folder: Folder, unlisted: list[Shard], indexes: Indexes) -> None:
@@ -224,38 +251,43 @@ def _accept(shard: Shard, claims: list[_Claim], options: TextOptions | None) -> 
         claims = [claim for claim in claims if claim.listing.text_options[0]["format"] == options["format"]]
     doubt = None
     # A claim with features comes first, since `write_shards` knew dtypes that the records do not show.
-    for claim in sorted(claims, key=lambda claim: claim.features is None):
-        if problem := _mismatch(shard, claim, options, contested=len(claims) > 1):
+    contested = len(claims) > 1
+    for claim in sorted(claims, key=lambda claim: claim.features is None) if contested else claims:
+        if problem := _mismatch(shard, claim, options, contested):
             doubt = doubt or problem
             continue
-        shard.count, shard.counted_by = claim.listing.records, claim.file.path
-        shard.compression = shard.compression or claim.listing.compression
-        if shard.compression == "none":
-            shard.offsets, shard.stride = claim.listing.offsets, claim.listing.stride
+        _count(shard, claim.listing, claim.file)
         return claim
     return doubt
 
 
+def _count(shard: Shard, listing: Listing, file: Shard) -> None:
+    shard.count, shard.counted_by = listing.records, file.path
+    shard.compression = shard.compression or listing.compression
+    if shard.compression == "none":
+        shard.offsets, shard.stride = listing.offsets, listing.stride
+
+
 def _mismatch(shard: Shard, claim: _Claim, options: TextOptions | None, contested: bool) -> DataError | None:
     """Return why the claim does not hold for the shard, or None if it does. `contested`: there are other claims."""
-    listing, file, name = claim.listing, claim.file, printable(shard.path)
-    if _has_shrunk(shard, listing):
-        return _shrunk(shard, file, f"{listing.records} records in {listing.size} bytes")
-    if listing.size != shard.size:
-        cause = f"it gives {name} {listing.records} records in {listing.size} bytes, and the file has {shard.size}"
-        return _ignored(file, cause)
+    listing, file = claim.listing, claim.file
+    if listing.size != shard.entry.size:
+        held = f"{listing.records} records in {listing.size} bytes"
+        if _has_shrunk(shard, listing):
+            return _shrunk(shard, file, held)
+        return _ignored(file, f"it gives {printable(shard.path)} {held}, and the file has {shard.size}")
     # Opening every shard is too slow for large data, so a fingerprint is compared only where there is doubt. Text is
     # opened anyway, and has no checksums to fall back on.
     written, indexed = shard.entry.modified, file.entry.modified
     is_newer = written is not None and indexed is not None and written > indexed and not shard.store.remote
     if (options or contested or is_newer) and not listing.is_of(shard):
-        return _ignored(file, f"{name} has changed")
+        return _ignored(file, f"{printable(shard.path)} has changed")
     if options and options not in listing.text_options:
         stored = listing.text_options[0]
         changes = ", ".join(
             f"{key} {stored.get(key)!r}, not {value!r}" for key, value in options.items() if value != stored.get(key)
         )
-        cause = f"it was made with other options, which read {name} with {printable(changes)}"
+        cause = f"it was made with other options, which read {printable(shard.path)} with {printable(changes)}"
         return _ignored(file, cause, "Run `torch-tfrecord index` with flags for the options that you read with.")
     return None
 

@@ -6,12 +6,13 @@ shows a series to be whole although it is spread over several folders.
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import posixpath
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,6 +38,18 @@ from torch_tfrecord.storage.stores import map_requests
 _MOST_UNNAMED_CLASSES = 2**20
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Each shard takes several objects and none is garbage, so Python would search them again and again in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def shards_and_indexes(
     files: Files,
     split: tfds.SplitArgument = None,
@@ -45,9 +58,10 @@ def shards_and_indexes(
     index: Files | None = None,
 ) -> tuple[list[Shard], Indexes]:
     """Find the TFRecord shards, give them the counts in their indexes, and raise unless each series is whole."""
-    shards = tfrecord_shards(files, split, storage_options, compression, complete=False)
-    indexes = read_indexes(shards, index, storage_options)
-    _require_whole_series(shards, indexes)
+    with _without_garbage_collection():
+        shards = tfrecord_shards(files, split, storage_options, compression, complete=False)
+        indexes = read_indexes(shards, index, storage_options)
+        _require_whole_series(shards, indexes)
     return shards, indexes
 
 

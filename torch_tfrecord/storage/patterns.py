@@ -15,6 +15,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from torch_tfrecord.errors import DataError, MissingShardError, printable, quote, quote_some
@@ -24,6 +25,7 @@ from torch_tfrecord.storage.stores import Entry, LocalStore, Store, map_requests
 
 Path: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = Path | Iterable[Path]
+_Found: TypeAlias = tuple[list[Entry], tuple[str, ...]]
 
 INDEX_SUFFIX = ".index.json"
 OFFSET_LIST_SUFFIXES = (".idx", ".index", ".tfindex")
@@ -31,27 +33,32 @@ HOW_TO_LEAVE_OUT = "To read without it, pass a list of files, or a pattern that 
 
 _ANY_INDEX = f"*{INDEX_SUFFIX}"
 _METADATA = re.compile(
-    r"\..*|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+|.*_\$folder\$"
-    r"|(dataset_info|features|metadata|mixer)\.json|.*\.labels\.txt|.*\.index\.json|schema\.pbtxt",
+    r"\..*|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+"
+    r"|(dataset_info|features|metadata|mixer)\.json|schema\.pbtxt",
     re.DOTALL,
 )
-# These are no TFRecord files, though other formats may well have data under such names.
+_METADATA_SUFFIXES = ("_$folder$", ".labels.txt", INDEX_SUFFIX)
+# The further names here are no TFRecord files, though other formats may well have data under them.
 _NO_TFRECORD = re.compile(
-    r"(?is).*\.(json|pbtxt|textproto|ya?ml|toml|md|md5|sha\d+)|(readme|licen[cs]e|(md5|sha\d+)sums)(\.txt)?"
+    rf"{_METADATA.pattern}|(?i:.*\.(json|pbtxt|textproto|ya?ml|toml|md|md5|sha\d+)"
+    r"|(readme|licen[cs]e|(md5|sha\d+)sums)(\.txt)?)",
+    re.DOTALL,
 )
+_NO_TFRECORD_SUFFIXES = _METADATA_SUFFIXES + OFFSET_LIST_SUFFIXES
 _NAME_AT_COUNT = re.compile(r"(.+)@(\d+)([^/@]*)", re.DOTALL)  # train@8
 _NUMBERED = re.compile(r"(.*\D|)(\d{1,6})-of-(\d{1,6})(?!\d)(.*)", re.DOTALL)  # stem, number, total and the rest
 _COMPRESSED = re.compile(r"\.(gz|gzip|zz|zlib|bz2|xz|zst|zstd)$")
+_folder_of = attrgetter("store.origin", "entry.folder")
 
 
 def is_metadata(base: str) -> bool:
     """Whether a file of this name is never a shard, in any format: it is hidden, or only describes the shards."""
-    return bool(_METADATA.fullmatch(base))
+    return base.endswith(_METADATA_SUFFIXES) or bool(_METADATA.fullmatch(base))
 
 
 def is_tfrecord_metadata(base: str) -> bool:
     """Whether a file of this name is never a TFRecord shard."""
-    return is_metadata(base) or base.endswith(OFFSET_LIST_SUFFIXES) or bool(_NO_TFRECORD.fullmatch(base))
+    return base.endswith(_NO_TFRECORD_SUFFIXES) or bool(_NO_TFRECORD.fullmatch(base))
 
 
 def find_shards(
@@ -70,23 +77,27 @@ def find_shards(
     def expand(place: tuple[Store, str]) -> list[Shard]:
         store, name = place
         return [
-            Shard(store, entry, store.path(entry.name), compression=compression, patterns=(pattern,) if pattern else ())
-            for entry, pattern in _expand(store, name, ignored)
+            Shard(store, entry, store.path(entry.name), compression=compression, patterns=patterns)
+            for entries, patterns in _expand(store, name, ignored)
+            for entry in entries
         ]
 
     places = [open_store(path, storage_options) for path in as_paths(files)]
     expanded = map_requests(expand, places, any(store.remote for store, _ in places))
-    matches = list(itertools.chain.from_iterable(expanded))
-    # A shell that expands a glob passes the index along with the shards.
-    shards = _each_once([shard for shard in matches if not ignored(shard.entry.base)] or matches)
-    paths = Counter(shard.path for shard in shards)
+    data: list[Shard] = []
+    others: list[Shard] = []  # a shell that expands a glob passes the index along with the shards
+    for file in itertools.chain.from_iterable(expanded):
+        may_be_ignored = not file.patterns or INDEX_SUFFIX in file.entry.base  # `_expand` has left out the rest
+        (others if may_be_ignored and ignored(file.entry.base) else data).append(file)
+    shards = _each_once(data or others)
+    paths = Counter(shard.path for shard in shards if shard.store.remote)
     for number, shard in enumerate(shards):
         _require_readable(shard.store, shard.entry)
         shard.number = number
-        if paths[shard.path] > 1 and isinstance(shard.store, RemoteStore):  # the same name on several hosts
+        if paths and paths[shard.path] > 1 and isinstance(shard.store, RemoteStore):  # one name on several hosts
             shard.path = shard.store.full_path(shard.entry.name)
-    if indexes := [file for file in matches if file.patterns and ignored(file.entry.base) and not file.entry.flaw]:
-        with_shards = {_folder_of(shard) for shard in matches if not ignored(shard.entry.base)}
+    if indexes := [file for file in others if file.patterns and not file.entry.flaw]:
+        with_shards = set(map(_folder_of, data))
         shards[0].lone_indexes = tuple(file for file in indexes if _folder_of(file) not in with_shards)
     if complete and (problem := next(series_problems(shards), None)):
         raise problem
@@ -128,29 +139,30 @@ def require_all(store: Store, names: Iterable[str], owner: str) -> list[Entry]:
     return map_requests(look_up, itertools.chain(first, names), store.remote and not listed)
 
 
-def _expand(store: Store, name: str, ignored: Callable[[str], bool]) -> list[tuple[Entry, str | None]]:
+def _expand(store: Store, name: str, ignored: Callable[[str], bool]) -> list[_Found]:
     """Return the shards that one item of `files` stands for, and any of our index files that turn up among them.
 
-    With each comes the glob that matched its base name, or None if it was named outright.
+    They come in groups, each with its `Shard.patterns`.
     """
     literal = store.entry(name)
     if literal and not literal.is_folder:
-        return [(literal, None)]
+        return [([literal], ())]
     if not literal and (match := _NAME_AT_COUNT.fullmatch(name)):
         stem, count, suffix = match[1], int(match[2]), match[3]
         names = (f"{stem}-{number:05}-of-{count:05}{suffix}" for number in range(max(count, 1)))
-        return [(entry, None) for entry in require_all(store, names, public(name))]
+        return [(require_all(store, names, public(name)), ())]
     folder, pattern = os.path.split(name)
     # A wildcard may lead into a folder that has lost all its shards. Only the index that is left there shows that.
     also = _ANY_INDEX if pattern and glob.has_magic(folder) and ignored(_ANY_INDEX) else None
     matches = [literal] if literal else store.glob(name, also) if glob.has_magic(name) else []
-    found: list[tuple[Entry, str | None]] = []
+    found: list[_Found] = []
+    patterns = (pattern.replace("[^", "[!"),) if pattern else ()
     for entry in matches:
         if entry.is_folder and (literal or ("**" not in name and not ignored(entry.base))):
-            found += [(file, "*") for file in _files_in(store, entry.name, ignored)]
+            found.append((_files_in(store, entry.name, ignored), ("*",)))
         elif not entry.is_folder and (_is_index(entry.base) or not ignored(entry.base)):
-            found.append((entry, pattern.replace("[^", "[!")))
-    if all(ignored(entry.base) for entry, _ in found):
+            found.append(([entry], patterns))
+    if all(ignored(entry.base) for entries, _ in found for entry in entries):
         advice = _what_is_there(store, name, bool(literal))
         raise MissingShardError(f"no shard matches. {advice}", path=store.path(name))
     return found
@@ -159,7 +171,7 @@ def _expand(store: Store, name: str, ignored: Callable[[str], bool]) -> list[tup
 def _files_in(store: Store, folder: str, ignored: Callable[[str], bool]) -> list[Entry]:
     """List a folder. Only subfolders named as Spark's `key=value` are entered: others may well be train and test."""
     entries = []
-    for entry in store.children(folder, lambda base: _is_index(base) or not ignored(base)):
+    for entry in store.children(folder, lambda base: not ignored(base) or _is_index(base)):
         if not entry.is_folder:
             entries.append(entry)
         elif "=" in unquoter(entry.name)(entry.base):
@@ -186,6 +198,9 @@ def _what_is_there(store: Store, name: str, is_folder: bool) -> str:
 
 def _each_once(matches: list[Shard]) -> list[Shard]:
     """Drop repeats, and sort. If a link such as `latest` leads to a file again, the file keeps its real name."""
+    plain = {shard.entry.base for shard in matches if not (shard.store.remote or shard.entry.is_link)}
+    if len(plain) == len(matches) and len({shard.entry.folder for shard in matches}) == 1 and "".join(plain).isascii():
+        return sorted(matches, key=attrgetter("entry.name"))  # the usual case, in which nothing can repeat
     real, absolute = functools.cache(os.path.realpath), functools.cache(os.path.abspath)
     # For each file, every way it was named: whether through a linked folder, that folder as spelled, and the shard.
     by_file: dict[tuple[str, str, str], list[tuple[bool, str, Shard]]] = defaultdict(list)
@@ -212,7 +227,7 @@ def _each_once(matches: list[Shard]) -> list[Shard]:
     shards, repeats = [], 0
     for (_, folder, base), namings in by_file.items():
         kept = min(namings, key=lambda naming: naming[:2])[2]
-        if not (kept.store.remote or kept.entry.flaw) and is_alias(folder, base):
+        if kept.entry.is_link and not kept.entry.flaw and is_alias(folder, base):
             continue
         if len(namings) > 1:
             kept.patterns = tuple(dict.fromkeys(pattern for *_, shard in namings for pattern in shard.patterns))
@@ -231,10 +246,6 @@ def _require_readable(store: Store, entry: Entry) -> Entry:
 
 def _is_index(base: str) -> bool:
     return base.endswith(INDEX_SUFFIX) and not base.startswith(".")
-
-
-def _folder_of(file: Shard) -> tuple[str, str]:
-    return file.store.origin, os.path.dirname(file.entry.name)
 
 
 class _Series(NamedTuple):
@@ -273,6 +284,8 @@ def series_problems(
     This concerns only what globs and folders matched. Files that are named one by one are meant as they are.
     `are_one_series` says whether shards in several folders are known to belong together.
     """
+    if _are_one_whole_series(shards):
+        return
     found: dict[_Series, dict[tuple[str, str], list[_Member]]] = defaultdict(lambda: defaultdict(list))
     first_matches: dict[tuple[object, ...], tuple[Shard, int]] = {}
     for shard in shards:
@@ -290,6 +303,15 @@ def series_problems(
                 break
     for series, folders in found.items():
         yield from _gaps(series, list(folders.values()), are_one_series)
+
+
+def _are_one_whole_series(shards: list[Shard]) -> bool:
+    """A quick test for the usual case: one folder's shards, numbered from 0 to the last, and nothing else."""
+    match = _NUMBERED.fullmatch(shards[0].entry.base) if shards else None
+    if not match or int(match[3]) != len(shards) or len(set(map(_folder_of, shards))) > 1:
+        return False
+    stem, width, rest = match[1], len(match[2]), match.string[match.end(2) :]
+    return all(shard.entry.base == f"{stem}{str(number).zfill(width)}{rest}" for number, shard in enumerate(shards))
 
 
 def _gaps(

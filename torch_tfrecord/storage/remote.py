@@ -257,7 +257,7 @@ class RemoteStore(Store):
         name, is_folder = info["name"].rstrip("/"), info["type"] == "directory" or is_listing
         if info.get("size") is None and not is_folder:
             raise DataError("the server does not give its size. Copy it first.", path=self.path(name))
-        return Entry(name, info.get("size") or 0, modified_at(info), is_folder, etag_of(info))
+        return Entry(name, *os.path.split(name), info.get("size") or 0, modified_at(info), is_folder, etag_of(info))
 
     def forget(self, name: str) -> None:
         """Drop what fsspec has cached about a file, so that the next question about it goes to the server."""

@@ -16,10 +16,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from io import FileIO
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from torch_tfrecord.errors import DataError, MissingShardError
@@ -53,19 +54,19 @@ class Refused(StoreError, PermissionError):
     """A store refuses the request, so there is no use in trying again."""
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True, order=True, unsafe_hash=True)  # it never changes, but a frozen one is slow to make
+class Entry:
     """A file or folder, as its store lists it."""
 
     name: str  # its whole path, as the store spells it
+    folder: str  # this and `base` are the two parts that `os.path.split` makes of it
+    base: str
     size: int
     modified: float | None
     is_folder: bool
     version: str | None = None  # an ETag or the like, which an object store changes whenever the content changes
     flaw: str | None = None  # why it cannot be read. That is an error only if the file turns out to be a shard.
-
-    @property
-    def base(self) -> str:
-        return os.path.basename(self.name)
+    is_link: bool = False  # a symbolic link on the local disk. The other fields describe its target.
 
 
 class Store(ABC):
@@ -135,17 +136,7 @@ class LocalStore(Store):
         return os.path.join(self._root, name)
 
     def entry(self, name: str) -> Entry | None:
-        try:
-            found = os.stat(self.locate(name))
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):  # the last is Windows's, for a wildcard
-                raise
-            flaw = "it is a link to a file that does not exist. Fetch that file, or remove the link."
-            return Entry(name, 0, None, False, flaw=flaw) if os.path.islink(self.locate(name)) else None
-        entry = Entry(name, found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode))
-        if entry.is_folder or stat.S_ISREG(found.st_mode):
-            return entry
-        return entry._replace(flaw="it is a pipe or a device, which cannot be read twice. Save it to a file first.")
+        return _local_entry(self.locate(name), name, *os.path.split(name))
 
     def glob(self, pattern: str, also: str | None = None) -> list[Entry]:
         pattern = as_in_shell(pattern, lambda name: os.path.isdir(self.locate(name)))
@@ -153,10 +144,13 @@ class LocalStore(Store):
         names = self._glob(pattern)
         if also:
             names += self._glob(os.path.join(os.path.dirname(pattern), also))
-        return self._entries(dict.fromkeys(names))
+        return [entry for name in dict.fromkeys(names) if (entry := self.entry(name))]
 
     def children(self, folder: str, wanted: Callable[[str], bool] = bool) -> list[Entry]:
-        return self._entries(os.path.join(folder, base) for base in os.listdir(self.locate(folder)) if wanted(base))
+        # Sorted now, the entries lie in memory in the order in which all later steps go through them.
+        bases, prefix = sorted(filter(wanted, os.listdir(self.locate(folder)))), os.path.join(folder, "")
+        located, folder = self.locate(prefix), os.path.dirname(prefix)
+        return [entry for base in bases if (entry := _local_entry(located + base, prefix + base, folder, base))]
 
     def open(self, name: str) -> FileIO:
         try:
@@ -172,9 +166,6 @@ class LocalStore(Store):
 
     def path(self, name: str) -> str:
         return name
-
-    def _entries(self, names: Iterable[str]) -> list[Entry]:
-        return [entry for name in names if (entry := self.entry(name))]
 
     def _glob(self, pattern: str) -> list[str]:
         return glob.glob(pattern, root_dir=self._root, recursive=True)
@@ -192,6 +183,24 @@ class LocalStore(Store):
             for name in self._glob(os.path.join(searched, "")):
                 if not os.access(self.locate(name), mode) and "lost+found" not in name:
                     raise Refused(f"access is refused. {UNLISTED}", path=name)
+
+
+def _local_entry(path: str, name: str, folder: str, base: str) -> Entry | None:
+    """Return the entry of the file at an absolute path, or None if there is none."""
+    is_link = False
+    try:
+        found = os.lstat(path)
+        if is_link := stat.S_ISLNK(found.st_mode):
+            found = os.stat(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):  # the last is Windows's, for a wildcard
+            raise
+        broken = "it is a link to a file that does not exist. Fetch that file, or remove the link."
+        return Entry(name, folder, base, 0, None, False, flaw=broken, is_link=True) if is_link else None
+    is_folder, flaw = stat.S_ISDIR(found.st_mode), None
+    if not (is_folder or stat.S_ISREG(found.st_mode)):
+        flaw = "it is a pipe or a device, which cannot be read twice. Save it to a file first."
+    return Entry(name, folder, base, found.st_size, found.st_mtime, is_folder, None, flaw, is_link)
 
 
 def as_in_shell(pattern: str, is_folder: Callable[[str], bool]) -> str:

@@ -315,7 +315,7 @@ def _written_splits(series: Series) -> Iterator[tuple[str, Labels]]:
 
     def find(base: str) -> Shard | None:
         entry = store.entry(series.index.removesuffix(new_index) + base)
-        return entry and Shard(store, entry, store.path(entry.name))
+        return Shard(store, entry, store.path(entry.name)) if entry else None
 
     for base in list_folder(store, series.folder):
         file = find(base) if base.endswith(INDEX_SUFFIX) and base != new_index else None
