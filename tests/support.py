@@ -1,10 +1,12 @@
 """Files of numbered records in every format, and ways to read the numbers back."""
 
 import gzip
+import re
 import struct
 import types
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from unittest import mock
 
 import crcmod.predefined
@@ -12,6 +14,7 @@ import torch
 from torch.utils.data import default_collate
 
 import torch_tfrecord as tfr
+from torch_tfrecord.native import core
 
 FORMATS = ("tfrecord", "fixed", "csv", "text")
 COMPRESS = {None: bytes, "gzip": gzip.compress, "zlib": zlib.compress}
@@ -98,3 +101,19 @@ def worker_iterator(dataset, worker, workers, state=None):
     if state is not None:
         iterator.load_state_dict(state)
     return iterator
+
+
+def pooled_bytes():
+    """The C core's memory, which tracemalloc does not see: now, and at most since the last call."""
+    return core.pooled_bytes() if tfr.backend() == "native" else (0, 0)
+
+
+def native_threads():
+    """The folders in /proc of the C core's threads. One that has been joined may be listed for a moment more."""
+    found = []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            _, name, status = re.split(r" \(|\) ", (task / "stat").read_text())
+            is_exiting = int(status.split()[6]) & 4
+            found += [task] if name == "torch_tfrecord" and not is_exiting else []
+    return found

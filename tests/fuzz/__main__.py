@@ -30,7 +30,7 @@ def main():
     parser.add_argument("--target", action="append", choices=TARGETS, help="all by default")
     parser.add_argument("--replay", type=Path, metavar="FILE", help="run one saved input")
     parser.add_argument("--source", type=Path, default=SOURCE, metavar="FOLDER", help="the C files to build")
-    parser.add_argument("--threads", action="store_true", help="read with threads= under ThreadSanitizer instead")
+    parser.add_argument("--threads", action="store_true", help="read with threads under ThreadSanitizer instead")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         try:

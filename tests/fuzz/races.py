@@ -1,4 +1,4 @@
-"""The process that runs under ThreadSanitizer: datasets with `threads=`, which must give what they give without."""
+"""The process that runs under ThreadSanitizer: datasets with threads, which must give what they give without."""
 
 import gzip
 import importlib.util
@@ -37,7 +37,7 @@ def makers(tfr, folder, rng):
             "id": number,
             "image": file.getvalue(),
             "filler": bytes(40_000 * (number % 2)),
-        }  # too large for the arena
+        }  # too large for a slab
 
     plain = tfr.write_shards(folder / "plain", map(example, range(RECORDS)), records_per_shard=1000)
     photos = tfr.write_shards(folder / "photos", map(photo, range(100)), records_per_shard=50)
@@ -52,6 +52,9 @@ def makers(tfr, folder, rng):
         "examples": lambda **options: tfr.TFRecordDataset(plain, features, **options),
         "uncounted": lambda **options: tfr.TFRecordDataset(plain, {"ids": tfr.VarLen("int64")}, scan=False, **options),
         "gzip": lambda **options: tfr.TFRecordDataset(packed, features, **options),
+        "padded": lambda **options: tfr.TFRecordDataset(plain, {"ids": tfr.VarLen("int32"), "word": "str"}, **options),
+        "columns": lambda **options: tfr.TFRecordDataset(plain, features, with_keys=True, **options),
+        "mix": lambda **options: tfr.mix([tfr.TFRecordDataset(path, features, **options) for path in (*plain, packed)]),
         "crops": lambda **options: tfr.TFRecordDataset(photos, {"image": tfr.RandomResizedCrop(16)}, **options),
         "csv": lambda **options: tfr.CSVDataset(table, cells, **options),
         "fixed": lambda **options: tfr.FixedLengthDataset(fixed, pixels, **options),
@@ -60,7 +63,8 @@ def makers(tfr, folder, rng):
 
 def batches(dataset, count):
     return [
-        {name: value.numpy().tobytes() for name, value in batch.items()} for batch in itertools.islice(dataset, count)
+        {name: np.asarray(value).tobytes() for name, value in batch.items()}
+        for batch in itertools.islice(dataset, count)
     ]
 
 
@@ -80,7 +84,7 @@ def main(library, seed, seconds):
                 options = {"min_after_dequeue": rng.choice((0, 20, 500)), "batch_size": 64, "num_epochs": 8}
                 count = rng.choice((rng.randrange(1, 100), None))
                 found = batches(make(threads=rng.randint(1, 3), **options), count)
-                assert found == batches(make(**options), count), f"{name} differs with threads: {options}"
+                assert found == batches(make(threads=0, **options), count), f"{name} differs with threads: {options}"
                 runs[name] += 1
     print(f"{runs.total()} readings of {len(runs)} datasets, no findings")
 

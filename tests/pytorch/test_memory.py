@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 import torch_tfrecord as tfr
+from tests.support import pooled_bytes
 
 
 def peak_megabytes(dataset, records):
     tracemalloc.start()
+    before, _ = pooled_bytes()
     try:
         assert sum(len(batch["id"]) for batch in dataset) == records
-        return tracemalloc.get_traced_memory()[1] / 1e6
+        return (tracemalloc.get_traced_memory()[1] + pooled_bytes()[1] - before) / 1e6
     finally:
         tracemalloc.stop()
 

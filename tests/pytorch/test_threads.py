@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from tests.conftest import ROOT
-from tests.support import FORMATS, ids, open_numbered, steps, write_numbered
+from tests.support import FORMATS, ids, native_threads, open_numbered, steps, write_numbered
+
+THREADS = 0, None, 1, 4
 
 
 @pytest.fixture
@@ -25,10 +27,12 @@ def files(tmp_path):
 @pytest.fixture
 def assert_nothing_left(tmp_path):
     """The garbage collector is off, so nothing is closed by luck."""
-    before = set(threading.enumerate())
+    gc.collect()  # an earlier test's reader would keep the native threads, which all readers share
+    before, native_before = set(threading.enumerate()), set(native_threads())
 
     def check():
         assert set(threading.enumerate()) <= before
+        assert set(native_threads()) <= native_before
         assert [file.path for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))] == []
 
     gc.disable()
@@ -45,8 +49,8 @@ def doubled(item):
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_threads_never_change_the_order(tmp_path, format, compression):
     files = write_numbered(tmp_path, [300, 1, 200], format, compression)
-    orders = [ids(open_numbered(files, format, min_after_dequeue=40, num_epochs=2, threads=n)) for n in (0, 1, 4)]
-    assert orders[0] == orders[1] == orders[2]
+    orders = [ids(open_numbered(files, format, min_after_dequeue=40, num_epochs=2, threads=n)) for n in THREADS]
+    assert orders == [orders[0]] * len(THREADS)
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 33, "batch_transform": doubled}])
@@ -123,8 +127,10 @@ def test_reading_ahead_is_bounded(files):
     assert not too_far.wait(0.5)
 
 
-@pytest.mark.parametrize("threads", [0, 3])
-@pytest.mark.parametrize("options", [{}, {"transform": doubled}, {"batch_size": 7, "transform": doubled}])
+@pytest.mark.parametrize("threads", [0, None, 3])
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_size": 7}, {"transform": doubled}, {"batch_size": 7, "transform": doubled}]
+)
 class TestNothingIsLeft:
     @pytest.fixture
     def dataset(self, files, threads, options):

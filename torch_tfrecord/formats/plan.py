@@ -89,7 +89,7 @@ def _compile(format: BaseFormat, padding: Padding | None) -> Plan | None:
         return None
     features, keys, lists = [], list[Any](), {}
     for name, spec in specs.items():
-        if not (feature := _feature_plan(name, spec, parsing, padding and padding.get(name))):
+        if not (feature := _feature_plan(name, spec, parsing, (padding or {}).get(name))):
             return None
         features.append(feature)
         keys.append(name)

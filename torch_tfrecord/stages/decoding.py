@@ -15,9 +15,9 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
+from torch.utils.dlpack import from_dlpack
 
 from torch_tfrecord.columns import nbytes
 from torch_tfrecord.cores import fair_cores
@@ -87,7 +87,7 @@ class Decoding:
             self.threads,
             cutting,
             self.plan and self.plan.native,
-            torch.from_dlpack,
+            from_dlpack,
         )
         executor = partial(context.threads.executor_of, self._share_of(self._cores))
         self.shards = OpenShards(self.pipeline, self._format, read.skip_errors, read.source.remote, executor)

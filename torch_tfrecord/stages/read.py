@@ -219,6 +219,7 @@ class _OpenRead:
             for items, places, made, checksum in results:
                 if checksum is not None:
                     at = at._replace(checked_step=at.step, checksum=checksum)
+                rows: Array | range
                 if isinstance(made, Built):
                     size, rows, bad = made.size, range(made.size), []
                     skipped.add_good(size, made.payload_bytes)
