@@ -1,4 +1,4 @@
-"""Batches that native threads build are those that Python's decoders and padding make, through any loader and resume."""
+"""Batches that native threads build are those that Python makes, through any loader and after any resume."""
 
 import itertools
 import random

@@ -66,17 +66,19 @@ class Batch(Stage):
         samples = ItemQueue(upstream(context.with_hints(pad=self.pad, try_joining=try_joining), state))
         while available := samples.available():
             # Columns become many batches in one go. Samples become one at a time, so that an error comes in its turn.
-            several = not self.collate and available >= 2 * self.size
-            several = several and isinstance(samples.rest().items, SampleColumns)
+            several = not self.collate and available >= 2 * self.size and samples.holds_columns
             chunk = samples.take(available - available % self.size if several else self.size)
             if chunk is None or (chunk.size < self.size and self.drop_last):
                 return
-            size = min(self.size, chunk.size)
-            if self.collate:
-                batches = [self.collate.call(context, chunk.origins[0], chunk.as_list())]
+            size, items = min(self.size, chunk.size), chunk.items
+            if isinstance(items, BuiltBatches) and items.size == size and items.pad is self.pad:
+                batches, table = items.batches, origins.batched(chunk.origins, size)
             else:
-                batches = stacked(context, chunk, size, self.pad, self.deferred)
-            table = origins.grouped(chunk.origins, np.full(len(batches), size))
+                if self.collate:
+                    batches = [self.collate.call(context, chunk.origins[0], chunk.as_list())]
+                else:
+                    batches = stacked(context, chunk, size, self.pad, self.deferred)
+                table = origins.grouped(chunk.origins, np.full(len(batches), size))
             yield Chunk(batches, table, partial(_state_after, chunk.state_after, size), chunk.full_passes)
 
 
@@ -86,8 +88,6 @@ def stacked(
     """Return a batch for each `size` rows of a chunk of columns, or a single batch of a chunk of samples."""
     if isinstance(chunk.items, list):
         return [_STACKING.guarded(context, chunk.origins[0], stack_samples, chunk.items, pad)]
-    if isinstance(chunk.items, BuiltBatches) and chunk.items.size == size and chunk.items.pad is pad:
-        return chunk.items.batches
     try:
         make = deferred_batches if deferred else to_batches
         return make(chunk.items.columns, with_pads(chunk.items.padding, pad), size)

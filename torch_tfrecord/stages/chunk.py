@@ -163,19 +163,20 @@ class ItemQueue:
         self._chunks = chunks
         self._chunk: Chunk | None = None
         self._used = 0
+        self.in_hand = 0  # how many items can be taken without fetching another chunk
 
     @property
-    def in_hand(self) -> int:
-        """How many items can be taken without fetching another chunk."""
-        return self._chunk.size - self._used if self._chunk else 0
+    def holds_columns(self) -> bool:
+        """Whether the items in hand are columns."""
+        return bool(self._chunk and isinstance(self._chunk.items, SampleColumns))
 
     def available(self) -> int:
         """Fetch a chunk if no item is in hand, and return how many are. That is 0 only at the end."""
         while not self.in_hand:
-            chunk = self._fetch()
-            if chunk is None:
+            self._chunk = None  # it would stay in memory while the next is made
+            if (chunk := self._fetch()) is None:
                 break
-            self._chunk, self._used = chunk, 0
+            self._chunk, self._used, self.in_hand = chunk, 0, chunk.size
         return self.in_hand
 
     def rest(self) -> Chunk:
@@ -189,7 +190,7 @@ class ItemQueue:
         while count and (size := min(self.available(), count)):
             assert self._chunk
             parts.append(self._chunk.cut(self._used, self._used + size))
-            self._used, count = self._used + size, count - size
+            self._used, self.in_hand, count = self._used + size, self.in_hand - size, count - size
         return joined(parts) if parts else None
 
     def _fetch(self) -> Chunk | None:

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
-from torch.utils.dlpack import from_dlpack
 
 from torch_tfrecord.columns import nbytes
 from torch_tfrecord.cores import fair_cores
@@ -30,6 +29,7 @@ from torch_tfrecord.reading.buffer import Built
 from torch_tfrecord.reading.open_shards import OpenShards
 from torch_tfrecord.records import PASS, Records
 from torch_tfrecord.stages.base import Context
+from torch_tfrecord.tensors import internals
 
 if TYPE_CHECKING:
     from torch_tfrecord.stages.read import Read
@@ -87,7 +87,7 @@ class Decoding:
             self.threads,
             cutting,
             self.plan and self.plan.native,
-            from_dlpack,
+            internals.from_capsule,
         )
         executor = partial(context.threads.executor_of, self._share_of(self._cores))
         self.shards = OpenShards(self.pipeline, self._format, read.skip_errors, read.source.remote, executor)

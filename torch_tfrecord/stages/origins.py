@@ -47,7 +47,7 @@ def of_records(places: Array, dataset: int, steps: Array, passes_apart: bool) ->
     made[:, BRANCH] = 0
     made[:, DRAIN_PASS] = made[:, PASS] if passes_apart else 0
     made[:, SAMPLES:RECORD_IDS] = 1
-    made[:, RECORD_IDS] = steps + (dataset << _STEP_BITS)
+    np.add(steps, dataset << _STEP_BITS, out=made[:, RECORD_IDS])
     return made
 
 
@@ -68,6 +68,15 @@ def grouped(table: Array, sizes: Array) -> Array:
         ids[ranges(np.arange(len(sizes)) * widest, sizes)] = table[:, RECORD_IDS:]
     made = np.concatenate([table[starts, :RECORD_IDS], ids.reshape(len(sizes), -1)], axis=1)
     made[:, SAMPLES:RECORD_IDS] = np.add.reduceat(table[:, SAMPLES:RECORD_IDS], starts)
+    return made
+
+
+def batched(table: Array, size: int) -> Array:
+    """Do what `grouped` does, but more quickly, for records' own samples in batches of one size."""
+    made = np.empty((len(table) // size, RECORD_IDS + size), np.int64)
+    made[:, :SAMPLES] = table[::size, :SAMPLES]
+    made[:, SAMPLES:RECORD_IDS] = size
+    made[:, RECORD_IDS:] = table[:, RECORD_IDS].reshape(-1, size)
     return made
 
 

@@ -25,6 +25,8 @@ class BuiltBatches(SampleColumns):
     of a set size, that batch is taken apart into columns again.
     """
 
+    by_key = False
+
     def __init__(self, batches: list[dict[str, Any]], size: int, pad: Any, lists: Lists, padding: Padding) -> None:
         self.batches, self.size, self.pad, self._lists, self.padding = batches, size, pad, lists, padding
 

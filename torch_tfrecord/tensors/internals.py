@@ -13,9 +13,11 @@ from multiprocessing.context import get_spawning_popen
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils._pytree import MappingKey, register_pytree_node
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.dlpack import from_dlpack
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store as Store
@@ -25,6 +27,10 @@ _LOADERS = "torch.utils.data", "torch_tfrecord.pytorch.messages"
 
 
 # Private names
+
+
+# Makes a tensor of a DLPack capsule. The public function only passes it on to this, which takes a quarter longer.
+from_capsule: Callable[[Any], torch.Tensor] = getattr(torch._C, "_from_dlpack", from_dlpack)
 
 
 def is_spawning() -> bool:

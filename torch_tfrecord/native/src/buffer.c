@@ -2,8 +2,10 @@
    batches. order/shuffle.py explains the draws. */
 #include "pipeline.h"
 
-#define CHUNK_BYTES (3 << 20) /* Python's work for a chunk takes as long as copying 1 MB */
-#define PROCESS_CHUNK_BYTES (24 << 20) /* for one chunk of each open reader */
+/* Python's work for a chunk takes as long as copying 1 MB. Columns should stay in the cache for the next stage. */
+#define COLUMNS_BYTES (3 << 20)
+#define BATCHES_BYTES (8 << 20)
+#define PROCESS_CHUNK_BYTES (32 << 20) /* for one chunk of each open reader */
 #define GROWTH 4 /* from one chunk to the next, so that a reader that stops early has made little in vain */
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
@@ -103,7 +105,9 @@ static void end_first_run(Pipeline *pipeline) {
 
 /* Batches */
 
-size_t chunk_bytes(void) { return least(CHUNK_BYTES, PROCESS_CHUNK_BYTES / open_pipelines + 1); }
+size_t chunk_bytes(const Pipeline *pipeline) {
+    return least(pipeline->cutting.is_exact ? BATCHES_BYTES : COLUMNS_BYTES, PROCESS_CHUNK_BYTES / open_pipelines + 1);
+}
 
 /* A damaged record's bytes are a message, with paths in it that may change. */
 uint32_t checksum_of(Record record) { return place_of(record)->damage ? 0 : crc32c(record.at, least(record.length, 1 << 16)); }
@@ -139,9 +143,9 @@ static void cut(Pipeline *pipeline) {
 
 /* With threads, a few chunks are made ahead. Without, only the one that is asked for. */
 static bool has_room(const Pipeline *pipeline) {
-    size_t chunks = pipeline->threads ? 3 + pipeline->threads / 2 : 1;
+    size_t chunks = pipeline->threads ? 2 + pipeline->threads / 4 : 1;
     if (pipeline->batch_count < least(chunks, 2)) return true;
-    return pipeline->batch_count < chunks * pipeline->chunk_batches && pipeline->batch_cost < chunks * chunk_bytes();
+    return pipeline->batch_count < chunks * pipeline->chunk_batches && pipeline->batch_cost < chunks * chunk_bytes(pipeline);
 }
 
 /* Where records go as they leave the buffer: up to `room` more of them to `at`, until they have `bytes_left`. */
@@ -161,12 +165,12 @@ static Exit open_exit(Pipeline *pipeline) {
     Batch *batch = pipeline->open_batch;
     const Cutting *cutting = &pipeline->cutting;
     size_t rows = rows_to_cut(pipeline), room = rows > batch->count ? rows - batch->count : 1;
-    int64_t bytes_left = (int64_t)(chunk_bytes() / cutting->swell) - (int64_t)batch->bytes;
-    if (cutting->is_exact || cost_of(cutting, batch) >= chunk_bytes()) {
+    int64_t bytes_left = (int64_t)(chunk_bytes(pipeline) / cutting->swell) - (int64_t)batch->bytes;
+    if (cutting->is_exact || cost_of(cutting, batch) >= chunk_bytes(pipeline)) {
         room = least(room, cutting->least_rows - batch->count % cutting->least_rows);
         bytes_left = INT64_MAX;
     } else if (cutting->row_bytes) {
-        room = least(room, chunk_bytes() / cutting->row_bytes + 1 - batch->count);
+        room = least(room, chunk_bytes(pipeline) / cutting->row_bytes + 1 - batch->count);
     }
     room = least(room, batch->count + 4096);
     if (batch->count + room > batch->room && !grow(&batch->records, &batch->room, 2 * batch->count + room, sizeof(Record)))
@@ -197,7 +201,7 @@ static void close_exit(Pipeline *pipeline, const Exit *exit) {
     for (size_t i = 0; i < count; i++) batch->bytes += left[i].length;
     batch->count += count;
     const Cutting *cutting = &pipeline->cutting;
-    bool is_large = batch->count && batch->count % cutting->least_rows == 0 && cost_of(cutting, batch) >= chunk_bytes();
+    bool is_large = batch->count && batch->count % cutting->least_rows == 0 && cost_of(cutting, batch) >= chunk_bytes(pipeline);
     if (batch->count >= rows_to_cut(pipeline) || is_large) {
         if (pipeline->extra_rows) pipeline->extra_rows = (pipeline->extra_rows + cutting->least_rows - batch->count % cutting->least_rows) % cutting->least_rows;
         cut(pipeline);

@@ -8,6 +8,7 @@ Lock files_lock = NEW_LOCK;
 #ifdef _WIN32
 int64_t file_read(const File *file, uint8_t *out, int64_t size, int64_t offset) { return -1; }
 void file_close(const File *file) {}
+void files_allow(size_t count) {}
 void files_forget(void) {}
 #else
 #include <fcntl.h>
@@ -27,6 +28,13 @@ typedef struct {
 
 static OpenFile open_files[MOST_OPEN];
 static uint64_t uses;
+static size_t allowed;
+
+void files_allow(size_t count) {
+    lock(&files_lock);
+    allowed = count < MOST_OPEN ? count : MOST_OPEN;
+    unlock(&files_lock);
+}
 
 static OpenFile *use(OpenFile *opened) {
     opened->users++;
@@ -40,9 +48,10 @@ static OpenFile *find(const File *file) {
     return NULL;
 }
 
+/* It looks past the allowed places only if all of those are being read. */
 static OpenFile *longest_unused(void) {
     OpenFile *found = NULL;
-    for (OpenFile *opened = open_files; opened < open_files + MOST_OPEN; opened++)
+    for (OpenFile *opened = open_files; opened < open_files + MOST_OPEN && !(found && opened >= open_files + allowed); opened++)
         if (!opened->users && (!found || opened->last_use < found->last_use)) found = opened;
     return found;
 }

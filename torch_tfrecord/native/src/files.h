@@ -28,6 +28,9 @@ typedef struct {
 /* Reads up to `size` stored bytes. Returns how many, or -1 on an error or if the file has changed. */
 int64_t file_read(const File *file, uint8_t *out, int64_t size, int64_t offset);
 
+/* Lets so many files stay open, up to 64. */
+void files_allow(size_t count);
+
 /* Closes the file if it is open. No thread may be reading it. */
 void file_close(const File *file);
 

@@ -7,7 +7,7 @@
 #define PLAIN_BYTES (512 << 10)         /* of those, for each thread of one reader */
 #define INFLATED_BYTES (4 << 20)        /* which must reach to another shard's run, or one thread would do all */
 #define RUNS_AHEAD 128
-#define CHUNK_ROWS 4096
+#define CHUNK_ROWS 8192
 #define MOST_CHUNK_BATCHES 32
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
@@ -40,7 +40,7 @@ static Batch *batch_to_build(const Pipeline *pipeline) {
     Batch *batch = pipeline->first_cut;
     if (!batch || batch == pipeline->first_batch || batch == pipeline->first_batch->next) return batch;
     /* Padding can make batches far larger than their records promised. */
-    bool is_far_ahead = pipeline->built_cost > (3 + pipeline->threads) * chunk_bytes();
+    bool is_far_ahead = pipeline->built_cost > (2 + pipeline->threads / 4) * chunk_bytes(pipeline);
     return is_far_ahead ? NULL : batch;
 }
 
@@ -166,11 +166,11 @@ bool work_once(Pipeline *pipeline, bool is_caller, uint8_t **scratch) {
 static size_t ready_batches(const Pipeline *pipeline) {
     const Batch *first = pipeline->first_batch, *batch = first;
     size_t count = 0;
-    for (size_t cost = 0; batch && count < pipeline->chunk_batches && cost < chunk_bytes(); batch = batch->next) {
+    for (size_t cost = 0; batch && count < pipeline->chunk_batches && cost < chunk_bytes(pipeline); batch = batch->next) {
         if (batch->stage < BUILT) return 0;
         if (batch->stage == PACKED || batch->count != first->count) return count ? count : 1;
         cost += batch->cost;
-        if (++count == pipeline->chunk_batches || cost >= chunk_bytes()) return count;
+        if (++count == pipeline->chunk_batches || cost >= chunk_bytes(pipeline)) return count;
     }
     return pipeline->is_finished ? count : 0;
 }
@@ -181,7 +181,7 @@ Need pipeline_need(Pipeline *pipeline) {
     if (ready_batches(pipeline)) return READY;
     if (pipeline->is_finishing) return pipeline->is_finished && !pipeline->first_batch ? ENDED : WORKING;
     /* Python's reading may be slow, so what has been cut comes first if it makes up the chunk. */
-    bool is_cut = pipeline->batch_count >= pipeline->chunk_batches || pipeline->batch_cost >= chunk_bytes();
+    bool is_cut = pipeline->batch_count >= pipeline->chunk_batches || pipeline->batch_cost >= chunk_bytes(pipeline);
     return is_cut ? WORKING : input_need(pipeline);
 }
 
@@ -227,5 +227,5 @@ void pipeline_close(Pipeline *pipeline, const Plan *plan) {
     free(pipeline->runs);
     free(pipeline->slots);
     free(pipeline->order);
-    leave_threads(pipeline);
+    leave_threads();
 }

@@ -104,7 +104,7 @@ void add_piece(Pipeline *pipeline, Visit *visit, Piece *piece);
 void leave_visit(Pipeline *pipeline, Visit *visit);
 void advance(Pipeline *pipeline);
 Need input_need(const Pipeline *pipeline); /* what keeps `advance` from going on that only Python can mend */
-size_t chunk_bytes(void);
+size_t chunk_bytes(const Pipeline *pipeline);
 uint32_t checksum_of(Record record);
 void batch_free(Batch *batch, const Plan *plan);
 
@@ -123,7 +123,7 @@ extern size_t open_pipelines;
 extern int64_t serial_nanoseconds;
 void join_threads(Pipeline *pipeline);  /* opens it, and starts threads until there are as many as it may use */
 void await_tasks(Pipeline *pipeline);   /* takes it from the threads, and waits for the tasks that are under way */
-void leave_threads(Pipeline *pipeline); /* after that: ends the threads if no other pipeline needs them */
+void leave_threads(void);               /* after that: ends the threads if no other pipeline needs them */
 void offer_work(Pipeline *pipeline);    /* after anything that may have given it work */
 void announce_progress(void);
 void await_progress(void);

@@ -160,7 +160,7 @@ void await_progress(void) {
 void join_threads(Pipeline *pipeline) {
     pipeline->generation = generation;
     pipeline->is_open = pipeline->is_idle = true;
-    open_pipelines++;
+    files_allow(++open_pipelines * MAX_OPEN_SHARDS);
     if (!pipeline->threads || !(pipeline->threads = start_threads(pipeline->threads))) return;
     pipeline->next = served;
     served = pipeline;
@@ -176,7 +176,8 @@ void await_tasks(Pipeline *pipeline) {
     while (pipeline->working) await_progress();
 }
 
-void leave_threads(Pipeline *pipeline) {
-    if (!--open_pipelines) pool_shrink();
+void leave_threads(void) {
+    files_allow(--open_pipelines * MAX_OPEN_SHARDS);
+    if (!open_pipelines) pool_shrink();
     if (!served) end_threads();
 }
