@@ -35,7 +35,7 @@ def training_loader(folder, workers):
 def validation_loader(folder):
     """No Python code runs for each image, so threads are enough. No record is repeated to make the ranks even."""
     features = {IMAGE: tfr.CenterCrop(299, resize=342), LABEL: "int64"}
-    return tfr.DataLoader(tfr.TFRecordDataset(f"{folder}/validation-*", features, remainder="keep", threads=2), 100)
+    return tfr.DataLoader(tfr.TFRecordDataset(f"{folder}/validation-*", features, remainder="keep"), 100)
 
 
 def network(classes):

@@ -32,13 +32,13 @@ def logs_loader(files):
         "categories": tfr.Stack(CATEGORIES, tfr.Hashed(BUCKETS)),
     }
     dialect = {"names": ["label", *COUNTS, *CATEGORIES], "header": False, "delimiter": "\t"}
-    return tfr.DataLoader(tfr.CSVDataset(files, features, **dialect, min_after_dequeue=100_000, threads=1), BATCH_SIZE)
+    return tfr.DataLoader(tfr.CSVDataset(files, features, **dialect, min_after_dequeue=100_000), BATCH_SIZE)
 
 
 def histories_loader(files):
     """A batch holds all lists end to end, with their offsets, so one long history pads no other."""
     features = {"clicked": tfr.Ragged("int64"), "item": "int64", "label": "int64"}
-    return tfr.DataLoader(tfr.TFRecordDataset(files, features, min_after_dequeue=100_000, threads=1), BATCH_SIZE)
+    return tfr.DataLoader(tfr.TFRecordDataset(files, features, min_after_dequeue=100_000), BATCH_SIZE)
 
 
 class LogsModel(nn.Module):

@@ -11,13 +11,13 @@ from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
-# These launchers say how many ranks a machine has, and may give each rank cores of its own. Torchrun never does that.
-_BOUND_RANKS = (
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
+# How many tasks a launcher has started on this machine, and in all. It may have given each task cores of its own.
+_TASKS = {
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_SIZE",
+    "MPI_LOCALNRANKS": "PMI_SIZE",
+    "MV2_COMM_WORLD_LOCAL_SIZE": "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE": "SLURM_STEP_NUM_TASKS",
+}
 _LIKELY_RANKS = 8  # on one machine, where no launcher says
 
 
@@ -25,13 +25,14 @@ def fair_cores(world_size: int, workers: int) -> int:
     """Return the cores of one of a rank's `workers`, in a job of `world_size` processes. That is at least 1."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    ranks = _count("LOCAL_WORLD_SIZE")
-    if not ranks and (ranks := max(map(_count, _BOUND_RANKS))):
-        of_rank = min(allowed, machine / ranks)
+    world_size = max(world_size, _count("WORLD_SIZE"))
+    launched = [(_count(here), _count(in_all)) for here, in_all in _TASKS.items() if _count(here) and _count(in_all)]
+    if launched:
+        tasks, ranks_in_task = launched[0][0], math.ceil(world_size / launched[0][1])
     else:
-        ranks = ranks or min(max(world_size, _count("WORLD_SIZE")), _LIKELY_RANKS)
-        of_rank = allowed / ranks
-    return max(int(min(of_rank, _quota() / ranks) / workers), 1)
+        tasks, ranks_in_task = 1, min(world_size, _LIKELY_RANKS)
+    of_task = min(allowed, machine / tasks, _quota() / tasks)
+    return max(int(of_task / (_count("LOCAL_WORLD_SIZE") or ranks_in_task) / workers), 1)
 
 
 def _count(variable: str) -> int:

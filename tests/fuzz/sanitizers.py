@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = ROOT / "torch_tfrecord" / "native" / "src"
-_FLAGS = "-O1 -g -shared -fPIC -fno-omit-frame-pointer -fno-sanitize-recover=all"
+_FLAGS = "-O1 -g -shared -fPIC -fvisibility=hidden -fno-omit-frame-pointer -fno-sanitize-recover=all"
 ADDRESS, THREAD = "address,undefined", "thread"
 _RUNTIMES = {ADDRESS: "libasan.so", THREAD: "libtsan.so"}
 

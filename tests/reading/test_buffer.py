@@ -4,6 +4,7 @@ import bz2
 import itertools
 import os
 import random
+import shutil
 import threading
 from contextlib import closing
 
@@ -121,19 +122,36 @@ def test_resuming_uncounted_data_just_after_a_huge_record_asks_for_little_memory
 
 def test_a_second_thread_is_kept_out_of_a_pipeline_that_is_at_work(tmp_path):
     core = pytest.importorskip("torch_tfrecord.native._core", reason="the C core is not built")
-    pipe, none = tmp_path / "pipe", np.empty(0, np.int64)
-    os.mkfifo(pipe)  # opening it holds the first thread inside its call until there is a writer
-    pipeline = core.Pipeline(1, 1, 0, codes.Cutting(1, 1), None, None)
-    pipeline.add_shard(0, os.fsencode(pipe), 100, 0, 0, 0, Framing(codes.TFRECORDS, 0, 0, 100), -1, none, 1, False)
-    pipeline.add_runs(np.array([Run(0, 0, 0, 1, 1, False, 0)], np.int64), 0, 1)
-    first = threading.Thread(target=pipeline.wait, daemon=True)
+    path, none = tmp_path / "lines", np.empty(0, np.int64)
+    path.write_bytes(b"a\n" * 10**6)
+    stamp = path.stat().st_size, path.stat().st_ino, path.stat().st_mtime_ns
+    pipeline = core.Pipeline(1, 0, 0, codes.Cutting(1, 1), None, None)
+    pipeline.begin(0, 0, none, 2**60, -1)  # every record is dropped, so a chunk is never ready
+    pipeline.add_shard(0, os.fsencode(path), *stamp, 0, Framing(codes.LINES, 0, 0, 100), -1, none, 1, False)
+    pipeline.add_runs(np.array([Run(0, 0, 0, 10**6, 10**6, True, 0)] * 10**4, np.int64), 0, 1)
+    done = threading.Event()
+
+    def work():
+        while not done.is_set():
+            pipeline.wait()
+
+    first = threading.Thread(target=work, daemon=True)
     first.start()
-    with pytest.raises(RuntimeError, match="Two threads"):
-        while first.is_alive():
-            pipeline.status()
-    for call in pipeline.wait, pipeline.take, pipeline.close, lambda: pipeline.put(b"", none):
-        with pytest.raises(RuntimeError, match="Two threads"):
-            call()
-    os.close(os.open(pipe, os.O_WRONLY))
-    first.join()
-    assert pipeline.wait() == codes.NEEDS_RECORDS
+    try:
+        for call in pipeline.status, pipeline.take, lambda: pipeline.stop_at(2**60):
+            with pytest.raises(RuntimeError, match="Two threads"):
+                while first.is_alive():
+                    call()
+    finally:
+        done.set()
+        first.join()
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_shard_that_is_replaced_is_noticed_in_the_next_pass(tmp_path, compression):
+    files = write_numbered(tmp_path, [3000] * 3, compression=compression)
+    batches = iter(tfr.TFRecordDataset(files, ["id"], batch_size=10, num_epochs=None, threads=0))
+    next(batches)
+    os.replace(shutil.copy(tmp_path / "part-000", tmp_path / "copy"), tmp_path / "part-000")
+    with pytest.raises(tfr.DataError, match=r"part-000.*changed"):
+        list(itertools.islice(batches, 2000))

@@ -5,6 +5,7 @@ end in a shard's bytes. After the buffer, its `decode` turns many records into o
 files, decompressing, counting, shuffling, resuming and skipping errors are the engine's work, for every format alike.
 
     base.py            `BaseFormat`, which every format extends
+    plan.py            the plan by which native threads decode without Python, where the specs allow
     text.py            lines of text
     fixed.py           binary records of one length: the model for a new format, since its `split` is in Python
     tfrecord.py        TFRecord files. example.py decodes their payloads, and array_record.py reads ArrayRecord files.

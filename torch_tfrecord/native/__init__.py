@@ -1,12 +1,14 @@
-"""The loops that must be fast: checksums, framing, parsing, copying and the shuffle buffer's memory.
+"""The loops that must be fast: checksums, framing, parsing, copying, and the pipeline that joins them.
 
 `core` is the C extension that is built from `src/`, or else `reference/`, which does the same in Python. `_core.pyi`
 documents the interface of both.
 
 In `src/`, a file `x_binding.c` gives `x.c` to Python, and `module.c` binds the rest. By subject:
 
-    reader, framing, crc32c    reading plain files, finding their records and checking them
-    slots, pool                the shuffle buffer's memory
+    pipeline, buffer, threads  the native pipeline: its work, its shuffle buffer and its threads
+    reader, files, inflate     loading records from local files; `framing` and `crc32c` find and check them
+    batch*, convert            building batches by a plan
+    pool                       the memory of records and batches
     example, foreign, wire     parsing Examples; `encoding` writes them
     key_order, joined_runs     that parser's fast paths, which share `found` with it
     csv*, numbers              parsing CSV

@@ -209,7 +209,7 @@ class Pipeline:
         """Work or wait until there is something for the caller to do, but not for long. See `codes.WORKING`."""
 
     def status(self) -> tuple[int, int, int, int, int, int]:
-        """What the input needs, the runs left, the arrivals, the resting records, their bytes, and `checked`."""
+        """The fields of `codes.Status`."""
 
     def take(self) -> tuple[Any, bytearray, int, int] | None:
         """Take the chunk that is READY. Returns its contents, a table, the first record's checksum, and their bytes.

@@ -80,6 +80,17 @@ class Cutting(NamedTuple):
     is_exact: bool = False  # these are the user's batches, of one size, and many go into a chunk
 
 
+class Status(NamedTuple):
+    """What `Pipeline.status` gives."""
+
+    need: int  # what its input needs, or `WORKING`
+    runs_left: int
+    arrived: int  # records that have come to the shuffle buffer
+    resting: int  # in its slots
+    resting_bytes: int
+    checked: int  # the checksum that `begin` asked for, or -1
+
+
 def mask(crc: int) -> int:
     """Return a CRC in the masked form in which a TFRecord frame stores it."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -83,19 +83,19 @@ class ShuffleBuffer:
         taken = None
         while not taken:
             need = self._pipeline.wait()
-            input_need, runs_left, _, resting, resting_bytes, checked = self._pipeline.status()
-            if resting_bytes > WARNING_BYTES and not self._warned:
-                self._warn(resting)
+            status = codes.Status(*self._pipeline.status())
+            if status.resting_bytes > WARNING_BYTES and not self._warned:
+                self._warn(status.resting)
             if need == codes.ENDED and self._failure:
                 raise self._failure
-            if need in (codes.READY, codes.ENDED) and self._checksum not in (None, checked):
+            if need in (codes.READY, codes.ENDED) and self._checksum not in (None, status.checked):
                 raise Changed
             if need == codes.ENDED:
                 return None
             if need not in (codes.READY, codes.WORKING):
                 self._serve(need)
-            elif self._looks_ahead and not self._finished and input_need != codes.NEEDS_RECORDS:
-                self._serve(input_need, runs_left)
+            elif self._looks_ahead and not self._finished and status.need != codes.NEEDS_RECORDS:
+                self._serve(status.need, status.runs_left)
             taken = self._pipeline.take() if need == codes.READY else None
         made, table, checksum, size = taken
         if isinstance(made, list):
@@ -118,8 +118,9 @@ class ShuffleBuffer:
 
     def _end_pass(self) -> None:
         """Drain the slots. If another pass follows, it fills them again and has draws of its own."""
-        _, _, arrived, resting, _, _ = self._pipeline.status()
-        order, self._picks = self._picks.drain(resting), self._first_picks.after(self._passed_over + arrived)
+        status = codes.Status(*self._pipeline.status())
+        order = self._picks.drain(status.resting)
+        self._picks = self._first_picks.after(self._passed_over + status.arrived)
         self._pipeline.drain(order, self._picks.key)
         if self._interleave.next_pass():
             self._pipeline.stop_at(self._interleave.stop - self._passed_over)

@@ -29,6 +29,7 @@ from torch_tfrecord.threads import map_in_threads
 _OPENINGS_AHEAD = 3 * MAX_OPEN_SHARDS  # that a remote store is told of
 _RECORDS_AHEAD = 256  # a small buffer takes a few records from each shard in turn, too few for a call of a cursor
 _RUNS_AT_ONCE = 4096
+_BYTES_AT_ONCE = 2**20
 _NEW_SHARDS_AT_ONCE = 2 * MAX_OPEN_SHARDS  # each is opened to be looked at, which the first batch has to wait for
 
 
@@ -60,6 +61,11 @@ class Cursors:
         """
         left = run.piece_stop - run.start - (run.stop < run.piece_stop)
         cursor = self.at(run.handle, run.shard, run.start, run.piece_stop)
+        framing = self._format.framer(cursor.shard).framing
+        if (
+            framing and framing.kind == codes.FIXED
+        ):  # records that overlap take far more memory than they did in the file
+            left = min(left, _BYTES_AT_ONCE // framing.limit + 1)
         records = cursor.read(min(max(run.stop - run.start, _RECORDS_AHEAD), left))
         if records is not None:
             records.table[:, PASS] = run.pass_number
@@ -173,11 +179,11 @@ class OpenShards:
     @property
     def arrived(self) -> int:
         """How many records have come to the shuffle buffer."""
-        return self._pipeline.status()[2]
+        return codes.Status(*self._pipeline.status()).arrived
 
     def unread(self) -> Array:
         """Return the runs that have been added and are not finished."""
-        return self._runs[self._sent - self._pipeline.status()[1] :]
+        return self._runs[self._sent - codes.Status(*self._pipeline.status()).runs_left :]
 
     def add(self, *tables: Array, residue: int = 0, step: int = 1) -> None:
         """Add runs for `send`. Only the records whose number is `residue` modulo `step` are wanted."""
@@ -196,14 +202,12 @@ class OpenShards:
             self._is_native(shard)
         if len(runs):
             self._pipeline.add_runs(np.ascontiguousarray(runs), self._residue, self._step)
-            self._sent, self._last_sent = self._sent + len(runs), len(runs)
-        else:
-            self._last_sent = -1
+        self._sent, self._last_sent = self._sent + len(runs), len(runs)
         return len(runs) > 0
 
     def runs_low(self, runs_left: int) -> bool:
         """Return whether it is time to `send` again, given how many runs the pipeline has left."""
-        return runs_left <= self._last_sent // 2
+        return self._last_sent > 0 and 2 * runs_left <= self._last_sent
 
     def open(self, handle: int, shard: int) -> None:
         """Open a shard before its turn, so that threads may read ahead."""

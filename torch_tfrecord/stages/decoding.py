@@ -38,7 +38,9 @@ MOST_ROWS = 4096  # in a chunk, unless one batch has more
 _MOST_SLOW_ROWS = 16  # for a format that is slow to decode
 _MOST_NATIVE_THREADS = 16  # by default. More would only wait for the serial steps.
 _MOST_QUICK_THREADS = 4  # of Python's, by default, where decoding is quick and the GIL is held for much of it
-_FEW_MISFITS = 8  # batches that do not fit the plan. If there are more, and they are most, it is given up.
+# A batch that does not fit the plan costs as much as the plan saves on so many. If they are more common, it is given up.
+_FITS_FOR_A_MISFIT = 32
+_FEW_MISFITS = 16  # which may well come together
 
 # These decide how many records the format decodes at once.
 _CHUNK_BYTES = 2**22  # Python's work for a chunk takes as long as copying 1 MB, since copies push it out of the cache
@@ -75,6 +77,9 @@ class Decoding:
         self.stacking = stacking if self.plan else None  # how it builds batches, if it does
         self.plan = self.plan or plan_for(self._format)
         self._builds = self.plan is not None
+        self._fits_for_a_misfit = (
+            _FITS_FOR_A_MISFIT if self.stacking else 1
+        )  # a chunk of columns is as large as Python's
         cutting = self._cutting()
         if self.plan:
             cutting = cutting._replace(swell=self.plan.swell, row_bytes=self.plan.row_bytes)
@@ -130,7 +135,7 @@ class Decoding:
                     continue
                 contents.table[:, PASS] += self._later_passes
                 self._misfits += 1
-                if self._builds and self._misfits > max(_FEW_MISFITS, self._fits):
+                if self._builds and self._misfits > _FEW_MISFITS + self._fits // self._fits_for_a_misfit:
                     self._drop_plan()
                 stop = 0
                 while (start := stop) < contents.size:
@@ -145,20 +150,27 @@ class Decoding:
             yield from pool.map(self._decode, items)
             return
         try:
-            while self._builds and not self.shards.reads_in_python and (item := next(items, None)):
-                pool.require_running()
-                result = self._decode(item)
-                if self.stacking and self._builds and isinstance(result.contents, Decoded):
-                    self.pipeline.insert_rows(len(result.contents.bad))  # so that later batches are whole again
-                yield result
-            if self._builds and not self.shards.reads_in_python:
-                return
+            yield from self._while_all_is_native(items)
         except BaseException:
-            items.close()
+            items.close()  # which is the threads' to do once they have started
             raise
+        if not self._needs_python:
+            return
         wanted = self._cores if self._format.slow else min(self._cores - 1, 1 if self._builds else _MOST_QUICK_THREADS)
         self._python_threads = pool.size or pool.borrow(self._share_of(wanted))
         yield from pool.share(self._decode, items, self._python_threads, self._chunks_ahead)
+
+    @property
+    def _needs_python(self) -> bool:
+        return self.shards.reads_in_python or not self._builds
+
+    def _while_all_is_native(self, items: Iterator[Taken]) -> Iterator[Taken]:
+        while not self._needs_python and (item := next(items, None)):
+            self._context.threads.require_running()
+            result = self._decode(item)
+            if self.stacking and self._builds and isinstance(result.contents, Decoded):
+                self.pipeline.insert_rows(len(result.contents.bad))  # so that later batches are whole again
+            yield result
 
     def _share_of(self, threads: int) -> int:
         """The datasets of a large mix each get few threads. A reader with one core gets none."""
@@ -201,10 +213,7 @@ class Decoding:
 
 
 def _own_cores(context: Context) -> int:
-    """A spawned worker has no process group, so there the dataset's own number of ranks stands in."""
-    worker = get_worker_info()
-    if dist.is_available() and dist.is_initialized():
-        world_size = dist.get_world_size()
-    else:
-        world_size = context.reader_id.world_size if worker else 1
+    worker, world_size = get_worker_info(), context.reader_id.world_size
+    if dist.is_available() and dist.is_initialized():  # several processes may share a data-parallel rank
+        world_size = max(world_size, dist.get_world_size())
     return fair_cores(world_size, worker.num_workers if worker else 1)

@@ -1,6 +1,7 @@
 """The last step of a batch's way: decoded columns become tensors, and cross from a worker to its parent.
 
 conversion     columns as padded batches of tensors, or as the values of one sample
+built          batches that native threads have built
 sample         `Sample`, and how the result of a user's function inherits its pads
 collation      samples into a batch, also for torch's default collation
 transport      batches from a worker to its parent, in one message

@@ -104,7 +104,8 @@ static const uint8_t *converted_values(const Building *building, const Feature *
     if (feature->element == NUMBERS && same_type(feature->stored, feature->type)) return column->values;
     if ((double)column->total * (double)feature->value_size > (double)MOST_PADDED_BYTES) return NULL;
     *converted = block_take(column->total * feature->value_size);
-    return *converted && convert(feature, building->data, column->values, column->total, *converted) ? *converted : NULL;
+    return *converted && convert(feature, building->data, column->values, column->total, *converted) ? *converted
+                                                                                                     : NULL;
 }
 
 /* A copy of a constant size needs no call. */
@@ -147,13 +148,15 @@ static void fill_defaults(const Building *building, const Feature *feature, size
     const size_t size = feature->group * feature->value_size, row_bytes = item_bytes(feature);
     if (!feature->fill.at || !(column->missing || column->uneven || !column->most)) return;
     for (size_t row = 0; row < building->count; row++)
-        if (is_missing(column, row)) copy_item(out + row * row_bytes + side * size, feature->fill.at + side * size, size);
+        if (is_missing(column, row))
+            copy_item(out + row * row_bytes + side * size, feature->fill.at + side * size, size);
 }
 
 /* Whether float32 holds each value for sure, even if it was written as a whole number. */
 static bool is_surely_exact(const Column *column) {
+    const float *values = (const float *)column->values;
     bool large = false;
-    for (size_t i = 0; i < column->total; i++) large |= (load32(column->values + 4 * i) & 0x7fffffff) - 0x4b800000 <= 0x34000000;
+    for (size_t i = 0; i < column->total; i++) large |= (values[i] >= 1 << 24) | (values[i] <= -(1 << 24));
     return !large;
 }
 
@@ -161,12 +164,14 @@ static bool finish_same_count(const Building *building, const Feature *feature, 
     bool is_placed = *array;
     for (size_t side = 0; side < feature->column_count; side++) {
         const Column *column = &building->columns[feature->columns[side]];
-        if (!has_fitting_counts(building, feature, column) || (feature->is_exact && !is_surely_exact(column))) return false;
+        if (!has_fitting_counts(building, feature, column) || (feature->is_exact && !is_surely_exact(column)))
+            return false;
         if (!*array && !(*array = new_items(feature, building->count, 1))) return false;
         uint8_t *out = values_of(*array);
         if (!is_placed && feature->column_count == 1 && column->total == building->count * feature->group) {
             if (!convert(feature, building->data, column->values, column->total, out)) return false;
-        } else if (!is_placed && !spread(building, feature, column, out + side * feature->group * feature->value_size)) {
+        } else if (!is_placed &&
+                   !spread(building, feature, column, out + side * feature->group * feature->value_size)) {
             return false;
         }
         fill_defaults(building, feature, side, out);
@@ -206,7 +211,8 @@ static void fill_pads(uint8_t *out, const uint8_t *end, Bytes pad) {
         memset(out, 0, (size_t)(end - out));
     } else if (out < end) {
         memcpy(out, pad.at, size_of(pad));
-        for (size_t done = size_of(pad); out + done < end; done *= 2) memcpy(out + done, out, least(done, (size_t)(end - out) - done));
+        for (size_t done = size_of(pad); out + done < end; done *= 2)
+            memcpy(out + done, out, least(done, (size_t)(end - out) - done));
     }
 }
 
@@ -314,7 +320,8 @@ static bool fill_parts(Building *building) {
     const Span *parts = building->plan->format;
     for (size_t i = 0; i < building->plan->column_count; i++)
         for (size_t row = 0; row < building->count; row++)
-            ((Span *)building->columns[i].values)[row] = (Span){building->rows[row].start + parts[i].start, parts[i].length};
+            ((Span *)building->columns[i].values)[row] =
+                (Span){building->rows[row].start + parts[i].start, parts[i].length};
     return true;
 }
 

@@ -12,7 +12,8 @@ static Notes *count_with(const Schema *schema, const Building *building) {
     Notes *notes = calloc(1, sizeof(Notes) + schema->count * sizeof(Output));
     if (!notes) return NULL;
     if (found_make(&notes->found, building->count, schema->count) &&
-        count_examples(schema, building->data, building->rows, building->count, notes->found, notes->outputs).status == FINE)
+        count_examples(schema, building->data, building->rows, building->count, notes->found, notes->outputs).status ==
+            FINE)
         return notes;
     found_free(&notes->found);
     free(notes);
@@ -31,7 +32,8 @@ static bool count(Building *building) {
     bool any_empty = false;
     for (size_t i = 0; i < plan->schema->count; i++) {
         const Output *output = &notes->outputs[i];
-        building->columns[i] = (Column){value_bytes(plan->schema->wanted[i].kind), output->total, output->most, output->uneven};
+        building->columns[i] =
+            (Column){value_bytes(plan->schema->wanted[i].kind), output->total, output->most, output->uneven};
         any_empty |= !output->total;
     }
     if (!any_empty || !plan->as_lists->count) return true;

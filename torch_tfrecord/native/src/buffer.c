@@ -49,7 +49,8 @@ void close_handle(Pipeline *pipeline, size_t handle) {
 
 /* Where a shard can be entered anywhere, each piece of the plan gets a visit of its own, for any thread to load. */
 static bool continues(const Visit *visit, const RunRow *row) {
-    if (!visit || visit->is_closing || visit->stream.shard != row->shard || visit->stream.pass != row->pass) return false;
+    if (!visit || visit->is_closing || visit->stream.shard != row->shard || visit->stream.pass != row->pass)
+        return false;
     const File *file = visit->stream.file;
     bool can_seek = file && !file->compression && (file->offset_count || file->framing == FIXED_LENGTH);
     return row->start >= visit->last_stop && (!can_seek || row->piece_stop == visit->last_piece_stop);
@@ -84,7 +85,8 @@ bool add_run(Pipeline *pipeline, const RunRow *row, const File *file, int64_t re
 
 /* The open visits keep what they have loaded, and the runs that are added next go on with them. */
 void drop_runs(Pipeline *pipeline, size_t kept) {
-    while (pipeline->run_count > kept) leave_visit(pipeline, pipeline->runs[pipeline->first_run + --pipeline->run_count].visit);
+    while (pipeline->run_count > kept)
+        leave_visit(pipeline, pipeline->runs[pipeline->first_run + --pipeline->run_count].visit);
     pipeline->first_unloaded = 0;
     for (Visit **visit = pipeline->handles; visit < pipeline->handles + MAX_OPEN_SHARDS; visit++)
         if (*visit) {
@@ -110,7 +112,9 @@ size_t chunk_bytes(const Pipeline *pipeline) {
 }
 
 /* A damaged record's bytes are a message, with paths in it that may change. */
-uint32_t checksum_of(Record record) { return place_of(record)->damage ? 0 : crc32c(record.at, least(record.length, 1 << 16)); }
+uint32_t checksum_of(Record record) {
+    return place_of(record)->damage ? 0 : crc32c(record.at, least(record.length, 1 << 16));
+}
 
 void batch_free(Batch *batch, const Plan *plan) {
     if (!batch) return;
@@ -145,7 +149,8 @@ static void cut(Pipeline *pipeline) {
 static bool has_room(const Pipeline *pipeline) {
     size_t chunks = pipeline->threads ? 2 + pipeline->threads / 4 : 1;
     if (pipeline->batch_count < least(chunks, 2)) return true;
-    return pipeline->batch_count < chunks * pipeline->chunk_batches && pipeline->batch_cost < chunks * chunk_bytes(pipeline);
+    return pipeline->batch_count < chunks * pipeline->chunk_batches &&
+           pipeline->batch_cost < chunks * chunk_bytes(pipeline);
 }
 
 /* Where records go as they leave the buffer: up to `room` more of them to `at`, until they have `bytes_left`. */
@@ -173,7 +178,8 @@ static Exit open_exit(Pipeline *pipeline) {
         room = least(room, chunk_bytes(pipeline) / cutting->row_bytes + 1 - batch->count);
     }
     room = least(room, batch->count + 4096);
-    if (batch->count + room > batch->room && !grow(&batch->records, &batch->room, 2 * batch->count + room, sizeof(Record)))
+    if (batch->count + room > batch->room &&
+        !grow(&batch->records, &batch->room, 2 * batch->count + room, sizeof(Record)))
         return (Exit){0};
     return (Exit){batch->records + batch->count, room, bytes_left > 0 ? bytes_left : 1};
 }
@@ -201,9 +207,12 @@ static void close_exit(Pipeline *pipeline, const Exit *exit) {
     for (size_t i = 0; i < count; i++) batch->bytes += left[i].length;
     batch->count += count;
     const Cutting *cutting = &pipeline->cutting;
-    bool is_large = batch->count && batch->count % cutting->least_rows == 0 && cost_of(cutting, batch) >= chunk_bytes(pipeline);
+    bool is_large =
+        batch->count && batch->count % cutting->least_rows == 0 && cost_of(cutting, batch) >= chunk_bytes(pipeline);
     if (batch->count >= rows_to_cut(pipeline) || is_large) {
-        if (pipeline->extra_rows) pipeline->extra_rows = (pipeline->extra_rows + cutting->least_rows - batch->count % cutting->least_rows) % cutting->least_rows;
+        /* If the batch already had more than the extra rows, a later one must make up the rest. */
+        size_t short_by = cutting->least_rows - batch->count % cutting->least_rows;
+        if (pipeline->extra_rows) pipeline->extra_rows = (pipeline->extra_rows + short_by) % cutting->least_rows;
         cut(pipeline);
     }
 }
@@ -299,7 +308,8 @@ static bool arrive(Pipeline *pipeline, Exit *exit) {
         run->start += (int64_t)count;
     } else {
         count = visit->step > 1 ? 1 : least(count, (size_t)(pipeline->limit - pipeline->arrived));
-        count = pipeline->resting < pipeline->capacity ? fill(pipeline, next, count) : exchange(pipeline, next, count, exit);
+        count = pipeline->resting < pipeline->capacity ? fill(pipeline, next, count)
+                                                       : exchange(pipeline, next, count, exit);
         pipeline->arrived += (int64_t)count;
         run->start += (int64_t)count;
     }
@@ -319,10 +329,11 @@ Need input_need(const Pipeline *pipeline) {
 }
 
 static inline bool has_arrivals(const Pipeline *pipeline) {
-    return pipeline->run_count && pipeline->arrived < pipeline->limit && pipeline->runs[pipeline->first_run].visit->first;
+    return pipeline->run_count && pipeline->arrived < pipeline->limit &&
+           pipeline->runs[pipeline->first_run].visit->first;
 }
 
-void advance(Pipeline *pipeline) {
+void shuffle_loaded(Pipeline *pipeline) {
     int64_t start = 0;
     while ((pipeline->is_draining || has_arrivals(pipeline)) && has_room(pipeline) && !pipeline->is_halted &&
            !pipeline->is_finished && !pipeline->lacks_memory) {

@@ -6,19 +6,19 @@
 #define KEY(code, bits) ((code) << 8 | (bits))
 
 /* Stored bytes may lie at any address. The compiler makes vector loops of these. */
-#define CAST_ALL(From, To)                                \
-    for (size_t i = 0; i < count; i++) {                  \
-        From value;                                       \
+#define CAST_ALL(From, To)                                   \
+    for (size_t i = 0; i < count; i++) {                     \
+        From value;                                          \
         memcpy(&value, in + i * sizeof value, sizeof value); \
-        ((To *)out)[i] = (To)value;                       \
-    }                                                     \
+        ((To *)out)[i] = (To)value;                          \
+    }                                                        \
     return true
 
-#define NARROW_ALL(To, lowest, highest)                            \
-    for (size_t i = 0; i < count; i++) {                           \
+#define NARROW_ALL(To, lowest, highest)                                                             \
+    for (size_t i = 0; i < count; i++) {                                                            \
         outside |= (uint64_t)in[i] - (uint64_t)(lowest) > (uint64_t)(highest) - (uint64_t)(lowest); \
-        ((To *)out)[i] = (To)in[i];                                \
-    }                                                              \
+        ((To *)out)[i] = (To)in[i];                                                                 \
+    }                                                                                               \
     return !outside
 
 static bool widen(Type from, const uint8_t *restrict in, size_t count, int64_t *restrict out) {
@@ -62,7 +62,8 @@ static bool cast(Type from, Type to, const uint8_t *restrict in, size_t count, u
     int64_t wide[AT_ONCE];
     for (size_t done = 0; done < count; done += AT_ONCE) {
         size_t some = count - done < AT_ONCE ? count - done : AT_ONCE;
-        if (!widen(from, in + done * (from.bits / 8u), some, wide) || !narrow(to, wide, some, out + done * (to.bits / 8u)))
+        if (!widen(from, in + done * (from.bits / 8u), some, wide) ||
+            !narrow(to, wide, some, out + done * (to.bits / 8u)))
             return false;
     }
     return true;

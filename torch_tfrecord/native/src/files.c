@@ -7,6 +7,7 @@ Lock files_lock = NEW_LOCK;
 
 #ifdef _WIN32
 int64_t file_read(const File *file, uint8_t *out, int64_t size, int64_t offset) { return -1; }
+bool file_is_in_place(const File *file) { return false; }
 void file_close(const File *file) {}
 void files_allow(size_t count) {}
 void files_forget(void) {}
@@ -51,7 +52,8 @@ static OpenFile *find(const File *file) {
 /* It looks past the allowed places only if all of those are being read. */
 static OpenFile *longest_unused(void) {
     OpenFile *found = NULL;
-    for (OpenFile *opened = open_files; opened < open_files + MOST_OPEN && !(found && opened >= open_files + allowed); opened++)
+    for (OpenFile *opened = open_files; opened < open_files + MOST_OPEN && !(found && opened >= open_files + allowed);
+         opened++)
         if (!opened->users && (!found || opened->last_use < found->last_use)) found = opened;
     return found;
 }
@@ -77,13 +79,22 @@ static OpenFile *borrow(const File *file) {
     return opened;
 }
 
+static bool is_unchanged(const File *file, const struct stat *now) {
+    return now->st_size == file->size && now->st_ino == file->inode &&
+           (int64_t)now->st_mtim.tv_sec * 1000000000 + now->st_mtim.tv_nsec == file->modified_ns;
+}
+
+bool file_is_in_place(const File *file) {
+    struct stat now;
+    return stat(file->path, &now) == 0 && is_unchanged(file, &now);
+}
+
 int64_t file_read(const File *file, uint8_t *out, int64_t size, int64_t offset) {
     OpenFile *opened = borrow(file);
     if (!opened) return -1;
     struct stat now;
     int64_t count = pread(opened->descriptor, out, (size_t)size, offset);
-    bool same = fstat(opened->descriptor, &now) == 0 && now.st_size == file->size && now.st_ino == file->inode &&
-                (int64_t)now.st_mtim.tv_sec * 1000000000 + now.st_mtim.tv_nsec == file->modified_ns;
+    bool same = fstat(opened->descriptor, &now) == 0 && is_unchanged(file, &now);
     lock(&files_lock);
     opened->users--;
     unlock(&files_lock);
@@ -93,8 +104,8 @@ int64_t file_read(const File *file, uint8_t *out, int64_t size, int64_t offset) 
 void file_close(const File *file) {
     lock(&files_lock);
     OpenFile *opened = find(file);
-    int descriptor = opened ? opened->descriptor : -1;
-    if (opened) *opened = (OpenFile){0};
+    int descriptor = opened && !opened->users ? opened->descriptor : -1;
+    if (descriptor >= 0) *opened = (OpenFile){0};
     unlock(&files_lock);
     if (descriptor >= 0) close(descriptor);
 }

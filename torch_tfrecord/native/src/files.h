@@ -31,7 +31,10 @@ int64_t file_read(const File *file, uint8_t *out, int64_t size, int64_t offset);
 /* Lets so many files stay open, up to 64. */
 void files_allow(size_t count);
 
-/* Closes the file if it is open. No thread may be reading it. */
+/* Whether the path still leads to this file. An open descriptor would not show that it was replaced or deleted. */
+bool file_is_in_place(const File *file);
+
+/* Closes the file if it is open, unless a thread is reading it. */
 void file_close(const File *file);
 
 /* For the fork handlers, which hold the lock over the fork. A child closes its parent's files. */

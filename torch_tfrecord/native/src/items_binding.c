@@ -1,13 +1,13 @@
 /* Items: the base of an iterator whose `next` runs no Python until its list is used up.
 
-   Torch's DataLoader calls `next` for every sample of a batch, and a call of Python's would cost more than the sample. */
+   Torch's DataLoader calls `next` for every sample of a batch, and a call of Python's would cost more than the sample.
+ */
 #include "binding.h"
 
 #include <structmember.h>
 
 typedef struct {
-    PyObject_HEAD
-    PyObject *unread;
+    PyObject_HEAD PyObject *unread;
 } Items;
 
 static PyObject *next(PyObject *object) {
@@ -43,8 +43,13 @@ static void dealloc(PyObject *object) {
 static PyMemberDef members[] = {{"_unread", T_OBJECT_EX, offsetof(Items, unread), 0, NULL}, {NULL, 0, 0, 0, NULL}};
 
 static PyType_Slot type_slots[] = {
-    {Py_tp_iter, PyObject_SelfIter}, {Py_tp_iternext, next},   {Py_tp_traverse, traverse}, {Py_tp_clear, clear},
-    {Py_tp_dealloc, dealloc},        {Py_tp_members, members}, {0, NULL},
+    {Py_tp_iter, PyObject_SelfIter},
+    {Py_tp_iternext, next},
+    {Py_tp_traverse, traverse},
+    {Py_tp_clear, clear},
+    {Py_tp_dealloc, dealloc},
+    {Py_tp_members, members},
+    {0, NULL},
 };
 
 PyType_Spec items_spec = {"torch_tfrecord.native._core.Items", sizeof(Items), 0,

@@ -17,7 +17,9 @@ static inline void lock(Lock *held) { AcquireSRWLockExclusive(held); }
 static inline void unlock(Lock *held) { ReleaseSRWLockExclusive(held); }
 static inline void wake_one(Condition *condition) { WakeConditionVariable(condition); }
 static inline void wake_all(Condition *condition) { WakeAllConditionVariable(condition); }
-static inline void sleep_briefly(Condition *condition, Lock *held) { SleepConditionVariableSRW(condition, held, 20, 0); }
+static inline void sleep_briefly(Condition *condition, Lock *held) {
+    SleepConditionVariableSRW(condition, held, 20, 0);
+}
 static inline int64_t nanoseconds(void) { return (int64_t)GetTickCount64() * 1000000; }
 #else
 #include <pthread.h>

@@ -14,13 +14,16 @@ static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
 /* Loading */
 
-static inline bool lacks_records(const Run *run) { return run->visit->progress == GOES_ON && run->visit->loaded < run->stop; }
+static inline bool lacks_records(const Run *run) {
+    return run->visit->progress == GOES_ON && run->visit->loaded < run->stop;
+}
 
 static bool may_load_ahead(const Pipeline *pipeline, const Visit *visit) {
     size_t each = visit->stream.file->compression ? INFLATED_BYTES : PLAIN_BYTES;
     size_t room = least((pipeline->threads + 1) * each, PROCESS_LOADED_BYTES / open_pipelines);
     size_t under_way = pipeline->loading * (pipeline->last_piece_bytes ? pipeline->last_piece_bytes : room);
-    return pipeline->threads && (pipeline->loaded_bytes + under_way < room || (!pipeline->loaded_bytes && pipeline->loading < 2));
+    return pipeline->threads &&
+           (pipeline->loaded_bytes + under_way < room || (!pipeline->loaded_bytes && pipeline->loading < 2));
 }
 
 static const Run *run_to_load(Pipeline *pipeline) {
@@ -28,7 +31,8 @@ static const Run *run_to_load(Pipeline *pipeline) {
     const Run *runs = pipeline->runs + pipeline->first_run;
     while (pipeline->first_unloaded < pipeline->run_count && !lacks_records(runs + pipeline->first_unloaded))
         pipeline->first_unloaded++;
-    for (size_t i = pipeline->first_unloaded; i < least(pipeline->run_count, pipeline->first_unloaded + RUNS_AHEAD); i++) {
+    for (size_t i = pipeline->first_unloaded; i < least(pipeline->run_count, pipeline->first_unloaded + RUNS_AHEAD);
+         i++) {
         if (!lacks_records(runs + i) || runs[i].visit->is_loading) continue;
         bool is_awaited = !i && !runs->visit->first && !pipeline->is_draining && pipeline->arrived < pipeline->limit;
         return is_awaited || may_load_ahead(pipeline, runs[i].visit) ? runs + i : NULL;
@@ -115,9 +119,11 @@ static bool pack(Batch *batch) {
     if (!(batch->data = is_sole ? records->at : block_take(batch->bytes))) return false;
     for (size_t i = 0, used = 0; i < batch->count; used += records[i++].length) {
         if (i + 4 < batch->count) prefetch_bytes(records[i + 4].at, records[i + 4].length + LINE, 512);
-        if (!is_sole) copy_record(batch->data + used, records[i].at, records[i].length, records[i + (i + 1 < batch->count)].at);
+        if (!is_sole)
+            copy_record(batch->data + used, records[i].at, records[i].length, records[i + (i + 1 < batch->count)].at);
         Place place = *place_of(records[i]);
-        batch->table[i] = (Row){(int64_t)used, records[i].length, place.offset, place.shard, place.number, place.damage, place.pass};
+        batch->table[i] =
+            (Row){(int64_t)used, records[i].length, place.offset, place.shard, place.number, place.damage, place.pass};
     }
     if (is_sole) *records = (Record){0};
     return true;
@@ -149,7 +155,7 @@ static void build(Pipeline *pipeline, Batch *batch) {
 
 /* A thread loads first, since one shard can be loaded by only one at a time. The caller builds first. */
 bool work_once(Pipeline *pipeline, bool is_caller, uint8_t **scratch) {
-    advance(pipeline);
+    shuffle_loaded(pipeline);
     Batch *batch = batch_to_build(pipeline);
     const Run *run = batch && is_caller ? NULL : run_to_load(pipeline);
     if (run)
@@ -166,7 +172,8 @@ bool work_once(Pipeline *pipeline, bool is_caller, uint8_t **scratch) {
 static size_t ready_batches(const Pipeline *pipeline) {
     const Batch *first = pipeline->first_batch, *batch = first;
     size_t count = 0;
-    for (size_t cost = 0; batch && count < pipeline->chunk_batches && cost < chunk_bytes(pipeline); batch = batch->next) {
+    for (size_t cost = 0; batch && count < pipeline->chunk_batches && cost < chunk_bytes(pipeline);
+         batch = batch->next) {
         if (batch->stage < BUILT) return 0;
         if (batch->stage == PACKED || batch->count != first->count) return count ? count : 1;
         cost += batch->cost;
@@ -176,7 +183,7 @@ static size_t ready_batches(const Pipeline *pipeline) {
 }
 
 Need pipeline_need(Pipeline *pipeline) {
-    advance(pipeline);
+    shuffle_loaded(pipeline);
     if (pipeline->lacks_memory) return NO_MEMORY;
     if (ready_batches(pipeline)) return READY;
     if (pipeline->is_finishing) return pipeline->is_finished && !pipeline->first_batch ? ENDED : WORKING;

@@ -24,12 +24,12 @@ typedef struct {
 
 /* Runs that move forward through one shard, and the pieces that have been loaded for them. */
 typedef struct {
-    Stream stream;    /* it belongs to the thread that is loading */
-    int64_t loaded;   /* the number of the first record that has not been loaded */
+    Stream stream;  /* it belongs to the thread that is loading */
+    int64_t loaded; /* the number of the first record that has not been loaded */
     Progress progress;
     bool is_loading;
     Piece *first, *last;
-    int64_t residue, step; /* only records whose number leaves this residue are kept */
+    int64_t residue, step;              /* only records whose number leaves this residue are kept */
     int64_t last_stop, last_piece_stop; /* of its latest run */
     bool is_closing, is_closed;         /* its last run has been added; it has been read */
     size_t users;                       /* its runs, its handle, and a thread that is loading */
@@ -62,11 +62,13 @@ typedef struct {
 } Cutting;
 
 typedef struct Pipeline {
-    struct Pipeline *next;            /* among those that threads serve */
-    unsigned generation;              /* of the process that opened it: see `is_inherited` */
-    size_t threads, working;          /* how many may work on it besides the caller, and how many tasks are under way */
-    bool is_idle;                     /* it has no work for a thread until something changes */
-    bool is_open, is_halted, is_finishing, is_finished, lacks_memory;
+    struct Pipeline *next;          /* among those that threads serve */
+    unsigned generation;            /* of the process that opened it: see `is_inherited` */
+    size_t threads, working;        /* how many may work on it besides the caller, and how many tasks are under way */
+    bool is_idle;                   /* it has no work for a thread until something changes */
+    bool is_halted;                 /* Python has put records, and may yet find that the input must end with them */
+    bool is_finishing, is_finished; /* the input ends once it needs Python; it has, and the last batch is cut */
+    bool is_open, lacks_memory;
     const Plan *plan; /* NULL where records are only packed */
     bool has_had_damage;
 
@@ -90,7 +92,8 @@ typedef struct Pipeline {
 
     /* The output */
     Cutting cutting;
-    size_t next_rows, extra_rows;
+    size_t next_rows;
+    size_t extra_rows;    /* if not 0, the rows of the next batch: see `insert_rows` */
     size_t chunk_batches; /* how many the next `take` may have */
     Batch *open_batch, *first_batch, *last_batch, *first_cut;
     size_t batch_count, batch_cost, built_cost;
@@ -102,8 +105,8 @@ void drop_runs(Pipeline *pipeline, size_t kept);
 void close_handle(Pipeline *pipeline, size_t handle);
 void add_piece(Pipeline *pipeline, Visit *visit, Piece *piece);
 void leave_visit(Pipeline *pipeline, Visit *visit);
-void advance(Pipeline *pipeline);
-Need input_need(const Pipeline *pipeline); /* what keeps `advance` from going on that only Python can mend */
+void shuffle_loaded(Pipeline *pipeline);
+Need input_need(const Pipeline *pipeline); /* what keeps `shuffle_loaded` from going on that only Python can mend */
 size_t chunk_bytes(const Pipeline *pipeline);
 uint32_t checksum_of(Record record);
 void batch_free(Batch *batch, const Plan *plan);
@@ -118,13 +121,14 @@ void pipeline_close(Pipeline *pipeline, const Plan *plan);             /* `plan`
 /* threads.c. All but `threads_init` and `is_inherited` need the lock. */
 extern Lock pipelines_lock;
 bool threads_init(void);
-bool is_inherited(const Pipeline *pipeline); /* from before a fork. It must not be touched, since its work is half done. */
+bool is_inherited(
+    const Pipeline *pipeline); /* from before a fork. It must not be touched, since its work is half done. */
 extern size_t open_pipelines;
 extern int64_t serial_nanoseconds;
-void join_threads(Pipeline *pipeline);  /* opens it, and starts threads until there are as many as it may use */
-void await_tasks(Pipeline *pipeline);   /* takes it from the threads, and waits for the tasks that are under way */
-void leave_threads(void);               /* after that: ends the threads if no other pipeline needs them */
-void offer_work(Pipeline *pipeline);    /* after anything that may have given it work */
+void join_threads(Pipeline *pipeline); /* opens it, and starts threads until there are as many as it may use */
+void await_tasks(Pipeline *pipeline);  /* takes it from the threads, and waits for the tasks that are under way */
+void leave_threads(void);              /* after that: ends the threads if no other pipeline needs them */
+void offer_work(Pipeline *pipeline);   /* after anything that may have given it work */
 void announce_progress(void);
 void await_progress(void);
 bool has_sleepers(void);

@@ -12,26 +12,26 @@ typedef struct AddedShard {
 } AddedShard;
 
 typedef struct {
-    PyObject_HEAD
-    Pipeline pipeline;
+    PyObject_HEAD Pipeline pipeline;
     PyObject *plan, *from_dlpack;
     AddedShard **shards, *latest; /* by number, and as a list */
     size_t shard_count;
     bool busy;
 } PipelineObject;
 
-#define LOCKED(...)               \
-    do {                          \
-        lock(&pipelines_lock);    \
-        __VA_ARGS__;              \
-        unlock(&pipelines_lock);  \
+#define LOCKED(...)              \
+    do {                         \
+        lock(&pipelines_lock);   \
+        __VA_ARGS__;             \
+        unlock(&pipelines_lock); \
     } while (0)
 
 static Pipeline *usable(PyObject *object) {
     PipelineObject *self = (PipelineObject *)object;
     if (is_inherited(&self->pipeline)) {
-        PyErr_SetString(PyExc_RuntimeError, "This iterator began to read before the process was forked. "
-                                            "Give a worker the dataset, not the iterator.");
+        PyErr_SetString(PyExc_RuntimeError,
+                        "This iterator began to read before the process was forked. "
+                        "Give a worker the dataset, not the iterator.");
         return NULL;
     }
     return is_idle(self->busy) && require(self->pipeline.is_open, "the pipeline is closed") ? &self->pipeline : NULL;
@@ -40,13 +40,15 @@ static Pipeline *usable(PyObject *object) {
 static const Plan *plan_of(const PipelineObject *self) { return self->plan == Py_None ? NULL : as_plan(self->plan); }
 
 static bool is_cutting(Cutting cutting) {
-    return is_size((int64_t)cutting.least_rows, 1) && is_size((int64_t)cutting.most_rows, (int64_t)cutting.least_rows) &&
-           cutting.swell - 1 < 64 && cutting.row_bytes <= UINT32_MAX;
+    return is_size((int64_t)cutting.least_rows, 1) &&
+           is_size((int64_t)cutting.most_rows, (int64_t)cutting.least_rows) && cutting.swell - 1 < 64 &&
+           cutting.row_bytes <= UINT32_MAX;
 }
 
 static int as_cutting(PyObject *tuple, void *address) {
     Cutting *out = address;
-    return PyArg_Parse(tuple, "(nnnnp)", &out->least_rows, &out->most_rows, &out->swell, &out->row_bytes, &out->is_exact) &&
+    return PyArg_Parse(tuple, "(nnnnp)", &out->least_rows, &out->most_rows, &out->swell, &out->row_bytes,
+                       &out->is_exact) &&
            require(is_cutting(*out), "no such cutting");
 }
 
@@ -62,9 +64,15 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     self->plan = Py_NewRef(plan);
     self->from_dlpack = Py_NewRef(from_dlpack);
     self->shard_count = (size_t)shards;
-    self->pipeline = (Pipeline){.threads = (size_t)threads, .plan = plan_of(self), .limit = INT64_MAX,
-                                .capacity = (size_t)capacity, .to_check = -1, .checked = -1, .cutting = cutting,
-                                .next_rows = cutting.least_rows, .chunk_batches = 1};
+    self->pipeline = (Pipeline){.threads = (size_t)threads,
+                                .plan = plan_of(self),
+                                .limit = INT64_MAX,
+                                .capacity = (size_t)capacity,
+                                .to_check = -1,
+                                .checked = -1,
+                                .cutting = cutting,
+                                .next_rows = cutting.least_rows,
+                                .chunk_batches = 1};
     LOCKED(join_threads(&self->pipeline));
     if ((self->shards = calloc(self->shard_count + 1, sizeof(AddedShard *)))) return (PyObject *)self;
     Py_DECREF(self);
@@ -75,11 +83,9 @@ static void shut(PipelineObject *self) {
     if (is_inherited(&self->pipeline) || !self->pipeline.is_open) return;
     const Plan *plan = plan_of(self);
     self->busy = true;
-    Py_BEGIN_ALLOW_THREADS
-    LOCKED(pipeline_close(&self->pipeline, plan));
+    Py_BEGIN_ALLOW_THREADS LOCKED(pipeline_close(&self->pipeline, plan));
     for (const AddedShard *shard = self->latest; shard; shard = shard->earlier) file_close(&shard->file);
-    Py_END_ALLOW_THREADS
-    self->busy = false;
+    Py_END_ALLOW_THREADS self->busy = false;
 }
 
 static PyObject *close_pipeline(PyObject *object, PyObject *unused) {
@@ -106,7 +112,8 @@ static void dealloc(PyObject *object) {
 /* The input */
 
 static bool is_file(const File *file) {
-    bool can_inflate = isal_linked() && file->framing == TFRECORDS && !file->offset_count && !file->start && !file->footer;
+    bool can_inflate =
+        isal_linked() && file->framing == TFRECORDS && !file->offset_count && !file->start && !file->footer;
     return is_size(file->size, 0) && is_size(file->start, 0) && is_size(file->footer, 0) && is_size(file->limit, 0) &&
            is_size(file->hop, 1) && is_size(file->stride, 1) && file->offset_count <= INT64_MAX / 4 / file->stride &&
            (file->compression == PLAIN || ((file->compression == GZIP || file->compression == ZLIB) && can_inflate));
@@ -119,8 +126,8 @@ static PyObject *add_shard(PyObject *object, PyObject *args) {
     Py_buffer offsets;
     if (!usable(object) ||
         !PyArg_ParseTuple(args, "nyLKLi(iLLLLO&)Ly*Lp", &number, &file.path, &file.size, &file.inode, &file.modified_ns,
-                          &file.compression, &file.framing, &file.start, &file.footer, &file.limit, &file.hop, as_syntax,
-                          &file.csv, &file.count, &offsets, &file.stride, &file.check_offsets))
+                          &file.compression, &file.framing, &file.start, &file.footer, &file.limit, &file.hop,
+                          as_syntax, &file.csv, &file.count, &offsets, &file.stride, &file.check_offsets))
         return NULL;
     file.offsets = offsets.buf;
     file.offset_count = offsets.len / 8;
@@ -162,7 +169,8 @@ static PyObject *add_runs(PyObject *object, PyObject *args) {
 static PyObject *end_shard(PyObject *object, PyObject *args) {
     Pipeline *pipeline = usable(object);
     Py_ssize_t handle;
-    if (!pipeline || !PyArg_ParseTuple(args, "n", &handle) || !require((size_t)handle < MAX_OPEN_SHARDS, "no such handle"))
+    if (!pipeline || !PyArg_ParseTuple(args, "n", &handle) ||
+        !require((size_t)handle < MAX_OPEN_SHARDS, "no such handle"))
         return NULL;
     LOCKED(drop_runs(pipeline, 0), close_handle(pipeline, (size_t)handle));
     Py_RETURN_NONE;
@@ -181,7 +189,8 @@ static PyObject *awaited(PyObject *object, PyObject *unused) {
     if (!run) return NULL;
     const Stream *stream = &run->visit->stream;
     bool knows_offset = stream->file && !stream->file->compression;
-    return Py_BuildValue("LLL", (long long)run->start, (long long)(knows_offset ? stream->number : 0), (long long)stream->offset);
+    return Py_BuildValue("LLL", (long long)run->start, (long long)(knows_offset ? stream->number : 0),
+                         (long long)stream->offset);
 }
 
 static PyObject *put(PyObject *object, PyObject *args) {
@@ -192,15 +201,18 @@ static PyObject *put(PyObject *object, PyObject *args) {
     const Row *rows = table.buf;
     const size_t count = COUNT(table, Row);
     const Run *run = waiting_run(pipeline);
-    bool fine = run && spans_fit(&data, &table, sizeof(Row)) && require(count && rows->number == run->start, "other records are awaited");
+    bool fine = run && spans_fit(&data, &table, sizeof(Row)) &&
+                require(count && rows->number == run->start, "other records are awaited");
     Piece *piece = NULL;
     bool has_memory = true, has_damage = false;
     self->busy = true;
-    if (fine) WITHOUT_GIL(data.len / 16, has_memory = piece_add(&piece, bytes_in(&data).at, rows, count, pipeline->capacity));
+    if (fine)
+        WITHOUT_GIL(data.len / 16, has_memory = piece_add(&piece, bytes_in(&data).at, rows, count, pipeline->capacity));
     self->busy = false;
     for (size_t i = 0; fine && i < count; i++) has_damage |= rows[i].damage != 0;
     if (fine && has_memory)
-        LOCKED(add_piece(pipeline, run->visit, piece), pipeline->is_halted = true, pipeline->has_had_damage |= has_damage);
+        LOCKED(add_piece(pipeline, run->visit, piece), pipeline->is_halted = true,
+               pipeline->has_had_damage |= has_damage);
     else
         piece_free(piece);
     RELEASE(&data, &table);
@@ -218,7 +230,7 @@ static PyObject *stop_at(PyObject *object, PyObject *args) {
 static PyObject *finish(PyObject *object, PyObject *unused) {
     Pipeline *pipeline = usable(object);
     if (!pipeline) return NULL;
-    LOCKED(drop_runs(pipeline, pipeline->is_halted), pipeline->is_finishing = true, offer_work(pipeline));
+    LOCKED(drop_runs(pipeline, pipeline->is_halted ? 1 : 0), pipeline->is_finishing = true, offer_work(pipeline));
     Py_RETURN_NONE;
 }
 
@@ -231,7 +243,8 @@ static int64_t *copy_order(const Py_buffer *view, size_t size) {
     if (!copy) return (int64_t *)PyErr_NoMemory();
     bool fine = COUNT(*view, int64_t) == size;
     for (size_t i = 0; fine && i < size; i++) fine = (uint64_t)order[i] < size && !copy[order[i]]++;
-    if (require(fine, "the order is not one of all slots")) return size ? memcpy(copy, order, size * sizeof(int64_t)) : copy;
+    if (require(fine, "the order is not one of all slots"))
+        return size ? memcpy(copy, order, size * sizeof(int64_t)) : copy;
     free(copy);
     return NULL;
 }
@@ -316,10 +329,8 @@ static PyObject *wait_for(PyObject *object, PyObject *unused) {
     LOCKED(pipeline->is_halted = false, need = pipeline_need(pipeline), offer_work(pipeline));
     if (need == WORKING) {
         self->busy = true;
-        Py_BEGIN_ALLOW_THREADS
-        LOCKED(need = wait_for_chunk(pipeline));
-        Py_END_ALLOW_THREADS
-        self->busy = false;
+        Py_BEGIN_ALLOW_THREADS LOCKED(need = wait_for_chunk(pipeline));
+        Py_END_ALLOW_THREADS self->busy = false;
     }
     return need == NO_MEMORY ? PyErr_NoMemory() : PyLong_FromLong(need);
 }
@@ -330,19 +341,19 @@ static PyObject *status(PyObject *object, PyObject *unused) {
     if (!pipeline) return NULL;
     LOCKED(now = *pipeline, need = input_need(pipeline));
     if (need == NO_MEMORY) return PyErr_NoMemory();
-    return Py_BuildValue("inLnnL", (int)need, (Py_ssize_t)now.run_count, (long long)now.arrived, (Py_ssize_t)now.resting,
-                         (Py_ssize_t)now.resting_bytes, (long long)now.checked);
+    return Py_BuildValue("inLnnL", (int)need, (Py_ssize_t)now.run_count, (long long)now.arrived,
+                         (Py_ssize_t)now.resting, (Py_ssize_t)now.resting_bytes, (long long)now.checked);
 }
 
 /* A block of pool.h as a read-only byte buffer. */
 typedef struct {
-    PyObject_HEAD
-    uint8_t *block;
+    PyObject_HEAD uint8_t *block;
     size_t size;
 } BlockObject;
 
 static int view_block(PyObject *self, Py_buffer *view, int flags) {
-    return PyBuffer_FillInfo(view, self, ((BlockObject *)self)->block, (Py_ssize_t)((BlockObject *)self)->size, 1, flags);
+    return PyBuffer_FillInfo(view, self, ((BlockObject *)self)->block, (Py_ssize_t)((BlockObject *)self)->size, 1,
+                             flags);
 }
 
 static void dealloc_block(PyObject *self) {
@@ -399,19 +410,28 @@ static PyObject *take(PyObject *object, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
-    {"add_shard", add_shard, METH_VARARGS, NULL},     {"add_runs", add_runs, METH_VARARGS, NULL},
-    {"end_shard", end_shard, METH_VARARGS, NULL},     {"awaited", awaited, METH_NOARGS, NULL},
-    {"put", put, METH_VARARGS, NULL},                 {"stop_at", stop_at, METH_VARARGS, NULL},
-    {"finish", finish, METH_NOARGS, NULL},            {"begin", begin, METH_VARARGS, NULL},
-    {"drain", drain, METH_VARARGS, NULL},             {"insert_rows", insert_rows, METH_VARARGS, NULL},
-    {"drop_plan", drop_plan, METH_VARARGS, NULL},     {"wait", wait_for, METH_NOARGS, NULL},
-    {"status", status, METH_NOARGS, NULL},            {"take", take, METH_NOARGS, NULL},
-    {"close", close_pipeline, METH_NOARGS, NULL},     {NULL, NULL, 0, NULL},
+    {"add_shard", add_shard, METH_VARARGS, NULL},
+    {"add_runs", add_runs, METH_VARARGS, NULL},
+    {"end_shard", end_shard, METH_VARARGS, NULL},
+    {"awaited", awaited, METH_NOARGS, NULL},
+    {"put", put, METH_VARARGS, NULL},
+    {"stop_at", stop_at, METH_VARARGS, NULL},
+    {"finish", finish, METH_NOARGS, NULL},
+    {"begin", begin, METH_VARARGS, NULL},
+    {"drain", drain, METH_VARARGS, NULL},
+    {"insert_rows", insert_rows, METH_VARARGS, NULL},
+    {"drop_plan", drop_plan, METH_VARARGS, NULL},
+    {"wait", wait_for, METH_NOARGS, NULL},
+    {"status", status, METH_NOARGS, NULL},
+    {"take", take, METH_NOARGS, NULL},
+    {"close", close_pipeline, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot type_slots[] = {{Py_tp_new, create}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0, NULL}};
 
-PyType_Spec pipeline_spec = {"torch_tfrecord.native._core.Pipeline", sizeof(PipelineObject), 0, Py_TPFLAGS_DEFAULT, type_slots};
+PyType_Spec pipeline_spec = {"torch_tfrecord.native._core.Pipeline", sizeof(PipelineObject), 0, Py_TPFLAGS_DEFAULT,
+                             type_slots};
 
 /* What all pipelines share */
 

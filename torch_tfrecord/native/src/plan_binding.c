@@ -5,8 +5,7 @@
 #include "files.h"
 
 typedef struct {
-    PyObject_HEAD
-    Plan plan;
+    PyObject_HEAD Plan plan;
     ExamplePlan examples;
     void *format;        /* what `plan.format` points to for the other formats */
     PyObject *arguments; /* tuples that keep alive all that the plan points into */
@@ -44,7 +43,8 @@ static bool read_parts(PlanObject *self, PyObject *format) {
     Span *parts = self->format = calloc(count + 1, sizeof(Span));
     if (!parts) return PyErr_NoMemory();
     for (size_t i = 0; i < count; i++) {
-        parts[i] = (Span){i ? parts[i - 1].start + parts[i - 1].length : 0, PyLong_AsLongLong(PyTuple_GetItem(format, (Py_ssize_t)i))};
+        parts[i] = (Span){i ? parts[i - 1].start + parts[i - 1].length : 0,
+                          PyLong_AsLongLong(PyTuple_GetItem(format, (Py_ssize_t)i))};
         if (!require(is_size(parts[i].length, 0) && is_size(parts[i].start, 0), "no such size")) return false;
     }
     self->plan = (Plan){&fixed_length_passes, parts, count};
@@ -74,10 +74,12 @@ static bool read_columns(const PlanObject *self, Feature *feature, PyObject *col
     for (size_t i = 0; i < feature->column_count; i++) {
         size_t column = feature->columns[i] = PyLong_AsSize_t(PyTuple_GetItem(columns, (Py_ssize_t)i));
         Type wanted = feature->element == NUMBERS ? feature->stored : SPANS;
-        if (!require(column < self->plan.column_count && same_type(column_type(self, column), wanted), "no such column"))
+        if (!require(column < self->plan.column_count && same_type(column_type(self, column), wanted),
+                     "no such column"))
             return false;
     }
-    return require(feature->column_count == 1 || (feature->column_count && feature->layout == SAME_COUNT), "too many columns");
+    return require(feature->column_count == 1 || (feature->column_count && feature->layout == SAME_COUNT),
+                   "too many columns");
 }
 
 /* An item of `shape` is one raw array, one value from each of several columns, or else many values of one column. */
@@ -86,7 +88,8 @@ static bool read_shape(Feature *feature, PyObject *shape) {
     feature->axes = (int)PyTuple_Size(shape);
     for (int axis = 0; axis < feature->axes; axis++) {
         int64_t length = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
-        if (!require(axis < MOST_AXES && length > 0 && (uint64_t)length <= ((uint64_t)1 << 40) / size, "no such shape")) return false;
+        if (!require(axis < MOST_AXES && length > 0 && (uint64_t)length <= ((uint64_t)1 << 40) / size, "no such shape"))
+            return false;
         size *= (size_t)(feature->shape[axis] = length);
     }
     bool is_array = feature->element == RAW_ARRAYS;
@@ -94,19 +97,23 @@ static bool read_shape(Feature *feature, PyObject *shape) {
     feature->value_size = feature->type.bits / 8u * (is_array ? size : 1);
     if (!feature->most_items || feature->most_items > INT32_MAX) feature->most_items = INT32_MAX;
     if (feature->most_items > SIZE_MAX / feature->group) feature->most_items = SIZE_MAX / feature->group;
-    return require(feature->column_count == 1 || (!is_array && size == feature->column_count), "the columns do not fit the shape");
+    return require(feature->column_count == 1 || (!is_array && size == feature->column_count),
+                   "the columns do not fit the shape");
 }
 
 static bool is_consistent(const Feature *feature) {
     if (feature->element >= BYTE_STRINGS)
-        return feature->element <= STRINGS && feature->layout == SAME_COUNT && !feature->axes && feature->column_count == 1;
+        return feature->element <= STRINGS && feature->layout == SAME_COUNT && !feature->axes &&
+               feature->column_count == 1;
     size_t number = feature->type.bits / 8u, fill = size_of(feature->fill);
-    bool fill_fits = feature->layout == PADDED ? fill == number
-                                               : !feature->fill.at || fill == feature->group * feature->value_size * feature->column_count;
+    bool fill_fits = feature->layout == PADDED
+                         ? fill == number
+                         : !feature->fill.at || fill == feature->group * feature->value_size * feature->column_count;
     bool is_word = feature->element == HASHED_WORDS || feature->element == LISTED_WORDS;
     return feature->element >= NUMBERS && feature->layout >= SAME_COUNT && feature->layout <= WITH_LENGTHS && number &&
            feature->stored.bits >= 8 && fill_fits && (!is_word || same_type(feature->type, INT64S)) &&
-           (feature->element != HASHED_WORDS || feature->number > 0) && (feature->element != LISTED_WORDS || feature->vocabulary) &&
+           (feature->element != HASHED_WORDS || feature->number > 0) &&
+           (feature->element != LISTED_WORDS || feature->vocabulary) &&
            (!feature->is_exact || (feature->element == NUMBERS && same_type(feature->stored, FLOATS))) &&
            (!feature->width || feature->layout == PADDED) && feature->width <= INT32_MAX;
 }
@@ -114,10 +121,10 @@ static bool is_consistent(const Feature *feature) {
 /* `tuple` is a `FeaturePlan` of formats/plan.py. */
 static bool read_feature(const PlanObject *self, Feature *feature, PyObject *tuple) {
     PyObject *columns, *shape, *fill, *vocabulary;
-    if (!PyArg_Parse(tuple, "(O!i(bb)(bb)O!iOnnLpOp)", &PyTuple_Type, &columns, &feature->element, &feature->stored.code,
-                     &feature->stored.bits, &feature->type.code, &feature->type.bits, &PyTuple_Type, &shape,
-                     &feature->layout, &fill, &feature->most_items, &feature->width, &feature->number,
-                     &feature->has_unknown, &vocabulary, &feature->is_exact))
+    if (!PyArg_Parse(tuple, "(O!i(bb)(bb)O!iOnnLpOp)", &PyTuple_Type, &columns, &feature->element,
+                     &feature->stored.code, &feature->stored.bits, &feature->type.code, &feature->type.bits,
+                     &PyTuple_Type, &shape, &feature->layout, &fill, &feature->most_items, &feature->width,
+                     &feature->number, &feature->has_unknown, &vocabulary, &feature->is_exact))
         return false;
     if (vocabulary != Py_None && !(feature->vocabulary = as_vocabulary(vocabulary))) return false;
     if (fill != Py_None) {
@@ -126,7 +133,8 @@ static bool read_feature(const PlanObject *self, Feature *feature, PyObject *tup
         if (PyBytes_AsStringAndSize(fill, &start, &size) < 0) return false;
         feature->fill = (Bytes){(uint8_t *)start, (uint8_t *)start + size};
     }
-    return read_columns(self, feature, columns) && read_shape(feature, shape) && require(is_consistent(feature), "no such feature");
+    return read_columns(self, feature, columns) && read_shape(feature, shape) &&
+           require(is_consistent(feature), "no such feature");
 }
 
 static bool mark_direct(Plan *plan) {
@@ -148,7 +156,8 @@ static bool mark_direct(Plan *plan) {
 static bool read_plan(PlanObject *self, PyObject *args) {
     int framing;
     PyObject *format, *features, *keys;
-    if (!PyArg_ParseTuple(args, "iO!O!O!", &framing, &PyTuple_Type, &format, &PyTuple_Type, &features, &PyTuple_Type, &keys))
+    if (!PyArg_ParseTuple(args, "iO!O!O!", &framing, &PyTuple_Type, &format, &PyTuple_Type, &features, &PyTuple_Type,
+                          &keys))
         return false;
     self->arguments = Py_NewRef(args);
     if (!read_format(self, framing, format) || !require(self->plan.column_count, "there are no columns")) return false;
@@ -156,13 +165,15 @@ static bool read_plan(PlanObject *self, PyObject *args) {
     if (!(plan->features = calloc((size_t)PyTuple_Size(features) + 1, sizeof(Feature)))) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < PyTuple_Size(features); i++) {
         PyObject *item = PyTuple_GetItem(features, i);
-        if (!require(PyTuple_Check(item), "a feature is a tuple") || !read_feature(self, &plan->features[plan->feature_count++], item))
+        if (!require(PyTuple_Check(item), "a feature is a tuple") ||
+            !read_feature(self, &plan->features[plan->feature_count++], item))
             return false;
     }
     if (!mark_direct(plan) || !(self->template = PyDict_New())) return false;
     for (Py_ssize_t i = 0; i < PyTuple_Size(keys); i++)
         if (PyDict_SetItem(self->template, PyTuple_GetItem(keys, i), Py_None) < 0) return false;
-    return require(plan->array_count && (size_t)PyDict_Size(self->template) == plan->array_count, "each array needs a key");
+    return require(plan->array_count && (size_t)PyDict_Size(self->template) == plan->array_count,
+                   "each array needs a key");
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -200,7 +211,8 @@ static void delete_unless_taken(PyObject *capsule) {
 }
 
 static PyObject *as_tensor(Array *array, PyObject *from_dlpack) {
-    Exchange exchange = {values_of(array), ON_CPU, 0, array->axes, array->type.code, array->type.bits, 1, array->shape,
+    Exchange exchange = {values_of(array),       ON_CPU,           0, array->axes,
+                         array->type.code,       array->type.bits, 1, array->shape,
                          .deleter = delete_array};
     memcpy(array->exchange, &exchange, sizeof exchange);
     PyObject *capsule = PyCapsule_New(array, "dltensor", delete_unless_taken);
@@ -215,7 +227,8 @@ static PyObject *as_texts(Array *array) {
     const char *text = (const char *)(lengths + array->shape[0]);
     PyObject *list = PyList_New(array->shape[0]);
     for (Py_ssize_t row = 0; list && row < array->shape[0]; text += lengths[row++]) {
-        PyObject *item = (array->element == STRINGS ? PyUnicode_FromStringAndSize : PyBytes_FromStringAndSize)(text, lengths[row]);
+        PyObject *item =
+            (array->element == STRINGS ? PyUnicode_FromStringAndSize : PyBytes_FromStringAndSize)(text, lengths[row]);
         if (item)
             PyList_SetItem(list, row, item);
         else

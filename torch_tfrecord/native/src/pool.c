@@ -38,6 +38,8 @@ typedef struct {
 
 typedef struct Slab {
     struct Slab *earlier;
+    size_t carved; /* the bytes of its slots, from its second cache line on */
+    size_t in_use; /* of those, as `free_idle_slabs` last counted */
 } Slab;
 
 Lock pool_lock = NEW_LOCK;
@@ -48,7 +50,7 @@ static size_t free_block_bytes, largest_block;
 
 static Stack free_slots[SLOT_SIZES];
 static Slab *slab; /* the latest */
-static size_t slab_used, carved, slot_bytes, peak_slot_bytes;
+static size_t carved, slot_bytes, peak_slot_bytes;
 
 static inline size_t up_to(uintptr_t address, size_t multiple) { return (size_t)(0 - address) & (multiple - 1); }
 
@@ -138,18 +140,16 @@ static inline size_t slot_lines(size_t length) { return (length + LINE - 1) / LI
    declines with NULL once about half of the slabs is idle. */
 static uint8_t *carve(size_t size) {
     if (carved > 2 * peak_slot_bytes + SLAB_BYTES / 2) return NULL;
-    if (!slab || slab_used + size > SLAB_BYTES) {
+    if (!slab || 2 * LINE + slab->carved + size > SLAB_BYTES) {
         Slab *added = allocate(SLAB_BYTES);
         if (!added) return NULL;
-        added->earlier = slab;
+        *added = (Slab){slab};
         slab = added;
-        slab_used = 0;
         POISON(slab + 1, SLAB_BYTES - sizeof(Slab));
     }
-    if (!slab_used) slab_used = LINE + up_to((uintptr_t)slab, LINE);
     carved += size;
-    slab_used += size;
-    return (uint8_t *)slab + slab_used - size;
+    slab->carved += size;
+    return (uint8_t *)slab + up_to((uintptr_t)slab, LINE) + LINE + slab->carved - size;
 }
 
 bool slots_take(const Row *rows, size_t count, Record *records) {
@@ -218,12 +218,59 @@ static void empty_slabs(bool keep_one) {
         slab = earlier;
     }
     in_use -= slot_bytes;
-    slab_used = carved = slot_bytes = peak_slot_bytes = largest_block = 0;
+    if (slab) slab->carved = 0;
+    carved = slot_bytes = peak_slot_bytes = largest_block = 0;
 }
 
-void pool_shrink(void) {
+static int by_address(const void *a, const void *b) {
+    uintptr_t first = (uintptr_t)*(Slab *const *)a, second = (uintptr_t)*(Slab *const *)b;
+    return (first > second) - (first < second);
+}
+
+static Slab *slab_of(const uint8_t *slot, Slab **sorted, size_t count) {
+    for (; count > 1; count -= count / 2)
+        if ((uintptr_t)sorted[count / 2] < (uintptr_t)slot) sorted += count / 2;
+    return *sorted;
+}
+
+/* Frees the slabs in which no slot is in use, except for the latest. */
+static void free_idle_slabs(void) {
+    size_t count = 0;
+    for (Slab *each = slab; each; each = each->earlier) count++;
+    Slab **sorted = malloc(count * sizeof(Slab *));
+    if (!sorted) return;
+    count = 0;
+    for (Slab *each = slab; each; each = each->earlier)
+        (sorted[count++] = each)->in_use = each->carved + (each == slab);
+    qsort(sorted, count, sizeof(Slab *), by_address);
+    for (size_t lines = 0; lines < SLOT_SIZES; lines++)
+        for (size_t i = 0; i < free_slots[lines].count; i++)
+            slab_of(free_slots[lines].at[i], sorted, count)->in_use -= lines * LINE;
+    for (Stack *stack = free_slots; stack < free_slots + SLOT_SIZES; stack++) {
+        size_t kept = 0;
+        for (size_t i = 0; i < stack->count; i++)
+            if (slab_of(stack->at[i], sorted, count)->in_use) stack->at[kept++] = stack->at[i];
+        stack->count = kept;
+    }
+    free(sorted);
+    for (Slab **link = &slab, *each; (each = *link);) {
+        if (each->in_use) {
+            link = &each->earlier;
+            continue;
+        }
+        *link = each->earlier;
+        carved -= each->carved;
+        free(each);
+    }
+}
+
+void pool_shrink(bool is_last_reader) {
     lock(&pool_lock);
-    empty_slabs(true);
+    if (is_last_reader)
+        empty_slabs(true);
+    else if (carved - slot_bytes > 2 * SLAB_BYTES)
+        free_idle_slabs();
+    largest_block = 0;
     if (free_block_bytes > KEPT_BYTES) free_all_blocks();
     unlock(&pool_lock);
 }

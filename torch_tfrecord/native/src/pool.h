@@ -35,8 +35,8 @@ static inline Place *place_of(Record record) {
 bool slots_take(const Row *rows, size_t count, Record *records);
 void slots_give_back(const Record *records, size_t count);
 
-/* Returns all but a little memory to the system. No slot may be in use. */
-void pool_shrink(void);
+/* After a reader has closed: returns idle memory to the system, but for a little that the next epoch will use. */
+void pool_shrink(bool is_last_reader);
 
 /* The bytes of slots and blocks in use, and the most that have been since the last call. */
 void pool_measure(size_t *now, size_t *peak);

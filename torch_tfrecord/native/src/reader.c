@@ -4,7 +4,9 @@
 #include "avx2.h"
 
 #define ROWS_AT_ONCE 128
-#define CACHE_BYTES (16 << 20) /* that a reader can hope to have of the shared cache */
+#define RECORD_OVERHEAD (2 * LINE) /* about what a record takes in memory beyond its length */
+#define PIECE_BYTES (512 << 10)    /* which one read can pass only if its records are tiny, or overlap */
+#define CACHE_BYTES (16 << 20)     /* that a reader can hope to have of the shared cache */
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -27,7 +29,7 @@ static Record *add_slots(Piece **piece, const Row *rows, size_t count) {
 
 static inline void keep(Piece *piece, const Row *row) {
     *place_of(piece->records[piece->count++]) = (Place){row->offset, row->shard, row->number, row->damage, row->pass};
-    piece->bytes += (size_t)row->length;
+    piece->bytes += (size_t)row->length + RECORD_OVERHEAD;
 }
 
 bool piece_add(Piece **piece, const uint8_t *data, const Row *rows, size_t count, size_t slots) {
@@ -105,7 +107,8 @@ static bool ends_as_promised(Loading *loading, size_t count, size_t size) {
     if (number != file->count)
         return !file->check_offsets || last_known(file, number) != number || offset == offset_of(file, number);
     if (!file->compression) return offset == file->size;
-    return size >= size_of(loading->unread) && !inflate_file(loading->stream->inflater, file, &extra, 1, loading->stored);
+    return size >= size_of(loading->unread) &&
+           !inflate_file(loading->stream->inflater, file, &extra, 1, loading->stored);
 }
 
 /* Reading */
@@ -156,14 +159,17 @@ static void move_on(Stream *stream, size_t count, size_t size) {
     if (count) stream->record_bytes = (int64_t)(size / count);
 }
 
-/* Takes all whole records from the unread bytes. False at anything unusual. */
+/* Takes the whole records from the unread bytes, until the piece is large. False at anything unusual. */
 static bool take_records(Loading *loading) {
     Stream *stream = loading->stream;
     Row rows[ROWS_AT_ONCE];
-    while (stream->number < loading->wish.piece_stop) {
+    const File *file = stream->file;
+    const int64_t at_once =
+        file->framing == FIXED_LENGTH ? least(PIECE_BYTES / (file->limit + 1) + 1, ROWS_AT_ONCE) : ROWS_AT_ONCE;
+    while (stream->number < loading->wish.piece_stop && !(*loading->piece && (*loading->piece)->bytes >= PIECE_BYTES)) {
         bool passing = stream->number < loading->wish.start;
         int64_t wanted = (passing ? loading->wish.start : loading->wish.piece_stop) - stream->number;
-        Split split = split_unread(loading, rows, (size_t)least(wanted, ROWS_AT_ONCE), !passing);
+        Split split = split_unread(loading, rows, (size_t)least(wanted, at_once), !passing);
         if (!starts_as_promised(stream, rows, split.count)) return false;
         bool fine = split.status == FINE;
         if (split.count && !passing && !ends_as_promised(loading, split.count, split.used)) {
@@ -199,7 +205,8 @@ static bool take_long_record(Loading *loading, Row row, int64_t size) {
     Stream *stream = loading->stream;
     const File *file = stream->file;
     bool passing = stream->number < loading->wish.start;
-    if (!starts_as_promised(stream, &row, 1) || (!file->compression && size > file->size - stream->offset)) return false;
+    if (!starts_as_promised(stream, &row, 1) || (!file->compression && size > file->size - stream->offset))
+        return false;
     complete(stream, &row, 1);
     Record *record = add_slots(loading->piece, &row, 1);
     if (!record) return false;
@@ -242,6 +249,7 @@ static Progress load(Loading *loading, uint8_t *buffer) {
 
 Progress load_piece(Stream *stream, Wish wish, uint8_t *scratch, Piece **piece) {
     const File *file = stream->file;
+    if (!stream->offset && !file_is_in_place(file)) return NEEDS_CURSOR;
     if (file->compression) {
         if (!stream->inflater && !(stream->inflater = inflater_make(file->compression))) return NEEDS_CURSOR;
     } else {
@@ -258,6 +266,7 @@ Progress load_piece(Stream *stream, Wish wish, uint8_t *scratch, Piece **piece) 
     if (stream->rest_size) memcpy(buffer, stream->rest, stream->rest_size);
     Loading loading = {stream, wish, {buffer, buffer + stream->rest_size}, scratch + PAGE + BUFFER_BYTES, piece};
     Progress progress = load(&loading, buffer);
+    if (progress != GOES_ON || stream->number == file->count) file_close(file);
     if (file->compression && progress == GOES_ON) { /* what is left of a plain file's bytes is simply read again */
         stream->rest_size = size_of(loading.unread);
         free(stream->rest);

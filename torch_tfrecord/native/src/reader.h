@@ -18,8 +18,9 @@
 typedef struct Piece {
     struct Piece *next;
     int64_t first; /* the number of the first record */
-    size_t count, room, bytes;
-    size_t used; /* how many have gone on to the shuffle buffer */
+    size_t count, room;
+    size_t bytes; /* of memory */
+    size_t used;  /* how many have gone on to the shuffle buffer */
     Record records[];
 } Piece;
 

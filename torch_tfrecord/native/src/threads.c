@@ -91,7 +91,8 @@ static size_t start_threads(size_t wanted) {
     sigset_t all, before; /* signals such as Ctrl-C must reach a thread that runs Python */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (team->count < wanted && team->count < MOST_THREADS && !pthread_create(&team->threads[team->count], NULL, serve, team))
+    while (team->count < wanted && team->count < MOST_THREADS &&
+           !pthread_create(&team->threads[team->count], NULL, serve, team))
         team->count++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return team->count < wanted ? team->count : wanted;
@@ -178,6 +179,6 @@ void await_tasks(Pipeline *pipeline) {
 
 void leave_threads(void) {
     files_allow(--open_pipelines * MAX_OPEN_SHARDS);
-    if (!open_pipelines) pool_shrink();
+    pool_shrink(!open_pipelines);
     if (!served) end_threads();
 }
