@@ -47,7 +47,7 @@ def simulated_workers():
     """A worker leaves its batches unstacked for a real parent to finish, so here it is made to stack them itself."""
     with (
         mock.patch("torch.utils.data.DataLoader.__iter__", _taking_turns),
-        mock.patch("torch_tfrecord.stages.pipeline.Pipeline.deferring", lambda pipeline: pipeline),
+        mock.patch("torch_tfrecord.stages.pipeline.Pipeline.with_last_batch", lambda pipeline, **_: pipeline),
     ):
         yield
 

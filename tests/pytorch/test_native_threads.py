@@ -129,7 +129,7 @@ def test_idle_threads_sleep(files):
 
 def test_many_readers_share_the_threads_and_the_open_files(machine, tmp_path):
     machine(4)
-    files, threads_before = write_numbered(tmp_path, [300] * 16, compression="gzip"), len(native_threads())
+    files, threads_before = write_numbered(tmp_path, [9000] * 16, compression="gzip"), len(native_threads())
     readers = [iter(open_numbered(files, min_after_dequeue=50, seed=seed, num_epochs=None)) for seed in range(40)]
     python_threads = threading.active_count()
     for reader in readers * 3:

@@ -136,6 +136,11 @@ class Plan:
         self, framing: int, arguments: tuple[Any, ...], features: tuple[Any, ...], keys: tuple[Any, ...], /
     ) -> None: ...
 
+class BuiltBatch:
+    """A batch that a pipeline has built. Calling it, which can be done once, gives its dict."""
+
+    def __call__(self) -> dict[Any, Any]: ...
+
 class Pipeline:
     """Reads one reader's runs through a shuffle buffer of `capacity` slots, and cuts what leaves it into batches.
 
@@ -214,7 +219,7 @@ class Pipeline:
     def take(self) -> tuple[Any, bytearray, int, int] | None:
         """Take the chunk that is READY. Returns its contents, a table, the first record's checksum, and their bytes.
 
-        Built batches come as a list of dicts, with all their records' passes, then shards, then numbers. Any other
+        Built batches come as a list of `BuiltBatch`, with all their records' passes, then shards, then numbers. Any other
         comes as the `data` and `table` of `Records`.
         """
 

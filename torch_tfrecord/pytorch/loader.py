@@ -299,7 +299,7 @@ class DataLoader(data.DataLoader[Any]):
         else:
             is_default = self.collate_fn in (data.default_collate, data.default_convert)
         if is_default and pipeline.ends_with_stacking:
-            return pipeline.deferring() if self.num_workers else pipeline, None
+            return pipeline.with_last_batch(deferred=True) if self.num_workers else pipeline, None
         return pipeline, finish
 
     def _rank_reader(self, pipeline: Pipeline, epoch: Epoch) -> Reader:

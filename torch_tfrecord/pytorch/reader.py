@@ -6,11 +6,11 @@ Every batch starts at `Reader.open`. Under torch's DataLoader, or with no loader
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import length_hint
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -125,7 +125,9 @@ class ChainIterator(core.Items):
         # The current chunk: its size, the state after any of its items, and the items that are still to hand out.
         self._chunk_size = 0
         self._state_after: StateAfter | None = None
-        self._unread: Iterator[Any] = iter(())
+        self._left: Iterator[Any] = iter(())
+        self._unread = self._left  # the same items, as they are handed out
+        self._gives_batches = reader.pipeline.batched
 
     def _refill(self) -> Any:
         """Return the next item, once `_unread` has none."""
@@ -151,7 +153,12 @@ class ChainIterator(core.Items):
             self._ended = True
             raise StopIteration
         items = self._items_of(chunk, only_collated=to_collate > 0)
-        self._state_after, self._chunk_size, self._unread = chunk.state_after, chunk.size, iter(items)
+        self._state_after, self._chunk_size, self._left = chunk.state_after, chunk.size, iter(items)
+        self._unread = self._left
+        if self._gives_batches and type(items[0]) is core.BuiltBatch:
+            self._unread = map(operator.call, self._unread)
+        if self._gives_batches and get_worker_info():
+            self._unread = map(for_parent, self._unread)
 
     def _items_of(self, chunk: Chunk, only_collated: bool) -> list[Any]:
         """Return a chunk's items, or placeholders for them if torch's default collation is all that will see them."""
@@ -159,8 +166,6 @@ class ChainIterator(core.Items):
             if only_collated:
                 return [RowPlaceholder(chunk.items)] * chunk.size
             return chunk.as_list()
-        if self._reader.pipeline.batched:
-            return list(map(for_parent, chunk.items))
         return list(map(ItemHolder, chunk.items)) if only_collated else chunk.items
 
     def _open(self) -> ItemQueue:
@@ -175,6 +180,7 @@ class ChainIterator(core.Items):
         self._require_resumable_wrapper()
         self._batch_size = batch_size
         reader = replace(reader, batch_size=batch_size, preceding=self._preceding, collated=self._collated)
+        reader = replace(reader, pipeline=pipeline.with_last_batch(lazy=True))
         self._running.close_with(self)
         chunks = self._chunks = ItemQueue(reader.open(self._shared, self._running))
         if not later_epoch_wins(pipeline, reader.epoch.iteration, self._set_epoch, lambda: chunks.available() > 0):
@@ -208,8 +214,8 @@ class ChainIterator(core.Items):
     def close(self) -> None:
         """Stop the threads and close the files now, without waiting for the iterator to be dropped."""
         self._running.close()
-        self._chunk_size -= length_hint(self._unread)
-        self._unread = iter(())
+        self._chunk_size -= operator.length_hint(self._left)
+        self._unread = self._left = iter(())
         if self._failure is None:
             self._failure = ValueError("The iterator is closed.")
 
@@ -218,7 +224,7 @@ class ChainIterator(core.Items):
         reader = self._reader
         reader_id, stages = reader.reader_id, None
         if self._state_after:
-            stages = self._state_after(self._chunk_size - length_hint(self._unread)).state
+            stages = self._state_after(self._chunk_size - operator.length_hint(self._left)).state
         elif reader.start:  # nothing was read since it was loaded, so it is still the state of the rank that took it
             reader_id, stages = reader_id._replace(rank=reader.start.rank), reader.start.stages
         self._setting = self._setting or reader.pipeline.setting()

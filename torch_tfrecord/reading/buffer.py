@@ -24,7 +24,7 @@ WARNING_BYTES = 2 * 2**30
 class Built(NamedTuple):
     """Batches of one size that the pipeline has built by its plan."""
 
-    batches: list[dict[Any, Any]]
+    batches: list[core.BuiltBatch]
     places: Array  # three rows: each record's pass, shard and number
     payload_bytes: int  # of those records
 

@@ -34,6 +34,7 @@ class Batch(Stage):
     pad: Mapping[str, Any] | None = None
     collate: Function | None = None
     deferred: bool = False  # the batches go straight to another process, and become tensors only there
+    lazy: bool = False  # they go straight to an iterator, which calls each `BuiltBatch` as it hands it over
 
     name = "batch"
     makes_batches = True
@@ -72,7 +73,8 @@ class Batch(Stage):
                 return
             size, items = min(self.size, chunk.size), chunk.items
             if isinstance(items, BuiltBatches) and items.size == size and items.pad is self.pad:
-                batches, table = items.batches, origins.batched(chunk.origins, size)
+                batches: list[Any] = items.batches if self.lazy else [batch() for batch in items.batches]
+                table = origins.batched(chunk.origins, size)
             else:
                 if self.collate:
                     batches = [self.collate.call(context, chunk.origins[0], chunk.as_list())]

@@ -38,7 +38,7 @@ MOST_ROWS = 4096  # in a chunk, unless one batch has more
 _MOST_SLOW_ROWS = 16  # for a format that is slow to decode
 _MOST_NATIVE_THREADS = 16  # by default. More would only wait for the serial steps.
 _MOST_QUICK_THREADS = 4  # of Python's, by default, where decoding is quick and the GIL is held for much of it
-# A batch that does not fit the plan costs as much as the plan saves on so many. If they are more common, it is given up.
+# A batch that does not fit the plan costs what the plan saves on so many. If such are more common, it is given up.
 _FITS_FOR_A_MISFIT = 32
 _FEW_MISFITS = 16  # which may well come together
 
@@ -129,7 +129,8 @@ class Decoding:
         with closing(chunks):
             for contents, checksum in chunks:
                 if isinstance(contents, Built):
-                    contents.places[0] += self._later_passes
+                    if self._later_passes:
+                        contents.places[0] += self._later_passes
                     self._fits += len(contents.batches)
                     yield Taken(contents, checksum)
                     continue

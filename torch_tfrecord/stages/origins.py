@@ -9,8 +9,9 @@ several items of an input calls `branched`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -36,18 +37,19 @@ _NO_ID = -1
 _STEP_BITS = 48
 
 
-def of_records(places: Array, dataset: int, steps: Array, passes_apart: bool) -> Array:
-    """Return the origins of samples that were just decoded, from their steps and three rows of `places`.
+def of_records(places: Array, dataset: int, first: int, rows: Array | range, passes_apart: bool) -> Array:
+    """Return the origins of samples that were just decoded, whose steps are `rows` on from `first`.
 
-    Those are the records' passes, their shards and their numbers.
+    `places` has three rows: the records' passes, their shards and their numbers.
     """
+    steps = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
     made = np.empty((len(steps), RECORD_IDS + 1), np.int64, order="F")
     made[:, DATASET] = dataset
     made[:, PASS : NUMBER + 1] = places.T
     made[:, BRANCH] = 0
     made[:, DRAIN_PASS] = made[:, PASS] if passes_apart else 0
     made[:, SAMPLES:RECORD_IDS] = 1
-    np.add(steps, dataset << _STEP_BITS, out=made[:, RECORD_IDS])
+    np.add(steps, first + (dataset << _STEP_BITS), out=made[:, RECORD_IDS])
     return made
 
 
@@ -72,12 +74,41 @@ def grouped(table: Array, sizes: Array) -> Array:
 
 
 def batched(table: Array, size: int) -> Array:
-    """Do what `grouped` does, but more quickly, for records' own samples in batches of one size."""
-    made = np.empty((len(table) // size, RECORD_IDS + size), np.int64)
-    made[:, :SAMPLES] = table[::size, :SAMPLES]
-    made[:, SAMPLES:RECORD_IDS] = size
-    made[:, RECORD_IDS:] = table[:, RECORD_IDS].reshape(-1, size)
-    return made
+    """Do what `grouped` does for groups of one size, but only if the result is ever looked at."""
+    count = len(table) // size
+    return deferred(count, lambda: grouped(np.asarray(table), np.full(count, size)))
+
+
+def deferred(rows: int, make: Callable[[], Array]) -> Array:
+    """Return a stand-in for the table that `make` returns, which has so many rows.
+
+    Batches that native threads have built usually reach the loader with no look at their origins. Making those would
+    be most of the work that is left to Python.
+    """
+    return cast(Array, _Deferred(rows, make))
+
+
+class _Deferred:
+    def __init__(self, rows: int, make: Callable[[], Array]) -> None:
+        self._rows, self._make = rows, make
+
+    @cached_property
+    def _table(self) -> Array:
+        return self._make()
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is slice:
+            return _Deferred(len(range(self._rows)[index]), lambda: self._table[index])
+        return self._table[index]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return self._table
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._table, name)
 
 
 def packed(table: Array, counts: Array, offsets: Array) -> Array:

@@ -164,10 +164,10 @@ class Pipeline:
         """Return an endless copy with another order, for a rank that has run out of items before the others."""
         return self.cycled(derive(STAGE, self.head.seed) >> 1)
 
-    def deferring(self) -> Pipeline:
-        """Return a copy for a worker that only sends its batches on, so that a final `batch` makes no tensors."""
+    def with_last_batch(self, deferred: bool = False, lazy: bool = False) -> Pipeline:
+        """Return a copy in which a final `batch` leaves making the tensors to its reader. `Batch` explains the ways."""
         if self.after and isinstance(last := self.after[-1], Batch):
-            return replace(self, after=(*self.after[:-1], replace(last, deferred=True)))
+            return replace(self, after=(*self.after[:-1], replace(last, deferred=deferred, lazy=lazy)))
         return self
 
     # What its items are

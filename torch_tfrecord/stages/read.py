@@ -215,10 +215,11 @@ class _OpenRead:
         skipped = SkippedRecords(self._format, at.step, at.lost, publish)
         # In origins and in a `BufferState`, the steps of repeated records go on from those of the assigned ones.
         offset = (assignment.size(ASSIGNED) or 0) if self._kind == REPEATED else 0
+        passes_apart = assignment.separates_passes
         with closing(self._decoded()) as results:
             for items, places, made, checksum in results:
                 if checksum is not None:
-                    at = at._replace(checked_step=at.step, checksum=checksum)
+                    at = ReadState(at.step, at.lost, at.step, checksum, at.attempt)
                 rows: Array | range
                 if isinstance(made, Built):
                     size, rows, bad = made.size, range(made.size), []
@@ -227,12 +228,11 @@ class _OpenRead:
                     size, rows, bad = made.records.size, made.rows, made.bad
                     if counts_skipped:
                         skipped.add(made)
-                first = offset + at.step
-                steps = np.asarray(rows) + first if bad else np.arange(first, first + size)
+                make = partial(origins.of_records, places, context.dataset, offset + at.step, rows, passes_apart)
+                table = origins.deferred(size, make) if isinstance(items, BuiltBatches) else make()
                 bad_rows = [row.row for row in bad if counts_skipped]
                 state_after = partial(_state_after, at, rows, bad_rows, context.dataset, offset)
-                at = at._replace(step=at.step + size, lost=skipped.lost)
-                table = origins.of_records(places, context.dataset, steps, assignment.separates_passes)
+                at = ReadState(at.step + size, skipped.lost, *at[2:])
                 yield Chunk(items, table, state_after, at.step / self._full_pass_steps)
                 if bad and isinstance(made, Decoded) and not self._read.skip_errors:
                     raise self._format.locate(made.records, bad[0])
@@ -282,7 +282,7 @@ class _OpenRead:
         if stacking := decoding.stacking:
             size = made.size // len(made.batches)
             return BuiltBatches(made.batches, size, stacking.pad, plan.lists, padding), made.places
-        columns = as_columns(made.batches[0], plan.lists)
+        columns = as_columns(made.batches[0](), plan.lists)
         if self._read.with_keys:
             add_keys(columns, self._format, made.places[1:].T)
         return SampleColumns(columns, padding), made.places

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -22,22 +22,25 @@ class BuiltBatches(SampleColumns):
     """Samples that are already stacked, `size` to a batch, as `batch(size, pad=pad)` would stack them.
 
     To the stages on the way they are samples like any others. If one cuts inside a batch, as at the end of an epoch
-    of a set size, that batch is taken apart into columns again.
+    of a set size, that batch is taken apart into columns again. Each of `batches` is a `core.BuiltBatch`.
     """
 
     by_key = False
 
-    def __init__(self, batches: list[dict[str, Any]], size: int, pad: Any, lists: Lists, padding: Padding) -> None:
+    def __init__(self, batches: list[Any], size: int, pad: Any, lists: Lists, padding: Padding) -> None:
         self.batches, self.size, self.pad, self._lists, self.padding = batches, size, pad, lists, padding
 
     @cached_property
     def columns(self) -> Columns:  # type: ignore[override]
-        return join_all([as_columns(batch, self._lists) for batch in self.batches])
+        return join_all([as_columns(batch(), self._lists) for batch in self.batches])
 
     def cut(self, start: int, stop: int) -> SampleColumns:
         first, last = start // self.size, -(-stop // self.size)
+        cuts_inside = start % self.size or (stop % self.size and last <= len(self.batches))
+        if cuts_inside:  # another cut will need the rest of the batch, which can be called only once
+            self.batches[last - 1 : last] = map(cache, self.batches[last - 1 : last])
         part = BuiltBatches(self.batches[first:last], self.size, self.pad, self._lists, self.padding)
-        if start % self.size or (stop % self.size and last <= len(self.batches)):
+        if cuts_inside:
             return SampleColumns(part.columns, self.padding).cut(start % self.size, stop - first * self.size)
         return part
 

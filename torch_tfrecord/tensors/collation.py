@@ -302,7 +302,7 @@ class RowPlaceholder:
 def _collate_placeholders(placeholders: Sequence[RowPlaceholder]) -> Any:
     rows = placeholders[0].rows
     if isinstance(rows, BuiltBatches) and rows.size == len(placeholders):
-        return for_parent(rows.batches[0])
+        return for_parent(rows.batches[0]())
     with _naming_the_sample():
         return for_parent(to_batch(rows.columns, rows.padding))
 

@@ -163,7 +163,7 @@ def _build(native, compiled, payloads):
     while pipeline.wait() != codes.READY:
         pass
     built, *_ = pipeline.take()
-    return built[0] if isinstance(built, list) else None
+    return built[0]() if isinstance(built, list) else None
 
 
 def _expected(columns, padding):

@@ -16,9 +16,10 @@ from torch_tfrecord.native.reference.copies import (
 from torch_tfrecord.native.reference.csv import parse_csv, split_csv
 from torch_tfrecord.native.reference.example import Parser, Rule, encode_columns, encode_example, first_foreign, frame
 from torch_tfrecord.native.reference.framing import crc32c, find_header, split_lines, split_tfrecords
-from torch_tfrecord.native.reference.pipeline import Items, Pipeline
+from torch_tfrecord.native.reference.pipeline import BuiltBatch, Items, Pipeline
 
 __all__ = [
+    "BuiltBatch",
     "Items",
     "Parser",
     "Pipeline",

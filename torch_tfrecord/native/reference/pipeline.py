@@ -181,6 +181,10 @@ def _checksum(record: _Record) -> int:
     return 0 if row[DAMAGE] else crc32c(payload[: 2**16])
 
 
+class BuiltBatch:
+    """None is ever made."""
+
+
 class Items:
     _unread: Iterator[Any]
 

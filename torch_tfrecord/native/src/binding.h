@@ -89,9 +89,11 @@ const struct Vocabulary *as_vocabulary(PyObject *object);
 void *new_dialect(PyObject *tuple, size_t *fields);
 size_t cell_type_at(const void *dialect, size_t field);
 
-/* Makes a batch's dict. It takes over the arrays, and leaves NULL for each that it has taken. */
-struct Array;
-PyObject *as_dict(PyObject *plan, struct Array **arrays, PyObject *from_dlpack);
+/* What `Pipeline.take` returns for a list of batches. It takes over their arrays or their data. */
+struct Batch;
+PyObject *as_chunk(struct Batch *batches, PyObject *plan, PyObject *from_dlpack);
+PyObject *keys_of(PyObject *plan); /* a dict with the keys of its batches */
+bool add_chunk_types(PyObject *module);
 
 PyObject *py_link_isal(PyObject *module, PyObject *args);
 PyObject *py_serial_seconds(PyObject *module, PyObject *args);

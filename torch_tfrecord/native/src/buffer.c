@@ -4,7 +4,7 @@
 
 /* Python's work for a chunk takes as long as copying 1 MB. Columns should stay in the cache for the next stage. */
 #define COLUMNS_BYTES (3 << 20)
-#define BATCHES_BYTES (8 << 20)
+#define BATCHES_BYTES (16 << 20)
 #define PROCESS_CHUNK_BYTES (32 << 20) /* for one chunk of each open reader */
 #define GROWTH 4 /* from one chunk to the next, so that a reader that stops early has made little in vain */
 
@@ -119,7 +119,7 @@ uint32_t checksum_of(Record record) {
 void batch_free(Batch *batch, const Plan *plan) {
     if (!batch) return;
     if (batch->records) slots_give_back(batch->records, batch->count);
-    for (size_t i = 0; batch->stage == BUILT && i < plan->array_count; i++) block_give_back(batch->arrays[i]);
+    for (size_t i = 0; batch->stage == BUILT && batch->arrays && i < plan->array_count; i++) block_give_back(batch->arrays[i]);
     block_give_back(batch->data);
     free(batch->records);
     free(batch->arrays);

@@ -3,6 +3,7 @@
 #include "batch.h"
 
 #define AT_ONCE 256
+#define STREAMED_BYTES (256 << 10)
 #define KEY(code, bits) ((code) << 8 | (bits))
 
 /* Stored bytes may lie at any address. The compiler makes vector loops of these. */
@@ -69,12 +70,21 @@ static bool cast(Type from, Type to, const uint8_t *restrict in, size_t count, u
     return true;
 }
 
+/* A batch is built well before it is read, so a large one is written past the cache. */
+static void gather_ahead(const uint8_t *data, const Span *spans, size_t count, size_t size, uint8_t *out) {
+    size_t done = 0;
+    if (size % LINE == 0 && count * size >= STREAMED_BYTES)
+        while (done < count && stream_record(out + done * size, data + spans[done].start, size)) done++;
+    if (done) finish_streaming();
+    gather(data, spans + done, count - done, out + done * size);
+}
+
 static bool convert_arrays(const Feature *feature, const uint8_t *data, const Span *spans, size_t count, uint8_t *out) {
     const size_t numbers = feature->value_size / (feature->type.bits / 8u);
     for (size_t i = 0; i < count; i++)
         if ((size_t)spans[i].length != numbers * (feature->stored.bits / 8u)) return false;
     if (same_type(feature->stored, feature->type)) {
-        gather(data, spans, count, out);
+        gather_ahead(data, spans, count, feature->value_size, out);
         return true;
     }
     for (size_t i = 0; i < count; i++, out += feature->value_size) {

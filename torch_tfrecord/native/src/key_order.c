@@ -3,6 +3,8 @@
 
 #include "expected_key.h"
 
+#define FEWEST_KEYS 3
+
 /* The entries of a record's first field, if those are its features. Otherwise none. */
 static inline Bytes map_of(Bytes record) {
     Bytes none = {record.at, record.at};
@@ -183,6 +185,12 @@ static void take_keys(KeyOrder *order, Group *group, const uint8_t *data, const 
     }
 }
 
+/* It learns again from another record, after a pause that grows with each failure in a row. */
+static void give_up_for_now(KeyOrder *order) {
+    order->count = 0;
+    order->pause = order->last_pause = 4 * order->last_pause + 3;
+}
+
 bool key_order_predict(KeyOrder *order, const Schema *schema, Bytes data, const Row *rows, size_t count, Found found,
                        const uint8_t *known[ORDER_ROWS]) {
     if (count < ORDER_ROWS) return false;
@@ -200,17 +208,20 @@ bool key_order_predict(KeyOrder *order, const Schema *schema, Bytes data, const 
         group.maps[row] = map_of(record);
     }
     if (!order->count) learn(order, schema, group.maps[0]);
+    if (order->count < FEWEST_KEYS) { /* the general parser prefetches more evenly, which then matters more */
+        give_up_for_now(order);
+        return false;
+    }
     take_keys(order, &group, data.at, rows + ORDER_ROWS, count < 2 * ORDER_ROWS ? count - ORDER_ROWS : ORDER_ROWS);
     size_t finished = 0;
     for (size_t row = 0; row < ORDER_ROWS; row++) {
         known[row] = group.maps[row].at;
         finished += group.maps[row].at == group.maps[row].end;
     }
-    if (order->count && finished >= ORDER_ROWS / 2) {
+    if (finished >= ORDER_ROWS / 2) {
         order->last_pause = 0;
-    } else { /* learn again from another record, after a pause that grows with each failure in a row */
-        order->count = 0;
-        order->pause = order->last_pause = 4 * order->last_pause + 3;
+    } else {
+        give_up_for_now(order);
     }
     return true;
 }

@@ -137,5 +137,6 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyType_Spec *specs[] = {&pipeline_spec, &plan_spec, &items_spec, &parser_spec, &rule_spec, &vocabulary_spec, NULL};
     for (PyType_Spec **spec = specs; module && *spec; spec++)
         if (!add_type(module, *spec)) Py_CLEAR(module);
+    if (module && !add_chunk_types(module)) Py_CLEAR(module);
     return module;
 }

@@ -7,8 +7,8 @@
 #define PLAIN_BYTES (512 << 10)         /* of those, for each thread of one reader */
 #define INFLATED_BYTES (4 << 20)        /* which must reach to another shard's run, or one thread would do all */
 #define RUNS_AHEAD 128
-#define CHUNK_ROWS 8192
-#define MOST_CHUNK_BATCHES 32
+#define CHUNK_ROWS 16384
+#define MOST_CHUNK_BATCHES 64
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 

@@ -345,58 +345,6 @@ static PyObject *status(PyObject *object, PyObject *unused) {
                          (Py_ssize_t)now.resting, (Py_ssize_t)now.resting_bytes, (long long)now.checked);
 }
 
-/* A block of pool.h as a read-only byte buffer. */
-typedef struct {
-    PyObject_HEAD uint8_t *block;
-    size_t size;
-} BlockObject;
-
-static int view_block(PyObject *self, Py_buffer *view, int flags) {
-    return PyBuffer_FillInfo(view, self, ((BlockObject *)self)->block, (Py_ssize_t)((BlockObject *)self)->size, 1,
-                             flags);
-}
-
-static void dealloc_block(PyObject *self) {
-    block_give_back(((BlockObject *)self)->block);
-    free_instance(self);
-}
-
-static PyType_Slot block_slots[] = {{Py_bf_getbuffer, view_block}, {Py_tp_dealloc, dealloc_block}, {0, NULL}};
-static PyType_Spec block_spec = {"torch_tfrecord.native._core.Block", sizeof(BlockObject), 0,
-                                 Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, block_slots};
-
-static PyObject *packed_chunk(Batch *batch) {
-    static PyTypeObject *block_type;
-    if (!block_type && !(block_type = (PyTypeObject *)PyType_FromSpec(&block_spec))) return NULL;
-    BlockObject *data = (BlockObject *)PyType_GenericAlloc(block_type, 0);
-    if (!data) return NULL;
-    data->block = batch->data;
-    data->size = batch->bytes;
-    batch->data = NULL;
-    PyObject *table = PyByteArray_FromStringAndSize((char *)batch->table, (Py_ssize_t)(batch->count * sizeof(Row)));
-    return Py_BuildValue("NNkn", data, table, (unsigned long)batch->checksum, (Py_ssize_t)batch->bytes);
-}
-
-static PyObject *built_chunk(PipelineObject *self, const Batch *first) {
-    size_t rows = 0, bytes = 0, done = 0;
-    int64_t *places;
-    for (const Batch *batch = first; batch; batch = batch->next) {
-        rows += batch->count;
-        bytes += batch->bytes;
-    }
-    PyObject *table = new_buffer(3 * rows * sizeof(int64_t), &places), *list = table ? PyList_New(0) : NULL;
-    for (const Batch *batch = first; list && batch; done += batch->count, batch = batch->next) {
-        for (size_t field = 0; field < 3; field++)
-            memcpy(places + field * rows + done, batch->places + field * batch->count, batch->count * sizeof(int64_t));
-        PyObject *dict = as_dict(self->plan, batch->arrays, self->from_dlpack);
-        if (!dict || PyList_Append(list, dict) < 0) Py_CLEAR(list);
-        Py_XDECREF(dict);
-    }
-    if (list) return Py_BuildValue("NNkn", list, table, (unsigned long)first->checksum, (Py_ssize_t)bytes);
-    Py_XDECREF(table);
-    return NULL;
-}
-
 static PyObject *take(PyObject *object, PyObject *unused) {
     PipelineObject *self = (PipelineObject *)object;
     Pipeline *pipeline = usable(object);
@@ -404,7 +352,7 @@ static PyObject *take(PyObject *object, PyObject *unused) {
     if (!pipeline) return NULL;
     LOCKED(batches = take_chunk(pipeline));
     if (!batches) Py_RETURN_NONE;
-    PyObject *chunk = batches->stage == BUILT ? built_chunk(self, batches) : packed_chunk(batches);
+    PyObject *chunk = as_chunk(batches, self->plan, self->from_dlpack);
     for (Batch *batch; (batch = batches); batch_free(batch, plan_of(self))) batches = batch->next;
     return chunk;
 }

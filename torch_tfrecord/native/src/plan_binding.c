@@ -1,4 +1,4 @@
-/* Plan for Python, and the handing over of what it builds. A plan never changes once made, so threads may share it. */
+/* Plan for Python. It never changes once made, so threads may share it. */
 #include "binding.h"
 
 #include "batch_example.h"
@@ -23,6 +23,8 @@ static void dealloc(PyObject *object) {
 }
 
 const Plan *as_plan(PyObject *object) { return is_instance(object, dealloc) ? &((PlanObject *)object)->plan : NULL; }
+
+PyObject *keys_of(PyObject *plan) { return ((PlanObject *)plan)->template; }
 
 /* What each column holds: the dtype of its numbers, or these for spans and for nothing. */
 static const Type SPANS = {0xff, 128}, NOTHING = {0xff, 0};
@@ -185,65 +187,3 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
 static PyType_Slot type_slots[] = {{Py_tp_new, create}, {Py_tp_dealloc, dealloc}, {0, NULL}};
 
 PyType_Spec plan_spec = {"torch_tfrecord.native._core.Plan", sizeof(PlanObject), 0, Py_TPFLAGS_DEFAULT, type_slots};
-
-/* Handing over */
-
-/* DLPack's `DLManagedTensor`, which every version of torch takes. Its owner calls `deleter`, from any thread. */
-typedef struct Exchange {
-    void *data;
-    int32_t device_type, device_id, axes;
-    uint8_t code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-    void *context;
-    void (*deleter)(struct Exchange *);
-} Exchange;
-
-_Static_assert(sizeof(Exchange) <= sizeof(((Array *)0)->exchange), "an array's header must hold its description");
-enum { ON_CPU = 1 };
-
-static void delete_array(Exchange *exchange) { block_give_back(exchange); }
-
-/* Whoever takes the capsule's array renames the capsule. */
-static void delete_unless_taken(PyObject *capsule) {
-    if (PyCapsule_IsValid(capsule, "dltensor")) block_give_back(PyCapsule_GetPointer(capsule, "dltensor"));
-}
-
-static PyObject *as_tensor(Array *array, PyObject *from_dlpack) {
-    Exchange exchange = {values_of(array),       ON_CPU,           0, array->axes,
-                         array->type.code,       array->type.bits, 1, array->shape,
-                         .deleter = delete_array};
-    memcpy(array->exchange, &exchange, sizeof exchange);
-    PyObject *capsule = PyCapsule_New(array, "dltensor", delete_unless_taken);
-    if (!capsule) block_give_back(array);
-    PyObject *tensor = capsule ? PyObject_CallFunctionObjArgs(from_dlpack, capsule, NULL) : NULL;
-    Py_XDECREF(capsule);
-    return tensor;
-}
-
-static PyObject *as_texts(Array *array) {
-    const int64_t *lengths = (const int64_t *)values_of(array);
-    const char *text = (const char *)(lengths + array->shape[0]);
-    PyObject *list = PyList_New(array->shape[0]);
-    for (Py_ssize_t row = 0; list && row < array->shape[0]; text += lengths[row++]) {
-        PyObject *item =
-            (array->element == STRINGS ? PyUnicode_FromStringAndSize : PyBytes_FromStringAndSize)(text, lengths[row]);
-        if (item)
-            PyList_SetItem(list, row, item);
-        else
-            Py_CLEAR(list);
-    }
-    block_give_back(array);
-    return list;
-}
-
-PyObject *as_dict(PyObject *plan, Array **arrays, PyObject *from_dlpack) {
-    PyObject *template = ((PlanObject *)plan)->template, *dict = PyDict_Copy(template), *key;
-    for (Py_ssize_t place = 0; dict && PyDict_Next(template, &place, &key, NULL); *arrays++ = NULL) {
-        PyObject *value = (*arrays)->element >= BYTE_STRINGS ? as_texts(*arrays) : as_tensor(*arrays, from_dlpack);
-        if (!value || PyDict_SetItem(dict, key, value) < 0) Py_CLEAR(dict);
-        Py_XDECREF(value);
-    }
-    return dict;
-}

@@ -32,6 +32,18 @@ static inline void keep(Piece *piece, const Row *row) {
     piece->bytes += (size_t)row->length + RECORD_OVERHEAD;
 }
 
+/* A free slot was last read by whichever core built a batch of it, so its lines are asked for as ones to write. */
+static inline void prefetch_slot(Record record) {
+    const uint8_t *end = (const uint8_t *)(place_of(record) + 1);
+    for (const uint8_t *at = record.length < 1024 ? record.at : end - 1; at < end; at += LINE) {
+#if defined(__GNUC__) && defined(__x86_64__)
+        __asm__("prefetchw (%0)" : : "r"(at));
+#else
+        PREFETCH(at);
+#endif
+    }
+}
+
 bool piece_add(Piece **piece, const uint8_t *data, const Row *rows, size_t count, size_t slots) {
     Record *records = add_slots(piece, rows, count);
     if (!records) return false;
@@ -39,10 +51,7 @@ bool piece_add(Piece **piece, const uint8_t *data, const Row *rows, size_t count
     for (size_t i = 0; i < count; i++) {
         const uint8_t *from = data + rows[i].start;
         size_t length = records[i].length;
-        if (i + 4 < count) {
-            if (records[i + 4].length < 1024) prefetch_bytes(records[i + 4].at, records[i + 4].length, 1024);
-            PREFETCH(place_of(records[i + 4]) + 1);
-        }
+        if (i + 4 < count) prefetch_slot(records[i + 4]);
         if (rests_long && stream_record(records[i].at, from, length))
             streamed = true;
         else
