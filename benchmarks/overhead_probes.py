@@ -42,24 +42,33 @@ def between_steps(workload: Workload, options: Settings) -> tuple[float, ...]:
     return statistics.mean(waits), statistics.median(waits), max(waits), 100 * lengthened
 
 
-def map_one_scalar(workload: Workload, options: Settings) -> tuple[float, float]:
-    """The µs a sample for a function that only looks one scalar up, and samples a second when they are batched too."""
+def map_one_scalar(workload: Workload, options: Settings) -> tuple[float, float, float]:
+    """Time a function that only looks one scalar up, and runs in the caller's thread.
+
+    Returns the µs from the last call, or from the request for a batch, until it has its scalar; the samples a second
+    in those batches; and the samples a second one by one, when each must then be given all its tensors.
+    """
+    since = reaching = 0.0
 
     def touch(sample: Any) -> Any:
+        nonlocal since, reaching
         sample["float_0"]
+        reaching, since = reaching + time.perf_counter() - since, time.perf_counter()
         return sample
 
-    def seconds_a_sample(chain: Any) -> float:
+    def rate(chain: Any) -> int:
         """A whole epoch is timed, so that no work done ahead is missed."""
-        start = time.perf_counter()
+        nonlocal since, reaching
+        start, reaching = (since := time.perf_counter()), 0.0
         for _ in chain:
-            pass
-        return (time.perf_counter() - start) / len(samples)
+            since = time.perf_counter()
+        return round(len(samples) / (time.perf_counter() - start))
 
-    dataset = build_dataset(workload, **options)
+    dataset = build_dataset(workload, **options | ({"threads": 0} if options else {}))
     list(dataset.subset(0, 1 / 32).map(touch).batch(workload.batch_size))  # to warm up
     samples = dataset.subset(0, 1 / 4).map(touch)
-    return seconds_a_sample(samples) * 1e6, round(1 / seconds_a_sample(samples.batch(workload.batch_size)))
+    singly, in_batches = rate(samples), rate(samples.batch(workload.batch_size))
+    return reaching / len(samples) * 1e6, in_batches, singly
 
 
 def many_readers(workload: Workload, options: Settings) -> tuple[float, ...]:
@@ -84,7 +93,7 @@ def large_mix(workload: Workload, options: Settings) -> tuple[float, ...]:
 
 def serial_time(workload: Workload, options: Settings) -> tuple[float, float, float]:
     """The CPU seconds for a batch: with no threads, to take one that is built, and in the buffer's draws."""
-    drawing_seconds = getattr(core, "serial_seconds", lambda: 0.0)
+    drawing_seconds = getattr(core, "serial_seconds", lambda: 0.0)  # which the release lacks
 
     def per_batch(options: Settings, pause: float) -> tuple[float, float]:
         dataset = build_dataset(workload, batch_size=workload.batch_size, num_epochs=None, **options)

@@ -24,6 +24,7 @@ def steps(hosts: Hosts, method: Method) -> str:
 def maps(hosts: Hosts, method: Method) -> str:
     """A `map` that touches one of 40 scalars."""
     floors = {"To reach the function, µs a sample": "0.10x at most", "With `batch(256)`, samples a second": ""}
+    floors["One by one, samples a second"] = ""
     return markdown(HEADER, _rows(hosts, method, "map_one_scalar", "table", floors))
 
 

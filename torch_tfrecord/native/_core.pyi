@@ -140,6 +140,8 @@ class BuiltBatch:
     """A batch that a pipeline has built. Calling it, which can be done once, gives its dict."""
 
     def __call__(self) -> dict[Any, Any]: ...
+    def __len__(self) -> int:
+        """The number of its samples."""
 
 class Pipeline:
     """Reads one reader's runs through a shuffle buffer of `capacity` slots, and cuts what leaves it into batches.

@@ -299,7 +299,8 @@ class DataLoader(data.DataLoader[Any]):
         else:
             is_default = self.collate_fn in (data.default_collate, data.default_convert)
         if is_default and pipeline.ends_with_stacking:
-            return pipeline.with_last_batch(deferred=True) if self.num_workers else pipeline, None
+            lazy = not (self.num_workers or self.pin_memory)
+            return pipeline.with_last_batch(deferred=self.num_workers > 0, lazy=lazy), None
         return pipeline, finish
 
     def _rank_reader(self, pipeline: Pipeline, epoch: Epoch) -> Reader:

@@ -20,6 +20,7 @@ from typing import NamedTuple, TypeAlias
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torch_tfrecord.dtypes import Array
+from torch_tfrecord.native import core
 from torch_tfrecord.order.shares import Epoch
 from torch_tfrecord.pytorch.reader import Reader
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
@@ -138,10 +139,17 @@ def _finished(chunks: Chunks, finish: Function, context: Context) -> Chunks:
             yield single._replace(items=[finish.call(context, single.origins[0], *single.as_list())])
 
 
+def _samples_in(chunk: Chunk) -> list[int]:
+    """Return the size of each item. Built batches know theirs, so their origins need not be made."""
+    if isinstance(chunk.items, list) and type(chunk.items[0]) is core.BuiltBatch:
+        return list(map(len, chunk.items))
+    return list(chunk.origins[:, origins.SAMPLES].tolist())
+
+
 def _local_message(rank: int, datasets: int, chunk: Chunk) -> Message:
     """Return a chunk as a message, for a reader in the loop's process."""
     state_after = partial(_state_now, rank, datasets, chunk.state_after)
-    return Message(chunk.as_list(), _Note(0, chunk.origins[:, origins.SAMPLES].tolist(), state_after))
+    return Message(chunk.as_list(), _Note(0, _samples_in(chunk), state_after))
 
 
 def _state_now(rank: int, datasets: int, state_after: StateAfter, count: int) -> ReaderState:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any, TypeAlias
 
+from torch_tfrecord.native import core
 from torch_tfrecord.pytorch.agreement import Agreement
 from torch_tfrecord.pytorch.messages import ReaderStateAfter, StateDecoder
 from torch_tfrecord.pytorch.shared_epoch import is_peek
@@ -23,6 +24,7 @@ from torch_tfrecord.tensors.transport import Message
 # a function and its argument.
 _Entry: TypeAlias = tuple[tuple[bool, int], int, ReaderStateAfter, int]
 _Move: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]  # takes batches, and gives them on a device
+_BUILT = core.BuiltBatch  # which becomes tensors only as it is handed over
 
 
 class IterationLog:
@@ -105,7 +107,8 @@ class _WorkerQueues(Iterator[Any]):
     def __next__(self) -> Any:
         if not self.ready and not self.wait_for(self._made_ready):
             raise StopIteration
-        return self.ready.popleft()
+        batch = self.ready.popleft()
+        return batch() if type(batch) is _BUILT else batch
 
     def wait_for(self, number: int) -> bool:
         """Wait until the batch with this number, from 0, has been made ready. Return False if there is none."""
@@ -182,7 +185,8 @@ class Receiver(Iterator[Any]):
     def __next__(self) -> Any:
         if self._at_hand:  # after a training step the caches are cold, and each further line costs a microsecond
             self._log.batches += 1
-            return self._at_hand.popleft()
+            batch = self._at_hand.popleft()
+            return batch() if type(batch) is _BUILT else batch
         if self._queues is None:
             raise self._failure or StopIteration
         log, before = self._log, perf_counter()

@@ -162,6 +162,7 @@ class ItemQueue:
     def __init__(self, chunks: Iterator[Chunk]) -> None:
         self._chunks = chunks
         self._chunk: Chunk | None = None
+        self._ahead: list[Chunk | Exception | None] = []  # what `look_ahead` has fetched
         self._used = 0
         self.in_hand = 0  # how many items can be taken without fetching another chunk
 
@@ -193,8 +194,20 @@ class ItemQueue:
             self._used, self.in_hand, count = self._used + size, self.in_hand - size, count - size
         return joined(parts) if parts else None
 
+    def look_ahead(self) -> int:
+        """Fetch the chunk after the one in hand, and return its size. An error waits for its turn, and gives 0."""
+        if not self._ahead:
+            try:
+                self._ahead.append(next(self._chunks, None))
+            except Exception as error:
+                self._ahead.append(error)
+        return self._ahead[0].size if isinstance(self._ahead[0], Chunk) else 0
+
     def _fetch(self) -> Chunk | None:
-        return next(self._chunks, None)
+        fetched = self._ahead.pop() if self._ahead else next(self._chunks, None)
+        if isinstance(fetched, Exception):
+            raise fetched
+        return fetched
 
 
 class PassByPass(ItemQueue):

@@ -43,7 +43,7 @@ class Function:
 
     def call(self, context: Context, origin: Array, item: Any) -> Any:
         """Call the function on an item. `origin` is the item's row of the origins, which keys its random numbers."""
-        if not self.random:
+        if not (self.rng or self.seed_globals):
             return self.guarded(context, origin, self.function, item)
         key = origins.key_of(context.key, origin)
         arguments = (item, np.random.Generator(np.random.PCG64(key))) if self.rng else (item,)

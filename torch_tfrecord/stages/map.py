@@ -30,12 +30,13 @@ class Map(FunctionStage):
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         chunks = _small_chunks(context, upstream(context, state))
-        for chunk, results in call_on_items(context, chunks, partial(self._call, context)):
+        is_script = isinstance(self.function.function, ScriptFunction | ScriptModule)
+        for chunk, results in call_on_items(context, chunks, partial(self._call, context, is_script)):
             yield Chunk(results, chunk.origins, chunk.state_after, chunk.full_passes)
 
-    def _call(self, context: Context, origin: Array, item: Any) -> Any:
+    def _call(self, context: Context, is_script: bool, origin: Array, item: Any) -> Any:
         function = self.function
-        if isinstance(function.function, ScriptFunction | ScriptModule):  # these bypass the methods of a dict
+        if is_script:  # TorchScript bypasses the methods of a dict
             ensure_filled(item)
         call = partial(function.call, context, origin)
         return transformed(call, item, function.name, context.padding, self.keeps_blanks)

@@ -104,7 +104,8 @@ class Mix(Head):
             for (part, part_context), part_state in zip(self._part_contexts(context), states, strict=True)
         ]
         in_use = [weight > 0 or not any(self.weights) for weight in self.weights]
-        parts = OpenParts(chunks, states, self._dataset_numbers(context), in_use)
+        is_plain = [part.only_reads for part in self.parts]
+        parts = OpenParts(chunks, states, self._dataset_numbers(context), in_use, is_plain)
         if not self.batched and sum(in_use) > 1:  # check at once, since a rare part's turn may be hours away
             _require_alike_items(context, parts.first_items(np.flatnonzero(in_use).tolist()))
         return parts
@@ -257,12 +258,18 @@ class OpenParts:
     """The open parts of a mix, from which items are taken in a given order.
 
     Each argument has an entry for each part: its chunks, the state that it was opened at, the numbers of its datasets,
-    and whether it will ever be chosen.
+    whether it will ever be chosen, and whether it is a dataset with no stages.
     """
 
     def __init__(
-        self, chunks: Sequence[Chunks], states: Sequence[State], datasets: Sequence[range], in_use: Sequence[bool]
+        self,
+        chunks: Sequence[Chunks],
+        states: Sequence[State],
+        datasets: Sequence[range],
+        in_use: Sequence[bool],
+        is_plain: Sequence[bool],
     ) -> None:
+        self._is_plain, self._begun = is_plain, set[int]()
         self._parts = [ItemQueue(part) for part in chunks]
         self._full_passes = [0.0 if used else np.inf for used in in_use]
         self._state_now: list[Callable[[], ChainState]] = []  # where each part stands before its next item
@@ -292,6 +299,7 @@ class OpenParts:
         taken, before = {}, self._state_now.copy()
         for number, count in enumerate(np.bincount(chosen).tolist()):
             if chunk := self._parts[number].take(count):
+                self._begun.add(number)
                 taken[number], self._full_passes[number] = chunk, chunk.full_passes
                 self._state_now[number] = partial(chunk.state_after, chunk.size)
         if not taken:
@@ -304,10 +312,17 @@ class OpenParts:
         return by_part.take(np.argsort(np.argsort(chosen, kind="stable")), state_after)
 
     def _count_in_hand(self, choices: Array) -> int:
-        """Return how many choices can be met if only the first may fetch a chunk, so that no part runs too early."""
+        """Return how many choices can be met if only the first may fetch a chunk, so that no part runs too early.
+
+        A plain dataset that has begun may fetch one more. Of many, one would otherwise run out every few items.
+        """
         self._parts[choices[0]].available()
         left = [part.in_hand for part in self._parts]
+        may_fetch = {number for number in self._begun if self._is_plain[number]}
         for count, number in enumerate(choices.data):
+            if not left[number] and number in may_fetch:
+                may_fetch.remove(number)
+                left[number] = self._parts[number].look_ahead()
             if not left[number]:
                 return count
             left[number] -= 1

@@ -185,6 +185,11 @@ class Pipeline:
         return isinstance(last, Bucket) or (isinstance(last, Batch) and not last.collate)
 
     @property
+    def only_reads(self) -> bool:
+        """Whether it is one dataset, with no stages and no code of the user's."""
+        return self.head.gives_records and not self.stages and not self.sources[0].format.calls_user
+
+    @property
     def masks(self) -> bool:
         """Whether the items get "_valid", because a dataset has `remainder="mask"`."""
         return any(read.rules.remainder == "mask" for read in self.head.reads)

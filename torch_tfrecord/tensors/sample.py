@@ -241,11 +241,16 @@ class Inheritance(NamedTuple):
     without_zero: list[str]  # the keys that are padded with 0 by default, and whose ids hold no 0
 
 
+_NOTHING_TO_PASS_ON = Inheritance({}, {}, [])
+
+
 def inheritance_of(item: Any) -> Inheritance | None:
     """Note what a sample passes on. Returns None for any other item, such as a batch or a tuple."""
-    if not isinstance(item, Sample | UserDict) or not hasattr(item, "_padding"):
+    if type(item) is not Sample and not (isinstance(item, Sample | UserDict) and hasattr(item, "_padding")):
         return None
     rules: Padding = (item if getattr(item, "_copies", None) is not None else ensure_filled(item))._padding
+    if not rules and "_valid" not in item:  # as in a table of scalars
+        return _NOTHING_TO_PASS_ON
     values = {key: item[key] for key in (*rules, "_valid") if key in item}
     without_zero = [key for key, value in values.items() if _ids_hold_zero(value, rules.get(key)) is False]
     return Inheritance(rules, values, without_zero)
@@ -297,7 +302,7 @@ def _transformed(function: Callable[[Any], Any], item: Any, name: str, pads: Pad
         raise RuntimeError(f"{name} raised StopIteration, which would pass for the end of the data.") from error
     if result is None:
         raise TypeError(f"{name} returned None. Return the sample or batch, and use filter to leave some out.")
-    if not is_dict(result):
+    if not is_dict(result) or (result is item and inheritance is _NOTHING_TO_PASS_ON):
         return result
     if inheritance:
         is_own = result is item or (type(result) is Sample and result._copies is not None)

@@ -5,7 +5,7 @@
 /* Python's work for a chunk takes as long as copying 1 MB. Columns should stay in the cache for the next stage. */
 #define COLUMNS_BYTES (3 << 20)
 #define BATCHES_BYTES (16 << 20)
-#define PROCESS_CHUNK_BYTES (32 << 20) /* for one chunk of each open reader */
+#define PROCESS_CHUNK_BYTES (16 << 20) /* for one chunk of each open reader */
 #define GROWTH 4 /* from one chunk to the next, so that a reader that stops early has made little in vain */
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }

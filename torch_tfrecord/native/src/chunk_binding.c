@@ -52,6 +52,7 @@ static PyObject *as_texts(Array *array) {
 typedef struct {
     PyObject_HEAD PyObject *keys, *from_dlpack;
     Array **arrays; /* one for each key, until it is called */
+    size_t rows;
 } BuiltBatch;
 
 static void free_arrays(Array **arrays, Py_ssize_t from, Py_ssize_t count) {
@@ -86,7 +87,10 @@ static void dealloc_batch(PyObject *object) {
     free_instance(object);
 }
 
-static PyType_Slot batch_slots[] = {{Py_tp_call, as_dict}, {Py_tp_dealloc, dealloc_batch}, {0, NULL}};
+static Py_ssize_t length(PyObject *self) { return (Py_ssize_t)((BuiltBatch *)self)->rows; }
+
+static PyType_Slot batch_slots[] = {
+    {Py_tp_call, as_dict}, {Py_sq_length, length}, {Py_tp_dealloc, dealloc_batch}, {0, NULL}};
 static PyType_Spec batch_spec = {"torch_tfrecord.native._core.BuiltBatch", sizeof(BuiltBatch), 0,
                                  Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, batch_slots};
 static PyTypeObject *batch_type, *block_type;
@@ -106,6 +110,7 @@ static PyObject *built_chunk(Batch *first, PyObject *keys, PyObject *from_dlpack
         if (built) {
             built->keys = Py_NewRef(keys);
             built->from_dlpack = Py_NewRef(from_dlpack);
+            built->rows = batch->count;
             built->arrays = batch->arrays;
             batch->arrays = NULL;
         }

@@ -3,7 +3,7 @@
 
 #include "avx2.h"
 
-#define PROCESS_LOADED_BYTES (32 << 20) /* that wait for the shuffle buffers of all open readers */
+#define PROCESS_LOADED_BYTES (24 << 20) /* that wait for the shuffle buffers of all open readers */
 #define PLAIN_BYTES (512 << 10)         /* of those, for each thread of one reader */
 #define INFLATED_BYTES (4 << 20)        /* which must reach to another shard's run, or one thread would do all */
 #define RUNS_AHEAD 128

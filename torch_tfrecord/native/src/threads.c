@@ -23,6 +23,7 @@ static void end_threads(void) {}
 static bool changes_soon(void) { return false; }
 static void note_change(void) {}
 #else
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 
@@ -72,6 +73,8 @@ static void *serve(void *argument) {
     uint8_t *scratch = NULL;
 #ifdef __linux__
     pthread_setname_np(pthread_self(), "torch_tfrecord");
+    /* When it is woken, it must not take the core from the caller who woke it. Its share of the CPU stays the same. */
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
 #endif
     lock(&pipelines_lock);
     while (!own->is_ending) {
