@@ -16,6 +16,13 @@ from tests.fuzz.targets import TARGETS
 FAULTS = {
     "overread": ("examples", "wire.h", "readable - run.at >= 8", "readable - run.at >= 1", "READ of size 8"),
     "wrong answer": ("frames", "framing.c", "if (check && masked", "if (!check && masked", "the back ends differ"),
+    "freed slot": (
+        "pipeline",
+        "pipeline.c",
+        "pack(batch);",
+        "(slots_give_back(batch->records, 1), pack(batch));",
+        "use-after-poison",
+    ),
 }
 
 

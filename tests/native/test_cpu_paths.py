@@ -32,7 +32,8 @@ def path(request):
 
 
 def test_a_path_agrees_with_the_reference(path):
-    targets = ["frames=200", "cells=100", "copies=100", "jpegs=50"] + ([] if takes_long_lengths() else ["examples=80"])
+    targets = ["frames=200", "cells=100", "copies=100", "jpegs=150", "native_reader=30"]
+    targets += [] if takes_long_lengths() else ["examples=80", "batches=60"]
     result = python(path, "-m", "tests.fuzz.seeded", *targets)
     assert (result.returncode, result.stdout.strip()) == (0, path), result.stderr
 

@@ -221,8 +221,8 @@ class Pipeline:
     def take(self) -> tuple[Any, bytearray, int, int] | None:
         """Take the chunk that is READY. Returns its contents, a table, the first record's checksum, and their bytes.
 
-        Built batches come as a list of `BuiltBatch`, with all their records' passes, then shards, then numbers. Any other
-        comes as the `data` and `table` of `Records`.
+        Built batches come as a list of `BuiltBatch`, with all their records' passes, then shards, then numbers. Any
+        other comes as the `data` and `table` of `Records`.
         """
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ of a pass or of an uncounted shard, and records that only a cursor can read. `Sh
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 

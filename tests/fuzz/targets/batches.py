@@ -208,7 +208,8 @@ def check(native, framing, features, payloads, width, strict, pad):
     built = compiled and _build(native, compiled, payloads)
     if built:
         try:
-            expected = _expected(reference.decode(records(payloads)), padding)
+            with np.errstate(invalid="ignore"):  # for signalling NaNs
+                expected = _expected(reference.decode(records(payloads)), padding)
         except BadRow as bad:
             raise AssertionError(f"it built a batch with a bad record: {bad.cause}") from None
         assert _plain(built) == _plain(expected), f"built:    {built}\nexpected: {expected}"

@@ -1,4 +1,4 @@
-/* Parser for Python. It never changes once built, so threads may share it. */
+/* Parser and first_foreign for Python. A parser never changes once built, so threads may share it. */
 #include "binding.h"
 #include "example.h"
 
@@ -99,3 +99,19 @@ static PyMethodDef methods[] = {{"parse", parse, METH_VARARGS, NULL}, {NULL, NUL
 static PyType_Slot type_slots[] = {{Py_tp_new, create}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0, NULL}};
 
 PyType_Spec parser_spec = {"torch_tfrecord.native._core.Parser", sizeof(Parser), 0, Py_TPFLAGS_DEFAULT, type_slots};
+
+static ptrdiff_t first_foreign(const uint8_t *data, const Row *rows, size_t count) {
+    for (size_t row = 0; row < count; row++)
+        if (is_foreign(record_of(data, &rows[row]))) return (ptrdiff_t)row;
+    return -1;
+}
+
+PyObject *py_first_foreign(PyObject *module, PyObject *args) {
+    Py_buffer data, table;
+    ptrdiff_t found = -1;
+    if (!PyArg_ParseTuple(args, "y*y*", &data, &table)) return NULL;
+    bool fine = spans_fit(&data, &table, sizeof(Row));
+    if (fine) WITHOUT_GIL(table.len, found = first_foreign(bytes_in(&data).at, table.buf, COUNT(table, Row)));
+    RELEASE(&data, &table);
+    return fine ? PyLong_FromSsize_t(found) : NULL;
+}

@@ -2,7 +2,6 @@
 
    Protobuf skips unknown fields, so almost any message parses as an Example that holds nothing. A payload passes
    here if it holds one feature with a plain name, or else has nothing in it that an Example could not have. */
-#include "binding.h"
 #include "schema.h"
 #include "wire.h"
 
@@ -78,20 +77,4 @@ bool is_foreign(Bytes payload) {
             signs |= field.tag == TAG(2, DELIMITED) ? judge_each(field.body, judge_list_entry) : ODD;
     }
     return signs == ODD;
-}
-
-static ptrdiff_t first_foreign(const uint8_t *data, const Row *rows, size_t count) {
-    for (size_t row = 0; row < count; row++)
-        if (is_foreign(record_of(data, &rows[row]))) return (ptrdiff_t)row;
-    return -1;
-}
-
-PyObject *py_first_foreign(PyObject *module, PyObject *args) {
-    Py_buffer data, table;
-    ptrdiff_t found = -1;
-    if (!PyArg_ParseTuple(args, "y*y*", &data, &table)) return NULL;
-    bool fine = spans_fit(&data, &table, sizeof(Row));
-    if (fine) WITHOUT_GIL(table.len, found = first_foreign(bytes_in(&data).at, table.buf, COUNT(table, Row)));
-    RELEASE(&data, &table);
-    return fine ? PyLong_FromSsize_t(found) : NULL;
 }

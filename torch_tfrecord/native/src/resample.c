@@ -101,7 +101,7 @@ static void down_portable(const Filter *filter, const uint8_t *rows, size_t stri
         }
 }
 
-#if defined(__GNUC__) && defined(__x86_64__) && !defined(PORTABLE_RESAMPLE)
+#if defined(__GNUC__) && defined(__x86_64__)
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2"))) static
 
