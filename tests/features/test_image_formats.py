@@ -27,10 +27,10 @@ class Watch:
 sys.meta_path.insert(0, Watch)
 
 path, count = sys.argv[1], int(sys.argv[2])
-undecoded = tfr.TFRecordDataset(path, {"a": "bytes"}, threads=2, transform=lambda s: {"a": tfr.decode_image(s["a"])})
-assert len(list(undecoded)) == count
 for spec in (tfr.Image("RGBA", 8), tfr.RandomResizedCrop(8, flip=True), tfr.CenterCrop(8, 9)):
     assert len(list(pickle.loads(pickle.dumps(tfr.TFRecordDataset(path, {"a": spec}, threads=2))))) == count
+undecoded = tfr.TFRecordDataset(path, {"a": "bytes"}, threads=2, transform=lambda s: {"a": tfr.decode_image(s["a"])})
+assert len(list(undecoded)) == count
 assert not late, late
 """
 
