@@ -198,7 +198,7 @@ def test_a_filter_after_a_mix_looks_for_its_start_too(tmp_path):
 @pytest.mark.parametrize("sizes", [[2000], [250] * 8])
 def test_the_search_for_a_start_opens_each_compressed_shard_about_once(tmp_path, monkeypatch, sizes):
     files, opened, open_shard = write_numbered(tmp_path, sizes, compression="gzip"), [], Opener.open
-    kept = open_numbered(files).filter(lambda sample: sample["id"] < 20).with_epoch_size(5)
+    kept = open_numbered(files, threads=0).filter(lambda sample: sample["id"] < 20).with_epoch_size(5)
     monkeypatch.setattr("torch_tfrecord.reading.open_shards.INFLATES_NATIVELY", False)  # so that openings can be seen
     monkeypatch.setattr(Opener, "open", lambda *arguments: opened.append(1) or open_shard(*arguments))
     for _ in range(10):

@@ -150,7 +150,10 @@ class _Format:
 
 class _Capsule:
     def __init__(self, capsule):
-        self.__dlpack__ = lambda **_: capsule
+        self._capsule = capsule
+
+    def __dlpack__(self, **_):
+        return self._capsule
 
 
 def _build(native, compiled, payloads):
