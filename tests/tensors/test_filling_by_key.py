@@ -95,8 +95,8 @@ def test_untouched_arrays_never_become_a_samples_tensors(table, monkeypatch, nam
 
     getters = sample_module.SampleColumns.getters.func
     monkeypatch.setattr(sample_module.SampleColumns, "getters", property(noting))
-    list(table.map(FUNCTIONS[name]).batch(10))
-    list(tfr.DataLoader(table.map(FUNCTIONS[name]), 10))
+    list(table.map(FUNCTIONS[name]).batch(1000))
+    list(tfr.DataLoader(table.map(FUNCTIONS[name]), 1000))
     assert "x" in made and not made & {"y", "z"}
 
 
