@@ -5,6 +5,7 @@ It gives Arrow's lists, and pays nothing for making arrays of them or for paddin
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,10 +29,12 @@ def choices(workload: Workload) -> dict[str, list[Any]] | None:
 
 
 def batches(workload: Workload, settings: Settings, endless: bool) -> Iterator[pa.RecordBatch]:
-    decoder = ExamplesToRecordBatchDecoder(_schema(workload).SerializeToString())
+    schema, own = _schema(workload).SerializeToString(), threading.local()
 
     def decode(batch: tf_data.Batch) -> pa.RecordBatch:
-        return decoder.DecodeBatch(batch["records"].numpy())
+        if not hasattr(own, "decoder"):  # one that threads share corrupts its memory
+            own.decoder = ExamplesToRecordBatchDecoder(schema)
+        return own.decoder.DecodeBatch(batch["records"].numpy())
 
     unparsed = tf_data.batches(workload, settings | {"parser": "none"}, endless)
     if not settings["threads"]:
