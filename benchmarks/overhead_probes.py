@@ -23,7 +23,7 @@ from torch_tfrecord.native import core
 WARM_UP, STEPS, STEP_SECONDS = sized((50, 300, 0.005), (1, 2, 0.001))
 READERS, MIXED, CROWD_BATCHES, SETTLING_SECONDS = sized((64, 200, 256, 1.0), (4, 4, 8, 0.0))
 SAMPLE_EVERY = 8  # batches, since counting descriptors and threads takes time
-PAUSE_SECONDS = sized(0.01, 0.001)  # longer than a batch takes to build
+BURSTS, BURST_RECORDS, PAUSE_SECONDS = sized((8, 8192, 0.15), (1, 1, 0.001))  # a pause lets threads build a burst
 
 
 def between_steps(workload: Workload, options: Settings) -> tuple[float, ...]:
@@ -91,24 +91,26 @@ def large_mix(workload: Workload, options: Settings) -> tuple[float, ...]:
     return _peaks_and_rate(workload, batches)
 
 
-def serial_time(workload: Workload, options: Settings) -> tuple[float, float, float]:
-    """The CPU seconds for a batch: with no threads, to take one that is built, and in the buffer's draws."""
-    drawing_seconds = getattr(core, "serial_seconds", lambda: 0.0)  # which the release lacks
+def serial_time(workload: Workload) -> tuple[float, float, float]:
+    """The CPU seconds for a batch: with no threads, to take one that is built, and in the buffer's draws.
 
-    def per_batch(options: Settings, pause: float) -> tuple[float, float]:
+    Batches are taken in bursts, so that the caller's caches are as warm as they would be at full speed.
+    """
+    burst = max(BURST_RECORDS // workload.batch_size, 1)
+
+    def per_batch(pause: float, **options: Any) -> tuple[float, float]:
         dataset = build_dataset(workload, batch_size=workload.batch_size, num_epochs=None, **options)
         batches = iter(DataLoader(dataset, batch_size=None))
-        _take(batches, WARM_UP)
-        taking, drawn = 0.0, drawing_seconds()
-        for _ in range(STEPS):
-            if pause:
-                time.sleep(pause)
+        _take(batches, 4 * burst)
+        taking, drawn = 0.0, core.serial_seconds()
+        for _ in range(BURSTS):
+            time.sleep(pause)
             start = time.thread_time()
-            next(batches)
+            _take(batches, burst)
             taking += time.thread_time() - start
-        return taking / STEPS, (drawing_seconds() - drawn) / STEPS
+        return taking / BURSTS / burst, (core.serial_seconds() - drawn) / BURSTS / burst
 
-    return per_batch({"threads": 0}, 0.0)[0], *per_batch(options, PAUSE_SECONDS)
+    return per_batch(0.0, threads=0)[0], *per_batch(PAUSE_SECONDS)
 
 
 def _step() -> int:

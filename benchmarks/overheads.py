@@ -41,14 +41,16 @@ def mix(hosts: Hosts, method: Method) -> str:
 def serial(hosts: Hosts, method: Method) -> str:
     """The CPU time for a batch that more cores cannot share, and the rate that it allows."""
     header = ["Workload", "With no threads, µs", "Taking a built batch, µs", "The buffer's draws, µs", "Serial share"]
-    header += ["Examples a second, at most", "Serial µs, to 1.1.0's taking"]
+    header += ["Examples a second, at most"]
     rows = []
     for name in "raw", "table", "tokens", "fixed", "csv", "ragged", "tsv", "gzip":
         workload = WORKLOADS[name]
-        ours, theirs = map(medians, _in_turns(hosts, method, "serial_time", name))
+        prepare(hosts, workload, index=True)
+        runs = [hosts.call(OURS, probe, "overhead_probes.serial_time", workload) for _ in range(method.repeats)]
+        ours = medians(runs)
         whole, seconds = ours[0], sum(ours[1:])
         row = [workload.title, *(f"{part * 1e6:,.0f}" for part in ours), f"{seconds / whole:.1%}"]
-        rows.append([*row, f"{workload.batch_size / seconds:,.0f}", f"{seconds / theirs[1]:.2f}x"])
+        rows.append([*row, f"{workload.batch_size / seconds:,.0f}"])
     return markdown(header, rows)
 
 

@@ -9,6 +9,8 @@
 
 #define LINE 64 /* bytes in a cache line */
 
+_Static_assert(LINE >= OVERREAD, "a slot's extra line must cover what a parser loads past its record");
+
 /* A block starts on a cache line, and takes at most an eighth more than its size. NULL if memory ran out. */
 void *block_take(size_t size);
 void block_give_back(void *block); /* which may be NULL */
