@@ -77,9 +77,6 @@ class Decoding:
         self.stacking = stacking if self.plan else None  # how it builds batches, if it does
         self.plan = self.plan or plan_for(self._format)
         self._builds = self.plan is not None
-        self._fits_for_a_misfit = (
-            _FITS_FOR_A_MISFIT if self.stacking else 1
-        )  # a chunk of columns is as large as Python's
         cutting = self._cutting()
         if self.plan:
             cutting = cutting._replace(swell=self.plan.swell, row_bytes=self.plan.row_bytes)
@@ -136,7 +133,8 @@ class Decoding:
                     continue
                 contents.table[:, PASS] += self._later_passes
                 self._misfits += 1
-                if self._builds and self._misfits > _FEW_MISFITS + self._fits // self._fits_for_a_misfit:
+                worth = _FITS_FOR_A_MISFIT if self.stacking else 1  # a chunk of columns is as large as Python's
+                if self._builds and self._misfits > _FEW_MISFITS + self._fits // worth:
                     self._drop_plan()
                 stop = 0
                 while (start := stop) < contents.size:

@@ -84,8 +84,9 @@ class Pipeline:
         if not self.stages:
             return Stacking(context.batch_size) if context.collated else None
         first = self.stages[0]
-        is_plain = isinstance(first, Batch) and not (first.collate or first.deferred)
-        return Stacking(first.group, first.pad) if isinstance(first, Batch) and is_plain else None
+        if not isinstance(first, Batch) or first.collate or first.deferred:
+            return None
+        return Stacking(first.group, first.pad)
 
     def _open(self, stages: tuple[Stage, ...], context: Context, state: State) -> Chunks:
         """Open the last of `stages`, whose `upstream` is this function for the others. With none, open the head."""

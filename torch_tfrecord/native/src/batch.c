@@ -8,8 +8,6 @@
 
 static const Type INT64_TYPE = {SIGNED, 64};
 
-static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
-
 static inline size_t count_at(const Column *column, size_t row) {
     return column->uneven ? (size_t)column->counts[row] : column->most;
 }

@@ -10,6 +10,8 @@
 
 #define MOST_AXES 8
 
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
 /* native/codes.py holds the same numbers. */
 typedef enum { NUMBERS, RAW_ARRAYS, HASHED_WORDS, LISTED_WORDS, BYTE_STRINGS, STRINGS } Element;
 typedef enum { SAME_COUNT, PADDED, WITH_OFFSETS, WITH_LENGTHS } Layout;

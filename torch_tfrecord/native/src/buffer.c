@@ -8,8 +8,6 @@
 #define PROCESS_CHUNK_BYTES (16 << 20) /* for one chunk of each open reader */
 #define GROWTH 4 /* from one chunk to the next, so that a reader that stops early has made little in vain */
 
-static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
-
 /* Makes room for `wanted` items. */
 static bool grow(void *array, size_t *room, size_t wanted, size_t item_bytes) {
     if (wanted <= *room) return true;

@@ -62,7 +62,7 @@ static bool cast(Type from, Type to, const uint8_t *restrict in, size_t count, u
     }
     int64_t wide[AT_ONCE];
     for (size_t done = 0; done < count; done += AT_ONCE) {
-        size_t some = count - done < AT_ONCE ? count - done : AT_ONCE;
+        size_t some = least(count - done, AT_ONCE);
         if (!widen(from, in + done * (from.bits / 8u), some, wide) ||
             !narrow(to, wide, some, out + done * (to.bits / 8u)))
             return false;

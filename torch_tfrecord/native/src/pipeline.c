@@ -10,8 +10,6 @@
 #define CHUNK_ROWS 16384
 #define MOST_CHUNK_BATCHES 64
 
-static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
-
 /* Loading */
 
 static inline bool lacks_records(const Run *run) {
