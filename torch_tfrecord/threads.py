@@ -12,6 +12,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
@@ -191,7 +192,7 @@ class ThreadPool:
         self.ahead = 4 * threads  # how many submitted steps a writer lets wait
         self.executor = ThreadPoolExecutor(threads, THREAD_PREFIX) if threads else None  # starts threads as needed
         self._user_calls = threading.Semaphore(threads)
-        self._maps: list[OrderedMap[Any, Any]] = []
+        self._maps: weakref.WeakValueDictionary[int, OrderedMap[Any, Any]] = weakref.WeakValueDictionary()
         self._process, self._closed = os.getpid(), False
 
     def borrow(self, threads: int) -> int:
@@ -251,14 +252,15 @@ class ThreadPool:
         self._closed = True
         if os.getpid() != self._process:
             return
-        for mapping in reversed(self._maps):  # the earlier stages first, since the later ones wait for them
-            mapping.stop(join=may_wait())
+        for alive in reversed(self._maps.valuerefs()):  # the earlier stages first, since the later ones wait for them
+            if mapping := alive():
+                mapping.stop(join=may_wait())
         if self.executor:
             self.executor.shutdown(cancel_futures=True)
         _borrowed.get(self._process, {}).pop(id(self), None)
 
     def _start(self, mapping: OrderedMap[T, U]) -> Generator[U, None, None]:
-        self._maps.append(mapping)
+        self._maps[id(mapping)] = mapping
         self.require_running()
         return mapping.results()
 

@@ -361,6 +361,15 @@ class Source:
         starts, stops = (self.starts + np.clip(edge - before, 0, counts) for edge in (first, last))
         return replace(self, starts=starts, stops=stops, size=self.size * (last - first) // (self.records or 1))
 
+    def as_if_local(self, scan: bool | None, skip_errors: bool) -> Source:
+        """This source after the scan that it would have had on a disk. Counts and offsets decide the order."""
+        if not self.remote or self.format.counts_itself or (self.records is not None and not self.streamed):
+            return self
+        count_records(self.format, scan, as_if_local=True)
+        self.format.refuse_early(skip_errors)
+        counted = Source.of(self.format)
+        return counted if self.records is None else replace(self, streamed=counted.streamed)
+
     def interleaving(self, min_after_dequeue: int, world_size: int) -> Interleaving:
         """How a reader should interleave these records on their way into a buffer of `min_after_dequeue`."""
         shards = int(np.count_nonzero(self.stops > self.starts))

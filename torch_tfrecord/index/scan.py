@@ -30,6 +30,7 @@ T = TypeVar("T")
 # Counts decide the order, so changing these changes users' orders and refuses their checkpoints.
 PLAIN_LIMIT = 2 * 2**30
 COMPRESSED_LIMIT = 128 * 2**20
+_QUIET_DOWNLOAD = 64 * 2**20
 _MOST_THREADS = 16
 
 
@@ -46,12 +47,16 @@ def walk(
     shard.garbled = cursor.shard.garbled
 
 
-def count_records(format: Readable, scan: bool | None) -> None:
+def count_records(format: Readable, scan: bool | None, as_if_local: bool = False) -> None:
     """Scan the shards that lack a count or offsets. `scan` is the user's option: None means "if they are small".
 
-    Damage is not raised here, but when the dataset is read.
+    Remote shards are never small, unless they are to be counted `as_if_local`. Damage is not raised here, but when the
+    dataset is read.
     """
-    opener, chosen = format.opener, _shards_to_scan(format, scan)
+    opener, chosen = format.opener, _shards_to_scan(format, scan, as_if_local)
+    if as_if_local and (size := sum(shard.size for shard in chosen)) > _QUIET_DOWNLOAD:
+        cause = f"global_batch_size= reads {size // 2**20} MiB of remote shards to count them, as a disk's would be"
+        warnings.warn(f"{cause}. Run `torch-tfrecord index` on them once. The batches stay the same.", stacklevel=2)
     claims = {shard: (shard.counted_by, shard.count or 0) for shard in chosen if shard.counted_by}
 
     def count(shard: Shard, runs: Iterator[Records]) -> None:
@@ -74,7 +79,7 @@ def count_records(format: Readable, scan: bool | None) -> None:
     _warn_of_wrong_counts(claims)
 
 
-def _shards_to_scan(format: Readable, scan: bool | None) -> list[Shard]:
+def _shards_to_scan(format: Readable, scan: bool | None, as_if_local: bool) -> list[Shard]:
     """The choice rests on the files alone, so that all ranks make the same one."""
     if scan is False:
         return []
@@ -83,9 +88,9 @@ def _shards_to_scan(format: Readable, scan: bool | None) -> list[Shard]:
         return shard.offsets is None and shard.compression in (None, "none")
 
     chosen = [shard for shard in format.shards if shard.count is None or lacks_offsets(shard)]
-    if scan is None and not _is_small(chosen, format.opener):
+    if scan is None and not _is_small(chosen, format.opener, as_if_local):
         uncounted = [shard for shard in chosen if shard.count is None]
-        chosen = uncounted if _is_small(uncounted, format.opener) else []
+        chosen = uncounted if _is_small(uncounted, format.opener, as_if_local) else []
     # Reading checks every other count, but never opens a shard that is said to be empty.
     said_empty = [shard for shard in format.shards if shard.count == 0 and shard.size]
     return list(dict.fromkeys(chosen + said_empty))
@@ -107,9 +112,9 @@ def _warn_of_wrong_counts(claims: dict[Shard, tuple[str, int]]) -> None:
         warnings.warn(f"{claim} That count is ignored.", stacklevel=2)
 
 
-def _is_small(shards: list[Shard], opener: Opener) -> bool:
+def _is_small(shards: list[Shard], opener: Opener, as_if_local: bool) -> bool:
     size = sum(shard.size for shard in shards)
-    if size > PLAIN_LIMIT or any(shard.store.remote for shard in shards):
+    if size > PLAIN_LIMIT or (not as_if_local and any(shard.store.remote for shard in shards)):
         return False
     if size <= COMPRESSED_LIMIT:  # then no shard need be opened to learn its compression
         return True

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 
 from numpy.typing import NDArray
 
-from torch_tfrecord.native.codes import Cutting, Syntax
+from torch_tfrecord.native.codes import Cutting, Syntax, Turns
 
 _Array: TypeAlias = NDArray[Any]
 _Data: TypeAlias = bytes | bytearray | memoryview | _Array
@@ -149,6 +149,8 @@ class Pipeline:
     Up to `threads` native threads work ahead, and the caller works while it waits. With a `plan` the batches are built,
     and `from_dlpack` makes each tensor. A call while another thread is inside one raises `RuntimeError`, and so does
     one in a forked child.
+
+    With `turns` it has several lanes, each with its own runs and buffer. The reference back end has no lanes.
     """
 
     def __init__(
@@ -159,8 +161,15 @@ class Pipeline:
         cutting: Cutting,
         plan: Plan | None,
         from_dlpack: Callable[[Any], Any] | None,
+        turns: Turns = ...,
         /,
     ) -> None: ...
+    def lane(self, number: int, /) -> Pipeline:
+        """Return the same pipeline, but with this lane for all that concerns the input. That is otherwise lane 0."""
+
+    def turn(self) -> int:
+        """Return the lane whose turn it is. What `wait` has asked for is that lane's need."""
+
     def begin(self, key: int, draw: int, places: _Array, discarded: int, checked: int, /) -> None:
         """Set the key and the number of the first draw, before any run is added.
 
@@ -202,6 +211,9 @@ class Pipeline:
 
     def drain(self, order: _Array, key: int, /) -> None:
         """Empty the slots in this order. Later records fill them again, and draws then start afresh with `key`."""
+
+    def stop_shuffling(self) -> None:
+        """Let all later records go straight through the buffer, which must be empty or draining."""
 
     def finish(self) -> None:
         """End the input, after the first run if records were just `put`. Whatever has left the buffer still comes."""

@@ -1,6 +1,6 @@
 """The constants that Python and both back ends share. The headers in src/ declare the same numbers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # The status of a call that splits or parses records: why it stopped.
 FINE = 0
@@ -78,6 +78,20 @@ class Cutting(NamedTuple):
     swell: int = 1  # a batch takes about so many times its records' bytes,
     row_bytes: int = 0  # but at least so many bytes for each record
     is_exact: bool = False  # these are the user's batches, of one size, and many go into a chunk
+
+
+class Turns(NamedTuple):
+    """How the lanes of a pipeline take turns. In each step, each lane gives `part` records."""
+
+    kept: Any  # a row of int64 for each lane: the start and stop of those records of a part that it keeps
+    part: int
+    steps: int  # after so many, the input ends
+    # With a `period`, the kept records are numbered from `first`. Only those stay whose number is not negative, and
+    # lies from `own_start` up to `own_stop` modulo the period.
+    first: int = 0
+    own_start: int = 0
+    own_stop: int = 0
+    period: int = 0
 
 
 class Status(NamedTuple):

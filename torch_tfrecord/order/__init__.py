@@ -10,4 +10,5 @@ The files, in the order in which they build on each other:
 - `uncounted`: how shards are divided if nobody knows how many records they hold.
 - `assignment`: `Assignment`, which puts these together for one reader in one epoch.
 - `resizing`: which records remain when an epoch is resumed with another layout.
+- `global_batches`: how streams make up a global batch, and which slice of it each rank takes.
 """

@@ -75,6 +75,7 @@ class Assignment:
     demand: Demand = Demand()  # noqa: RUF009 (a tuple)
     attempt: int = 0  # how many starts the reader has tried and given up: see stages/fair_start.py
     remaining: Remaining | None = None  # what the readers divide, if the epoch began with another layout
+    is_stream: bool = False
 
     # How many records the reader gets.
 
@@ -204,6 +205,10 @@ class Assignment:
             _, start, size, _ = self.share_of_remaining
             yield from self.remaining.runs(start + skip, start + size)
             skip = max(skip - size, 0)
+        if self.is_stream and kind == REPEATED and self.share and not self.rules.uneven:
+            # All streams fill their last parts at once. Their own first records are the cheapest to find in gzip.
+            yield from self._finite_runs(skip)
+            skip = max(skip - self.share.real, 0)
         if self.is_endless(kind):
             yield from self._endless_runs(kind, skip + (self.endless_start if kind == ASSIGNED else 0))
         elif not self.remaining:

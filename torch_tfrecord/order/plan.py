@@ -32,6 +32,8 @@ _WHOLE_SHARD = 2**62  # as a number of records
 _MAX_BLOCKS = 2**19  # keeps a plan under a second and 100 MB
 _RUNS_IN_BUFFER = 32  # a full shuffle buffer should hold records from so many places in the data
 _TURNS_AT_ONCE = 2048
+# Streams mix with each other in the batch. Each needs only its share of the places and open shards, but at least these.
+_LEAST_RUNS_IN_STREAM, _LEAST_OPEN_IN_STREAM, _LEAST_BLOCKS_IN_STREAM = 4, 2, 16
 # Short spans are planned together, up to so many records or passes.
 _RECORDS_AT_FIRST, _RECORDS_AT_ONCE = 64, 4096
 
@@ -101,6 +103,24 @@ def choose_interleaving(
         cheap = (size <= 256 * _MIB and not remote) or shards < max(2, world_size)
         return Interleaving(block if cheap else _WHOLE_SHARD, MAX_OPEN_SHARDS, run, True)
     open_shards = min(MAX_OPEN_SHARDS, -(-block // run))
+    return Interleaving(block, open_shards, run if open_shards > 1 else block, False)
+
+
+def stream_interleaving(
+    records: int | None, size: int, min_after_dequeue: int, streams: int, streamed: bool
+) -> Interleaving:
+    """Choose the interleaving of one of so many shuffled streams, each with a buffer of `min_after_dequeue`.
+
+    It is the same on every layout, and wherever the files are. A shard that must be read from its start is never cut
+    into small blocks, or every stream would inflate every shard.
+    """
+    run = max(4, min_after_dequeue // max(_RUNS_IN_BUFFER // streams, _LEAST_RUNS_IN_STREAM))
+    open_shards = min(max(2 * MAX_OPEN_SHARDS // streams, _LEAST_OPEN_IN_STREAM), MAX_OPEN_SHARDS)
+    if records is None or streamed:
+        return Interleaving(_WHOLE_SHARD, open_shards, run, True)
+    block = min(records * _MIB // max(size, 1), records // max(512, _LEAST_BLOCKS_IN_STREAM * streams))
+    block = max(_floor_power(block), _floor_power(2 * records // _MAX_BLOCKS))
+    open_shards = min(open_shards, -(-block // run))
     return Interleaving(block, open_shards, run if open_shards > 1 else block, False)
 
 

@@ -6,6 +6,9 @@ placement.py               finding out which rank and worker this process is
 shared_epoch.py            the epoch's number, in memory that a dataset shares with its workers
 reader.py                  running a chain in one worker of one rank
 loader.py, device.py       `tfr.DataLoader`, and how it moves batches to a device
+iterations.py              what its two ways to begin an iteration share
+rank_iterations.py         the way without `global_batch_size`
+stream_*.py                the way with it: beginning, sending and joining the streams' items, and their state
 messages.py, receiver.py   how its batches leave their readers, and how they reach the training loop
 agreement.py               how ranks end an epoch together, and gather their states
 state.py, old_states.py    states as plain data, and reading those of earlier releases

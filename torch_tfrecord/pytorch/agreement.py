@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from torch_tfrecord.pytorch.shared_epoch import is_peek
-from torch_tfrecord.pytorch.state import CommonState, LoaderState, parse_loader_states
+from torch_tfrecord.pytorch.state import CommonState
 from torch_tfrecord.tensors import internals
 
 SILENCE_SECONDS = 30.0  # a rank that has given no heartbeat for this long counts as dead
@@ -206,18 +206,18 @@ class Activity(NamedTuple):
     batches: int  # since that epoch was set
 
 
-def gather_states(state: LoaderState, rank: int, activity: Activity, group: dist.ProcessGroup | None) -> LoaderState:
-    """Return the state of all ranks, given this rank's. This is a collective of `group`."""
-    only_loaded = activity.has_loaded and not activity.has_read  # so the state is as complete as when it was saved
-    if dist.is_available() and dist.is_initialized():
-        processes: list[Any] = [None] * dist.get_world_size(group)
-        data = state.common.identities, state.common.setting
-        dist.all_gather_object(processes, (rank, activity, data, state.as_dict()), group)
-        state = parse_loader_states(_most_active_states(processes))
-    if state.midway and not (state.has_all_ranks or only_loaded):
-        cause = f"all_ranks=True needs a process group that holds all {state.common.world_size} ranks."
-        raise ValueError(f"{cause} Without one, save each rank's state_dict(), and load a list of them.")
-    return state
+def gather_states(
+    state: dict[str, Any], data: object, rank: int, activity: Activity, group: dist.ProcessGroup | None
+) -> list[dict[str, Any]]:
+    """Return the stored state of each rank, given this one's. This is a collective of `group`, if there is any.
+
+    Processes that read as one rank must have equal `data`, which says what they read.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return [state]
+    processes: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(processes, (rank, activity, data, state), group)
+    return _most_active_states(processes)
 
 
 def _most_active_states(processes: list[tuple[int, Activity, Any, dict[str, Any]]]) -> list[dict[str, Any]]:

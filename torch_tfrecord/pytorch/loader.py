@@ -1,34 +1,38 @@
-"""`tfr.DataLoader`: it decides where each iteration starts, starts the workers, and saves and loads states."""
+"""`tfr.DataLoader`: its public members, and the rules for which state it stands at and goes on from."""
 
 from __future__ import annotations
 
-import warnings
+import copy
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from torch_tfrecord.order.hashing import derive
-from torch_tfrecord.order.shares import MOST_PEEKS, Epoch
-from torch_tfrecord.pytorch import agreement, old_states, resuming
+from torch_tfrecord.errors import require_int
+from torch_tfrecord.order.global_batches import GlobalBatch
+from torch_tfrecord.order.shares import MOST_PEEKS
+from torch_tfrecord.pytorch import agreement
 from torch_tfrecord.pytorch.chain import Chain, require_plain
-from torch_tfrecord.pytorch.device import mover, stream_module, usable_device
-from torch_tfrecord.pytorch.messages import Sender
-from torch_tfrecord.pytorch.reader import BATCHED_TWICE, Reader, later_epoch_wins
-from torch_tfrecord.pytorch.receiver import AgreeingReceiver, IterationLog, Receiver
+from torch_tfrecord.pytorch.device import usable_device
+from torch_tfrecord.pytorch.iterations import Iterations, Setup
+from torch_tfrecord.pytorch.rank_iterations import RankIterations
+from torch_tfrecord.pytorch.reader import BATCHED_TWICE, later_epoch_wins
+from torch_tfrecord.pytorch.receiver import IterationLog, Receiver
 from torch_tfrecord.pytorch.shared_epoch import is_peek, require_few_workers
-from torch_tfrecord.pytorch.state import LoaderState, ReaderState, parse_loader_states
+from torch_tfrecord.pytorch.state import LoaderState
+from torch_tfrecord.pytorch.stream_iterations import StreamIterations
+from torch_tfrecord.pytorch.stream_state import StreamLog, StreamState, places_before
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.functions import Function
-from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_equal_steps
+from torch_tfrecord.stages.pipeline import require_chosen_remainder
+from torch_tfrecord.stages.streamed import StreamedChain
+from torch_tfrecord.stages.streams import Place
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import collate
-from torch_tfrecord.tensors.transport import Message
 
 # The arguments that go unchanged to the torch loader that runs the workers. Older versions of torch lack the last.
 _PASSED_ON = (
@@ -39,10 +43,9 @@ _NEEDS_RESUME = (
     "By itself, Lightning can lose a batch or skip a whole epoch when it resumes this loader. Pass "
     "callbacks=[torch_tfrecord.lightning.Resume()] to the Trainer, which can go on from this checkpoint too."
 )
-_UNMARKED_REPEATS = (
-    "has run out of its assigned items, and repeats some until all ranks have. For exact metrics pass "
-    'remainder="mask", which marks them false in "_valid". If repeats do no harm, pass remainder="pad".'
-)
+_SOUGHT = "seek() was called during this iteration. It takes effect in the next: leave the loop, and begin another."
+
+State: TypeAlias = LoaderState | StreamState  # the latter with `global_batch_size`
 
 
 class DataLoader(data.DataLoader[Any]):
@@ -58,6 +61,11 @@ class DataLoader(data.DataLoader[Any]):
         device: Where batches arrive, such as "cuda": the current GPU when iteration begins. For an accelerator they
             are pinned, and copied a batch ahead on a stream of their own. That has not yet been run on a GPU. Tensors
             and objects with `.to()` move, also inside dicts, lists and tuples. Text stays.
+        global_batch_size: How many samples, or packed rows, all ranks take together in one optimizer step. The global
+            batches are then the same whatever the ranks, the workers and `batch_size`, which times the number of ranks
+            must divide it. `step`, `seek` and `records` need it.
+        streams: How many fixed streams make up each global batch, in equal parts. They divide the shuffle buffer among
+            them. By default it is the largest divisor of `global_batch_size` up to 64.
         **kwargs: The same by keyword, such as `num_workers`. To shuffle, pass `min_after_dequeue=` to the dataset,
             not `shuffle=True` here. If the dataset makes batches, pass `batch_size=None`.
 
@@ -76,7 +84,13 @@ class DataLoader(data.DataLoader[Any]):
     dataset: Chain
 
     def __init__(
-        self, dataset: Chain, *args: Any, device: str | torch.device | int | None = None, **kwargs: Any
+        self,
+        dataset: Chain,
+        *args: Any,
+        device: str | torch.device | int | None = None,
+        global_batch_size: int | None = None,
+        streams: int | None = None,
+        **kwargs: Any,
     ) -> None:
         if not isinstance(dataset, Chain):
             cause = f"tfr.DataLoader takes this package's datasets, mixes and chains, not a {type(dataset).__name__}."
@@ -91,16 +105,24 @@ class DataLoader(data.DataLoader[Any]):
             raise ValueError("With split_workers=False, every worker would give every record. Leave that option out.")
         if self.batch_size and dataset._tfr_pipeline.batched and self.collate_fn in (data.default_collate, collate):
             raise ValueError(BATCHED_TWICE)
-        require_chosen_remainder(dataset._tfr_pipeline, dataset._tfr_world_size())
+        global_batch = None if global_batch_size is None else GlobalBatch.of(global_batch_size, streams)
+        self.global_batch_size = global_batch.size if global_batch else None
+        self.streams = global_batch.streams if global_batch else None
+        self._iterations: Iterations[Any] = StreamIterations(global_batch) if global_batch else RankIterations()
+        if chain := self._streamed():
+            chain.batches_per_step(dataset._tfr_world_size())
+            chain.check_repeats()
+            chain.warn_of_shared_shards()
+        elif streams is not None:
+            raise ValueError("streams= says how many streams make up a global batch. Pass global_batch_size= with it.")
+        else:
+            require_chosen_remainder(dataset._tfr_pipeline, dataset._tfr_world_size())
 
-        self._loaded: LoaderState | None = None  # see `_pending_state` for how long it holds
+        self._loaded: State | None = None  # see `_pending_state` for how long it holds
         self._peeks = 0  # how many earlier iterations have gone on from it
-        self._persistent: tuple[Sender, data.DataLoader[Any]] | None = None  # torch's loader, with its workers
-        self._sure_iteration = 0  # all ranks have come to this one, as long as every iteration runs to its end
         # About the latest iteration.
         self._receiver: weakref.ref[Receiver] | None = None
         self._iteration_log: IterationLog | None = None
-        self._order_check: agreement.OrderCheck | None = None
         self._epoch_at_iter: int | None = None  # what `set_epoch` had set when it began
         self._is_under_ray = False  # Ray's prepare_data_loader() fetches a batch ahead
         # About the iterations before it.
@@ -108,8 +130,13 @@ class DataLoader(data.DataLoader[Any]):
         self._earlier_batches = 0  # how many they gave since that epoch was set
 
     def __getstate__(self) -> dict[str, Any]:
-        not_copied = {"_iteration_log": None, "_receiver": None, "_persistent": None}
-        return vars(self) | {"_loaded": self._pending_state()} | not_copied
+        not_copied = {"_iteration_log": None, "_receiver": None}
+        return vars(self) | {"_loaded": self._pending_state(), "_iterations": copy.copy(self._iterations)} | not_copied
+
+    def __len__(self) -> int:
+        """Return how many batches this rank has in a whole epoch. If that is unknown, a `TypeError` says why."""
+        chain = self._streamed()
+        return chain.length(self.dataset._tfr_world_size()) if chain else super().__len__()
 
     def set_epoch(self, epoch: int) -> None:
         """Make iterations from now on exactly this epoch, as `Chain.set_epoch` does.
@@ -128,7 +155,8 @@ class DataLoader(data.DataLoader[Any]):
     def state_dict(self, all_ranks: bool = False, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
         """Return where this rank stands after the batches that it has handed over, as plain data.
 
-        The state holds no samples, and takes about a kilobyte. Its `"epoch"` is the epoch to go on with.
+        The state holds no samples, and takes about a kilobyte. Its `"epoch"` is the epoch to go on with. With
+        `global_batch_size` any rank's state is enough, and that of all ranks only spares a replay.
 
         Args:
             all_ranks: Gather all ranks' states, which is always enough to resume on any layout. This is a collective,
@@ -148,13 +176,18 @@ class DataLoader(data.DataLoader[Any]):
         state = self._state()
         if all_ranks:
             return self._gathered(state, group).as_dict()
-        return state._replace(order_may_differ=state.order_may_differ or self._order_may_differ(state)).as_dict()
+        iterations = self._iterations
+        if isinstance(iterations, RankIterations) and isinstance(state, LoaderState):
+            may_differ = state.order_may_differ or iterations.order_may_differ(state, self._iteration_log)
+            state = state._replace(order_may_differ=may_differ)
+        return state.as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next iteration go on from a saved state.
 
         On the same layout it gives the batches of an unbroken run. With other numbers of ranks or workers, or another
-        batch size, it gives the epoch's remaining records. A state that does not fit is a `ValueError` that says why.
+        batch size, it gives the epoch's remaining records or, with `global_batch_size`, the global batches of an
+        unbroken run. A state that does not fit is a `ValueError` that says why.
 
         Args:
             state: What `state_dict()` returned, for one rank or for all, or a list of every rank's state.
@@ -168,13 +201,71 @@ class DataLoader(data.DataLoader[Any]):
             >>> next(iter(resumed))["id"]
             tensor([4, 5, 6, 7])
         """
-        loaded = parse_loader_states(state)
-        pipeline, _ = self._pipeline()
+        loaded = self._iterations.parse(state)
         if loaded.midway and internals.called_by_lightning():
             raise ValueError(_NEEDS_RESUME)
-        resuming.resume(loaded, self._rank_reader(pipeline, loaded.next_epoch))  # to refuse it now, if it does not fit
-        self._loaded, self._iteration_log, self._peeks = loaded, None, 0
-        self._has_read, self._earlier_batches = False, 0
+        self._iterations.require_fit(self._setup(), loaded)
+        self._go_on_from(loaded)
+
+    @property
+    def step(self) -> int:
+        """How many global batches of this epoch have been handed over, counting any before a resume or a `seek`.
+
+        It needs `global_batch_size`. Steps count from 0, so after a global batch's last batch, `step - 1` is its number.
+
+        Example:
+            >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=25, global_batch_size=50)
+            >>> [loader.step for batch in loader]
+            [0, 1, 1, 2]
+        """
+        if not self.global_batch_size:
+            raise AttributeError(_needs_streams("step"))
+        current = self._current()
+        if isinstance(current, StreamLog):
+            return current.position(self._wrapper_is_ahead())[0]
+        return current.step if isinstance(current, StreamState) else 0
+
+    def seek(self, step: int) -> None:
+        """Make the next iteration start at this global batch of the epoch that is set. It needs `global_batch_size`.
+
+        Where each record is one item, that takes no reading. Otherwise the streams are replayed, from a loaded state or
+        the latest iteration if that is before the step, and else from the start of the epoch.
+
+        Args:
+            step: The number of the global batch, from 0. Pass the same on every rank, after any `load_state_dict`.
+
+        Example:
+            >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=4, global_batch_size=4, streams=2)
+            >>> loader.seek(10)
+            >>> next(iter(loader))["id"]
+            tensor([20, 21, 70, 71])
+        """
+        chain, epoch, places = self._way_to(step, "seek()", self._state().next_epoch.iteration)
+        if chain.steps is not None and step > chain.steps:
+            raise ValueError(f"seek({step}) is past the end of an epoch, whose steps are 0 to {chain.steps - 1}.")
+        if running := self._receiver and self._receiver():
+            running.refuse(RuntimeError(_SOUGHT))
+        self._go_on_from(StreamState(chain.setting, epoch, int(step), places=places, sought=True))
+
+    def records(self, step: int) -> list[str]:
+        """Return the `"_key"` of each record in a global batch, over all ranks. It needs `global_batch_size`.
+
+        Any one process may call it, at any time. It reads as `seek` would, and does not move the loader. All records of
+        a packed row are named, and `torch-tfrecord head KEY` shows one.
+
+        Args:
+            step: The number of the global batch, from 0, in the epoch that is set or else in the latest.
+
+        Example:
+            >>> loader = tfr.DataLoader(tfr.TextLineDataset("data/lines.txt"), batch_size=2, global_batch_size=2)
+            >>> [key.rpartition("/")[2] for key in loader.records(1)]
+            ['lines.txt:1', 'lines.txt:3']
+        """
+        latest = log.start if isinstance(log := self._current(), StreamLog) else self._state()
+        chain, epoch, places = self._way_to(step, "records()", latest.next_epoch.iteration)
+        if (keys := chain.keys(epoch, int(step), places)) is None:
+            raise IndexError(f"Epoch {epoch} ends before step {step}. Steps count from 0 in each epoch.")
+        return keys
 
     def stats(self) -> dict[str, Any]:
         """Return figures about this rank's latest iteration.
@@ -208,141 +299,110 @@ class DataLoader(data.DataLoader[Any]):
                 pipeline, state_epoch = self.dataset._tfr_pipeline, loaded.next_epoch.iteration
                 if later_epoch_wins(pipeline, state_epoch, shared.epoch, partial(self._has_batches_left, loaded)):
                     loaded = None
-            receiver, log = self._start(loaded)
+            receiver, log = self._iterations.start(self._setup(), loaded, self._iteration_log)
             activity, self._is_under_ray = self._activity(), internals.called_by_ray()
             self._has_read, self._earlier_batches = activity.has_read, activity.batches
             self._epoch_at_iter, self._receiver = shared.epoch, weakref.ref(receiver)
             self._loaded, self._iteration_log, self._peeks = loaded, log, peeks
         return receiver
 
-    def _has_batches_left(self, loaded: LoaderState) -> bool:
+    def _has_batches_left(self, loaded: State) -> bool:
         """Find out, by reading, whether any batch of the state's epoch is left."""
-        rest, _ = self._start(loaded)
+        rest, _ = self._iterations.start(self._setup(), loaded, self._iteration_log)
         try:
             return any(True for _ in rest)
         finally:
             rest.close()
-            self._persistent = None
+            self._iterations.persistent = None
 
-    def _start(self, loaded: LoaderState | None) -> tuple[Receiver, IterationLog]:
-        """Begin an iteration: find where this rank starts, and start its workers there."""
-        shared = self.dataset._shared_epoch
-        pipeline, finish = self._pipeline()
-        reader = self._rank_reader(pipeline, shared.begin())
-        rank, world_size, was_set = reader.reader_id.rank, reader.reader_id.world_size, shared.epoch is not None
-        require_equal_steps(pipeline, world_size, agreement.is_possible(world_size))
-        previous = self._iteration_log
-        if previous and previous.ended and previous.start.iteration == self._sure_iteration:
-            self._sure_iteration += 1
-
-        start = resuming.at_start(reader)
-        if loaded and (loaded.midway or not was_set):  # between epochs, `set_epoch` wins over a state
-            reader, start = resuming.resume(loaded, reader)
-            pipeline, was_set = reader.pipeline, loaded.common.epoch_was_set
-            shared.resume(reader.epoch)
-            self._sure_iteration = -1 if loaded.iterations_differ else start.iteration
-        common = resuming.common_state(reader, was_set, self._in_order)
-        if loaded and loaded.midway and reader.earlier_layouts == loaded.common.earlier_layouts:
-            common = loaded.common  # the layout has not changed
-        iteration_matters = not was_set and (pipeline.varies_by_epoch or pipeline.head.endless)
-        self._order_check = agreement.OrderCheck(common, rank, start.iteration if iteration_matters else None)
-        log = IterationLog(common, rank, start)
-
-        must_agree = pipeline.ranks_may_differ(world_size)
-        reader = replace(reader, no_repeats=must_agree, timed=self.timeout > 0)
-        messages = self._start_workers(reader, start.readers if loaded else [], finish)
-        move = mover(self.device) if self.device else None
-        if not must_agree:
-            return Receiver(messages, log, self._in_order, shared.finish, move), log
-        identities = (int(identity, 16) for identity in common.identities)
-        name = derive(*identities, world_size, common.assignment, was_set, bool(loaded))
-        join = partial(agreement.Agreement, f"{name:x}", rank, world_size)
-        repeater = replace(reader, earlier_layouts=None, repeating=True)
-        repeats_so_far = [ReaderState(rank, stages=stages) for stages in start.repeats]
-        start_repeats = partial(self._start_workers, repeater, repeats_so_far, finish)
-        return AgreeingReceiver(messages, log, self._in_order, shared.finish, move, join, start_repeats), log
-
-    def _start_workers(self, reader: Reader, starts: list[ReaderState], finish: Function | None) -> Iterator[Message]:
-        """Run a `Sender` with these arguments, in torch's workers if there are any, and return its messages."""
-        pipeline = reader.pipeline
-        if reader.repeating and not (pipeline.shuffles or all(read.remainder_chosen for read in pipeline.head.reads)):
-            warnings.warn(f"Rank {reader.reader_id.rank} {_UNMARKED_REPEATS}", stacklevel=4)
-        if self._persistent and not starts:  # states reach only new workers
-            sender, loader = self._persistent
-            if sender.reader.reader_id == reader.reader_id:
-                sender.set_next(reader.epoch, reader.repeating)
-                return iter(loader)
-        options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
-        sender = Sender(reader, starts, finish, self.dataset._shared_epoch)
-        if not self.num_workers:
-            return _without_workers(sender, options)
-        if self.device and stream_module(self.device):
-            options["pin_memory"] = True  # torch's thread then pins, and the loop's need not
-        loader = data.DataLoader(sender, batch_size=None, collate_fn=_unchanged, **options)
-        # Workers that finish an epoch of an earlier release cannot serve the next one.
-        persists = self.persistent_workers and not old_states.is_old(pipeline)
-        self._persistent = (sender, loader) if persists else None
-        return iter(loader)
-
-    @property
-    def _in_order(self) -> bool:
-        return bool(getattr(self, "in_order", True))
-
-    def _pipeline(self) -> tuple[Pipeline, Function | None]:
-        """Return the dataset's stages with this loader's batching, and `collate_fn` if it is still to be called."""
-        pipeline = self.dataset._tfr_pipeline
-        finish = Function(self.collate_fn, "collate_fn=")
+    def _setup(self) -> Setup:
+        dataset, pipeline = self.dataset, self.dataset._tfr_pipeline
         if self.batch_size:
             is_default = self.collate_fn in (data.default_collate, collate)
             make_list = None if is_default else Function(list, "collate_fn=")
             pipeline = pipeline.then(Batch(self.batch_size, self.drop_last, None, make_list))
         else:
             is_default = self.collate_fn in (data.default_collate, data.default_convert)
-        if is_default and pipeline.ends_with_stacking:
-            lazy = not (self.num_workers or self.pin_memory)
-            return pipeline.with_last_batch(deferred=self.num_workers > 0, lazy=lazy), None
-        return pipeline, finish
+        finish = None if is_default and pipeline.ends_with_stacking else Function(self.collate_fn, "collate_fn=")
+        options = {name: getattr(self, name) for name in _PASSED_ON if hasattr(self, name)}
+        shared, placement = dataset._shared_epoch, dataset._tfr_placement
+        return Setup(shared, placement, dataset._tfr_pipeline, pipeline, finish, options, self.device)
 
-    def _rank_reader(self, pipeline: Pipeline, epoch: Epoch) -> Reader:
-        """Return the reader of this rank's worker 0."""
-        reader_id = self.dataset._tfr_placement.reading_rank()._replace(workers=self.num_workers or 1)
-        of_dataset = self.dataset._tfr_pipeline
-        batch_size = of_dataset.batch_size if of_dataset.batched else pipeline.batch_size
-        return Reader(pipeline, reader_id, epoch, batch_size=batch_size)
+    def _streamed(self) -> StreamedChain | None:
+        return self._iterations.chain(self._setup()) if isinstance(self._iterations, StreamIterations) else None
 
-    def _pending_state(self) -> LoaderState | None:
+    def _way_to(self, step: int, method: str, epoch: int) -> tuple[StreamedChain, int, dict[int, Place]]:
+        """Return the chain, the epoch that is set or else `epoch`, and the known places that lead to a step of it."""
+        if not (chain := self._streamed()):
+            raise ValueError(_needs_streams(method))
+        require_int("step", step, 0)
+        set_epoch, log = self.dataset._shared_epoch.epoch, self._iteration_log
+        epoch = epoch if set_epoch is None else set_epoch
+        known = [self._loaded] if isinstance(self._loaded, StreamState) else []
+        known += [log.start, log.state()] if isinstance(log, StreamLog) else []
+        return chain, epoch, places_before(known, epoch, int(step) * chain.global_batch.part)
+
+    def _go_on_from(self, state: State) -> None:
+        self._loaded, self._iteration_log, self._peeks = state, None, 0
+        self._has_read, self._earlier_batches = False, 0
+
+    def _unused_seek(self) -> int | None:
+        """Return the step of a `seek` that has had no more than a peek. Trainers go there after they have resumed."""
+        loaded, log = self._loaded, self._iteration_log
+        is_used = log and (log.ended or not is_peek(log.batches))
+        return loaded.step if isinstance(loaded, StreamState) and loaded.sought and not is_used else None
+
+    def _pending_state(self) -> State | None:
         """Return the loaded state, if the next iteration is to go on from it.
 
         A trainer may make an iterator and never use it, and a user may peek first. So the state holds until its
-        epoch has ended or another is set. Without `set_epoch`, any iteration that is more than a peek uses it up.
+        epoch has ended or another is set. Without `set_epoch`, any iteration that is more than a peek uses it up. That
+        always goes for the state that `seek` makes, which is of any epoch until an iteration has begun with it.
         """
         loaded, log, epoch = self._loaded, self._iteration_log, self.dataset._shared_epoch.epoch
+        sought = loaded if isinstance(loaded, StreamState) and loaded.sought else None
         if not (loaded and log and log.asked):
-            return loaded
-        if log.ended:
+            return sought.in_epoch(epoch) if sought and epoch is not None else loaded
+        if log.ended or (sought and not is_peek(log.batches)):
             return None
         if epoch is None:
             return loaded if is_peek(log.batches) and self._peeks < MOST_PEEKS else None
         return loaded if epoch == loaded.next_epoch.iteration else None
 
-    def _state(self) -> LoaderState:
-        """Return the loaded state if it is unused, else the latest iteration's, else the next epoch's start."""
+    def _current(self) -> State | IterationLog | None:
+        """Return the loaded state if it is unused, or else the latest iteration's log if it is of the epoch that is set."""
         shared, loaded = self.dataset._shared_epoch, self._pending_state()
         log = self._iteration_log if shared.epoch == self._epoch_at_iter else None
-        if loaded and (loaded.midway or shared.epoch is None) and not (log and log.asked):
-            return loaded
-        if log:
-            # Lightning fetches a batch ahead from a loader that has no length.
-            lightning_is_ahead = internals.called_by_lightning() and not self.dataset._tfr_pipeline.has_length
-            return log.state(without_last=self._is_under_ray or lightning_is_ahead)
-        pipeline, _ = self._pipeline()
-        reader = self._rank_reader(pipeline, shared.upcoming())
-        common = resuming.common_state(reader, shared.epoch is not None, self._in_order)
-        return LoaderState(common, {reader.reader_id.rank: resuming.at_start(reader)})
+        return loaded if loaded and (loaded.midway or shared.epoch is None) and not (log and log.asked) else log
 
-    def _gathered(self, state: LoaderState, group: dist.ProcessGroup | None = None) -> LoaderState:
+    def _wrapper_is_ahead(self) -> bool:
+        """Lightning fetches a batch ahead from a loader that has no length, and Ray from any."""
+        return self._is_under_ray or (internals.called_by_lightning() and not self._has_length)
+
+    @property
+    def _has_length(self) -> bool:
+        chain = self._streamed()
+        return (chain.in_streams if chain else self.dataset._tfr_pipeline).has_length
+
+    def _state(self) -> State:
+        """Return where the loader stands. With neither a loaded state nor a log, that is the next epoch's start."""
+        shared, current = self.dataset._shared_epoch, self._current()
+        if isinstance(current, IterationLog):
+            return cast(State, current.state(self._wrapper_is_ahead()))
+        if current:
+            return current
+        return cast(State, self._iterations.unread(self._setup()))
+
+    def _gathered(self, state: State, group: dist.ProcessGroup | None = None) -> State:
         """Return all ranks' states, given this rank's. This is a collective."""
-        return agreement.gather_states(state, self.dataset._tfr_placement.rank_id().rank, self._activity(), group)
+        rank, activity = self.dataset._tfr_placement.rank_id().rank, self._activity()
+        what = state.setting if isinstance(state, StreamState) else (state.common.identities, state.common.setting)
+        state = self._iterations.parse(agreement.gather_states(state.as_dict(), what, rank, activity, group))
+        only_loaded = activity.has_loaded and not activity.has_read  # so the state is as complete as when it was saved
+        if isinstance(state, LoaderState) and state.midway and not (state.has_all_ranks or only_loaded):
+            cause = f"all_ranks=True needs a process group that holds all {state.common.world_size} ranks."
+            raise ValueError(f"{cause} Without one, save each rank's state_dict(), and load a list of them.")
+        return state
 
     def _activity(self) -> agreement.Activity:
         epoch = self.dataset._shared_epoch.epoch
@@ -354,28 +414,6 @@ class DataLoader(data.DataLoader[Any]):
             batches=self._earlier_batches + batches if epoch == self._epoch_at_iter else 0,
         )
 
-    def _order_may_differ(self, state: LoaderState) -> bool:
-        """Return whether other ranks may be reading in another order, so that this rank's state would not fit them."""
-        log, check = self._iteration_log, self._order_check
-        if not (log and log.asked and check and state.midway) or state.has_all_ranks:
-            return False
-        all_alike = check.all_ranks_alike()
-        if all_alike:
-            return False
-        if all_alike is False and not is_peek(log.batches):  # before a step, the others may not have begun
-            return True
-        return check.iteration not in (None, self._sure_iteration)
 
-
-def _without_workers(sender: Sender, options: dict[str, Any]) -> Iterator[Message]:
-    """Return the messages with no loader in between.
-
-    Torch's loader is run on one empty message. It thus checks the options, draws its seed, and shows whether it pins.
-    """
-    empty: Any = [Message([], None)]
-    pins = next(iter(data.DataLoader(empty, batch_size=None, collate_fn=_unchanged, **options))) is not empty[0]
-    return map(Message.pin_memory, sender) if pins else iter(sender)
-
-
-def _unchanged(message: Any) -> Any:
-    return message
+def _needs_streams(member: str) -> str:
+    return f"{member} needs global_batch_size= on the loader, which makes each step the same on every layout."

@@ -15,7 +15,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from multiprocessing.sharedctypes import RawArray
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -30,6 +30,7 @@ from torch_tfrecord.stages.base import Context, Running
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, StateAfter
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.origins import HeldItems, WaitingItems
+from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.tensors.transport import Message
 
 _MESSAGE_BYTES = 2**22  # of stored records
@@ -38,12 +39,12 @@ _MOST_BATCHES_IN_A_MESSAGE = 16
 ReaderStateAfter: TypeAlias = Callable[[int], ReaderState]  # gives the state after so many batches of a message
 
 
-class _Note(NamedTuple):
+class Note(NamedTuple):
     """What a message says about its batches."""
 
     worker: int
     samples: list[int]  # the size of each batch
-    states: list[_EncodedState] | ReaderStateAfter  # a worker cannot send the function, so it sends a list
+    states: list[_EncodedState] | Callable[[int], Any]  # a worker cannot send the function, so it sends a list
     last: bool = False  # this worker sends no more
 
 
@@ -88,7 +89,7 @@ class Sender(IterableDataset[Message]):
         with closing(running):
             chunks = reader.open(self._shared, running)
             if self._finish:
-                chunks = _finished(chunks, self._finish, reader.context())
+                chunks = finished(chunks, self._finish, reader.context())
             if in_worker:
                 yield from self._from_worker(chunks, worker, partial(_StateEncoder().encode, rank, datasets))
             else:
@@ -98,7 +99,7 @@ class Sender(IterableDataset[Message]):
         # Torch takes a message from each worker in turn. So that no worker's batches pile up, each sends one message
         # for every `size` batches: after a chunk that held more, empty messages make up the number.
         due_in = size = self._batches_per_message()
-        message = Message([], _Note(worker, [], []))
+        message = Message([], Note(worker, [], []))
         try:
             for chunk in chunks:
                 message.items.extend(chunk.as_list())
@@ -107,7 +108,7 @@ class Sender(IterableDataset[Message]):
                 due_in -= chunk.size
                 while due_in <= 0:
                     yield message
-                    message = Message([], _Note(worker, [], []))
+                    message = Message([], Note(worker, [], []))
                     due_in += size
         except Exception:
             if message.items:  # an error comes after the batches before it
@@ -116,30 +117,31 @@ class Sender(IterableDataset[Message]):
         yield replace(message, extra=message.extra._replace(last=True))
 
     def _batches_per_message(self) -> int:
-        """A message costs about as much as a small batch, so small batches share one.
-
-        Batches go singly if a user's function made them, since they may then be of any size, and if the loader has a
-        timeout, which torch applies to each message.
-        """
+        """Batches go singly if `collate_fn` made them, and if the loader has a timeout, which torch applies to each."""
         pipeline = self.reader.pipeline
-        size_is_known = not self._finish and all(
-            stage.keeps_columns or stage.makes_batches for stage in pipeline.stages
-        )
-        if self.reader.timed or not size_is_known:
-            return 1
-        if any(source.format.slow or not source.records for source in pipeline.sources):
-            return 1
-        record_bytes = max(source.size // (source.records or 1) for source in pipeline.sources) + 1
-        return min(max(_MESSAGE_BYTES // (record_bytes * pipeline.item_size), 1), _MOST_BATCHES_IN_A_MESSAGE)
+        return 1 if self.reader.timed or self._finish else most_in_a_message(pipeline, pipeline.item_size)
 
 
-def _finished(chunks: Chunks, finish: Function, context: Context) -> Chunks:
+def most_in_a_message(pipeline: Pipeline, samples: int) -> int:
+    """Return how many batches of so many samples share a message, which costs about as much as one small batch.
+
+    Batches go singly if a user's function made them, since they may then be of any size.
+    """
+    if not all(stage.keeps_columns or stage.makes_batches for stage in pipeline.stages):
+        return 1
+    if any(source.format.slow or not source.records for source in pipeline.sources):
+        return 1
+    record_bytes = max(source.size // (source.records or 1) for source in pipeline.sources) + 1
+    return min(max(_MESSAGE_BYTES // (record_bytes * samples), 1), _MOST_BATCHES_IN_A_MESSAGE)
+
+
+def finished(chunks: Chunks, finish: Function, context: Context) -> Chunks:
     for chunk in chunks:
         for single in chunk.singles():
             yield single._replace(items=[finish.call(context, single.origins[0], *single.as_list())])
 
 
-def _samples_in(chunk: Chunk) -> list[int]:
+def samples_in(chunk: Chunk) -> list[int]:
     """Return the size of each item. Built batches know theirs, so their origins need not be made."""
     if isinstance(chunk.items, list) and type(chunk.items[0]) is core.BuiltBatch:
         return list(map(len, chunk.items))
@@ -149,7 +151,7 @@ def _samples_in(chunk: Chunk) -> list[int]:
 def _local_message(rank: int, datasets: int, chunk: Chunk) -> Message:
     """Return a chunk as a message, for a reader in the loop's process."""
     state_after = partial(_state_now, rank, datasets, chunk.state_after)
-    return Message(chunk.as_list(), _Note(0, _samples_in(chunk), state_after))
+    return Message(chunk.as_list(), Note(0, samples_in(chunk), state_after))
 
 
 def _state_now(rank: int, datasets: int, state_after: StateAfter, count: int) -> ReaderState:

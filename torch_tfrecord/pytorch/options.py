@@ -200,6 +200,7 @@ def make_pipeline(source: Source, options: Options) -> Pipeline:
         options["threads"],
         shuffle_chosen=options["shuffle_files"] is not None,
         remainder_chosen=options["remainder"] is not None,
+        scan=options["scan"],
         late_counts=LateCounts(len(source.format.shards)) if source.records is None else None,
     )
     pipeline = Pipeline(read, before=filters) if uneven else Pipeline(read, after=filters)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
@@ -15,26 +16,27 @@ from typing import Any, TypeAlias
 
 from torch_tfrecord.native import core
 from torch_tfrecord.pytorch.agreement import Agreement
-from torch_tfrecord.pytorch.messages import ReaderStateAfter, StateDecoder
+from torch_tfrecord.pytorch.messages import StateDecoder
 from torch_tfrecord.pytorch.shared_epoch import is_peek
 from torch_tfrecord.pytorch.state import CommonState, LoaderState, RankState
 from torch_tfrecord.tensors.transport import Message
 
 # The log's entry for a batch: whether it is a repeat and whose it is, its samples, and its worker's state after it, as
 # a function and its argument.
-_Entry: TypeAlias = tuple[tuple[bool, int], int, ReaderStateAfter, int]
+_Entry: TypeAlias = tuple[tuple[bool, int], int, Callable[[int], Any], int]
 _Move: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]  # takes batches, and gives them on a device
 _BUILT = core.BuiltBatch  # which becomes tensors only as it is handed over
 
 
-class IterationLog:
+class IterationLog(ABC):
     """What one iteration has handed over, for the loader's `state_dict()` and `stats()`.
 
-    It is apart from the `Receiver`, so that the loader can keep it without keeping the workers alive.
+    It is apart from the `Receiver`, so that the loader can keep it without keeping the workers alive. The batches come
+    from so many `workers`, the first in its `turn`.
     """
 
-    def __init__(self, common: CommonState, rank: int, start: RankState) -> None:
-        self.common, self.rank, self.start = common, rank, start
+    def __init__(self, workers: int = 1, turn: int = 0) -> None:
+        self.workers, self.turn = workers, turn
         self.asked = False  # the loop has asked for a batch
         self.repeating = self.ended = False
         self.batches = 0  # how many have been handed over
@@ -59,13 +61,35 @@ class IterationLog:
     def samples(self) -> int:
         return self._old_samples + sum(entry[1] for entry in self._entries[: self.batches - self._old_batches])
 
-    def state(self, without_last: bool = False) -> LoaderState:
-        """Return this rank's state.
+    def handed_over(self, without_last: bool) -> int:
+        """`without_last` is for a wrapper that fetches ahead: it holds the last batch, unless it has seen the end."""
+        return max(self.batches - (without_last and not self.ended), 0)
 
-        `without_last` is for a wrapper that fetches ahead: it still holds the last batch, unless it has seen the end.
-        """
-        batches = max(self.batches - (without_last and not self.ended), 0)
-        entries = [*self._old_entries.values(), *self._entries[: batches - self._old_batches]]
+    def entries(self, without_last: bool) -> list[_Entry]:
+        """Return some entries of the batches that were handed over, in order. Each worker's last is among them."""
+        return [*self._old_entries.values(), *self._entries[: self.handed_over(without_last) - self._old_batches]]
+
+    @abstractmethod
+    def state(self, without_last: bool = False) -> Any:
+        """Return this rank's state."""
+
+    def stop_clock(self) -> None:
+        self.stopped_at = self.stopped_at or perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        return (self.stopped_at or perf_counter()) - self.started_at
+
+
+class RankLog(IterationLog):
+    """The log of a rank whose readers begin at `start`. With streams, it is a `StreamLog` instead."""
+
+    def __init__(self, common: CommonState, rank: int, start: RankState) -> None:
+        super().__init__(len(start.readers), start.turn)
+        self.common, self.rank, self.start = common, rank, start
+
+    def state(self, without_last: bool = False) -> LoaderState:
+        entries = self.entries(without_last)
         readers, repeats, turn = list(self.start.readers), list(self.start.repeats), self.start.turn
         if self.repeating and not repeats:
             repeats = [None] * len(readers)
@@ -79,13 +103,6 @@ class IterationLog:
         rank_state = self.start._replace(readers=readers, turn=turn, ended=self.ended, repeats=repeats)
         return LoaderState(self.common, {self.rank: rank_state})
 
-    def stop_clock(self) -> None:
-        self.stopped_at = self.stopped_at or perf_counter()
-
-    @property
-    def seconds(self) -> float:
-        return (self.stopped_at or perf_counter()) - self.started_at
-
 
 class _WorkerQueues(Iterator[Any]):
     """Unpacks messages into a queue for each worker, and gives the batches in the turns that torch's loader would.
@@ -98,7 +115,7 @@ class _WorkerQueues(Iterator[Any]):
         self.ready: deque[Any] = deque()
         self.arrived = 0  # how many batches the messages have brought
         self._made_ready = 0
-        self._queues: list[deque[tuple[Any, _Entry]]] = [deque() for _ in log.start.readers]
+        self._queues: list[deque[tuple[Any, _Entry]]] = [deque() for _ in range(log.workers)]
         self._decoders = [StateDecoder() for _ in self._queues]
         self._still_sending = set(range(len(self._queues)))
         self._mappings: object = None  # keeps the workers' shared memory mapped for the next message
@@ -172,7 +189,7 @@ class Receiver(Iterator[Any]):
     ) -> None:
         self._log, self._in_order, self._on_end, self._move = log, in_order, on_end, move
         self._failure: BaseException | None = None
-        self._open(messages, log.start.turn)
+        self._open(messages, log.turn)
         log.waited = log.seconds  # for the workers to start
         weakref.finalize(self, log.stop_clock)
 
@@ -209,6 +226,13 @@ class Receiver(Iterator[Any]):
 
     def _next_batch(self, queues: _WorkerQueues) -> Any:
         return next(self._batches)
+
+    def refuse(self, error: Exception) -> None:
+        """Give no more batches, but raise this error instead. It has no effect once the iteration is over."""
+        if self._queues is not None:
+            self._queues, self._batches, self._at_hand = None, iter(()), deque()
+            self.close()
+            self._failure = error
 
     def close(self) -> None:
         """Tell the other ranks, if they must know, that no more batches will be taken."""

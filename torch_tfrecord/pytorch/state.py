@@ -129,7 +129,25 @@ class LoaderState(NamedTuple):
         stored = {"common": common, "ranks": list(self.ranks.items()), "alike": self.ranks_alike}
         if self.order_may_differ:
             stored["own_order"] = True
-        return {"version": VERSION, "epoch": self.next_epoch.iteration, "loader": _to_text(stored)}
+        return as_stored(self.next_epoch.iteration, stored)
+
+
+def as_stored(epoch: int, stored: dict[str, Any]) -> dict[str, Any]:
+    """Return what a loader's `state_dict()` does, given the epoch to go on with and all the rest."""
+    return {"version": VERSION, "epoch": epoch, "loader": _to_text(stored)}
+
+
+def from_stored(state: Any, has_streams: bool) -> tuple[int, dict[str, Any]]:
+    """Return the version of a loader's state and what it holds, for a loader that `has_streams` or not."""
+    if isinstance(state, Mapping) and ("_num_yielded" in state or "_snapshot" in state):
+        cause = "This is the state of torchdata's StatefulDataLoader."
+        raise ValueError(f"{cause} Load it into one of those, and change to tfr.DataLoader when that epoch has ended.")
+    version, stored = _version_of(state, "loader"), _from_text(state.get("loader"), "loader")
+    if isinstance(stored, dict) and ("places" in stored) != has_streams:
+        cause = f"The state was taken {'without' if has_streams else 'with'} global_batch_size=, in another order."
+        fix = "Finish its epoch with that loader. Then leave the state out, and call set_epoch() with the next epoch."
+        raise ValueError(f"{cause} {fix}")
+    return version, stored
 
 
 def parse_loader_states(states: Any) -> LoaderState:
@@ -177,10 +195,7 @@ def _one_for_each_rank(states: list[LoaderState]) -> list[LoaderState]:
 
 
 def _parse_loader_state(state: Any) -> LoaderState:
-    if isinstance(state, Mapping) and ("_num_yielded" in state or "_snapshot" in state):
-        cause = "This is the state of torchdata's StatefulDataLoader."
-        raise ValueError(f"{cause} Load it into one of those, and change to tfr.DataLoader when that epoch has ended.")
-    version, stored = _version_of(state, "loader"), _from_text(state.get("loader"), "loader")
+    version, stored = from_stored(state, has_streams=False)
     try:
         if version < VERSION:
             old_states.upgrade_loader_state(stored)
@@ -192,7 +207,7 @@ def _parse_loader_state(state: Any) -> LoaderState:
         }
         return LoaderState(common, ranks, stored["alike"], stored.get("own_order", False))
     except (KeyError, IndexError, TypeError, ValueError):
-        raise _not_a_state("loader") from None
+        raise not_a_state("loader") from None
 
 
 def _parse_reader_state(rank: int, buffers: list[Any], *rest: Any) -> ReaderState:
@@ -223,7 +238,7 @@ def parse_iterator_state(
     if version == 1:
         stored = old_states.from_version_1(state, pipeline)
         if stored is None:
-            raise _not_a_state("iterator")
+            raise not_a_state("iterator")
     else:
         any_ranks = (text for key, text in state.items() if str(key).startswith("rank "))
         stored = _from_text(state.get(f"rank {reader_id.rank}") or next(any_ranks, None), "iterator")
@@ -232,7 +247,7 @@ def parse_iterator_state(
     pipeline = old_states.for_setting(pipeline, stored["setting"])
     setting = pipeline.setting()
     if ("weights" in stored["setting"]) != ("weights" in setting):  # one is a mix, and the other is not
-        raise _not_a_state("iterator")
+        raise not_a_state("iterator")
     taken_by = ReaderId(*stored["seat"])
     require_same(stored["setting"] | _layout(taken_by), setting | _layout(reader_id))
     if taken_by.rank != reader_id.rank and not stored["in_step"]:
@@ -276,7 +291,7 @@ def require_same(saved: dict[str, Any], current: dict[str, Any], may_differ: tup
 
 def _version_of(state: Any, owner: str) -> int:
     if not isinstance(state, Mapping) or not isinstance(version := state.get("version"), int):
-        raise _not_a_state(owner)
+        raise not_a_state(owner)
     if version > VERSION:
         raise ValueError(f"The state has version {version}, newer than {VERSION}. Upgrade torch_tfrecord.")
     return version
@@ -290,9 +305,9 @@ def _from_text(text: Any, owner: str) -> dict[str, Any]:
     try:
         stored: dict[str, Any] = json.loads(text)
     except (TypeError, ValueError):
-        raise _not_a_state(owner) from None
+        raise not_a_state(owner) from None
     return stored
 
 
-def _not_a_state(owner: str) -> ValueError:
+def not_a_state(owner: str) -> ValueError:
     return ValueError(f"This is not the state of this kind of {owner}. Pass what its state_dict() returned.")

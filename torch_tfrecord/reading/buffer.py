@@ -1,12 +1,13 @@
 """Drives a reader's native pipeline, which reads records, shuffles them as `order/shuffle.py` says, and builds batches.
 
 The pipeline does all that is done for each record. It stops for whatever is rare or needs Python: more runs, the end
-of a pass or of an uncounted shard, and records that only a cursor can read. `ShuffleBuffer.take` sees to those.
+of a pass or of an uncounted shard, and records that only a cursor can read. `take_from` sees to those.
 """
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,18 +42,25 @@ class Changed(Exception):
 class ShuffleBuffer:
     """Shuffles the records of an `Interleave` through `min_after_dequeue` slots. `key` decides the random draws.
 
-    With `looks_ahead`, the pipeline's threads are kept supplied while the caller is away.
+    With `looks_ahead`, the pipeline's threads are kept supplied while the caller is away. If `shuffled` is given, it
+    is the end of a pass, and the records after so many are not shuffled.
     """
 
     def __init__(
-        self, pipeline: core.Pipeline, interleave: Interleave, key: int, min_after_dequeue: int, looks_ahead: bool
+        self,
+        pipeline: core.Pipeline,
+        interleave: Interleave,
+        key: int,
+        min_after_dequeue: int,
+        looks_ahead: bool,
+        shuffled: int | None = None,
     ) -> None:
         self._pipeline, self._interleave, self._capacity = pipeline, interleave, min_after_dequeue
         self._first_picks = self._picks = Picks(key, min_after_dequeue)
-        self._looks_ahead = looks_ahead
+        self._looks_ahead, self._shuffled = looks_ahead, shuffled
         self._passed_over = 0  # records of the interleave that never arrive, since a resumed reader has given them
         self._checksum: int | None = None
-        self._failure: DataError | None = None
+        self.failure: DataError | None = None
         self._finished = self._warned = False
 
     def start(self, step: int = 0, checked_step: int = 0, checksum: int | None = None) -> None:
@@ -73,34 +81,21 @@ class ShuffleBuffer:
         checked = -1 if checksum is None else checked_step - self._passed_over
         self._pipeline.begin(self._picks.key, draw, places, step - self._passed_over, checked)
         self._pipeline.stop_at(interleave.stop - self._passed_over)
+        if self._shuffled == 0:
+            self._pipeline.stop_shuffling()
 
-    def take(self) -> tuple[Built | Records, int] | None:
-        """Return the next chunk and the checksum of its first record, or None at the end.
-
-        The chunk is built if the pipeline has a plan that its records fit. If reading fails, the records that left
-        the buffer before that come first, and a later call raises the error.
-        """
-        taken = None
-        while not taken:
-            need = self._pipeline.wait()
-            status = codes.Status(*self._pipeline.status())
-            if status.resting_bytes > WARNING_BYTES and not self._warned:
-                self._warn(status.resting)
-            if need == codes.ENDED and self._failure:
-                raise self._failure
-            if need in (codes.READY, codes.ENDED) and self._checksum not in (None, status.checked):
-                raise Changed
-            if need == codes.ENDED:
-                return None
-            if need not in (codes.READY, codes.WORKING):
-                self._serve(need)
-            elif self._looks_ahead and not self._finished and status.need != codes.NEEDS_RECORDS:
-                self._serve(status.need, status.runs_left)
-            taken = self._pipeline.take() if need == codes.READY else None
-        made, table, checksum, size = taken
-        if isinstance(made, list):
-            return Built(made, np.frombuffer(table, np.int64).reshape(3, -1), size), checksum
-        return Records(np.frombuffer(made, np.uint8), np.frombuffer(table, np.int64).reshape(-1, WIDTH)), checksum
+    def attend(self, need: int) -> None:
+        """Do what the pipeline's `wait` has asked for or, if nothing is needed yet, what soon will be."""
+        status = codes.Status(*self._pipeline.status())
+        if status.resting_bytes > WARNING_BYTES and not self._warned:
+            self._warn(status.resting)
+        has_checked = need == codes.READY or (need == codes.ENDED and not self.failure)
+        if has_checked and self._checksum not in (None, status.checked):
+            raise Changed
+        if need not in (codes.READY, codes.WORKING, codes.ENDED):
+            self._serve(need)
+        elif self._looks_ahead and need != codes.ENDED and not self._finished and status.need != codes.NEEDS_RECORDS:
+            self._serve(status.need, status.runs_left)
 
     def _serve(self, need: int, runs_left: int = 0) -> None:
         """Do what the pipeline's input needs. An error ends the input there."""
@@ -113,7 +108,7 @@ class ShuffleBuffer:
             elif need == codes.SHARD_ENDED or (need == codes.NEEDS_RECORDS and not interleave.shards.read_by_cursor()):
                 interleave.end_shard()
         except DataError as error:
-            self._failure = error
+            self.failure = error
             self._finish()
 
     def _end_pass(self) -> None:
@@ -122,6 +117,8 @@ class ShuffleBuffer:
         order = self._picks.drain(status.resting)
         self._picks = self._first_picks.after(self._passed_over + status.arrived)
         self._pipeline.drain(order, self._picks.key)
+        if self._passed_over + status.arrived == self._shuffled:
+            self._pipeline.stop_shuffling()
         if self._interleave.next_pass():
             self._pipeline.stop_at(self._interleave.stop - self._passed_over)
         else:
@@ -139,3 +136,26 @@ class ShuffleBuffer:
             "is short: shuffle_files mixes the records too.",
             stacklevel=2,
         )
+
+
+def take_from(pipeline: core.Pipeline, buffers: Sequence[ShuffleBuffer]) -> tuple[Built | Records, int] | None:
+    """Return the next chunk and the checksum of its first record, or None at the end. There is a buffer for each lane.
+
+    The chunk is built if the pipeline has a plan that its records fit. If reading fails, the records that left the
+    buffer before that come first, and a later call raises the error.
+    """
+    taken = None
+    while not taken:
+        need = pipeline.wait()
+        turn = pipeline.turn() if len(buffers) > 1 else 0
+        buffers[turn].attend(need)
+        if need == codes.ENDED:
+            for buffer in buffers[turn], *buffers:
+                if buffer.failure:
+                    raise buffer.failure
+            return None
+        taken = pipeline.take() if need == codes.READY else None
+    made, table, checksum, size = taken
+    if isinstance(made, list):
+        return Built(made, np.frombuffer(table, np.int64).reshape(3, -1), size), checksum
+    return Records(np.frombuffer(made, np.uint8), np.frombuffer(table, np.int64).reshape(-1, WIDTH)), checksum

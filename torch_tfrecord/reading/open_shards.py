@@ -36,8 +36,8 @@ _NEW_SHARDS_AT_ONCE = 2 * MAX_OPEN_SHARDS  # each is opened to be looked at, whi
 class Cursors:
     """The cursors of the open shards that the native reader does not read."""
 
-    def __init__(self, format: Readable, opener: Opener, skip_errors: bool, remote: bool) -> None:
-        self._fetcher = Fetcher() if remote else None
+    def __init__(self, format: Readable, opener: Opener, skip_errors: bool, fetcher: Fetcher | None) -> None:
+        self._fetcher = fetcher
         self._format, self._opener, self._skip_errors = format, replace(opener, fetcher=self._fetcher), skip_errors
         self._examined: set[Shard] = set()
         self._open: dict[int, Cursor] = {}  # by handle
@@ -84,6 +84,12 @@ class Cursors:
                     break
                 if run.handle not in self._open:
                     self.cursor(run.handle, run.shard).approach(run.start, run.piece_stop)
+
+    def ask_ahead(self, runs: Array) -> None:
+        assert self._fetcher
+        with suppress(DataError, OSError):
+            self._fetcher.expect(extent for extent in map(self._extent, _openings(runs)) if extent.shard.store.remote)
+            self._fetcher.start_requests()
 
     def expect_shards(self, numbers: Iterable[int]) -> None:
         """Say which shards will be opened next, at their starts."""
@@ -147,43 +153,83 @@ def _openings(runs: Array) -> list[Run]:
     return list(map(Run._make, runs[np.sort(order[starts])[:_OPENINGS_AHEAD]].tolist()))
 
 
-class OpenShards:
-    """The runs that one reader is yet to read, and the shards that it has open for them.
+class NativeShards:
+    """Which shards of a dataset the native reader of one pipeline reads. Each is looked at when it first comes up."""
 
-    `executor()` gives the threads in which cursors inflate ahead.
+    def __init__(self, pipeline: core.Pipeline, format: Readable) -> None:
+        self._pipeline, self.format, self.opener = pipeline, format, format.opener.for_pass()
+        self.on_shard: Callable[[int], None] | None = None  # is told of each shard before its records enter
+        self.reads_in_python = False  # a shard has come up that is not for the native reader at all
+        self.looked_at: dict[int, bool] = {}  # by shard, whether it is for the native reader
+        self._announced: set[int] = set()
+
+    def announce(self, shard: int) -> None:
+        if self.on_shard and shard not in self._announced:
+            self._announced.add(shard)
+            self.on_shard(shard)
+
+    def has(self, shard: int) -> bool:
+        if shard not in self.looked_at:
+            self.looked_at[shard] = False
+            with suppress(DataError, OSError):  # the shard's cursor meets the error again, in its turn
+                self.looked_at[shard] = backend() == "native" and self._add(shard)
+            self.reads_in_python |= not self.looked_at[shard]
+        return self.looked_at[shard]
+
+    def _add(self, number: int) -> bool:
+        """Describe a shard to the native reader. Returns False if it is not one that the native reader can read."""
+        shard = self.format.shards[number]
+        framing = not shard.store.remote and self.format.framer(shard).framing
+        if not framing or self.opener.encoding:
+            return False
+        compression = self.opener.compression(shard)
+        inflates = INFLATES_NATIVELY and framing.kind == codes.TFRECORDS and compression in codes.NATIVE_COMPRESSIONS
+        if not ((compression == "none" or inflates) and (file := self.opener.local_file(shard))):
+            return False
+        path, inode, modified = file
+        has_offsets = isinstance(shard.offsets, np.ndarray) and compression == "none"
+        offsets = np.ascontiguousarray(shard.offsets if has_offsets else (), np.int64)
+        stored = os.fsencode(path), shard.size, inode, modified, codes.NATIVE_COMPRESSIONS.index(compression)
+        count = -1 if shard.count is None else shard.count
+        self.announce(number)
+        self._pipeline.add_shard(number, *stored, framing, count, offsets, shard.stride, bool(shard.counted_by))
+        return True
+
+
+class OpenShards:
+    """The runs that one reader, or one lane of its pipeline, is yet to read, and the shards that it has open for them.
+
+    `executor()` gives the threads in which cursors inflate ahead. So many `readers` share one reader's requests.
     """
 
     def __init__(
         self,
         pipeline: core.Pipeline,
-        format: Readable,
+        native: NativeShards,
         skip_errors: bool,
         remote: bool = False,
         executor: Callable[[], Executor | None] = lambda: None,
+        readers: int = 1,
     ) -> None:
-        self._pipeline, self._format, self._opener = pipeline, format, format.opener.for_pass()
-        self._skip_errors, self.remote, self._executor = skip_errors, remote, executor
-        self.on_shard: Callable[[int], None] | None = None  # is told of each shard before its records enter
+        self.pipeline, self._native = pipeline, native
+        self._skip_errors, self.remote, self._executor, self._readers = skip_errors, remote, executor, readers
         self.before_opening: Callable[[], None] | None = None  # may add runs, for a remote store to be told of
-        self.reads_in_python = False  # a shard has come up that is not for the native reader at all
         self._runs, self._sent, self._last_sent = NO_RUNS, 0, 0  # the pipeline has been sent the first `_sent`
         self._residue, self._step = 0, 1
-        self._native_shards: dict[int, bool] = {}  # by shard, for those that have been looked at
-        self._announced: set[int] = set()
 
     @cached_property
     def _cursors(self) -> Cursors:
-        opener = replace(self._opener, executor=self._executor() if self.reads_in_python else None)
-        return Cursors(self._format, opener, self._skip_errors, self.remote)
+        opener = replace(self._native.opener, executor=self._executor() if self._native.reads_in_python else None)
+        return Cursors(self._native.format, opener, self._skip_errors, Fetcher(self._readers) if self.remote else None)
 
     @property
     def arrived(self) -> int:
         """How many records have come to the shuffle buffer."""
-        return codes.Status(*self._pipeline.status()).arrived
+        return codes.Status(*self.pipeline.status()).arrived
 
     def unread(self) -> Array:
         """Return the runs that have been added and are not finished."""
-        return self._runs[self._sent - codes.Status(*self._pipeline.status()).runs_left :]
+        return self._runs[self._sent - codes.Status(*self.pipeline.status()).runs_left :]
 
     def add(self, *tables: Array, residue: int = 0, step: int = 1) -> None:
         """Add runs for `send`. Only the records whose number is `residue` modulo `step` are wanted."""
@@ -195,13 +241,13 @@ class OpenShards:
         """Give the pipeline some of the added runs. Returns False if it has had them all."""
         runs = self._runs[self._sent : self._sent + _RUNS_AT_ONCE]
         shards = runs[:, RUN_SHARD].tolist()
-        new = [shard for shard in dict.fromkeys(shards) if shard not in self._native_shards]
+        new = [shard for shard in dict.fromkeys(shards) if shard not in self._native.looked_at]
         if len(new) > _NEW_SHARDS_AT_ONCE and not self.remote:
             runs, new = runs[: shards.index(new[_NEW_SHARDS_AT_ONCE])], new[:_NEW_SHARDS_AT_ONCE]
         for shard in new:
-            self._is_native(shard)
+            self._native.has(shard)
         if len(runs):
-            self._pipeline.add_runs(np.ascontiguousarray(runs), self._residue, self._step)
+            self.pipeline.add_runs(np.ascontiguousarray(runs), self._residue, self._step)
         self._sent, self._last_sent = self._sent + len(runs), len(runs)
         return len(runs) > 0
 
@@ -211,18 +257,23 @@ class OpenShards:
 
     def open(self, handle: int, shard: int) -> None:
         """Open a shard before its turn, so that threads may read ahead."""
-        if not self._is_native(shard):
+        if not self._native.has(shard):
             self._cursors.at(handle, shard, 0)
 
     def expect_shards(self, numbers: Iterable[int]) -> None:
         """Say which shards will be opened next, at their starts."""
         if self.remote:
-            self.reads_in_python = True
+            self._native.reads_in_python = True
             self._cursors.expect_shards(numbers)
+
+    def ask_ahead(self) -> None:
+        """Have a remote store begin to send what the first runs need."""
+        if self.remote:
+            self._cursors.ask_ahead(self.unread())
 
     def read_by_cursor(self) -> bool:
         """Put the records that the pipeline needs. Returns False at an uncounted shard's end."""
-        start, number, offset = self._pipeline.awaited()
+        start, number, offset = self.pipeline.awaited()
         cursors, run = self._cursors, Run._make(self.unread()[0].tolist())._replace(start=start)
         if not cursors.has(run):
             cursors.release(run.handle)
@@ -230,11 +281,11 @@ class OpenShards:
                 self.before_opening()
             if 0 < number <= start:  # the native reader has come so far
                 cursors.cursor(run.handle, run.shard).enter(number, offset)
-            cursors.open_ahead(self.unread(), self._is_native)
+            cursors.open_ahead(self.unread(), self._native.has)
         if (records := cursors.read(run)) is None:
             return False
-        self._announce(run.shard)
-        self._pipeline.put(*records)
+        self._native.announce(run.shard)
+        self.pipeline.put(*records)
         if start + records.size == run.piece_stop:
             cursors.at(run.handle, run.shard, run.piece_stop).confirm()
         if run.closes and start + records.size >= run.stop:
@@ -243,45 +294,13 @@ class OpenShards:
 
     def end_shard(self, handle: int) -> None:
         """Close a handle's shard, and drop all runs."""
-        self._pipeline.end_shard(handle)
+        self.pipeline.end_shard(handle)
         self._runs, self._sent = NO_RUNS, 0
         if "_cursors" in vars(self):
             self._cursors.release(handle)
 
     def close(self) -> None:
-        self.before_opening = self.on_shard = None
-        self._pipeline.close()
+        self.before_opening = self._native.on_shard = None
+        self.pipeline.close()
         if "_cursors" in vars(self):
             self._cursors.close()
-
-    def _announce(self, shard: int) -> None:
-        if self.on_shard and shard not in self._announced:
-            self._announced.add(shard)
-            self.on_shard(shard)
-
-    def _is_native(self, shard: int) -> bool:
-        if shard not in self._native_shards:
-            self._native_shards[shard] = False
-            with suppress(DataError, OSError):  # the shard's cursor meets the error again, in its turn
-                self._native_shards[shard] = backend() == "native" and self._add_to_native(shard)
-            self.reads_in_python |= not self._native_shards[shard]
-        return self._native_shards[shard]
-
-    def _add_to_native(self, number: int) -> bool:
-        """Describe a shard to the native reader. Returns False if it is not one that the native reader can read."""
-        shard = self._format.shards[number]
-        framing = not shard.store.remote and self._format.framer(shard).framing
-        if not framing or self._opener.encoding:
-            return False
-        compression = self._opener.compression(shard)
-        inflates = INFLATES_NATIVELY and framing.kind == codes.TFRECORDS and compression in codes.NATIVE_COMPRESSIONS
-        if not ((compression == "none" or inflates) and (file := self._opener.local_file(shard))):
-            return False
-        path, inode, modified = file
-        has_offsets = isinstance(shard.offsets, np.ndarray) and compression == "none"
-        offsets = np.ascontiguousarray(shard.offsets if has_offsets else (), np.int64)
-        stored = os.fsencode(path), shard.size, inode, modified, codes.NATIVE_COMPRESSIONS.index(compression)
-        count = -1 if shard.count is None else shard.count
-        self._announce(number)
-        self._pipeline.add_shard(number, *stored, framing, count, offsets, shard.stride, bool(shard.counted_by))
-        return True

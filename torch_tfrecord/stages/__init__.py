@@ -7,6 +7,7 @@ those of the stage before it, which is called its upstream. Items travel many at
     dataset.map(f).batch(8)    is    Read -> EpochSize -> Map -> Batch
 
 Each stage has a file that is named after it. The pipeline itself adds those in epoch_size.py and fair_start.py.
+With `global_batch_size`, streamed.py runs a pipeline as streams, whose items streams.py or lanes.py lays end to end.
 
 To add a stage:
 

@@ -22,6 +22,8 @@ from torch_tfrecord.threads import ThreadPool, may_wait
 
 # Opens the stage before this one, and returns its chunks from the given state on.
 Upstream: TypeAlias = Callable[["Context", State], Chunks]
+# Returns a stage's state after so many of its items, without reading.
+StateAt: TypeAlias = Callable[[int], State]
 
 
 class Stage(ABC):
@@ -50,6 +52,8 @@ class Stage(ABC):
     ends_batches: ClassVar[bool] = False
     # Set this if chunks that arrive as columns leave as columns (filter, pack). It only allows faster paths.
     keeps_columns: ClassVar[bool] = False
+    # Set this if it `keeps_count`, and `state_at` is right for it (map, shuffle). A loader's `seek` then needs no replay.
+    seekable: ClassVar[bool] = False
 
     @abstractmethod
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
@@ -112,6 +116,14 @@ class Stage(ABC):
         """Return the stage to run instead where an epoch may stop before the input ends."""
         return self
 
+    def for_streams(self, streams: int) -> Stage:
+        """Return the stage that each of so many streams runs. One that holds many items divides them."""
+        return self
+
+    def state_at(self, context: Context, count: int, inputs: int | None, upstream_at: StateAt) -> State:
+        """Work out the state after `count` items, of `inputs` in all. Only a `seekable` stage is asked."""
+        return upstream_at(count)
+
     @property
     def at_most_one_per_input(self) -> bool:
         """Whether each input is at most one sample of the output, so that the records' count is a fair epoch size."""
@@ -156,6 +168,14 @@ class EarlierLayouts(NamedTuple):
     changes: int  # how often the layout has changed in this epoch
     items_left: int | None  # how much of the epoch's size was still to be delivered at the last change
     layouts: list[list[dict[str, Any]]]  # for each dataset, each layout and how far it got: see order/resizing.py
+
+
+class AsStream(NamedTuple):
+    """What a reader is told if it is a stream: see streams.py. None of it changes the stream's items."""
+
+    ranks: int = 1  # the job's real number. The reader's own `world_size` is the number of streams.
+    in_process: int = 1  # how many streams this process reads, which share its memory and threads
+    trace: Callable[[Array], None] | None = None  # is shown the origins of all records that are read
 
 
 class Running:
@@ -209,6 +229,8 @@ class Context:
     repeating: bool = False  # every item is a repeat, which the loader has asked for to even out the ranks
     timed: bool = False  # the loader has a timeout, so no batch may wait for the work on later ones
     earlier_layouts: EarlierLayouts | None = None
+    stream: AsStream | None = None
+    fills_to: int = 0  # if not 0, the reader's epoch size, which for a stream is rounded up to whole steps
     sources: tuple[Source, ...] = ()  # all datasets of the chain. A dataset's number is its place here.
     # Takes a dataset's number and how many of its records were skipped. Returns how many the whole rank has skipped.
     report_skipped: Callable[[int, int], int] = lambda dataset, count: count
@@ -227,6 +249,10 @@ class Context:
     padding: Padding | None = None  # for a user's function: the chain's pads so far, or None if it returns batches
 
     hints: Hints = field(default_factory=Hints)
+
+    @property
+    def streams_in_process(self) -> int:
+        return self.stream.in_process if self.stream else 1
 
     def with_hints(self, **hints: Any) -> Context:
         """Return a copy in which some `Hints` are replaced, to pass to `upstream`."""

@@ -131,6 +131,11 @@ def joined(parts: Sequence[Chunk]) -> Chunk:
     return Chunk(items, origins.join([part.origins for part in parts]), state_after, parts[-1].full_passes)
 
 
+def gathered(parts: Sequence[Chunk], rows: Array, state_after: StateAfter) -> Chunk:
+    """Return the items at `rows` of all `parts` together, in that order. Only the caller can know their states."""
+    return joined(parts).take(rows, state_after)
+
+
 def _can_join(first: SampleColumns, second: SampleColumns) -> bool:
     """Whether both have the same keys, dtypes and pads. The datasets of a mix may differ in any of them."""
     if first.padding and first.padding is second.padding:  # so both come from one dataset

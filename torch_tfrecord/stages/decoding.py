@@ -15,21 +15,25 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import numpy as np
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from torch_tfrecord.columns import nbytes
 from torch_tfrecord.cores import fair_cores
-from torch_tfrecord.formats.base import ANY_SIZE, Decoded, NoRoom, Request, decode_records
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.formats.base import ANY_SIZE, Decoded, NoRoom, Request, add_keys, decode_records
 from torch_tfrecord.formats.plan import plan_for
 from torch_tfrecord.native import core
-from torch_tfrecord.native.codes import Cutting
+from torch_tfrecord.native.codes import Cutting, Turns
 from torch_tfrecord.padding import with_pads
 from torch_tfrecord.reading.buffer import Built
-from torch_tfrecord.reading.open_shards import OpenShards
-from torch_tfrecord.records import PASS, Records
+from torch_tfrecord.reading.open_shards import NativeShards, OpenShards
+from torch_tfrecord.records import NUMBER, PASS, SHARD, Records
 from torch_tfrecord.stages.base import Context
 from torch_tfrecord.tensors import internals
+from torch_tfrecord.tensors.built import BuiltBatches, as_columns
+from torch_tfrecord.tensors.sample import SampleColumns
 
 if TYPE_CHECKING:
     from torch_tfrecord.stages.read import Read
@@ -50,7 +54,7 @@ _LARGE_BATCH_BYTES = 2**20  # such a batch gets a chunk of its own, or it might 
 _MOST_GROWTH = 16  # a chunk has at most so many times the rows of the last, since the first records may not be typical
 
 
-_Chunks: TypeAlias = Generator[tuple[Built | Records, int], None, None]  # as `ShuffleBuffer.take` gives them
+_Chunks: TypeAlias = Generator[tuple[Built | Records, int], None, None]  # as `take_from` gives them
 
 
 class Taken(NamedTuple):
@@ -61,14 +65,20 @@ class Taken(NamedTuple):
 
 
 class Decoding:
-    """One reader's pipeline, which is read inside a `with`. `later_passes` is added to each record's pass."""
+    """One reader's pipeline, which is read inside a `with`. `later_passes` is added to each record's pass.
 
-    def __init__(self, read: Read, context: Context, slots: int, later_passes: int) -> None:
+    With `turns`, it has a lane of so many `slots` for each of several streams: see lanes.py.
+    """
+
+    def __init__(self, read: Read, context: Context, slots: int, later_passes: int, turns: Turns | None = None) -> None:
+        # Once glibc has freed an allocation this large, it keeps the memory of freed batches for the next ones. It
+        # would otherwise return it to the system each time, and page faults can cost more than the decoding.
+        np.empty(2**24, np.uint8)
         self._read, self._context, self._format, self._later_passes = read, context, read.source.format, later_passes
         self._key = read.decoder_key(context.epoch.iteration)
         # A batch is decoded whole, however large its records are.
         self._least_rows = self._next_rows = min(context.batch_size if context.collated else 1, 2**60)
-        self._cores = _own_cores(context) if read.threads is None else 0
+        self._cores = own_cores(context) if read.threads is None else 0
         self._python_threads = self._misfits = self._fits = 0
         self.threads = min(self._cores - 1, _MOST_NATIVE_THREADS) if read.threads is None else read.threads
 
@@ -90,15 +100,22 @@ class Decoding:
             cutting,
             self.plan and self.plan.native,
             internals.from_capsule,
+            *[turns] if turns else [],
         )
+        self._native = NativeShards(self.pipeline, self._format)
         executor = partial(context.threads.executor_of, self._share_of(self._cores))
-        self.shards = OpenShards(self.pipeline, self._format, read.skip_errors, read.source.remote, executor)
+        lanes = list(map(self.pipeline.lane, range(len(turns.kept)))) if turns else [self.pipeline]
+        readers = len(lanes) * context.streams_in_process
+        self.lanes = [
+            OpenShards(lane, self._native, read.skip_errors, read.source.remote, executor, readers) for lane in lanes
+        ]
 
     def __enter__(self) -> None:
-        self.shards.on_shard = self._check_shard
+        self._native.on_shard = self._check_shard
 
     def __exit__(self, *_: object) -> None:
-        self.shards.close()
+        for shards in self.lanes:
+            shards.close()
 
     def decoded(self, chunks: _Chunks) -> Generator[Taken, None, None]:
         """Yield the buffer's `chunks` in order, each built or decoded."""
@@ -108,6 +125,21 @@ class Decoding:
                     if isinstance(taken.contents, Decoded):
                         self._size_next_chunk(taken.contents)
                     yield taken
+
+    def samples(self, made: Built | Decoded) -> tuple[SampleColumns, Array]:
+        """Return what was made as samples, and three rows with their records' passes, shards and numbers."""
+        padding = self._read.padding
+        if isinstance(made, Decoded):
+            table = made.records.table[made.rows] if made.bad else made.records.table
+            return SampleColumns(made.columns, padding), table.T[[PASS, SHARD, NUMBER]]
+        assert self.plan
+        if self.stacking:
+            size = made.size // len(made.batches)
+            return BuiltBatches(made.batches, size, self.stacking.pad, self.plan.lists, padding), made.places
+        columns = as_columns(made.batches[0](), self.plan.lists)
+        if self._read.with_keys:
+            add_keys(columns, self._format, made.places[1:].T)
+        return SampleColumns(columns, padding), made.places
 
     def _cutting(self) -> Cutting:
         least, most = self._least_rows, _MOST_SLOW_ROWS if self._format.slow else MOST_ROWS
@@ -161,7 +193,7 @@ class Decoding:
 
     @property
     def _needs_python(self) -> bool:
-        return self.shards.reads_in_python or not self._builds
+        return self._native.reads_in_python or not self._builds
 
     def _while_all_is_native(self, items: Iterator[Taken]) -> Iterator[Taken]:
         while not self._needs_python and (item := next(items, None)):
@@ -172,8 +204,9 @@ class Decoding:
             yield result
 
     def _share_of(self, threads: int) -> int:
-        """The datasets of a large mix each get few threads. A reader with one core gets none."""
-        return min(threads, -(-4 * threads // max(len(self._context.sources), 1))) if self._cores > 1 else 0
+        """Many streams, or the datasets of a large mix, each get few threads. A reader with one core gets none."""
+        readers = max(len(self._context.sources), 1) * self._context.streams_in_process
+        return min(threads, -(-4 * threads // readers)) if self._cores > 1 else 0
 
     def _chunks_ahead(self) -> int:
         """One for each thread and the caller, and one more unless the chunks are so large that they cannot shrink."""
@@ -204,6 +237,7 @@ class Decoding:
         """Choose how many records to decode next, by the size of these. Many small ones spread the cost of a call."""
         rows, threads, batch_size = decoded.records.size, self._python_threads, self._context.batch_size
         room = _AHEAD_BYTES // (threads + 2) if threads else _CHUNK_BYTES
+        room = min(room, _MOST_BYTES // self._context.streams_in_process)
         size = max(nbytes(decoded.columns), decoded.records.payload_bytes, 1)
         count = min(room * rows // size, MOST_ROWS, _MOST_GROWTH * max(rows, self._next_rows))
         if self._context.collated and size * batch_size >= _LARGE_BATCH_BYTES * rows:
@@ -211,8 +245,9 @@ class Decoding:
         self._next_rows = max(count - count % batch_size if count > batch_size else count, self._least_rows)
 
 
-def _own_cores(context: Context) -> int:
-    worker, world_size = get_worker_info(), context.reader_id.world_size
+def own_cores(context: Context) -> int:
+    """Return how many cores this process can fairly take."""
+    worker, world_size = get_worker_info(), context.stream.ranks if context.stream else context.reader_id.world_size
     if dist.is_available() and dist.is_initialized():  # several processes may share a data-parallel rank
         world_size = max(world_size, dist.get_world_size())
     return fair_cores(world_size, worker.num_workers if worker else 1)

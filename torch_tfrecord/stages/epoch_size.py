@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from torch_tfrecord.order.shares import ASSIGNED, REPEATED, Share
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, Stage, Upstream
+from torch_tfrecord.stages.base import Context, Stage, StateAt, Upstream
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
-from torch_tfrecord.stages.read import ReadState
+from torch_tfrecord.stages.read import read_state_at
 from torch_tfrecord.tensors.conversion import to_tensor
 from torch_tfrecord.tensors.sample import SampleColumns
 
@@ -36,11 +35,13 @@ class EpochSize(Stage):
     stops_early: bool = False
 
     name = "with_epoch_size"
+    seekable = True
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         epoch_size = self.share.epoch_size if self.share else _ENDLESS
         if context.from_other_rank and state and not self.stops_early:
-            state = self._for_this_rank(state)
+            # Both ranks have delivered equally many items, but may have been assigned different numbers.
+            state = self.state_at(context, state["delivered"], None, read_state_at)
         state = state or {"delivered": 0, "phase": ASSIGNED, "upstream": None}
         delivered, first_kind = state["delivered"], state["phase"]
         last_kind = REPEATED if self.share else ASSIGNED
@@ -60,15 +61,11 @@ class EpochSize(Stage):
                 if delivered == epoch_size and (kind == REPEATED or self.stops_early):
                     return
 
-    def _for_this_rank(self, state: dict[str, Any]) -> State:
-        """Turn another rank's state into this rank's.
-
-        Both have delivered equally many items, but may have been assigned different numbers. With 7 records on 2 ranks,
-        the fourth item is an assigned record on rank 0 and a repeated one on rank 1.
-        """
-        repeated = state["delivered"] - self.share.real if self.share else 0
-        kind, step = (REPEATED, repeated) if repeated > 0 else (ASSIGNED, state["delivered"])
-        return state | {"phase": kind, "upstream": ReadState(step=step, checked_step=step)._asdict()}
+    def state_at(self, context: Context, count: int, inputs: int | None, upstream_at: StateAt) -> State:
+        """With 7 records on 2 ranks, the fourth item is an assigned record on rank 0 and a repeated one on rank 1."""
+        repeated = count - self.share.real if self.share and not self.stops_early else 0
+        kind, step = (REPEATED, repeated) if repeated > 0 else (ASSIGNED, count)
+        return {"delivered": count, "phase": kind, "upstream": upstream_at(step)}
 
 
 # Gives the assigned items and then repeats without end. It stands before a stage that joins items, such as `batch`,

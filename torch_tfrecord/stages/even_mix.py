@@ -64,6 +64,14 @@ class _Round(NamedTuple):
     mix_pass: int  # the pass of the whole mix, if it cycles
     attempt: int  # the place to start at that `FairStart` settled on
 
+    def choices(self, key: int) -> Array:
+        """Return the parts from which the rest of the round's items come."""
+        choices = np.repeat(np.arange(len(self.planned)), np.array(self.planned, np.int64))
+        return choices[permutation(derive(key, self.number), len(choices))][self.taken :]
+
+    def stored(self) -> list[Any]:
+        return [*self[:3], [list(part) for part in self.counts], *self[4:]]
+
 
 @dataclass(frozen=True)
 class EvenMix(Mix):
@@ -77,15 +85,12 @@ class EvenMix(Mix):
             now = _Round(*state["round"])
             now = now._replace(counts=[_PartCounts(*stored) for stored in now.counts])
         else:
-            now = _Round(0, [], 0, [_PartCounts()] * len(self.parts), [], 0, context.hints.attempt)
+            now = self._first_round(context)
         context = context.with_hints(attempt=now.attempt)
         parts, datasets, key = self._open_parts(context, state), self._dataset_numbers(context), self._key(context)
-        separates_passes = self._separates_passes(context)
-        pairs = zip(self.pipelines, self._part_contexts(context), strict=True)
-        sizes = [self._size(given, part, part_context) for given, (part, part_context) in pairs]
+        separates_passes, sizes = self._separates_passes(context), self._sizes(context)
         while True:
-            choices = np.repeat(np.arange(len(now.planned)), np.array(now.planned, np.int64))
-            choices = choices[permutation(derive(key, now.number), len(choices))][now.taken :]
+            choices = now.choices(key)
             try:
                 while len(choices) and (chunk := parts.take(choices)):
                     chosen, choices = choices[: chunk.size].tolist(), choices[chunk.size :]
@@ -99,12 +104,37 @@ class EvenMix(Mix):
             except NothingKept:  # a part with no items at all has ended too, even if it cycles
                 if len(now.ended) + 1 == len(sizes):
                     raise
-            ended = [*now.ended, *choices[:1].tolist()]  # a choice is left over only if its part has ended
-            if len(ended) == len(sizes):
+            if len(now.ended) + bool(len(choices)) == len(sizes):
                 return
-            left, mix_pass = self._items_left(sizes, now.counts, ended)
-            planned = _plan_round(left, now.counts, derive(key, now.number, 1))
-            now = _Round(now.number + 1, planned, 0, now.counts, ended, max(mix_pass, now.mix_pass), now.attempt)
+            now = self._next_round(now, choices, sizes, key)
+
+    def state_at(self, context: Context, count: int) -> State:
+        """Goes through the rounds as `open` does. All sizes are known, so only the parts' items need counting."""
+        now, key, sizes = self._first_round(context), self._key(context), self._sizes(context)
+        while True:
+            choices, given = now.choices(key), np.array([part.items for part in now.counts])
+            taken = min(count, len(choices))
+            for part, planned in enumerate(() if self.cycles else now.planned):
+                if planned > (left := int(sizes[part].items or 0) - given[part]):
+                    taken = min(taken, int(np.flatnonzero(choices == part)[left]))
+            given += np.bincount(choices[:taken], minlength=len(given))
+            now, count = now._replace(taken=taken, counts=list(map(_PartCounts, given.tolist()))), count - taken
+            if not count:
+                return {"parts": self._part_states_at(context, given.tolist()), "round": now.stored()}
+            now = self._next_round(now, choices[taken:], sizes, key)
+
+    def _first_round(self, context: Context) -> _Round:
+        return _Round(0, [], 0, [_PartCounts()] * len(self.parts), [], 0, context.hints.attempt)
+
+    def _next_round(self, now: _Round, left_over: Array, sizes: list[_PartSize], key: int) -> _Round:
+        ended = [*now.ended, *left_over[:1].tolist()]  # a choice is left over only if its part has ended
+        left, mix_pass = self._items_left(sizes, now.counts, ended)
+        planned = _plan_round(left, now.counts, derive(key, now.number, 1))
+        return _Round(now.number + 1, planned, 0, now.counts, ended, max(mix_pass, now.mix_pass), now.attempt)
+
+    def _sizes(self, context: Context) -> list[_PartSize]:
+        pairs = zip(self.pipelines, self._part_contexts(context), strict=True)
+        return [self._size(given, part, part_context) for given, (part, part_context) in pairs]
 
     def _size(self, given: Pipeline, part: Pipeline, context: Context) -> _PartSize:
         """Return the size of a part. `given` is the pipeline as the user gave it, and `part` as it is read."""
@@ -219,4 +249,4 @@ def _state_after(
 ) -> ChainState:
     parts = parts_after(count)
     now = _round_after(now, datasets, chosen[:count], records[:count], parts)
-    return parts.with_state(round=[*now[:3], [list(part) for part in now.counts], *now[4:]])
+    return parts.with_state(round=now.stored())

@@ -9,7 +9,7 @@ from torch_tfrecord.formats.base import Source
 from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.shares import Rules
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.stages.base import Context
+from torch_tfrecord.stages.base import Context, Stage
 from torch_tfrecord.stages.chunk import Chunks, State
 from torch_tfrecord.stages.fair_start import StartSearch
 
@@ -60,6 +60,14 @@ class Head(ABC):
     def setting(self) -> dict[str, Any]:
         """Return what must stay the same for a stored state to fit, as `Stage.setting` does."""
 
+    @abstractmethod
+    def is_seekable(self, reordered: bool) -> bool:
+        """Whether `state_at` can be asked. `reordered` says that a later stage reorders items."""
+
+    @abstractmethod
+    def state_at(self, context: Context, count: int) -> State:
+        """Work out the state after `count` items, without reading."""
+
     # What it reads
 
     @property
@@ -93,9 +101,9 @@ class Head(ABC):
         return 1
 
     @property
-    def seeds_globals(self) -> bool:
-        """Whether a function under this head was given `seed_globals=True`."""
-        return False
+    def inner_stages(self) -> tuple[Stage, ...]:
+        """The stages of all pipelines under this head."""
+        return ()
 
     # Their order
 
@@ -168,6 +176,10 @@ class Head(ABC):
     @abstractmethod
     def cycled(self, seed: int, reordered: bool) -> Head:
         """Return an endless copy with another seed, for a mix. `reordered` is as in `in_step`."""
+
+    @abstractmethod
+    def for_streams(self, streams: int) -> Head:
+        """Return the copy that each of so many streams runs: with its share of the buffers, and as on a disk."""
 
     @abstractmethod
     def shuffled(self) -> Head:

@@ -27,6 +27,7 @@ class Map(FunctionStage):
     keeps_blanks: bool = False  # its results are stacked at once, so their untouched keys need not be made
 
     name = "map"
+    seekable = True
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         chunks = _small_chunks(context, upstream(context, state))

@@ -22,14 +22,14 @@ from torch_tfrecord.order.hashing import MIX, derive, hashes
 from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.padding import PAD_WITH_ZEROS, Padding, common_rule, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, NothingKept
+from torch_tfrecord.stages.base import Context, NothingKept, Stage
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, ItemQueue, State, StateAfter, joined
 from torch_tfrecord.stages.fair_start import StartSearch
 from torch_tfrecord.stages.head import Head, ReadOptions
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.tensors.sample import padding_of
 
-_CHOICES_AT_ONCE = 1024
+_CHOICES_AT_ONCE, _COUNTED_AT_ONCE = 1024, 2**16
 _ALL_READ = BufferState(2**47)  # more steps than any dataset has
 # Python's numbers have no width, so they agree with any dtype whose name starts like these.
 _WIDTHS = {"int": ("int", "uint"), "float": ("float", "bfloat")}
@@ -97,6 +97,20 @@ class Mix(Head):
                 )
                 step, current = step + chunk.size, passes[-1]
 
+    def is_seekable(self, reordered: bool) -> bool:
+        return not (reordered and self.cycles) and all(part.is_seekable for part in self.parts)
+
+    def state_at(self, context: Context, count: int) -> State:
+        """The mix's pass is left out. Only a later stage that reorders would need it."""
+        key, taken = self._key(context), np.zeros(len(self.parts), np.int64)
+        for step in range(0, count, _COUNTED_AT_ONCE):
+            taken += np.bincount(self._choices(key, step, min(_COUNTED_AT_ONCE, count - step)), minlength=len(taken))
+        return {"parts": self._part_states_at(context, taken.tolist()), "step": count}
+
+    def _part_states_at(self, context: Context, counts: list[int]) -> list[State]:
+        pairs = zip(self._part_contexts(context), counts, strict=True)
+        return [part.state_at(part_context, count) for (part, part_context), count in pairs]
+
     def _open_parts(self, context: Context, state: State) -> OpenParts:
         states = state["parts"] if state else [None] * len(self.pipelines)
         chunks = [
@@ -110,9 +124,9 @@ class Mix(Head):
             _require_alike_items(context, parts.first_items(np.flatnonzero(in_use).tolist()))
         return parts
 
-    def _choices(self, key: int, step: int) -> Array:
+    def _choices(self, key: int, step: int, count: int = _CHOICES_AT_ONCE) -> Array:
         """Return the parts from which the items from `step` on come."""
-        points = (hashes(key, np.arange(step, step + _CHOICES_AT_ONCE)) >> np.uint64(11)) / 2**53
+        points = (hashes(key, np.arange(step, step + count)) >> np.uint64(11)) / 2**53
         edges = np.cumsum(self.weights)
         return np.searchsorted(edges / edges[-1], points, "right")
 
@@ -198,8 +212,8 @@ class Mix(Head):
         return {name: common_rule([padding[name] for padding in paddings if name in padding]) for name in names}
 
     @property
-    def seeds_globals(self) -> bool:
-        return any(part.seeds_globals for part in self.parts)
+    def inner_stages(self) -> tuple[Stage, ...]:
+        return tuple(stage for pipeline in self.pipelines for stage in pipeline.all_stages)
 
     @property
     def shuffles(self) -> bool:
@@ -231,6 +245,9 @@ class Mix(Head):
 
     def cycled(self, seed: int, reordered: bool) -> Mix:
         return replace(self, epoch_size=None, endless=True, seed=seed)
+
+    def for_streams(self, streams: int) -> Mix:
+        return replace(self, pipelines=tuple(pipeline.for_streams(streams) for pipeline in self.pipelines))
 
     def shuffled(self) -> Mix:
         pipelines = tuple(replace(pipeline, head=pipeline.head.shuffled()) for pipeline in self.pipelines)

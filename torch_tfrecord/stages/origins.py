@@ -9,6 +9,7 @@ several items of an input calls `branched`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -166,6 +167,18 @@ def steps_of(record_ids: Sequence[Array], dataset: int) -> Array:
     """Return the steps of one dataset's records among some arrays of record ids."""
     flat = np.concatenate([np.empty(0, np.int64), *(ids.ravel() for ids in record_ids)])
     return np.asarray(flat[flat >> _STEP_BITS == dataset] - (dataset << _STEP_BITS))
+
+
+def traced(tables: Sequence[Array], trace: Sequence[Array]) -> list[list[int]]:
+    """Return the dataset, shard and number of each record that the items in `tables` are made of, once, in their order.
+
+    `trace` has the origins of those records as they were read. Where an id was given anew, the later record counts.
+    """
+    ids = dict.fromkeys(itertools.chain.from_iterable(table[:, RECORD_IDS:].ravel().tolist() for table in tables))
+    ids.pop(_NO_ID, None)
+    read = (table[np.isin(table[:, RECORD_IDS], list(ids))] for table in trace)
+    found = {row[0]: row[1:] for table in read for row in table[:, [RECORD_IDS, DATASET, SHARD, NUMBER]].tolist()}
+    return [found[record] for record in ids]
 
 
 class WaitingItems:

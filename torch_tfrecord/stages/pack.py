@@ -40,6 +40,8 @@ _ADDED_KEYS = ("segment_ids", "positions")
 # Best fit looks at so many rows' worth of tokens at a time, but no more samples. Changing these changes users' orders.
 _WINDOW_ROWS = 128
 _WINDOW_SAMPLES = 2**16
+# All streams' windows together hold so many rows, unless that would leave one fewer than it needs to fill them well.
+_ROWS_OF_STREAMS, _LEAST_WINDOW_ROWS = 2048, 32
 
 # The features that are declared as lists of a fixed length, as pairs of a name and that length.
 _FixedLengths: TypeAlias = set[tuple[str, int]]
@@ -54,6 +56,7 @@ class Pack(Stage):
     split: bool
     pad: Mapping[str, Any] | None = None
     rotates: bool = False  # from epoch 1 on, each window gives its rows starting from a random one
+    window_rows: int = _WINDOW_ROWS
 
     name = "pack"
     keeps_count = False
@@ -78,6 +81,9 @@ class Pack(Stage):
     def for_short_epochs(self) -> Pack:
         """Best fit leaves the shortest samples for a window's last rows, which such epochs might never come to."""
         return replace(self, rotates=True)
+
+    def for_streams(self, streams: int) -> Pack:
+        return replace(self, window_rows=min(max(_ROWS_OF_STREAMS // streams, _LEAST_WINDOW_ROWS), _WINDOW_ROWS))
 
     def setting(self) -> dict[str, Any]:
         return {"pack": int(self.row_length), "keys": self.keys and list(self.keys), "split": bool(self.split)}
@@ -180,7 +186,7 @@ class Pack(Stage):
 
     def _take_window(self, samples: PassByPass) -> Chunk | None:
         parts: list[Chunk] = []
-        tokens, room = _WINDOW_ROWS * self.row_length, _WINDOW_SAMPLES
+        tokens, room = self.window_rows * self.row_length, _WINDOW_SAMPLES
         while tokens > 0 and room and (available := samples.available()):
             ends = np.cumsum(_lengths(samples.rest())[:available])
             count = min(int(np.searchsorted(ends, tokens)) + 1, len(ends), room)

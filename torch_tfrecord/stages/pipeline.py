@@ -17,7 +17,7 @@ from torch_tfrecord.order.hashing import STAGE, derive
 from torch_tfrecord.order.shares import Epoch, ReaderId, Share, share_of
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.stages.base import Context, Stacking, Stage
+from torch_tfrecord.stages.base import Context, Stacking, Stage, Upstream
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
 from torch_tfrecord.stages.chunk import Chunks, State
@@ -67,18 +67,29 @@ class Pipeline:
 
     def open(self, context: Context, state: State) -> Chunks:
         """Return the last stage's chunks, from `state` on. `context.running` closes all that this starts."""
-        pool, is_stacked = ThreadPool(self.head.threads or 0), context.collated
+        pool, is_stacked = ThreadPool((self.head.threads or 0) // context.streams_in_process), context.collated
         context.running.thread_pools.append(pool)
+        # A row that is packed of assigned and repeated samples would be neither valid nor invalid.
+        context = replace(context, no_repeats=context.no_repeats or (self.masks and self.uneven_stage is not None))
+        stages = keeping_blanks(self._stages_to_run(context), is_stacked)
         context = replace(
             self._with_demand(context),
+            fills_to=0,
             threads=pool,
             pipeline_sources=self.sources,
             collated=isinstance(self.stages[0], Batch) if self.stages else context.collated,
             stacking=self._stacking(context),
-            # A row that is packed of assigned and repeated samples would be neither valid nor invalid.
-            no_repeats=context.no_repeats or (self.masks and self.uneven_stage is not None),
         )
-        return self._open(keeping_blanks(self._stages_to_run(context), is_stacked), context, state)
+        return self._open(self.head.open, stages, context, state)
+
+    def open_stages(self, start: int, stop: int, context: Context, first: Upstream) -> Chunks:
+        """Run only `stages[start:stop]`, which have no state. `first` gives what the earlier stages have made."""
+        context = replace(context, threads=ThreadPool(self.head.threads or 0))
+        context.running.thread_pools.append(context.threads)
+        if not start and stop:
+            context = replace(context, collated=isinstance(self.stages[0], Batch), stacking=self._stacking(context))
+        stages = (*self.stages[:start], *keeping_blanks(list(self.stages[start:stop]), False))
+        return self._open(first, stages, context, None, start)
 
     def _stacking(self, context: Context) -> Stacking | None:
         if not self.stages:
@@ -88,20 +99,27 @@ class Pipeline:
             return None
         return Stacking(first.group, first.pad)
 
-    def _open(self, stages: tuple[Stage, ...], context: Context, state: State) -> Chunks:
-        """Open the last of `stages`, whose `upstream` is this function for the others. With none, open the head."""
-        if stages:
-            *earlier, stage = stages
-            key = derive(STAGE, self.head.seed, context.epoch.iteration, sum(other.random for other in earlier))
+    def _open(
+        self, first: Upstream, stages: tuple[Stage, ...], context: Context, state: State, start: int = 0
+    ) -> Chunks:
+        """Open the last of `stages[start:]`, whose `upstream` is this function for the others. Before them is `first`."""
+        if len(stages) > start:
+            stage = stages[-1]
             if isinstance(stage, FunctionStage):
                 so_far = Pipeline(self.head, after=stages)
                 context = replace(context, padding=None if so_far.batched else so_far.padding)
                 context = context.with_hints(try_joining=None)  # the function may turn the items into anything
-            chunks = stage.open(replace(context, key=key), partial(self._open, tuple(earlier)), state)
+            upstream = partial(self._open, first, stages[:-1], start=start)
+            chunks = stage.open(self._keyed(context, stages[:-1]), upstream, state)
         else:
-            chunks = self.head.open(context, state)
+            chunks = first(context, state)
         context.running.stages.append(chunks)
         return chunks
+
+    def _keyed(self, context: Context, earlier: tuple[Stage, ...]) -> Context:
+        """Return the context of the stage that follows `earlier`."""
+        random_stages = sum(stage.random for stage in earlier)
+        return replace(context, key=derive(STAGE, self.head.seed, context.epoch.iteration, random_stages))
 
     def _stages_to_run(self, context: Context) -> list[Stage]:
         """Return the user's stages, with the pipeline's own between them."""
@@ -123,8 +141,9 @@ class Pipeline:
         evens_ranks = context.reader_id.world_size > 1 and remainder != "keep"
         adds_repeats = not context.no_repeats and (self.head.epoch_size or evens_ranks)
         share: Share | None = None
-        if total is not None and (stops_early or adds_repeats):
+        if total is not None and (stops_early or adds_repeats or context.fills_to):
             share = share_of(total, context.reader_id, remainder, context.batch_size, context.preceding)
+            share = share._replace(epoch_size=context.fills_to or share.epoch_size)
         return EpochSize(share, self.head.remainder == "mask", stops_early)
 
     def assignments(self, context: Context) -> list[Assignment]:
@@ -165,6 +184,11 @@ class Pipeline:
         """Return an endless copy with another order, for a rank that has run out of items before the others."""
         return self.cycled(derive(STAGE, self.head.seed) >> 1)
 
+    def for_streams(self, streams: int) -> Pipeline:
+        """Return the copy that each of so many streams runs."""
+        before, after = (tuple(stage.for_streams(streams) for stage in part) for part in (self.before, self.after))
+        return Pipeline(self.head.for_streams(streams), before, after)
+
     def with_last_batch(self, deferred: bool = False, lazy: bool = False) -> Pipeline:
         """Return a copy in which a final `batch` leaves making the tensors to its reader. `Batch` explains the ways."""
         if self.after and isinstance(last := self.after[-1], Batch):
@@ -189,6 +213,11 @@ class Pipeline:
     def only_reads(self) -> bool:
         """Whether it is one dataset, with no stages and no code of the user's."""
         return self.head.gives_records and not self.stages and not self.sources[0].format.calls_user
+
+    @property
+    def all_stages(self) -> tuple[Stage, ...]:
+        """Its `stages`, after those in the parts of a mix."""
+        return (*self.head.inner_stages, *self.stages)
 
     @property
     def masks(self) -> bool:
@@ -239,8 +268,7 @@ class Pipeline:
     @property
     def seeds_globals(self) -> bool:
         """Whether any `map` was given `seed_globals=True`, also in a part of a mix."""
-        maps = [stage for stage in self.stages if isinstance(stage, Map)]
-        return self.head.seeds_globals or any(stage.function.seed_globals for stage in maps)
+        return any(isinstance(stage, Map) and stage.function.seed_globals for stage in self.all_stages)
 
     @property
     def _reorders(self) -> bool:
@@ -330,6 +358,27 @@ class Pipeline:
     def in_step(self) -> bool:
         """Whether one rank's state says where all ranks stand."""
         return self.head.in_step(self._reorders) and not self.before and self.keeps_count
+
+    @cached_property
+    def is_seekable(self) -> bool:
+        """Whether each record is one item, and the state after any number of them is a matter of arithmetic."""
+        return all(stage.seekable for stage in self.stages) and self.head.is_seekable(self._reorders)
+
+    def state_at(self, context: Context, count: int) -> State:
+        """Work out one reader's state after `count` items, if the pipeline `is_seekable`."""
+        all_stages, inputs = self._stages_to_run(context), self.reader_length(context) if self.has_length else None
+        if (share := self._epoch_size_stage(context).share) is not None:
+            inputs = share.epoch_size
+        context = replace(self._with_demand(context), fills_to=0)
+
+        def after(stages: tuple[Stage, ...], count: int) -> State:
+            if not count:
+                return None
+            if not stages:
+                return self.head.state_at(context, count)
+            return stages[-1].state_at(self._keyed(context, stages[:-1]), count, inputs, partial(after, stages[:-1]))
+
+        return after(tuple(all_stages), count)
 
     def setting(self) -> dict[str, Any]:
         """Return what must stay the same for a stored state to fit. A name that comes again gets a number."""

@@ -20,19 +20,19 @@ import numpy as np
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
-from torch_tfrecord.formats.base import HOW_TO_COUNT, BaseFormat, Decoded, Source, add_keys
+from torch_tfrecord.formats.base import HOW_TO_COUNT, BaseFormat, Decoded, Source
 from torch_tfrecord.index.scan import walk
 from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.hashing import DECODER, derive
-from torch_tfrecord.order.plan import IN_ORDER, uncounted_interleaving
+from torch_tfrecord.order.plan import IN_ORDER, stream_interleaving, uncounted_interleaving
 from torch_tfrecord.order.resizing import BufferState, with_remaining
 from torch_tfrecord.order.shares import ASSIGNED, REPEATED, Epoch, ReaderId, Rules
 from torch_tfrecord.order.uncounted import Shards
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.reading.buffer import Built, Changed, ShuffleBuffer
+from torch_tfrecord.reading.buffer import Built, Changed, ShuffleBuffer, take_from
 from torch_tfrecord.reading.interleave import EMPTY_DATASET, CountedInterleave, Interleave, UncountedInterleave
 from torch_tfrecord.reading.open_shards import OpenShards
-from torch_tfrecord.records import NUMBER, PASS, SHARD, Records
+from torch_tfrecord.records import Records
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, without_empty
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State
@@ -41,7 +41,7 @@ from torch_tfrecord.stages.fair_start import StartSearch
 from torch_tfrecord.stages.head import Head
 from torch_tfrecord.stages.skipped import SkippedRecords
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.built import BuiltBatches, as_columns
+from torch_tfrecord.tensors.built import BuiltBatches
 from torch_tfrecord.tensors.sample import SampleColumns
 
 AFRESH = "Resume with what it was taken with, or leave the loader's state out to start the epoch afresh."
@@ -49,6 +49,7 @@ _CHANGED = "The data has changed since the state was taken: the records are not 
 
 # `FairStart` gives up a place after 1/128 of a reader's records were dropped, but not before 32 were.
 _PATIENCE_DIVISOR, _LEAST_PATIENCE = 128, 32
+_PAST_ALL_STEPS = 2**46
 
 
 class ReadState(NamedTuple):
@@ -59,6 +60,11 @@ class ReadState(NamedTuple):
     checked_step: int = 0  # the step of a recent record, whose `checksum` shows on a resume that the data is the same
     checksum: int | None = None
     attempt: int = 0  # the place to start at that `FairStart` settled on
+
+
+def read_state_at(step: int) -> State:
+    """Return the state of any counted `Read` that has given so many records, and skipped none."""
+    return ReadState(step=step, checked_step=step)._asdict()
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class Read(Head):
     threads: int | None = None
     shuffle_chosen: bool = False  # whether the user gave shuffle_files=
     remainder_chosen: bool = False  # whether the user gave remainder=
+    scan: bool | None = None
     late_counts: LateCounts | None = None  # only where the records are not counted
     assignment_class: type[Assignment] = Assignment  # another one finishes the epoch of an old state
 
@@ -87,6 +94,16 @@ class Read(Head):
     def setting(self) -> dict[str, Any]:
         options = {name: value for name, value in self.rules._asdict().items() if name not in Rules._field_defaults}
         return {"data": self.source.fingerprint} | options
+
+    def is_seekable(self, reordered: bool) -> bool:
+        return self.source.records is not None and not self.skip_errors and not (reordered and self._separates_passes)
+
+    def state_at(self, context: Context, count: int) -> State:
+        return read_state_at(count)
+
+    @property
+    def _separates_passes(self) -> bool:
+        return self._fresh_assignment(Context(ReaderId(), Epoch())).separates_passes
 
     @property
     def reads(self) -> tuple[Read, ...]:
@@ -121,7 +138,7 @@ class Read(Head):
         return bool(self.shuffles or self.rules.epoch_size)
 
     def in_step(self, reordered: bool) -> bool:
-        if reordered and self._fresh_assignment(Context(ReaderId(), Epoch())).separates_passes:
+        if reordered and self._separates_passes:
             return False  # the later stage drains after each pass, and passes end at other steps on other ranks
         # Otherwise all ranks have read equally many records after equally many items, unless they skip or keep some.
         return not self.skip_errors and self.remainder != "keep"
@@ -149,6 +166,13 @@ class Read(Head):
         endless = self.rules._replace(seed=seed, num_epochs=None, epoch_size=None, uneven=False)
         return replace(self, rules=endless._replace(in_mix=True, reordered=reordered))
 
+    def for_streams(self, streams: int) -> Read:
+        source = self.source.as_if_local(self.scan, self.skip_errors)
+        rules = self.rules._replace(min_after_dequeue=-(-self.rules.min_after_dequeue // streams))
+        return replace(
+            self, source=source, rules=rules, late_counts=self.late_counts if source.records is None else None
+        )
+
     def shuffled(self) -> Read:
         return self if self.shuffle_chosen else replace(self, rules=self.rules._replace(shuffle_files=True))
 
@@ -163,6 +187,9 @@ class Read(Head):
         source, rules = self.source, self.rules
         if not rules.shuffle_files:
             interleaving = IN_ORDER
+        elif context.stream:
+            sizes = source.records, source.size, rules.min_after_dequeue, context.reader_id.world_size
+            interleaving = stream_interleaving(*sizes, source.streamed)
         elif source.records is None:
             interleaving = uncounted_interleaving(rules.min_after_dequeue)
         else:
@@ -171,7 +198,8 @@ class Read(Head):
         already_read = 0 if rules.shuffle_files or context.earlier_layouts else context.already_read
         data = source.starts, source.stops, source.records, interleaving
         reader = context.reader_id, context.epoch, context.batch_size, context.preceding
-        return self.assignment_class(rules, *data, *reader, already_read, context.demand, context.hints.attempt)
+        start = already_read, context.demand, context.hints.attempt
+        return self.assignment_class(rules, *data, *reader, *start, is_stream=context.stream is not None)
 
     def start_search(self, context: Context) -> StartSearch:
         if context.earlier_layouts:
@@ -204,9 +232,6 @@ class _OpenRead:
         self._full_pass_steps = math.inf  # after so many steps, an endless dataset has surely given every record
 
     def chunks(self) -> Chunks:
-        # Once glibc has freed an allocation this large, it keeps the memory of freed batches for the next ones. It
-        # would otherwise return it to the system each time, and page faults can cost more than the decoding.
-        np.empty(2**24, np.uint8)
         context, assignment, at = self._context, self._assignment, self._start
         # A bad record is counted only by the reader that it is assigned to, and not where it comes as a repeat.
         is_assigned = self._kind == ASSIGNED and not context.repeating
@@ -214,7 +239,8 @@ class _OpenRead:
         publish = partial(context.report_skipped, context.dataset) if is_assigned else lambda count: count
         skipped = SkippedRecords(self._format, at.step, at.lost, publish)
         # In origins and in a `BufferState`, the steps of repeated records go on from those of the assigned ones.
-        offset = (assignment.size(ASSIGNED) or 0) if self._kind == REPEATED else 0
+        # Where those are uncounted, the steps start again, except in a stream, whose records are traced by them.
+        offset = (assignment.size(ASSIGNED) or (_PAST_ALL_STEPS if context.stream else 0)) * (self._kind == REPEATED)
         passes_apart = assignment.separates_passes
         with closing(self._decoded()) as results:
             for items, places, made, checksum in results:
@@ -230,6 +256,8 @@ class _OpenRead:
                         skipped.add(made)
                 make = partial(origins.of_records, places, context.dataset, offset + at.step, rows, passes_apart)
                 table = origins.deferred(size, make) if isinstance(items, BuiltBatches) else make()
+                if context.stream and context.stream.trace:
+                    context.stream.trace(np.asarray(table))
                 bad_rows = [row.row for row in bad if counts_skipped]
                 state_after = partial(_state_after, at, rows, bad_rows, context.dataset, offset)
                 at = ReadState(at.step + size, skipped.lost, *at[2:])
@@ -254,11 +282,11 @@ class _OpenRead:
         def taken() -> Generator[tuple[Built | Records, int], None, None]:
             """Whichever thread reads the buffer last also closes it."""
             with decoding:
-                interleave = self._interleave(decoding.shards)
+                interleave = self._interleave(decoding.lanes[0])
                 key, looks_ahead = assignment.buffer_key(kind), decoding.threads > 0
                 buffer = ShuffleBuffer(decoding.pipeline, interleave, key, slots, looks_ahead)
                 buffer.start(start.step, start.checked_step, start.checksum)
-                for found in iter(buffer.take, None):
+                for found in iter(partial(take_from, decoding.pipeline, [buffer]), None):
                     if interleave.size is None and interleave.cycle:
                         # Only one record in 500 million stays in the buffer for 20 steps for each of its slots.
                         self._full_pass_steps = 2 * interleave.cycle + 20 * slots + MOST_ROWS
@@ -269,23 +297,9 @@ class _OpenRead:
             with closing(decoding.decoded(taken())) as results:
                 for made, checksum in results:
                     assert not isinstance(made, Records)
-                    yield *self._samples(made, decoding), made, checksum
+                    yield *decoding.samples(made), made, checksum
         except Changed:
             raise ValueError(f"{_CHANGED} {AFRESH}") from None
-
-    def _samples(self, made: Built | Decoded, decoding: Decoding) -> tuple[SampleColumns, Array]:
-        padding, plan = self._read.padding, decoding.plan
-        if isinstance(made, Decoded):
-            table = made.records.table[made.rows] if made.bad else made.records.table
-            return SampleColumns(made.columns, padding), table.T[[PASS, SHARD, NUMBER]]
-        assert plan
-        if stacking := decoding.stacking:
-            size = made.size // len(made.batches)
-            return BuiltBatches(made.batches, size, stacking.pad, plan.lists, padding), made.places
-        columns = as_columns(made.batches[0](), plan.lists)
-        if self._read.with_keys:
-            add_keys(columns, self._format, made.places[1:].T)
-        return SampleColumns(columns, padding), made.places
 
     def _interleave(self, shards: OpenShards) -> Interleave:
         """Return the buffer's input: the reader's records, read in turns from several open shards."""

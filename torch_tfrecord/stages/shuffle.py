@@ -21,7 +21,7 @@ from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.order.shuffle import Picks
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
+from torch_tfrecord.stages.base import Context, Stage, StateAt, Upstream, call_repr
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, ItemQueue, PassByPass, State
 from torch_tfrecord.stages.origins import HeldItems, WaitingItems
 from torch_tfrecord.stages.windows import CHECKSUM_MODULUS, origins_checksum, require_same_inputs
@@ -57,6 +57,7 @@ class Shuffle(Stage):
 
     name = "shuffle"
     reorders = True
+    seekable = True
 
     def __post_init__(self) -> None:
         require_int("min_after_dequeue", self.slots, 0)
@@ -69,9 +70,7 @@ class Shuffle(Stage):
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
         start = _ShuffleState(**state or {})
-        # The rank is not in the key. So at each step all ranks hold the same places of their inputs, and the state of
-        # one rank can resume another.
-        picks = Picks(derive(context.key, context.reader_id.worker, context.hints.record_kind), self.slots)
+        picks = self._picks(context)
         inputs = PassByPass(_without_columns(upstream(context, start.upstream)))
         while inputs.begin_pass(start.last_pass):
             start = start._replace(upstream=inputs.rest().state_after(0).state, last_pass=inputs.last_pass)
@@ -86,6 +85,20 @@ class Shuffle(Stage):
             require_same_inputs(unchecked, None, self.label)
             start = _ShuffleState(drains=start.drains + 1)
         require_same_inputs(start.seen, None, self.label)
+
+    def _picks(self, context: Context) -> Picks:
+        # The rank is not in the key. So at each step all ranks hold the same places of their inputs, and the state of
+        # one rank can resume another. A stream has a state of its own, and so draws of its own.
+        reader = context.reader_id.rank if context.stream else context.reader_id.worker
+        return Picks(derive(context.key, reader, context.hints.record_kind), self.slots)
+
+    def for_streams(self, streams: int) -> Shuffle:
+        return Shuffle(-(-self.slots // streams))
+
+    def state_at(self, context: Context, count: int, inputs: int | None, upstream_at: StateAt) -> State:
+        exchanges = count if inputs is None else min(count, max(inputs - self.slots, 0))  # the drain follows those
+        first = int(self._picks(context).residents(exchanges).min(initial=exchanges)) if exchanges else 0
+        return _ShuffleState(count, first, upstream_at(first))._asdict()
 
 
 def _without_columns(chunks: Chunks) -> Chunks:

@@ -241,17 +241,17 @@ class Extent(NamedTuple):
         assert isinstance(self.shard.store, RemoteStore)
         return self.shard.store
 
-    def requests(self) -> Iterator[Extent]:
+    def requests(self, size: int) -> Iterator[Extent]:
         """Cut the extent into ranges of one request each."""
-        for start in range(self.start, self.stop, REQUEST_BYTES):
-            yield Extent(self.shard, start, min(start + REQUEST_BYTES, self.stop))
+        for start in range(self.start, self.stop, size):
+            yield Extent(self.shard, start, min(start + size, self.stop))
 
 
 class _Download:
     """The requests for one extent: `pending` have been started and not yet read, and `requests` gives the rest."""
 
-    def __init__(self, extent: Extent) -> None:
-        self.stop, self.requests = extent.stop, extent.requests()
+    def __init__(self, extent: Extent, request_bytes: int) -> None:
+        self.stop, self.requests = extent.stop, extent.requests(request_bytes)
         self.pending: deque[Future[bytes]] = deque()
 
     def cancel(self) -> None:
@@ -260,13 +260,15 @@ class _Download:
 
 
 class Fetcher:
-    """Keeps `REQUESTS_AHEAD` requests ahead of one reader.
+    """Keeps `REQUESTS_AHEAD` requests ahead of one reader, or its share of them if it is one of several `readers`.
 
     The extents that are open share these equally. Any that they leave go to the extents that will be opened next.
     """
 
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(REQUESTS_AHEAD, FETCH_THREAD)  # it starts no thread until it has work
+    def __init__(self, readers: int = 1) -> None:
+        self._ahead = max(REQUESTS_AHEAD // readers, min(REQUESTS_AHEAD, 2))
+        self._request_bytes = REQUEST_BYTES // (4 if readers > REQUESTS_AHEAD // 2 else 1)
+        self._executor = ThreadPoolExecutor(self._ahead, FETCH_THREAD)  # it starts no thread until it has work
         self._process = os.getpid()
         self._lock = threading.RLock()  # the threads that inflate also fetch
         self._open: list[_Download] = []
@@ -277,7 +279,7 @@ class Fetcher:
         wanted = dict.fromkeys(extent for extent in extents if not extent.store.serial)
         with self._lock:
             before = self._expected
-            self._expected = {extent: before.get(extent) or _Download(extent) for extent in wanted}
+            self._expected = {extent: before.get(extent) or _Download(extent, self._request_bytes) for extent in wanted}
             for extent in before.keys() - wanted:
                 before[extent].cancel()
 
@@ -296,7 +298,7 @@ class Fetcher:
 
     def _pieces(self, extent: Extent) -> BytePieces:
         with self._lock:
-            download = self._expected.pop(extent, None) or _Download(extent)
+            download = self._expected.pop(extent, None) or _Download(extent, self._request_bytes)
             self._open.append(download)
         try:
             yield b""
@@ -311,32 +313,36 @@ class Fetcher:
     def _next_finished(self, download: _Download) -> Future[bytes] | None:
         """Wait for the download's next request, and return it. Returns None after the last."""
         with self._lock:
-            self._start_requests()
+            self.start_requests()
             if not download.pending:
                 return None
             future = download.pending[0]
         wait([future])  # it stays in `pending` meanwhile, and so counts against the limit
         with self._lock:
             download.pending.popleft()
-            self._start_requests()
+            self.start_requests()
         return future
 
-    def _start_requests(self) -> None:
-        downloads = [*self._open, *self._expected.values()]
-        room = REQUESTS_AHEAD - sum(len(download.pending) for download in downloads)
-        share = max(REQUESTS_AHEAD // len(self._open), 1)
-        for place, download in enumerate(downloads):
-            least = int(place < len(self._open))  # an open extent gets one request even if there is no room
-            while len(download.pending) < (share if room > 0 else least) and (request := next(download.requests, None)):
-                is_last = request.stop == download.stop
-                earlier = [future for future in download.pending if is_last and not future.done()]
-                download.pending.append(self._executor.submit(_fetch, request, is_last, earlier))
-                room -= 1
+    def start_requests(self) -> None:
+        """Start as many requests as there is room for."""
+        with self._lock:
+            downloads = [*self._open, *self._expected.values()]
+            room = self._ahead - sum(len(download.pending) for download in downloads)
+            share = max(self._ahead // (len(self._open) or self._ahead), 1)
+            for place, download in enumerate(downloads):
+                least = int(place < len(self._open))  # an open extent gets one request even if there is no room
+                while len(download.pending) < (share if room > 0 else least) and (
+                    request := next(download.requests, None)
+                ):
+                    is_last = request.stop == download.stop
+                    earlier = [future for future in download.pending if is_last and not future.done()]
+                    download.pending.append(self._executor.submit(_fetch, request, is_last, earlier))
+                    room -= 1
 
 
 def fetch_on_demand(extent: Extent) -> BytePieces:
     """Fetch an extent in the caller's thread, making each request only when its bytes are asked for."""
-    for request in extent.requests():
+    for request in extent.requests(REQUEST_BYTES):
         yield _fetch(request, request.stop == extent.shard.size)
 
 

@@ -8,101 +8,6 @@
 #define PROCESS_CHUNK_BYTES (16 << 20) /* for one chunk of each open reader */
 #define GROWTH 4 /* from one chunk to the next, so that a reader that stops early has made little in vain */
 
-/* Makes room for `wanted` items. */
-static bool grow(void *array, size_t *room, size_t wanted, size_t item_bytes) {
-    if (wanted <= *room) return true;
-    void *grown = wanted < SIZE_MAX / 4 / item_bytes ? realloc(*(void **)array, wanted * item_bytes) : NULL;
-    if (!grown) return false;
-    *(void **)array = grown;
-    *room = wanted;
-    return true;
-}
-
-/* Runs and visits */
-
-static void drop_first_piece(Pipeline *pipeline, Visit *visit) {
-    Piece *piece = visit->first;
-    visit->first = piece->next;
-    pipeline->loaded_bytes -= piece->bytes;
-    piece_free(piece);
-}
-
-void add_piece(Pipeline *pipeline, Visit *visit, Piece *piece) {
-    *(visit->first ? &visit->last->next : &visit->first) = piece;
-    visit->last = piece;
-    pipeline->loaded_bytes += piece->bytes;
-}
-
-void leave_visit(Pipeline *pipeline, Visit *visit) {
-    if (!visit || --visit->users) return;
-    while (visit->first) drop_first_piece(pipeline, visit);
-    stream_close(&visit->stream);
-    free(visit);
-}
-
-void close_handle(Pipeline *pipeline, size_t handle) {
-    leave_visit(pipeline, pipeline->handles[handle]);
-    pipeline->handles[handle] = NULL;
-}
-
-/* Where a shard can be entered anywhere, each piece of the plan gets a visit of its own, for any thread to load. */
-static bool continues(const Visit *visit, const RunRow *row) {
-    if (!visit || visit->is_closing || visit->stream.shard != row->shard || visit->stream.pass != row->pass)
-        return false;
-    const File *file = visit->stream.file;
-    bool can_seek = file && !file->compression && (file->offset_count || file->framing == FIXED_LENGTH);
-    return row->start >= visit->last_stop && (!can_seek || row->piece_stop == visit->last_piece_stop);
-}
-
-bool add_run(Pipeline *pipeline, const RunRow *row, const File *file, int64_t residue, int64_t step) {
-    if (pipeline->first_run && pipeline->first_run + pipeline->run_count == pipeline->run_room) {
-        memmove(pipeline->runs, pipeline->runs + pipeline->first_run, pipeline->run_count * sizeof(Run));
-        pipeline->first_run = 0;
-        if (!grow(&pipeline->runs, &pipeline->run_room, 2 * pipeline->run_count, sizeof(Run))) return false;
-    }
-    if (pipeline->run_count == pipeline->run_room &&
-        !grow(&pipeline->runs, &pipeline->run_room, 2 * pipeline->run_room + 16, sizeof(Run)))
-        return false;
-    Visit *visit = pipeline->handles[row->handle];
-    if (!continues(visit, row)) {
-        if (!(visit = malloc(sizeof(Visit)))) return false;
-        *visit = (Visit){{file, row->shard, row->pass}, .residue = residue, .step = step, .users = 1};
-        visit->progress = file ? GOES_ON : NEEDS_CURSOR;
-        if (file && file->count > 0 && !file->compression) visit->stream.record_bytes = file->size / file->count + 1;
-        close_handle(pipeline, (size_t)row->handle);
-        pipeline->handles[row->handle] = visit;
-    }
-    visit->users++;
-    visit->last_stop = row->stop;
-    visit->last_piece_stop = row->piece_stop;
-    visit->is_closing = row->closes;
-    pipeline->runs[pipeline->first_run + pipeline->run_count++] =
-        (Run){visit, row->start, row->stop, row->piece_stop, row->closes};
-    return true;
-}
-
-/* The open visits keep what they have loaded, and the runs that are added next go on with them. */
-void drop_runs(Pipeline *pipeline, size_t kept) {
-    while (pipeline->run_count > kept)
-        leave_visit(pipeline, pipeline->runs[pipeline->first_run + --pipeline->run_count].visit);
-    pipeline->first_unloaded = 0;
-    for (Visit **visit = pipeline->handles; visit < pipeline->handles + MAX_OPEN_SHARDS; visit++)
-        if (*visit) {
-            (*visit)->last_stop = 0;
-            (*visit)->is_closing = (*visit)->is_closed;
-        }
-}
-
-static void end_first_run(Pipeline *pipeline) {
-    Run run = pipeline->runs[pipeline->first_run++];
-    pipeline->run_count--;
-    pipeline->first_unloaded -= pipeline->first_unloaded > 0;
-    run.visit->is_closed = run.closes;
-    for (size_t handle = 0; run.closes && handle < MAX_OPEN_SHARDS; handle++)
-        if (pipeline->handles[handle] == run.visit) close_handle(pipeline, handle);
-    leave_visit(pipeline, run.visit);
-}
-
 /* Batches */
 
 size_t chunk_bytes(const Pipeline *pipeline) {
@@ -190,18 +95,38 @@ static inline void leave(Exit *exit, Record record) {
 
 static inline bool is_open(const Exit *exit) { return exit->room && exit->bytes_left > 0; }
 
+/* Counts records that have left into the lane's turn. Returns how many are kept, which it moves to the front. */
+static size_t keep_of_turn(Turns *turns, const Lane *lane, Record *left, size_t count) {
+    const int64_t first = turns->given;
+    turns->given += (int64_t)count;
+    if (!turns->period && first >= lane->first_kept && turns->given <= lane->kept_stop) return count;
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (first + (int64_t)i < lane->first_kept || first + (int64_t)i >= lane->kept_stop) continue;
+        int64_t place = turns->item++;
+        if (turns->period && (place < 0 || (place %= turns->period) < turns->own_start || place >= turns->own_stop))
+            continue;
+        Record other = left[kept];
+        left[kept++] = left[i];
+        left[i] = other;
+    }
+    slots_give_back(left + kept, count - kept);
+    return kept;
+}
+
 /* Counts the records that have left into the open batch, less those that a resumed reader has already given. */
-static void close_exit(Pipeline *pipeline, const Exit *exit) {
+static void close_exit(Pipeline *pipeline, Lane *lane, const Exit *exit) {
     Batch *batch = pipeline->open_batch;
     Record *left = batch->records + batch->count;
-    size_t count = (size_t)(exit->at - left), dropped = least(count, (size_t)pipeline->to_discard);
+    size_t count = (size_t)(exit->at - left), dropped = least(count, (size_t)lane->to_discard);
     if (dropped) {
-        if ((uint64_t)pipeline->to_check < dropped) pipeline->checked = checksum_of(left[pipeline->to_check]);
-        pipeline->to_check -= (int64_t)dropped;
-        pipeline->to_discard -= (int64_t)dropped;
+        if ((uint64_t)lane->to_check < dropped) lane->checked = checksum_of(left[lane->to_check]);
+        lane->to_check -= (int64_t)dropped;
+        lane->to_discard -= (int64_t)dropped;
         slots_give_back(left, dropped);
         memmove(left, left + dropped, (count -= dropped) * sizeof(Record));
     }
+    if (pipeline->turns.part) count = keep_of_turn(&pipeline->turns, lane, left, count);
     for (size_t i = 0; i < count; i++) batch->bytes += left[i].length;
     batch->count += count;
     const Cutting *cutting = &pipeline->cutting;
@@ -225,40 +150,40 @@ static inline size_t draw_at(uint64_t key, uint64_t step, uint64_t choices) {
     return (size_t)((x ^ x >> 31) % choices);
 }
 
-static void forget_order(Pipeline *pipeline) {
-    free(pipeline->order);
-    pipeline->order = NULL;
-    pipeline->is_draining = false;
+static void forget_order(Lane *lane) {
+    free(lane->order);
+    lane->order = NULL;
+    lane->is_draining = false;
 }
 
 /* Each of these takes some of `count` arriving records, and returns how many. */
 
-static size_t fill(Pipeline *pipeline, const Record *arriving, size_t count) {
-    count = least(count, pipeline->capacity - pipeline->resting);
-    size_t wanted = pipeline->resting + count;
-    if (wanted > pipeline->slot_room &&
-        !grow(&pipeline->slots, &pipeline->slot_room, least(2 * wanted, pipeline->capacity), sizeof(Record))) {
+static size_t fill(Pipeline *pipeline, Lane *lane, const Record *arriving, size_t count) {
+    count = least(count, lane->capacity - lane->resting);
+    size_t wanted = lane->resting + count;
+    if (wanted > lane->slot_room &&
+        !grow(&lane->slots, &lane->slot_room, least(2 * wanted, lane->capacity), sizeof(Record))) {
         pipeline->lacks_memory = true;
         return 0;
     }
-    for (size_t i = 0; i < count; i++, pipeline->resting++) {
-        pipeline->slots[pipeline->order ? (size_t)pipeline->order[pipeline->resting] : pipeline->resting] = arriving[i];
-        pipeline->resting_bytes += arriving[i].length;
+    for (size_t i = 0; i < count; i++, lane->resting++) {
+        lane->slots[lane->order ? (size_t)lane->order[lane->resting] : lane->resting] = arriving[i];
+        lane->resting_bytes += arriving[i].length;
     }
-    if (pipeline->resting == pipeline->capacity) forget_order(pipeline);
+    if (lane->resting == lane->capacity) forget_order(lane);
     return count;
 }
 
-static size_t exchange(Pipeline *pipeline, const Record *arriving, size_t count, Exit *exit) {
+static size_t exchange(Lane *lane, const Record *arriving, size_t count, Exit *exit) {
     enum { AHEAD = 32 }; /* the slots are often in another core's cache, so so many are asked for at once */
-    const size_t capacity = pipeline->capacity;
-    Record *const slots = pipeline->slots;
-    size_t done = 0, picks[AHEAD], bytes = pipeline->resting_bytes;
+    const size_t capacity = lane->capacity;
+    Record *const slots = lane->slots;
+    size_t done = 0, picks[AHEAD], bytes = lane->resting_bytes;
     Exit out = *exit;
     while (done < count && is_open(&out)) {
         size_t some = least(least(count - done, out.room), AHEAD);
         for (size_t i = 0; i < some; i++) {
-            picks[i] = capacity ? draw_at(pipeline->key, pipeline->draw + done + i, capacity + 1) : 0;
+            picks[i] = capacity ? draw_at(lane->key, lane->draw + done + i, capacity + 1) : 0;
             if (capacity) PREFETCH(slots + picks[i]);
         }
         for (size_t i = 0; i < some && out.bytes_left > 0; i++) {
@@ -273,24 +198,24 @@ static size_t exchange(Pipeline *pipeline, const Record *arriving, size_t count,
         }
     }
     *exit = out;
-    pipeline->draw += done;
-    pipeline->resting_bytes = bytes;
+    lane->draw += done;
+    lane->resting_bytes = bytes;
     return done;
 }
 
-static void drain(Pipeline *pipeline, Exit *exit) {
-    for (; pipeline->resting && is_open(exit); pipeline->resting--) {
-        Record *slot = &pipeline->slots[pipeline->order[pipeline->order_count - pipeline->resting]];
-        pipeline->resting_bytes -= slot->length;
+static void drain(Lane *lane, Exit *exit) {
+    for (; lane->resting && is_open(exit); lane->resting--) {
+        Record *slot = &lane->slots[lane->order[lane->order_count - lane->resting]];
+        lane->resting_bytes -= slot->length;
         leave(exit, *slot);
         *slot = (Record){0};
     }
-    if (!pipeline->resting) forget_order(pipeline);
+    if (!lane->resting) forget_order(lane);
 }
 
 /* Lets records of the first run arrive. Returns false if none of them has been loaded. */
-static bool arrive(Pipeline *pipeline, Exit *exit) {
-    Run *run = &pipeline->runs[pipeline->first_run];
+static bool arrive(Pipeline *pipeline, Lane *lane, Exit *exit) {
+    Run *run = &lane->runs[lane->first_run];
     Visit *visit = run->visit;
     Piece *piece = visit->first;
     if (!piece) return false;
@@ -305,48 +230,60 @@ static bool arrive(Pipeline *pipeline, Exit *exit) {
         slots_give_back(next, count = least(count, (size_t)to_kept));
         run->start += (int64_t)count;
     } else {
-        count = visit->step > 1 ? 1 : least(count, (size_t)(pipeline->limit - pipeline->arrived));
-        count = pipeline->resting < pipeline->capacity ? fill(pipeline, next, count)
-                                                       : exchange(pipeline, next, count, exit);
-        pipeline->arrived += (int64_t)count;
+        count = visit->step > 1 ? 1 : least(count, (size_t)(lane->limit - lane->arrived));
+        count = lane->resting < lane->capacity ? fill(pipeline, lane, next, count) : exchange(lane, next, count, exit);
+        lane->arrived += (int64_t)count;
         run->start += (int64_t)count;
     }
-    if ((piece->used += count) == piece->count) drop_first_piece(pipeline, visit);
-    if (run->start == run->stop) end_first_run(pipeline);
+    if ((piece->used += count) == piece->count) drop_first_piece(lane, visit);
+    if (run->start == run->stop) end_first_run(lane);
     return !pipeline->lacks_memory;
 }
 
-Need input_need(const Pipeline *pipeline) {
+Need input_need(const Pipeline *pipeline, const Lane *lane) {
     if (pipeline->lacks_memory) return NO_MEMORY;
-    if (pipeline->is_draining || pipeline->is_finished) return WORKING;
-    if (pipeline->arrived >= pipeline->limit) return AT_LIMIT;
-    if (!pipeline->run_count) return NEEDS_RUNS;
-    const Visit *visit = pipeline->runs[pipeline->first_run].visit;
+    if (lane->is_draining || pipeline->is_finished) return WORKING;
+    if (lane->arrived >= lane->limit) return AT_LIMIT;
+    if (!lane->run_count) return NEEDS_RUNS;
+    const Visit *visit = lane->runs[lane->first_run].visit;
     if (visit->first || visit->is_loading || visit->progress == GOES_ON) return WORKING;
     return visit->progress == SHARD_ENDS ? SHARD_ENDED : NEEDS_RECORDS;
 }
 
-static inline bool has_arrivals(const Pipeline *pipeline) {
-    return pipeline->run_count && pipeline->arrived < pipeline->limit &&
-           pipeline->runs[pipeline->first_run].visit->first;
+static inline bool has_arrivals(const Lane *lane) {
+    return lane->run_count && lane->arrived < lane->limit && lane->runs[lane->first_run].visit->first;
+}
+
+static void cut_last(Pipeline *pipeline) {
+    if (pipeline->open_batch && pipeline->open_batch->count) cut(pipeline);
+    pipeline->is_finished = true;
+}
+
+static void next_turn(Pipeline *pipeline) {
+    Turns *turns = &pipeline->turns;
+    turns->given = 0;
+    if (++turns->lane < pipeline->lane_count) return;
+    turns->lane = 0;
+    if (!--turns->steps) cut_last(pipeline);
 }
 
 void shuffle_loaded(Pipeline *pipeline) {
+    const Turns *turns = &pipeline->turns;
     int64_t start = 0;
-    while ((pipeline->is_draining || has_arrivals(pipeline)) && has_room(pipeline) && !pipeline->is_halted &&
-           !pipeline->is_finished && !pipeline->lacks_memory) {
+    Lane *lane;
+    while (lane = lane_in_turn(pipeline), (lane->is_draining || has_arrivals(lane)) && has_room(pipeline)) {
+        if (pipeline->is_halted || pipeline->is_finished || pipeline->lacks_memory) break;
         if (!start) start = nanoseconds();
         Exit exit = open_exit(pipeline);
         if ((pipeline->lacks_memory = !exit.at)) break;
-        if (pipeline->is_draining)
-            drain(pipeline, &exit);
+        if (turns->part) exit.room = least(exit.room, (size_t)(lane->to_discard + turns->part - turns->given));
+        if (lane->is_draining)
+            drain(lane, &exit);
         else
-            while (is_open(&exit) && has_arrivals(pipeline) && arrive(pipeline, &exit)) continue;
-        close_exit(pipeline, &exit);
+            while (is_open(&exit) && has_arrivals(lane) && arrive(pipeline, lane, &exit)) continue;
+        close_exit(pipeline, lane, &exit);
+        if (turns->part && turns->given == turns->part) next_turn(pipeline);
     }
     if (start) serial_nanoseconds += nanoseconds() - start;
-    if (pipeline->is_finishing && input_need(pipeline) != WORKING && !pipeline->lacks_memory) {
-        if (pipeline->open_batch && pipeline->open_batch->count) cut(pipeline);
-        pipeline->is_finished = true;
-    }
+    if (lane->is_finishing && input_need(pipeline, lane) != WORKING && !pipeline->lacks_memory) cut_last(pipeline);
 }

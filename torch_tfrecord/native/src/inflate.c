@@ -26,6 +26,8 @@ struct Inflater {
     bool in_member;
 };
 
+const size_t INFLATER_BYTES = sizeof(Inflater);
+
 static void (*isal_start)(State *);
 static int (*isal_inflate)(State *);
 static bool linked;

@@ -8,7 +8,9 @@
 
 #define STORED_BYTES (128 << 10) /* of the buffer that `inflate_file` reads into */
 
+/* It holds no pointer that outlives a call, so a copy of its bytes goes on from the same place. */
 typedef struct Inflater Inflater;
+extern const size_t INFLATER_BYTES;
 
 /* Finds the library in a module that is already loaded, and tries it. Returns whether it can be used. */
 bool link_isal(const char *path);

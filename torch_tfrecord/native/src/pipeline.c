@@ -6,6 +6,7 @@
 #define PROCESS_LOADED_BYTES (24 << 20) /* that wait for the shuffle buffers of all open readers */
 #define PLAIN_BYTES (512 << 10)         /* of those, for each thread of one reader */
 #define INFLATED_BYTES (4 << 20)        /* which must reach to another shard's run, or one thread would do all */
+#define LANES_LOADED_BYTES (6 << 20)    /* for all lanes of one reader, beyond a piece for each */
 #define RUNS_AHEAD 128
 #define CHUNK_ROWS 16384
 #define MOST_CHUNK_BATCHES 64
@@ -16,24 +17,44 @@ static inline bool lacks_records(const Run *run) {
     return run->visit->progress == GOES_ON && run->visit->loaded < run->stop;
 }
 
-static bool may_load_ahead(const Pipeline *pipeline, const Visit *visit) {
+static bool may_load_ahead(const Pipeline *pipeline, const Lane *lane, const Visit *visit) {
     size_t each = visit->stream.file->compression ? INFLATED_BYTES : PLAIN_BYTES;
     size_t room = least((pipeline->threads + 1) * each, PROCESS_LOADED_BYTES / open_pipelines);
-    size_t under_way = pipeline->loading * (pipeline->last_piece_bytes ? pipeline->last_piece_bytes : room);
-    return pipeline->threads &&
-           (pipeline->loaded_bytes + under_way < room || (!pipeline->loaded_bytes && pipeline->loading < 2));
+    if (pipeline->lane_count > 1) room = least(room, LANES_LOADED_BYTES / pipeline->lane_count);
+    size_t under_way = lane->loading * (lane->last_piece_bytes ? lane->last_piece_bytes : room);
+    return pipeline->threads && (lane->loaded_bytes + under_way < room || (!lane->loaded_bytes && lane->loading < 2));
 }
 
-static const Run *run_to_load(Pipeline *pipeline) {
-    if (pipeline->is_finished || !pipeline->run_count) return NULL;
-    const Run *runs = pipeline->runs + pipeline->first_run;
-    while (pipeline->first_unloaded < pipeline->run_count && !lacks_records(runs + pipeline->first_unloaded))
-        pipeline->first_unloaded++;
-    for (size_t i = pipeline->first_unloaded; i < least(pipeline->run_count, pipeline->first_unloaded + RUNS_AHEAD);
-         i++) {
+static const Run *run_to_load(const Pipeline *pipeline, Lane *lane) {
+    if (!lane->run_count) return NULL;
+    const Run *runs = lane->runs + lane->first_run;
+    while (lane->first_unloaded < lane->run_count && !lacks_records(runs + lane->first_unloaded))
+        lane->first_unloaded++;
+    for (size_t i = lane->first_unloaded; i < least(lane->run_count, lane->first_unloaded + RUNS_AHEAD); i++) {
         if (!lacks_records(runs + i) || runs[i].visit->is_loading) continue;
-        bool is_awaited = !i && !runs->visit->first && !pipeline->is_draining && pipeline->arrived < pipeline->limit;
-        return is_awaited || may_load_ahead(pipeline, runs[i].visit) ? runs + i : NULL;
+        bool is_awaited = !i && lane == lane_in_turn(pipeline) && !runs->visit->first && !lane->is_draining &&
+                          lane->arrived < lane->limit;
+        return is_awaited || may_load_ahead(pipeline, lane, runs[i].visit) ? runs + i : NULL;
+    }
+    return NULL;
+}
+
+/* The compressed file that must still be inflated up to the start of this run, if any. */
+static inline const File *file_to_pass(const Run *run) {
+    const File *file = run->visit->stream.file; /* which never changes, unlike the rest of the stream */
+    return lacks_records(run) && file->compression && run->visit->loaded < run->start ? file : NULL;
+}
+
+/* Returns the first lane, from the one whose turn it is, that has a run to load. A lane waits for the lane before it
+   to find its place in a compressed file, since it can then go on from there: see bookmarks.h. */
+static Lane *lane_to_load(const Pipeline *pipeline, const Run **run) {
+    const File *being_passed = NULL;
+    for (size_t i = 0, at = pipeline->turns.lane; i < pipeline->lane_count && !pipeline->is_finished; i++, at++) {
+        Lane *lane = pipeline->lanes + (at < pipeline->lane_count ? at : at - pipeline->lane_count);
+        if (i && (!pipeline->threads || lane->loaded_bytes >= LANES_LOADED_BYTES / pipeline->lane_count)) continue;
+        if ((*run = run_to_load(pipeline, lane)) && !(being_passed && file_to_pass(*run) == being_passed)) return lane;
+        const Run *first = lane->runs + lane->first_run + lane->first_unloaded;
+        if (lane->first_unloaded < lane->run_count && file_to_pass(first)) being_passed = file_to_pass(first);
     }
     return NULL;
 }
@@ -48,8 +69,9 @@ static Batch *batch_to_build(const Pipeline *pipeline) {
 
 /* Gives up the lock for a task. Whatever else there is to do goes to a thread that sleeps. */
 static void begin_task(Pipeline *pipeline) {
+    const Run *run;
     pipeline->working++;
-    if (has_sleepers() && (batch_to_build(pipeline) || run_to_load(pipeline))) offer_work(pipeline);
+    if (has_sleepers() && (batch_to_build(pipeline) || lane_to_load(pipeline, &run))) offer_work(pipeline);
     unlock(&pipelines_lock);
 }
 
@@ -60,30 +82,30 @@ static void end_task(Pipeline *pipeline) {
     announce_progress();
 }
 
-static void load(Pipeline *pipeline, Run run, uint8_t **scratch) {
+static void load(Pipeline *pipeline, Lane *lane, Run run, uint8_t **scratch) {
     Visit *visit = run.visit;
     size_t read_bytes = least(LONGEST_READ, PROCESS_LOADED_BYTES / MAX_OPEN_SHARDS / open_pipelines);
-    Wish wish = {run.start, run.stop, run.piece_stop, (int64_t)read_bytes, pipeline->capacity};
+    Wish wish = {run.start, run.stop, run.piece_stop, (int64_t)read_bytes, lane->capacity * pipeline->lane_count};
     Piece *piece = NULL;
     visit->users++;
     visit->is_loading = true;
-    pipeline->loading++;
+    lane->loading++;
     begin_task(pipeline);
     if (!*scratch) *scratch = block_take(SCRATCH_BYTES);
     Progress progress = *scratch ? load_piece(&visit->stream, wish, *scratch, &piece) : NEEDS_CURSOR;
     end_task(pipeline);
-    pipeline->loading--;
+    lane->loading--;
     visit->is_loading = false;
     visit->loaded = visit->stream.number;
     int64_t count = visit->stream.file->count;
     visit->progress = progress == SHARD_ENDS && count >= 0 && count != visit->loaded ? NEEDS_CURSOR : progress;
     if (piece && piece->count) {
-        pipeline->last_piece_bytes = piece->bytes + 1;
-        add_piece(pipeline, visit, piece);
+        lane->last_piece_bytes = piece->bytes + 1;
+        add_piece(lane, visit, piece);
     } else {
         piece_free(piece);
     }
-    leave_visit(pipeline, visit);
+    leave_visit(lane, visit);
 }
 
 /* Building */
@@ -155,12 +177,13 @@ static void build(Pipeline *pipeline, Batch *batch) {
 bool work_once(Pipeline *pipeline, bool is_caller, uint8_t **scratch) {
     shuffle_loaded(pipeline);
     Batch *batch = batch_to_build(pipeline);
-    const Run *run = batch && is_caller ? NULL : run_to_load(pipeline);
-    if (run)
-        load(pipeline, *run, scratch);
+    const Run *run;
+    Lane *lane = batch && is_caller ? NULL : lane_to_load(pipeline, &run);
+    if (lane)
+        load(pipeline, lane, *run, scratch);
     else if (batch)
         build(pipeline, batch);
-    return run || batch;
+    return lane || batch;
 }
 
 /* The caller's side */
@@ -184,10 +207,11 @@ Need pipeline_need(Pipeline *pipeline) {
     shuffle_loaded(pipeline);
     if (pipeline->lacks_memory) return NO_MEMORY;
     if (ready_batches(pipeline)) return READY;
-    if (pipeline->is_finishing) return pipeline->is_finished && !pipeline->first_batch ? ENDED : WORKING;
+    if (pipeline->is_finished) return pipeline->first_batch ? WORKING : ENDED;
+    if (lane_in_turn(pipeline)->is_finishing) return WORKING;
     /* Python's reading may be slow, so what has been cut comes first if it makes up the chunk. */
     bool is_cut = pipeline->batch_count >= pipeline->chunk_batches || pipeline->batch_cost >= chunk_bytes(pipeline);
-    return is_cut ? WORKING : input_need(pipeline);
+    return is_cut ? WORKING : input_need(pipeline, lane_in_turn(pipeline));
 }
 
 Need wait_for_chunk(Pipeline *pipeline) {
@@ -224,13 +248,8 @@ Batch *take_chunk(Pipeline *pipeline) {
 void pipeline_close(Pipeline *pipeline, const Plan *plan) {
     if (!pipeline->is_open) return;
     await_tasks(pipeline);
-    drop_runs(pipeline, 0);
-    for (size_t handle = 0; handle < MAX_OPEN_SHARDS; handle++) close_handle(pipeline, handle);
-    slots_give_back(pipeline->slots, pipeline->order ? pipeline->order_count : pipeline->resting);
+    for (size_t i = 0; i < pipeline->lane_count; i++) lane_close(pipeline->lanes + i);
     batch_free(pipeline->open_batch, plan);
     for (Batch *batch; (batch = pipeline->first_batch); batch_free(batch, plan)) pipeline->first_batch = batch->next;
-    free(pipeline->runs);
-    free(pipeline->slots);
-    free(pipeline->order);
-    leave_threads();
+    leave_threads(pipeline);
 }

@@ -3,9 +3,12 @@
        runs -> load pieces -> shuffle buffer -> cut into batches -> build -> take
                any thread     one at a time                         any thread  Python
 
-   buffer.c is the serial step, which moves only pointers. pipeline.c finds the next work for a thread, and threads.c
-   has the threads, which all pipelines of a process share and which never touch Python. A caller that would wait does
-   the same work as they do. One lock, `pipelines_lock`, guards all that is declared here. */
+   The runs and the shuffle buffer are a lane. A pipeline that reads several streams has a lane for each, and they take
+   turns to give records to its batches.
+
+   runs.c keeps a lane's runs. buffer.c is the serial step, which moves only pointers. pipeline.c finds the next work
+   for a thread, and threads.c has the threads, which all pipelines of a process share and which never touch Python. A
+   caller that would wait does the same work as they do. One lock, `pipelines_lock`, guards all that is declared here. */
 #ifndef TORCH_TFRECORD_PIPELINE_H
 #define TORCH_TFRECORD_PIPELINE_H
 
@@ -61,26 +64,16 @@ typedef struct {
     int is_exact;
 } Cutting;
 
-typedef struct Pipeline {
-    struct Pipeline *next;          /* among those that threads serve */
-    unsigned generation;            /* of the process that opened it: see `is_inherited` */
-    size_t threads, working;        /* how many may work on it besides the caller, and how many tasks are under way */
-    bool is_idle;                   /* it has no work for a thread until something changes */
-    bool is_halted;                 /* Python has put records, and may yet find that the input must end with them */
-    bool is_finishing, is_finished; /* the input ends once it needs Python; it has, and the last batch is cut */
-    bool is_open, lacks_memory;
-    const Plan *plan; /* NULL where records are only packed */
-    bool has_had_damage;
-
-    /* The input */
+/* One stream's input and shuffle buffer. */
+typedef struct {
     Run *runs;
     size_t first_run, run_count, run_room;
     size_t first_unloaded; /* no run before this one needs loading */
     Visit *handles[MAX_OPEN_SHARDS];
     size_t loaded_bytes, loading, last_piece_bytes;
     int64_t arrived, limit;
+    bool is_finishing; /* the input ends once it needs Python */
 
-    /* The shuffle buffer */
     Record *slots;
     size_t capacity, slot_room, resting, resting_bytes;
     uint64_t key, draw;
@@ -89,6 +82,32 @@ typedef struct Pipeline {
     bool is_draining;
     int64_t to_discard, to_check; /* records that are dropped as they leave, and which of them is `checked` */
     int64_t checked;
+
+    int64_t first_kept, kept_stop; /* which records of each of its turns go on to the batches */
+} Lane;
+
+/* How the lanes take turns. native/codes.py explains the first fields. */
+typedef struct {
+    int64_t part, steps, item, own_start, own_stop, period;
+    size_t lane;   /* whose turn it is */
+    int64_t given; /* in this turn */
+} Turns;
+
+typedef struct Pipeline {
+    struct Pipeline *next;   /* among those that threads serve */
+    unsigned generation;     /* of the process that opened it: see `is_inherited` */
+    size_t threads, working; /* how many may work on it besides the caller, and how many tasks are under way */
+    bool is_idle;            /* it has no work for a thread until something changes */
+    bool is_halted;          /* Python has put records, and may yet find that the input must end with them */
+    bool is_finished;        /* the input has ended, and the last batch is cut */
+    bool is_open, lacks_memory;
+    const Plan *plan; /* NULL where records are only packed */
+    bool has_had_damage;
+
+    /* The input */
+    Lane *lanes;
+    size_t lane_count;
+    Turns turns; /* `part` is 0 if a sole lane gives all that it has */
 
     /* The output */
     Cutting cutting;
@@ -99,14 +118,31 @@ typedef struct Pipeline {
     size_t batch_count, batch_cost, built_cost;
 } Pipeline;
 
+static inline Lane *lane_in_turn(const Pipeline *pipeline) { return pipeline->lanes + pipeline->turns.lane; }
+
+/* Makes room in an array for `wanted` items. */
+static inline bool grow(void *array, size_t *room, size_t wanted, size_t item_bytes) {
+    if (wanted <= *room) return true;
+    void *grown = wanted < SIZE_MAX / 4 / item_bytes ? realloc(*(void **)array, wanted * item_bytes) : NULL;
+    if (!grown) return false;
+    *(void **)array = grown;
+    *room = wanted;
+    return true;
+}
+
+/* runs.c. Each needs the lock. */
+bool add_run(Lane *lane, const RunRow *row, const File *file, int64_t residue, int64_t step);
+void end_first_run(Lane *lane);
+void drop_runs(Lane *lane, size_t kept);
+void close_handle(Lane *lane, size_t handle);
+void add_piece(Lane *lane, Visit *visit, Piece *piece);
+void drop_first_piece(Lane *lane, Visit *visit);
+void leave_visit(Lane *lane, Visit *visit);
+void lane_close(Lane *lane);
+
 /* buffer.c. Each needs the lock. */
-bool add_run(Pipeline *pipeline, const RunRow *row, const File *file, int64_t residue, int64_t step);
-void drop_runs(Pipeline *pipeline, size_t kept);
-void close_handle(Pipeline *pipeline, size_t handle);
-void add_piece(Pipeline *pipeline, Visit *visit, Piece *piece);
-void leave_visit(Pipeline *pipeline, Visit *visit);
 void shuffle_loaded(Pipeline *pipeline);
-Need input_need(const Pipeline *pipeline); /* what keeps `shuffle_loaded` from going on that only Python can mend */
+Need input_need(const Pipeline *pipeline, const Lane *lane); /* what holds the lane up that only Python can mend */
 size_t chunk_bytes(const Pipeline *pipeline);
 uint32_t checksum_of(Record record);
 void batch_free(Batch *batch, const Plan *plan);
@@ -127,7 +163,7 @@ extern size_t open_pipelines;
 extern int64_t serial_nanoseconds;
 void join_threads(Pipeline *pipeline); /* opens it, and starts threads until there are as many as it may use */
 void await_tasks(Pipeline *pipeline);  /* takes it from the threads, and waits for the tasks that are under way */
-void leave_threads(void);              /* after that: ends the threads if no other pipeline needs them */
+void leave_threads(const Pipeline *pipeline); /* after that: ends the threads if no other pipeline needs them */
 void offer_work(Pipeline *pipeline);   /* after anything that may have given it work */
 void announce_progress(void);
 void await_progress(void);

@@ -11,8 +11,11 @@ typedef struct AddedShard {
     struct AddedShard *earlier;
 } AddedShard;
 
-typedef struct {
-    PyObject_HEAD Pipeline pipeline;
+/* The object that `lane` returns has only `whole` and `lane`. */
+typedef struct PipelineObject {
+    PyObject_HEAD struct PipelineObject *whole; /* the object that owns the pipeline */
+    Lane *lane;
+    Pipeline pipeline;
     PyObject *plan, *from_dlpack;
     AddedShard **shards, *latest; /* by number, and as a list */
     size_t shard_count;
@@ -26,8 +29,11 @@ typedef struct {
         unlock(&pipelines_lock); \
     } while (0)
 
+static inline PipelineObject *whole_of(PyObject *object) { return ((PipelineObject *)object)->whole; }
+static inline Lane *lane_of(PyObject *object) { return ((PipelineObject *)object)->lane; }
+
 static Pipeline *usable(PyObject *object) {
-    PipelineObject *self = (PipelineObject *)object;
+    PipelineObject *self = whole_of(object);
     if (is_inherited(&self->pipeline)) {
         PyErr_SetString(PyExc_RuntimeError,
                         "This iterator began to read before the process was forked. "
@@ -52,24 +58,46 @@ static int as_cutting(PyObject *tuple, void *address) {
            require(is_cutting(*out), "no such cutting");
 }
 
+/* Returns new lanes, one for each row of `kept`. With no rows there is one, which gives all that it has. */
+static Lane *make_lanes(const Py_buffer *kept, size_t capacity, const Turns *turns, size_t *count) {
+    const int64_t(*ranges)[2] = kept->buf;
+    const size_t rows = (size_t)kept->len / sizeof *ranges;
+    bool fine = rows ? is_size(turns->part, 1) && is_size(turns->steps, 1) && is_size(turns->period, 0) : !turns->part;
+    if (!require(fine && is_size(turns->item, -((int64_t)1 << 60)), "no such turns")) return NULL;
+    Lane *lanes = calloc(*count = rows ? rows : 1, sizeof(Lane));
+    for (size_t i = 0; lanes && i < *count; i++) {
+        lanes[i] = (Lane){.limit = INT64_MAX, .capacity = capacity, .to_check = -1, .checked = -1};
+        if (rows) memcpy(&lanes[i].first_kept, &ranges[i][0], 8), memcpy(&lanes[i].kept_stop, &ranges[i][1], 8);
+    }
+    return lanes ? lanes : (Lane *)PyErr_NoMemory();
+}
+
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Py_ssize_t shards, capacity, threads;
     Cutting cutting;
     PyObject *plan, *from_dlpack;
-    if (!PyArg_ParseTuple(args, "nnnO&OO", &shards, &capacity, &threads, as_cutting, &cutting, &plan, &from_dlpack) ||
-        !require(shards >= 0 && capacity >= 0 && threads >= 0, "no such size") || (plan != Py_None && !as_plan(plan)))
+    Py_buffer kept = {0};
+    Turns turns = {0};
+    size_t lane_count;
+    if (!PyArg_ParseTuple(args, "nnnO&OO|(y*LLLLLL)", &shards, &capacity, &threads, as_cutting, &cutting, &plan,
+                          &from_dlpack, &kept, &turns.part, &turns.steps, &turns.item, &turns.own_start,
+                          &turns.own_stop, &turns.period))
         return NULL;
-    PipelineObject *self = (PipelineObject *)PyType_GenericAlloc(type, 0);
-    if (!self) return NULL;
+    bool fine = require(shards >= 0 && capacity >= 0 && threads >= 0, "no such size") && (plan == Py_None || as_plan(plan));
+    Lane *lanes = fine ? make_lanes(&kept, (size_t)capacity, &turns, &lane_count) : NULL;
+    RELEASE(&kept);
+    PipelineObject *self = lanes ? (PipelineObject *)PyType_GenericAlloc(type, 0) : NULL;
+    if (!self) return free(lanes), NULL;
+    self->whole = self;
+    self->lane = lanes;
     self->plan = Py_NewRef(plan);
     self->from_dlpack = Py_NewRef(from_dlpack);
     self->shard_count = (size_t)shards;
     self->pipeline = (Pipeline){.threads = (size_t)threads,
                                 .plan = plan_of(self),
-                                .limit = INT64_MAX,
-                                .capacity = (size_t)capacity,
-                                .to_check = -1,
-                                .checked = -1,
+                                .lanes = lanes,
+                                .lane_count = lane_count,
+                                .turns = turns,
                                 .cutting = cutting,
                                 .next_rows = cutting.least_rows,
                                 .chunk_batches = 1};
@@ -77,6 +105,19 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     if ((self->shards = calloc(self->shard_count + 1, sizeof(AddedShard *)))) return (PyObject *)self;
     Py_DECREF(self);
     return PyErr_NoMemory();
+}
+
+static PyObject *view_lane(PyObject *object, PyObject *args) {
+    Pipeline *pipeline = usable(object);
+    Py_ssize_t number;
+    if (!pipeline || !PyArg_ParseTuple(args, "n", &number) ||
+        !require((size_t)number < pipeline->lane_count, "no such lane"))
+        return NULL;
+    PipelineObject *view = (PipelineObject *)PyType_GenericAlloc(Py_TYPE(object), 0);
+    if (!view) return NULL;
+    view->whole = (PipelineObject *)Py_NewRef((PyObject *)whole_of(object));
+    view->lane = pipeline->lanes + number;
+    return (PyObject *)view;
 }
 
 static void shut(PipelineObject *self) {
@@ -89,15 +130,21 @@ static void shut(PipelineObject *self) {
 }
 
 static PyObject *close_pipeline(PyObject *object, PyObject *unused) {
-    PipelineObject *self = (PipelineObject *)object;
+    PipelineObject *self = whole_of(object);
     if (!is_inherited(&self->pipeline) && !is_idle(self->busy)) return NULL;
     shut(self);
     Py_RETURN_NONE;
 }
 
 static void dealloc(PyObject *object) {
-    PipelineObject *self = (PipelineObject *)object;
+    PipelineObject *self = whole_of(object);
+    if (object != (PyObject *)self) {
+        Py_DECREF(self);
+        free_instance(object);
+        return;
+    }
     shut(self);
+    free(self->pipeline.lanes);
     for (AddedShard *shard; (shard = self->latest); free(shard)) {
         self->latest = shard->earlier;
         Py_DECREF(shard->arguments);
@@ -120,7 +167,7 @@ static bool is_file(const File *file) {
 }
 
 static PyObject *add_shard(PyObject *object, PyObject *args) {
-    PipelineObject *self = (PipelineObject *)object;
+    PipelineObject *self = whole_of(object);
     File file;
     Py_ssize_t number;
     Py_buffer offsets;
@@ -148,7 +195,7 @@ static bool is_run(const PipelineObject *self, const RunRow *row) {
 }
 
 static PyObject *add_runs(PyObject *object, PyObject *args) {
-    PipelineObject *self = (PipelineObject *)object;
+    PipelineObject *self = whole_of(object);
     Py_buffer table;
     long long residue, step;
     if (!usable(object) || !PyArg_ParseTuple(args, "y*LL", &table, &residue, &step)) return NULL;
@@ -158,7 +205,7 @@ static PyObject *add_runs(PyObject *object, PyObject *args) {
     lock(&pipelines_lock);
     for (row = first; fine && has_memory && row < end; row++) {
         const AddedShard *shard = self->shards[row->shard];
-        has_memory = add_run(&self->pipeline, row, shard ? &shard->file : NULL, residue, step);
+        has_memory = add_run(lane_of(object), row, shard ? &shard->file : NULL, residue, step);
     }
     offer_work(&self->pipeline);
     unlock(&pipelines_lock);
@@ -172,20 +219,20 @@ static PyObject *end_shard(PyObject *object, PyObject *args) {
     if (!pipeline || !PyArg_ParseTuple(args, "n", &handle) ||
         !require((size_t)handle < MAX_OPEN_SHARDS, "no such handle"))
         return NULL;
-    LOCKED(drop_runs(pipeline, 0), close_handle(pipeline, (size_t)handle));
+    LOCKED(drop_runs(lane_of(object), 0), close_handle(lane_of(object), (size_t)handle));
     Py_RETURN_NONE;
 }
 
 /* The first run, if it waits for Python's records. Nothing changes it until they come. */
-static Run *waiting_run(Pipeline *pipeline) {
+static Run *waiting_run(Pipeline *pipeline, Lane *lane) {
     Run *run = NULL;
-    LOCKED(if (input_need(pipeline) == NEEDS_RECORDS) run = &pipeline->runs[pipeline->first_run]);
+    LOCKED(if (input_need(pipeline, lane) == NEEDS_RECORDS) run = &lane->runs[lane->first_run]);
     return require(run, "no run waits for records") ? run : NULL;
 }
 
 static PyObject *awaited(PyObject *object, PyObject *unused) {
     Pipeline *pipeline = usable(object);
-    const Run *run = pipeline ? waiting_run(pipeline) : NULL;
+    const Run *run = pipeline ? waiting_run(pipeline, lane_of(object)) : NULL;
     if (!run) return NULL;
     const Stream *stream = &run->visit->stream;
     bool knows_offset = stream->file && !stream->file->compression;
@@ -194,24 +241,24 @@ static PyObject *awaited(PyObject *object, PyObject *unused) {
 }
 
 static PyObject *put(PyObject *object, PyObject *args) {
-    PipelineObject *self = (PipelineObject *)object;
+    PipelineObject *self = whole_of(object);
     Pipeline *pipeline = usable(object);
     Py_buffer data, table;
     if (!pipeline || !PyArg_ParseTuple(args, "y*y*", &data, &table)) return NULL;
     const Row *rows = table.buf;
     const size_t count = COUNT(table, Row);
-    const Run *run = waiting_run(pipeline);
+    const Run *run = waiting_run(pipeline, lane_of(object));
     bool fine = run && spans_fit(&data, &table, sizeof(Row)) &&
                 require(count && rows->number == run->start, "other records are awaited");
     Piece *piece = NULL;
     bool has_memory = true, has_damage = false;
     self->busy = true;
-    if (fine)
-        WITHOUT_GIL(data.len / 16, has_memory = piece_add(&piece, bytes_in(&data).at, rows, count, pipeline->capacity));
+    const size_t slots = lane_of(object)->capacity * pipeline->lane_count;
+    if (fine) WITHOUT_GIL(data.len / 16, has_memory = piece_add(&piece, bytes_in(&data).at, rows, count, slots));
     self->busy = false;
     for (size_t i = 0; fine && i < count; i++) has_damage |= rows[i].damage != 0;
     if (fine && has_memory)
-        LOCKED(add_piece(pipeline, run->visit, piece), pipeline->is_halted = true,
+        LOCKED(add_piece(lane_of(object), run->visit, piece), pipeline->is_halted = true,
                pipeline->has_had_damage |= has_damage);
     else
         piece_free(piece);
@@ -223,14 +270,15 @@ static PyObject *stop_at(PyObject *object, PyObject *args) {
     Pipeline *pipeline = usable(object);
     long long limit;
     if (!pipeline || !PyArg_ParseTuple(args, "L", &limit)) return NULL;
-    LOCKED(pipeline->limit = limit, offer_work(pipeline));
+    LOCKED(lane_of(object)->limit = limit, offer_work(pipeline));
     Py_RETURN_NONE;
 }
 
 static PyObject *finish(PyObject *object, PyObject *unused) {
     Pipeline *pipeline = usable(object);
+    Lane *lane = lane_of(object);
     if (!pipeline) return NULL;
-    LOCKED(drop_runs(pipeline, pipeline->is_halted ? 1 : 0), pipeline->is_finishing = true, offer_work(pipeline));
+    LOCKED(drop_runs(lane, pipeline->is_halted ? 1 : 0), lane->is_finishing = true, offer_work(pipeline));
     Py_RETURN_NONE;
 }
 
@@ -251,50 +299,60 @@ static int64_t *copy_order(const Py_buffer *view, size_t size) {
 
 static PyObject *begin(PyObject *object, PyObject *args) {
     Pipeline *pipeline = usable(object);
+    Lane *lane = lane_of(object);
     unsigned long long key, draw;
     long long discarded, checked;
     Py_buffer places;
     if (!pipeline || !PyArg_ParseTuple(args, "KKy*LL", &key, &draw, &places, &discarded, &checked)) return NULL;
     bool is_new;
-    LOCKED(is_new = !pipeline->runs && !pipeline->slots);
-    bool fine = require(is_new && discarded >= 0 && checked >= -1, "it has begun");
-    int64_t *order = fine && places.len ? copy_order(&places, pipeline->capacity) : NULL;
-    Record *slots = order ? calloc(pipeline->capacity, sizeof(Record)) : NULL;
+    LOCKED(is_new = !lane->runs && !lane->slots);
+    bool fine = require(is_new && is_size(discarded, 0) && checked >= -1, "it has begun");
+    int64_t *order = fine && places.len ? copy_order(&places, lane->capacity) : NULL;
+    Record *slots = order ? calloc(lane->capacity, sizeof(Record)) : NULL;
     if (order && !slots) PyErr_NoMemory();
     fine = fine && (slots || !places.len);
     RELEASE(&places);
     if (!fine) return free(order), NULL;
     lock(&pipelines_lock);
-    pipeline->key = key;
-    pipeline->draw = draw;
-    pipeline->to_discard = discarded;
-    pipeline->to_check = checked;
-    pipeline->order = order;
-    pipeline->slots = slots;
-    pipeline->order_count = pipeline->slot_room = order ? pipeline->capacity : 0;
+    lane->key = key;
+    lane->draw = draw;
+    lane->to_discard = discarded;
+    lane->to_check = checked;
+    lane->order = order;
+    lane->slots = slots;
+    lane->order_count = lane->slot_room = order ? lane->capacity : 0;
     unlock(&pipelines_lock);
     Py_RETURN_NONE;
 }
 
 static PyObject *drain(PyObject *object, PyObject *args) {
     Pipeline *pipeline = usable(object);
+    Lane *lane = lane_of(object);
     unsigned long long key;
     Py_buffer view;
     if (!pipeline || !PyArg_ParseTuple(args, "y*K", &view, &key)) return NULL;
     bool is_still; /* so that no thread changes the slots */
-    LOCKED(is_still = input_need(pipeline) != WORKING && !pipeline->order);
-    int64_t *order = require(is_still, "records are arriving") ? copy_order(&view, pipeline->resting) : NULL;
+    LOCKED(is_still = input_need(pipeline, lane) != WORKING && !lane->order);
+    int64_t *order = require(is_still, "records are arriving") ? copy_order(&view, lane->resting) : NULL;
     RELEASE(&view);
     if (!order) return NULL;
     lock(&pipelines_lock);
-    pipeline->order = order;
-    pipeline->order_count = pipeline->resting;
-    pipeline->is_draining = true;
-    pipeline->key = key;
-    pipeline->draw = 0;
+    lane->order = order;
+    lane->order_count = lane->resting;
+    lane->is_draining = true;
+    lane->key = key;
+    lane->draw = 0;
     offer_work(pipeline);
     unlock(&pipelines_lock);
     Py_RETURN_NONE;
+}
+
+static PyObject *stop_shuffling(PyObject *object, PyObject *unused) {
+    Lane *lane = lane_of(object);
+    bool is_empty;
+    if (!usable(object)) return NULL;
+    LOCKED(if ((is_empty = lane->is_draining || (!lane->resting && !lane->order))) lane->capacity = 0);
+    return require(is_empty, "records rest in the slots") ? Py_NewRef(Py_None) : NULL;
 }
 
 /* The output */
@@ -322,7 +380,7 @@ static PyObject *drop_plan(PyObject *object, PyObject *args) {
 
 /* A chunk that is ready comes without letting go of the GIL, which another thread might then keep for 5 ms. */
 static PyObject *wait_for(PyObject *object, PyObject *unused) {
-    PipelineObject *self = (PipelineObject *)object;
+    PipelineObject *self = whole_of(object);
     Pipeline *pipeline = usable(object);
     if (!pipeline) return NULL;
     Need need;
@@ -336,17 +394,26 @@ static PyObject *wait_for(PyObject *object, PyObject *unused) {
 }
 
 static PyObject *status(PyObject *object, PyObject *unused) {
-    Pipeline *pipeline = usable(object), now;
+    Pipeline *pipeline = usable(object);
+    Lane *lane = lane_of(object), now;
     Need need;
     if (!pipeline) return NULL;
-    LOCKED(now = *pipeline, need = input_need(pipeline));
+    LOCKED(now = *lane, need = input_need(pipeline, lane));
     if (need == NO_MEMORY) return PyErr_NoMemory();
     return Py_BuildValue("inLnnL", (int)need, (Py_ssize_t)now.run_count, (long long)now.arrived,
                          (Py_ssize_t)now.resting, (Py_ssize_t)now.resting_bytes, (long long)now.checked);
 }
 
+static PyObject *turn(PyObject *object, PyObject *unused) {
+    Pipeline *pipeline = usable(object);
+    size_t lane;
+    if (!pipeline) return NULL;
+    LOCKED(lane = pipeline->turns.lane);
+    return PyLong_FromSize_t(lane);
+}
+
 static PyObject *take(PyObject *object, PyObject *unused) {
-    PipelineObject *self = (PipelineObject *)object;
+    PipelineObject *self = whole_of(object);
     Pipeline *pipeline = usable(object);
     Batch *batches;
     if (!pipeline) return NULL;
@@ -358,6 +425,8 @@ static PyObject *take(PyObject *object, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
+    {"lane", view_lane, METH_VARARGS, NULL},
+    {"turn", turn, METH_NOARGS, NULL},
     {"add_shard", add_shard, METH_VARARGS, NULL},
     {"add_runs", add_runs, METH_VARARGS, NULL},
     {"end_shard", end_shard, METH_VARARGS, NULL},
@@ -367,6 +436,7 @@ static PyMethodDef methods[] = {
     {"finish", finish, METH_NOARGS, NULL},
     {"begin", begin, METH_VARARGS, NULL},
     {"drain", drain, METH_VARARGS, NULL},
+    {"stop_shuffling", stop_shuffling, METH_NOARGS, NULL},
     {"insert_rows", insert_rows, METH_VARARGS, NULL},
     {"drop_plan", drop_plan, METH_VARARGS, NULL},
     {"wait", wait_for, METH_NOARGS, NULL},

@@ -2,6 +2,7 @@
 #include "reader.h"
 
 #include "avx2.h"
+#include "bookmarks.h"
 
 #define ROWS_AT_ONCE 128
 #define RECORD_OVERHEAD (2 * LINE) /* about what a record takes in memory beyond its length */
@@ -261,6 +262,9 @@ Progress load_piece(Stream *stream, Wish wish, uint8_t *scratch, Piece **piece) 
     if (!stream->offset && !file_is_in_place(file)) return NEEDS_CURSOR;
     if (file->compression) {
         if (!stream->inflater && !(stream->inflater = inflater_make(file->compression))) return NEEDS_CURSOR;
+        if (!stream->has_arrived && stream->number < wish.start) go_to_bookmark(stream, wish.start);
+        stream->has_arrived |= stream->number >= wish.start;
+        if (!stream->has_arrived) wish.piece_stop = wish.start; /* so that it stops there, for its bookmark */
     } else {
         int64_t known = last_known(file, wish.start);
         if (known > stream->number || !stream->offset) {
@@ -281,6 +285,7 @@ Progress load_piece(Stream *stream, Wish wish, uint8_t *scratch, Piece **piece) 
         free(stream->rest);
         if (!(stream->rest = malloc(stream->rest_size + 1))) return NEEDS_CURSOR;
         memcpy(stream->rest, loading.unread.at, stream->rest_size);
+        if (!stream->has_arrived && stream->number == wish.start) leave_bookmark(stream);
     }
     return progress;
 }

@@ -33,6 +33,7 @@ typedef struct {
     Inflater *inflater;
     uint8_t *rest; /* inflated bytes from `offset` on */
     size_t rest_size;
+    bool has_arrived; /* at the first record that was wanted */
 } Stream;
 
 /* The records that are wanted next. Those after `stop` may be loaded too, up to `piece_stop`. */

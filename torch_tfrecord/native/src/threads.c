@@ -10,7 +10,7 @@ int64_t serial_nanoseconds;
 
 static Condition work_offered = NEW_CONDITION, progress_made = NEW_CONDITION;
 static Pipeline *served; /* a list of the open pipelines that may use threads */
-static size_t sleepers, waiters;
+static size_t sleepers, waiters, open_lanes;
 static unsigned generation; /* how many forks lie behind this process */
 
 bool is_inherited(const Pipeline *pipeline) { return pipeline->generation != generation; }
@@ -132,7 +132,7 @@ static void start_afresh(void) {
     work_offered = progress_made = (Condition)NEW_CONDITION;
     team = NULL;
     served = NULL;
-    open_pipelines = sleepers = waiters = 0;
+    open_pipelines = open_lanes = sleepers = waiters = 0;
     generation++;
     files_forget();
     pool_forget();
@@ -164,7 +164,8 @@ void await_progress(void) {
 void join_threads(Pipeline *pipeline) {
     pipeline->generation = generation;
     pipeline->is_open = pipeline->is_idle = true;
-    files_allow(++open_pipelines * MAX_OPEN_SHARDS);
+    open_pipelines++;
+    files_allow((open_lanes += pipeline->lane_count) * MAX_OPEN_SHARDS);
     if (!pipeline->threads || !(pipeline->threads = start_threads(pipeline->threads))) return;
     pipeline->next = served;
     served = pipeline;
@@ -180,8 +181,8 @@ void await_tasks(Pipeline *pipeline) {
     while (pipeline->working) await_progress();
 }
 
-void leave_threads(void) {
-    files_allow(--open_pipelines * MAX_OPEN_SHARDS);
-    pool_shrink(!open_pipelines);
+void leave_threads(const Pipeline *pipeline) {
+    files_allow((open_lanes -= pipeline->lane_count) * MAX_OPEN_SHARDS);
+    pool_shrink(!--open_pipelines);
     if (!served) end_threads();
 }

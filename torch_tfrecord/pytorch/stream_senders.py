@@ -1,0 +1,267 @@
+"""How a rank's slice of the global batches is made and sent, by its workers or by its own process.
+
+Workers divide the work in one of two ways, which give the same batches:
+
+- By streams. Each reads some of the rank's streams and runs the item stages. The loop's process makes the batches.
+- By turns. Each reads all of the rank's streams, but runs the later stages only for the batches of its turns.
+
+A sender first sends the steps for which one of its streams has items of its own. It then says that it has run out, by
+an empty message, and goes on with repeats for as long as it is asked.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from multiprocessing.sharedctypes import RawArray
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from torch_tfrecord.dtypes import Array
+from torch_tfrecord.native.codes import Turns
+from torch_tfrecord.order.global_batches import Slice
+from torch_tfrecord.pytorch.messages import finished, most_in_a_message, samples_in
+from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
+from torch_tfrecord.pytorch.stream_state import StreamState
+from torch_tfrecord.stages.base import AsStream, Context, Running, Upstream
+from torch_tfrecord.stages.chunk import Chunks, ItemQueue
+from torch_tfrecord.stages.decoding import own_cores
+from torch_tfrecord.stages.functions import Function
+from torch_tfrecord.stages.lanes import in_lanes
+from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.stages.streamed import StreamedChain
+from torch_tfrecord.stages.streams import OpenStreams, Places, Stream
+from torch_tfrecord.tensors.sample import SampleColumns
+from torch_tfrecord.tensors.transport import Message
+from torch_tfrecord.threads import ThreadPool
+
+_NO_END = 2**60  # as a step
+_STEPS_BETWEEN_PLACES = 8  # that a worker sends. Working them out for every step could cost more than the step.
+_MOST_OPENED_AT_ONCE = 16  # of remote streams, each of which first waits for several requests
+
+
+@dataclass(frozen=True)
+class RankSlice:
+    """What one rank reads in one iteration, and how its workers divide that."""
+
+    chain: StreamedChain
+    to_hand_over: Pipeline  # `chain.pipeline`, for a sender that makes the batches
+    finish: Function | None  # the loader's `collate_fn`, if it is still to be called
+    start: StreamState
+    rank: int
+    ranks: int
+    most_workers: int
+    timed: bool
+
+    @cached_property
+    def slices(self) -> list[Slice]:
+        return self.chain.global_batch.slices(self.rank, self.ranks)
+
+    @cached_property
+    def by_streams(self) -> bool:
+        """Whether the workers divide the streams. That spares reading, but leaves functions of batches to the loop."""
+        chain, streams = self.chain, len(self.slices)
+        if min(streams, self.most_workers) < 2:
+            return False
+        streams_are_slow = chain.calls_user or (chain.decodes_slowly and not chain.read_in_lanes)
+        return streams_are_slow or (streams >= self.most_workers and not self.finish)
+
+    @property
+    def workers(self) -> int:
+        return min(self.most_workers, len(self.slices)) if self.by_streams else self.most_workers
+
+    def slices_of(self, worker: int) -> list[Slice]:
+        if not self.by_streams:
+            return self.slices
+        start, stop = (edge * len(self.slices) // self.workers for edge in (worker, worker + 1))
+        return self.slices[start:stop]
+
+    def width_of(self, worker: int) -> int:
+        """Return how many of the rank's items in each step come from a worker's streams."""
+        return sum(len(kept) for _, kept in self.slices_of(worker))
+
+    @cached_property
+    def per_message(self) -> int:
+        """How many batches a worker sends at once or, by streams, its items of how many steps."""
+        chain = self.chain
+        if self.timed or chain.ends_by_itself or (self.finish and not self.by_streams):
+            return 1
+        return most_in_a_message(chain.pipeline, self.width_of(0) if self.by_streams else chain.batch_size)
+
+    def turns_of(self, worker: int) -> Turns:
+        """Return which of its streams' items a worker keeps, in the form that the native pipeline takes."""
+        chain, size = self.chain, self.chain.batch_size
+        kept = np.array([(items.start, items.stop) for _, items in self.slices_of(worker)], np.int64)
+        turns = Turns(kept, chain.global_batch.part, _NO_END if chain.steps is None else chain.steps - self.start.step)
+        if self.by_streams or (self.workers < 2 and not self.start.batches):
+            return turns
+        each, first = self.per_message * size, -self.start.batches * size
+        return Turns(*turns[:3], first, worker * each, (worker + 1) * each, max(self.workers, 1) * each)
+
+    def context(self, running: Running) -> Context:
+        """Return the context of the stages after the streams."""
+        context = self.chain.context(self.start.epoch, AsStream(self.ranks), running)
+        return replace(context, batch_size=self.chain.batch_size, timed=self.timed)
+
+
+class StreamNote(NamedTuple):
+    """What a sender's message says besides its items."""
+
+    worker: int
+    samples: Sequence[int] = ()  # the size of each batch
+    origins: Array | None = None  # instead, where the items are not yet batches
+    places: Sequence[tuple[int, Places]] = ()  # where the sender's streams stood at some steps
+
+
+class StreamSender(IterableDataset[Message]):
+    """The dataset that is iterated in each worker, or in the loop's process, as `Sender` is without streams."""
+
+    auto_collation = False
+
+    def __init__(self, work: RankSlice, shared: SharedEpoch) -> None:
+        self.work, self._shared, self._used = work, shared, False
+        self._next_epoch = RawArray("q", 1)
+
+    def set_next(self, epoch: int) -> None:
+        """Tell persistent workers which epoch to read next, from its start."""
+        self._next_epoch[0] = epoch
+
+    def __iter__(self) -> Iterator[Message]:
+        work, running = self.work, Running()
+        if self._used:
+            work = replace(work, start=StreamState(work.start.setting, self._next_epoch[0]))
+        self._used = True
+        messages = self.fetch(work, running)
+        running.close_with(messages)
+        return messages
+
+    def fetch(self, work: RankSlice, running: Running) -> Iterator[Message]:
+        """Yield the messages. To tensors/internals.py, this is the `fetch` of a loader that makes no batches."""
+        in_worker, chain = get_worker_info() if work.workers else None, work.chain
+        worker = in_worker.id if in_worker else 0
+        stop = _NO_END if chain.in_streams.head.endless else chain.steps
+        with closing(running):
+            if stop is None or work.start.step < stop:
+                sending = _Sending(work, worker, self._shared, running)
+                yield from sending.messages(stop)
+            if chain.ends_by_itself and (work.ranks > 1 or work.by_streams):
+                yield Message([], StreamNote(worker))
+                yield from sending.messages(_NO_END)
+        yield Message([], StreamNote(worker))
+
+
+class _Sending:
+    """One worker's share of a rank's slice, or all of it if there are no workers."""
+
+    def __init__(self, work: RankSlice, worker: int, shared: SharedEpoch, running: Running) -> None:
+        self._work, self._chain, self._worker, self._shared = work, work.chain, worker, shared
+        self._slices, self._turns, self._context = work.slices_of(worker), work.turns_of(worker), work.context(running)
+        self._reports = work.by_streams or not worker  # workers that take turns would all report the same
+        self._places: deque[tuple[int, Places]] = deque()  # that are yet to be sent
+        self._skipped: dict[int, int] = {}
+        self._pool = ThreadPool(self._chain.pipeline.head.threads or 0)
+        running.thread_pools.append(self._pool)
+
+    def messages(self, stop: int | None) -> Iterator[Message]:
+        """Yield the messages up to step `stop`, or until the streams have run out."""
+        work, chain, context = self._work, self._chain, self._context
+        last_stage = chain.first_batch_stage if work.by_streams else len(chain.pipeline.stages)
+        chunks = work.to_hand_over.open_stages(chain.first_item_stage, last_stage, context, self._kept(stop))
+        if work.finish and not work.by_streams:
+            chunks = finished(chunks, work.finish, context)
+        if work.workers:
+            chunks = _cut(chunks, work.width_of(self._worker) if work.by_streams else 1, work.per_message)
+        for chunk in chunks:
+            places = [self._places.popleft() for _ in range(len(self._places))]
+            if work.workers:
+                places = [(step, partial(dict, work_out())) for step, work_out in places]
+            if not work.by_streams:
+                yield Message(chunk.as_list(), StreamNote(self._worker, samples_in(chunk), None, places))
+                continue
+            items: Any = chunk.items
+            if isinstance(items, SampleColumns):
+                items = [SampleColumns(items.columns, items.padding)]  # without what it has cached
+            yield Message(items, StreamNote(self._worker, (), np.asarray(chunk.origins), places))
+
+    def _kept(self, stop: int | None) -> Upstream:
+        """Return what opens the items that this sender keeps of its streams."""
+        if not (read := self._chain.read_in_lanes):
+            return lambda *_: self._rounds(stop)
+        contexts = (self._context_of(stream) for stream, _ in self._slices)
+        assignments = [one for context in contexts for one in self._chain.in_streams.assignments(context)]
+        return partial(in_lanes, read, assignments, self._turns, self._work.start.step * self._turns.part)
+
+    def _context_of(self, stream: int) -> Context:
+        work = self._work
+        role = AsStream(work.ranks, len(self._slices))
+        context = replace(work.chain.context(work.start.epoch, role, self._context.running, stream), timed=work.timed)
+        return replace(context, report_skipped=partial(self._report_skipped, stream)) if self._reports else context
+
+    def _report_skipped(self, stream: int, dataset: int, count: int) -> int:
+        """Add to the rank's count, but return the stream's: whether it gives up must not depend on the layout."""
+        self._shared.count_skipped(self._skipped, stream * len(self._context.sources) + dataset, count)
+        return count
+
+    @cached_property
+    def _streams(self) -> OpenStreams:
+        start = self._work.start
+        streams = {
+            stream: self._chain.open_stream(self._context_of(stream), start.step, start.places)
+            for stream, _ in self._slices
+        }
+        return OpenStreams(streams, self._turns, start.step, self._each, self._work.timed)
+
+    def _rounds(self, stop: int | None) -> Chunks:
+        streams, every = self._streams, _STEPS_BETWEEN_PLACES if self._work.workers else 1
+        noted = streams.step
+        for chunk in streams.rounds(stop):
+            if self._reports and not self._chain.in_streams.is_seekable and streams.step >= noted + every:
+                self._places.append((noted := streams.step, streams.places()))
+            yield chunk
+            del chunk
+
+    def _each(self, function: Callable[[Stream], None], streams: list[Stream]) -> None:
+        """Call a function on each stream, in threads where that pays. Each of those takes neighbouring streams."""
+        chain, given = self._chain, self._chain.pipeline.head.threads
+        is_first = self._streams.step == self._work.start.step
+        threads = own_cores(self._context) if given is None else given
+        if given is None and is_first and any(source.remote for source in chain.pipeline.sources):
+            threads = _MOST_OPENED_AT_ONCE
+        threads = min(threads, len(streams))
+        call = partial(_call_on_each, function)
+        edges = (len(streams) * thread // max(threads, 1) for thread in range(threads + 1))
+        groups = (streams[start:stop] for start, stop in itertools.pairwise(edges))
+        if chain.calls_user and 0 < (given or 0) < len(self._slices):  # too few for each stream to have its own
+            list(self._pool.map(call, groups))
+        elif not chain.calls_user and threads > 1 and (is_first or chain.decodes_slowly):
+            list(self._pool.share(call, groups, threads - 1, lambda: threads))
+        else:
+            call(streams)
+
+
+def _call_on_each(function: Callable[[Stream], None], streams: list[Stream]) -> None:
+    for stream in streams:
+        function(stream)
+
+
+def _cut(chunks: Chunks, size: int, count: int) -> Chunks:
+    """Yield chunks of `count` times `size` items. Before an error, the last has as many times `size` as there are."""
+    failure: list[Exception] = []
+
+    def up_to_error() -> Chunks:
+        try:
+            yield from chunks
+        except Exception as error:
+            failure.append(error)
+
+    items = ItemQueue(up_to_error())
+    while (chunk := items.take(size * count)) and chunk.size >= size:
+        yield chunk.cut(0, chunk.size - chunk.size % size)
+    if failure:
+        raise failure[0]
