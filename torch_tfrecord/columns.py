@@ -164,6 +164,26 @@ def stack_if_alike(rows: list[Any]) -> Column:
     return rows
 
 
+def take_from_all(parts: Sequence[Columns], rows: Array, batch_size: int) -> Columns:
+    """Do what `take_all(join_all(parts), rows)` does. Large batches get arrays of their own, by a single copy."""
+    edges = np.cumsum([0, *(len(next(iter(part.values()), ())) for part in parts)])
+    owners = np.searchsorted(edges, rows, "right") - 1
+    is_first = (np.diff(rows, prepend=-2) != 1) | (rows == edges[owners]) | (np.arange(len(rows)) % batch_size == 0)
+    firsts = np.flatnonzero(is_first)  # of the stretches of rows that are neighbours in one part and in one batch
+    starts = rows[firsts] - edges[owners[firsts]]
+    stretches = owners[firsts].tolist(), starts.tolist(), (starts + np.diff(firsts, append=len(rows))).tolist()
+    batch_edges = [*np.flatnonzero(firsts % batch_size == 0).tolist(), len(firsts)]
+
+    def taken(columns: list[Any]) -> Column:
+        shapes = {column.shape[1:] if isinstance(column, np.ndarray) else None for column in columns}
+        if len(shapes) > 1 or None in shapes or columns[0][:1].nbytes * batch_size < SPLIT_BYTES:
+            return take(join(columns), rows)
+        views = [columns[owner][start:stop] for owner, start, stop in zip(*stretches, strict=True)]
+        return SplitArray([np.concatenate(views[start:stop]) for start, stop in itertools.pairwise(batch_edges)])
+
+    return {name: taken([part[name] for part in parts]) for name in parts[0]}
+
+
 def cut_all(columns: Columns, start: int, stop: int) -> Columns:
     """Apply `cut` to every column."""
     rows = slice(start, stop)

@@ -6,6 +6,7 @@ the latest one, whichever hook saves it, and loading writes Lightning's counters
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from math import inf
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch_tfrecord.pytorch.chain import Chain
 from torch_tfrecord.pytorch.loader import DataLoader
 from torch_tfrecord.pytorch.resuming import one_rank_serves
+from torch_tfrecord.pytorch.stream_state import StreamState
 
 __all__ = ["Resume"]
 
@@ -66,8 +68,14 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loader, loop, fetcher = _prepare(trainer), trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
         point = self._point = self._point or _start_of(trainer.current_epoch, loop)
-        if point.states and not point.last:
-            loader.load_state_dict(_state_to_load(trainer, loader, point.states))
+        has_streams = isinstance(loader, DataLoader) and loader.global_batch_size is not None
+        if has_streams and pl_module.automatic_optimization:
+            loader._require_whole_steps(trainer.accumulate_grad_batches, "accumulate_grad_batches")
+        with loader._keeping_seek() if has_streams else nullcontext():
+            if point.states and not point.last:
+                loader.load_state_dict(_state_to_load(trainer, loader, point.states))
+        if has_streams and point.batches and not point.last:
+            point = self._point = _recounted(trainer, loader, point)
         iter(fetcher)  # Lightning made its iterator before any hook could set the epoch
         if point.batches:
             _look_ahead(trainer, point.last)
@@ -87,8 +95,7 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
         last = _look_ahead(trainer)
         if loop._should_accumulate():
             return
-        one_serves = one_rank_serves(loader.dataset._tfr_pipeline) and getattr(loader, "in_order", True)
-        if dist.is_available() and dist.is_initialized() and not one_serves:
+        if dist.is_available() and dist.is_initialized() and not _one_state_serves(loader):
             state, states = states[0], [None] * dist.get_world_size()
             dist.all_gather_object(states, state)  # at every step, since not every rank may be there when one saves
         counts = trainer.current_epoch, loop.total_batch_idx + 1, loop._batches_that_stepped + 1, loop.batch_idx + 1
@@ -126,6 +133,23 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
 
 def _start_of(epoch: int, loop: Any) -> _Point:
     return _Point(epoch, loop.total_batch_idx + 1, loop._batches_that_stepped)
+
+
+def _one_state_serves(loader: Any) -> bool:
+    """With streams, any rank's state would do. But the other ranks would then replay the whole epoch so far."""
+    if chain := isinstance(loader, DataLoader) and loader._streamed():
+        return chain.in_streams.is_seekable
+    return one_rank_serves(loader.dataset._tfr_pipeline) and getattr(loader, "in_order", True)
+
+
+def _recounted(trainer: Any, loader: DataLoader, point: _Point) -> _Point:
+    """Count the epoch's batches so far as this layout cuts them. Lightning tells by that count when to take a step."""
+    chain, state = loader._streamed(), loader._state()
+    assert chain and isinstance(state, StreamState)
+    ranks, counts = loader.dataset._tfr_world_size(), trainer.fit_loop.epoch_loop.batch_progress.current
+    batches = state.step * chain.batches_per_step(ranks) + state.on_layout(ranks, chain.batch_size).batches
+    counts.ready = counts.started = counts.processed = counts.completed = batches
+    return point._replace(batches=batches, states=(state.as_dict(),))
 
 
 def _validates_by_time(trainer: Any) -> bool:

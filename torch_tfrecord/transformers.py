@@ -17,8 +17,7 @@ from transformers import Trainer, TrainerCallback, __version__
 
 from torch_tfrecord.order.hashing import derive
 from torch_tfrecord.pytorch.chain import Chain
-from torch_tfrecord.pytorch.loader import DataLoader
-from torch_tfrecord.pytorch.state import LoaderState
+from torch_tfrecord.pytorch.loader import DataLoader, State
 from torch_tfrecord.tensors.sample import Sample
 
 __all__ = ["Resume"]
@@ -111,6 +110,7 @@ class _TrainerPatch:
             cause = "Resume needs a tfr.DataLoader, or one of this package's datasets, as train_dataset."
             raise TypeError(f"{cause} Join several datasets with tfr.mix().")
         _require_ranks_in_step(trainer, source.dataset, "train_dataset")
+        source._require_whole_steps(trainer.args.gradient_accumulation_steps, "gradient_accumulation_steps")
         _require_last_step(trainer, source)
         if self._training:
             self._training.close()
@@ -160,13 +160,13 @@ class _Training:
 
     def __init__(self, trainer: Any, loader: DataLoader, may_restart: bool) -> None:
         self._trainer, self._args, self._loader, self._may_restart = trainer, trainer.args, loader, may_restart
-        self._length = len(loader) if loader.dataset._tfr_pipeline.has_length else None
+        self._length = len(loader) if loader._has_length else None
         self._by_epochs = self._args.max_steps <= 0
         self._steps = self._length and -(-self._length // self._args.gradient_accumulation_steps)  # of an epoch
         self._epoch, self._taken, self._stepped = 0, 0, 0  # the epoch's batches: fetched, and stepped on
         self._batches: Iterator[Any] = iter(())
         self._has_ended = self._is_resuming = False
-        self._noted: tuple[int, LoaderState] | None = None  # the latest step's number, and the loader's state then
+        self._noted: tuple[int, State] | None = None  # the latest step's number, and the loader's state then
         self._generator = torch.Generator()
         self.dataset = _counted(loader)
         # On a signal, ranks save at different moments, so they cannot gather their states then.
@@ -184,6 +184,11 @@ class _Training:
         """Load the checkpoint's state, if there is one, and set the loader's epoch."""
         handler = self._trainer.callback_handler  # the other callbacks are to see the epoch as it is counted here
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: not isinstance(callback, Resume))
+        with self._loader._keeping_seek():
+            self._resume()
+        self._note_state(self._trainer.state.global_step)
+
+    def _resume(self) -> None:
         state, self._loader._iteration_log = self._trainer.state, None  # forget an earlier run
         saved = state.stateful_callbacks.get(_KEY) or _from_users_callback(state, self._steps)
         if saved and saved["version"] != 1:
@@ -197,7 +202,6 @@ class _Training:
         elif self._length:
             self._epoch = int(state.epoch or 0)
         self._loader.set_epoch(self._epoch)
-        self._note_state(state.global_step)
 
     def _load(self, saved: dict[str, Any]) -> None:
         if self._by_epochs and saved["steps_per_epoch"] != self._steps:
@@ -307,6 +311,9 @@ class _Evaluation:
         if ranks > 1 and not pipeline.masks and (self.dataset is None or len(self.dataset) % ranks or skips):
             cause = f"eval_dataset may not divide among {ranks} ranks, and repeats would count in the metrics."
             raise ValueError(f'{cause} Pass remainder="mask" to it.')
+        if (chain := loader._streamed()) and chain.has_repeats and not pipeline.masks:
+            cause = "eval_dataset's last global batches would be filled with repeats, which would count in the metrics."
+            raise ValueError(f'{cause} Leave out global_batch_size=, or pass remainder="mask".')
         if trainer.args.batch_eval_metrics:
             cause = "batch_eval_metrics works only with the Trainer's own loader."
             raise ValueError(f"{cause} Leave it out, or evaluate dataset.indexed().")
@@ -382,7 +389,8 @@ def _require_last_step(trainer: Any, loader: DataLoader) -> None:
     That can carry the gradients of an epoch's last batches into the next, and no checkpoint has them.
     """
     pipeline, batches = loader.dataset._tfr_pipeline, trainer.args.gradient_accumulation_steps
-    divides = batches == 1 or pipeline.head.endless or (pipeline.has_length and len(loader) % batches == 0)
+    per_step = chain.batches_per_step(_ranks(trainer)) if (chain := loader._streamed()) else 1
+    divides = batches == per_step or pipeline.head.endless or (loader._has_length and len(loader) % batches == 0)
     if not divides and tuple(map(int, __version__.split(".")[:2])) < (5, 27):
         cause = f"With transformers {__version__}, gradient_accumulation_steps must divide the batches of an epoch."
         raise ValueError(f"{cause} Upgrade to 5.27 or later, or pass num_epochs=None to the dataset, and max_steps.")

@@ -189,7 +189,7 @@ def test_ctrl_c_at_any_call_inside_iter_skips_no_epoch(read):
 
         def ctrl_c(frame, event, argument, place=place, calls=calls):
             caller = frame.f_back.f_code.co_name
-            if frame.f_code.co_name == "_start" or caller in ("_start", "_start_workers", "begin"):
+            if frame.f_code.co_name == "start" or caller in ("start", "_start_workers", "begin"):
                 for _ in range(7):
                     if next(calls) == place:
                         raise KeyboardInterrupt

@@ -18,10 +18,10 @@ from torch_tfrecord.native import codes, core
 from torch_tfrecord.order.hashing import BUFFER, derive
 from torch_tfrecord.order.plan import Interleaving, Run
 from torch_tfrecord.order.uncounted import ShardPart
-from torch_tfrecord.reading.buffer import ShuffleBuffer
+from torch_tfrecord.reading.buffer import ShuffleBuffer, take_from
 from torch_tfrecord.reading.cursor import Framing
 from torch_tfrecord.reading.interleave import CountedInterleave, UncountedInterleave
-from torch_tfrecord.reading.open_shards import OpenShards
+from torch_tfrecord.reading.open_shards import NativeShards, OpenShards
 from torch_tfrecord.records import NUMBER, PASS, SHARD
 from torch_tfrecord.storage.patterns import find_shards
 
@@ -42,13 +42,13 @@ def open_shards_of(files, slots, rng, scan=True):
     format.count(scan)
     cutting = codes.Cutting(1, rng.randint(1, 200))
     pipeline = core.Pipeline(len(SIZES), slots, rng.randrange(3), cutting, None, None)
-    return pipeline, OpenShards(pipeline, format, False)
+    return pipeline, OpenShards(pipeline, NativeShards(pipeline, format), False)
 
 
-def rest_of(buffer):
+def rest_of(pipeline, buffer):
     """The shard, number and pass of each record. All that was taken is kept to the end, and must not have changed."""
     found = []
-    for records, _ in list(iter(buffer.take, None)):
+    for records, _ in list(iter(lambda: take_from(pipeline, [buffer]), None)):
         for row, (shard, number, pass_number) in enumerate(records.table[:, [SHARD, NUMBER, PASS]].tolist()):
             record = sum(SIZES[:shard]) + number
             assert records.payload(row) == example(record, record % 7)
@@ -73,7 +73,7 @@ def test_a_buffer_resumes_anywhere_in_a_plan_of_scattered_records(tmp_path, comp
         with closing(shards):
             buffer = ShuffleBuffer(pipeline, CountedInterleave(plan, len(runs), len(runs), shards), KEY, slots, True)
             buffer.start(step, step)
-            assert rest_of(buffer) == expected[step:]
+            assert rest_of(pipeline, buffer) == expected[step:]
 
 
 def in_turns(parts, open_shards, run, pass_number):
@@ -105,7 +105,7 @@ def test_uncounted_shards_take_turns_and_parts_keep_to_their_records(tmp_path, c
         interleave = UncountedInterleave(iter(passes), Interleaving(0, open_shards, run, True), shards, None, size)
         buffer = ShuffleBuffer(pipeline, interleave, KEY, 20, True)
         buffer.start()
-        assert rest_of(buffer) == list(tfr.shuffle(inputs[:size], 20))
+        assert rest_of(pipeline, buffer) == list(tfr.shuffle(inputs[:size], 20))
 
 
 def test_resuming_uncounted_data_just_after_a_huge_record_asks_for_little_memory(tmp_path):

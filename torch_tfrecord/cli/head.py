@@ -1,4 +1,4 @@
-"""`torch-tfrecord head`, which prints the first samples."""
+"""`torch-tfrecord head`, which prints the first samples, or the records that some keys name."""
 
 from __future__ import annotations
 
@@ -7,43 +7,38 @@ import base64
 import itertools
 import json
 import math
+import os
+import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, indexes_of, open_format
 from torch_tfrecord.cli.output import counted, say, say_json, say_table
-from torch_tfrecord.cli.preview import image_format, samples
+from torch_tfrecord.cli.preview import image_format, samples, samples_from
 from torch_tfrecord.dtypes import BFLOAT16, widen
 from torch_tfrecord.errors import FeatureError, quote
+from torch_tfrecord.formats.base import BaseFormat
 from torch_tfrecord.formats.inference import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat
 from torch_tfrecord.index.lookup import Indexes
 
 # Without --full, this much is shown of an array, a list, a str and bytes.
 _VALUES, _ITEMS, _CHARACTERS, _BYTES = 8, 4, 80, 32
+_KEY = re.compile(r"(?!\w+://[^/]*$)(?P<path>.+):(?P<number>[0-9]{1,18})", re.DOTALL)  # but not a host and its port
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_files(parser)
-    parser.add_argument("-n", "--count", type=at_least(0), default=3, metavar="N", help="how many; 3 by default")
+    add_files(parser, "; or the keys of records, such as train-00003:412")
+    parser.add_argument("-n", "--count", type=at_least(0), metavar="N", help="how many: 3, or 1 from each key on")
     parser.add_argument("--full", action="store_true", help="do not shorten long values")
     add_formats(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    format = open_format(arguments, skip_errors=False)
-    if arguments.format == "tfrecord":
-        indexes = indexes_of(format, arguments)
-        indexes.check(skip_errors=True)
-        try:
-            stored = StoredSpecs(format, indexes).features()
-            limit = arguments.max_record_bytes or MAX_RECORD_BYTES
-            format = ExampleFormat(format.shards, stored, Indexes(), limit, skip_errors=True)
-        except FeatureError as error:  # the payloads are then shown as bytes
-            warnings.warn(str(error), stacklevel=1)
-    for number, (key, sample) in enumerate(itertools.islice(samples(format), arguments.count)):
+    for number, (key, sample) in enumerate(_chosen(arguments)):
         if arguments.json:
             say_json({"_key": key} | {name: _as_json(value) for name, value in sample.items()})
             continue
@@ -52,6 +47,41 @@ def run(arguments: argparse.Namespace) -> int:
         say(key)
         say_table([(name, _as_text(value, arguments.full)) for name, value in sample.items()], indent="  ")
     return 0
+
+
+def _chosen(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the first samples of the files, or those that the keys name. A file's own name may look like a key."""
+    keys = [key for text in arguments.files if not os.path.exists(text) and (key := _KEY.fullmatch(text))]
+    if not keys:
+        yield from itertools.islice(samples(_open(arguments)), 3 if arguments.count is None else arguments.count)
+    elif len(keys) < len(arguments.files):
+        raise ValueError(
+            f"{quote(keys[0][0])} is a record's key, but not all of FILES are. Give only files, or only keys."
+        )
+    for key in keys:
+        format = _open(argparse.Namespace(**vars(arguments) | {"files": [key["path"]]}), to_seek=True)
+        if len(format.shards) > 1:
+            raise ValueError(f"A key names a record of one shard, but {quote(key['path'])} has {len(format.shards)}.")
+        yield from itertools.islice(
+            samples_from(format, int(key["number"])), 1 if arguments.count is None else arguments.count
+        )
+
+
+def _open(arguments: argparse.Namespace, to_seek: bool = False) -> BaseFormat:
+    """Return a format that decodes the features. With `to_seek`, text has its index's offsets too."""
+    format = open_format(arguments, skip_errors=False)
+    if arguments.format != "tfrecord":
+        if to_seek:
+            indexes_of(format, arguments).check(skip_errors=True)
+        return format
+    indexes = indexes_of(format, arguments)
+    indexes.check(skip_errors=True)
+    try:
+        stored = StoredSpecs(format, indexes).features()
+        return ExampleFormat(format.shards, stored, Indexes(), arguments.max_record_bytes or MAX_RECORD_BYTES, True)
+    except FeatureError as error:  # the payloads are then shown as bytes
+        warnings.warn(str(error), stacklevel=1)
+        return format
 
 
 def _as_text(value: Any, full: bool) -> str:

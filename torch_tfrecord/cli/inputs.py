@@ -89,9 +89,9 @@ def _column_type(text: str) -> tuple[str, str]:
     return column, dtype
 
 
-def add_files(parser: argparse.ArgumentParser) -> None:
+def add_files(parser: argparse.ArgumentParser, more: str = "") -> None:
     """Add FILES, and the flags that every subcommand has which reads files of any format."""
-    parser.add_argument("files", nargs="+", metavar="FILES", help="paths, globs, folders, name@N or fsspec URLs")
+    parser.add_argument("files", nargs="+", metavar="FILES", help=f"paths, globs, folders, name@N or fsspec URLs{more}")
     parser.add_argument("--split", help='of a TFDS folder, such as train or "train[:10%%]+test"')
     parser.add_argument(
         "--compression", choices=compression.COMPRESSIONS, type=str.lower, help="told by content by default"

@@ -15,13 +15,13 @@ import numpy as np
 
 from torch_tfrecord.columns import Column, RaggedColumn, cut, stack_if_alike
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.errors import BadRow, FeatureError
+from torch_tfrecord.errors import BadRow, DataError, FeatureError
 from torch_tfrecord.features import Feature, Features, Fixed, Image, Sequence, VarLen, image_files
 from torch_tfrecord.features.base import StoredForm
 from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.formats.tfrecord import ExampleFormat
 from torch_tfrecord.index.lookup import Indexes
-from torch_tfrecord.records import NUMBER, SHARD
+from torch_tfrecord.records import NUMBER, SHARD, Records
 from torch_tfrecord.storage.shard import Shard
 from torch_tfrecord.writing.files import write_file
 
@@ -38,13 +38,32 @@ def samples(format: BaseFormat) -> Iterator[tuple[str, dict[str, Any]]]:
     Records are decoded one by one, so a bad record after the last one that the caller takes raises nothing.
     """
     for records in format.walk(ahead=False):
-        for row, (shard, number) in enumerate(records.table[:, [SHARD, NUMBER]].tolist()):
-            record = records.take([row])
-            try:
-                columns = format.decode(record, Request())
-            except BadRow as bad:
-                raise format.locate(record, bad) from None
-            yield f"{format.shards[shard].path}:{number}", {name: _rows(column)[0] for name, column in columns.items()}
+        yield from _decoded_singly(format, records)
+
+
+def samples_from(format: BaseFormat, number: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Do what `samples` does, from record `number` of the first shard to that shard's end."""
+    shard = format.shards[0]
+    with format.cursor(shard, format.opener.for_pass()) as cursor:
+        cursor.seek(number if shard.count is None else min(number, shard.count))
+        if not (records := cursor.read(1)):
+            cause = f"there is no record {number}: the shard has {cursor.number}, which count from 0."
+            raise DataError(
+                f"{cause} Check the key, and give the flags that the dataset's options stand for.", path=shard.path
+            )
+        while records:
+            yield from _decoded_singly(format, records)
+            records = cursor.read(1)
+
+
+def _decoded_singly(format: BaseFormat, records: Records) -> Iterator[tuple[str, dict[str, Any]]]:
+    for row, (shard, number) in enumerate(records.table[:, [SHARD, NUMBER]].tolist()):
+        record = records.take([row])
+        try:
+            columns = format.decode(record, Request())
+        except BadRow as bad:
+            raise format.locate(record, bad) from None
+        yield f"{format.shards[shard].path}:{number}", {name: _rows(column)[0] for name, column in columns.items()}
 
 
 def _rows(column: Column) -> Any:

@@ -14,7 +14,7 @@ from typing import Protocol
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order import uncounted
 from torch_tfrecord.order.hashing import ASSIGNMENT, BUFFER, ORDER, derive
-from torch_tfrecord.order.plan import Interleaving, Plan
+from torch_tfrecord.order.plan import Interleaving, Plan, SharedOrder
 from torch_tfrecord.order.shares import (
     ASSIGNED,
     REPEATED,
@@ -75,7 +75,7 @@ class Assignment:
     demand: Demand = Demand()  # noqa: RUF009 (a tuple)
     attempt: int = 0  # how many starts the reader has tried and given up: see stages/fair_start.py
     remaining: Remaining | None = None  # what the readers divide, if the epoch began with another layout
-    is_stream: bool = False
+    of_streams: SharedOrder | None = None  # only if the reader is a stream
 
     # How many records the reader gets.
 
@@ -205,7 +205,7 @@ class Assignment:
             _, start, size, _ = self.share_of_remaining
             yield from self.remaining.runs(start + skip, start + size)
             skip = max(skip - size, 0)
-        if self.is_stream and kind == REPEATED and self.share and not self.rules.uneven:
+        if self.of_streams and kind == REPEATED and self.share and not self.rules.uneven:
             # All streams fill their last parts at once. Their own first records are the cheapest to find in gzip.
             yield from self._finite_runs(skip)
             skip = max(skip - self.share.real, 0)
@@ -251,7 +251,7 @@ class Assignment:
     def _runs_of(self, spans: Iterable[Span], kind: int, epoch: Epoch, skip: int) -> Iterator[Array]:
         assignment_key = self._assignment_key(epoch.assignment, kind)
         order_key = self._reader_key(ORDER, kind, epoch.iteration)
-        plan = Plan(self.starts, self.stops, self.interleaving, assignment_key, order_key)
+        plan = Plan(self.starts, self.stops, self.interleaving, assignment_key, order_key, self.of_streams)
         return plan.runs(map(self.rotation(kind).shifted, spans), skip)
 
     def _assignment_key(self, *numbers: int) -> int | None:

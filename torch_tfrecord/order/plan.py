@@ -15,8 +15,9 @@ The sizes of blocks and runs are part of the order: changing how they are chosen
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -145,6 +146,17 @@ class _Pieces(NamedTuple):
         return _Pieces(*(column[chosen] for column in self))
 
 
+class SharedOrder:
+    """The order of one dataset's blocks that was last worked out. The streams of a process all need the same one."""
+
+    _latest: tuple[object, tuple[Array, ...]] = None, ()
+
+    def get(self, name: object, make: Callable[[], tuple[Array, ...]]) -> tuple[Array, ...]:
+        if (latest := self._latest)[0] != name:
+            latest = self._latest = name, make()
+        return latest[1]
+
+
 @dataclass(frozen=True)
 class Plan:
     """The order in which one reader reads counted records. The dataset has records `starts[i]:stops[i]` of shard i.
@@ -158,6 +170,7 @@ class Plan:
     interleaving: Interleaving
     assignment_key: int | None = None
     order_key: int = 0
+    shared: SharedOrder | None = None
 
     def runs(self, spans: Iterable[Span], skip: int = 0) -> Iterator[Array]:
         """Yield tables of the runs of all spans, less their first `skip` records."""
@@ -184,19 +197,27 @@ class Plan:
         starts = np.maximum(edges, self.starts[shards])
         return shards, starts, np.minimum(edges + block, self.stops[shards]) - starts
 
+    def _permuted(self, permutations: Array) -> tuple[Array, ...]:
+        """Return `_blocks`, their order in each permutation, and how many records lie up to the end of each.
+
+        The permutations lie end to end, so that one search finds the blocks of all spans.
+        """
+        shards, starts, sizes = self._blocks()
+        order = np.tile(np.arange(len(sizes)), (len(permutations), 1))
+        if self.assignment_key is not None:
+            order = np.argsort(hashes(fold(derive(self.assignment_key), permutations)[:, None], order))
+        return shards, starts, sizes, order.ravel(), np.cumsum(sizes[order.ravel()])
+
     def _pieces_of(self, spans: list[Span]) -> _Pieces:
         """Permute the blocks, and keep what falls inside the spans."""
-        shards, starts, sizes = self._blocks()
         fields = [(span.permutation, span.start, span.stop, span.pass_number) for span in spans]
         permutations, lows, highs, passes = np.array(fields).T
         permutations, row_of_span = np.unique(permutations, return_inverse=True)
-        order = np.tile(np.arange(len(sizes)), (len(permutations), 1))  # a row of blocks for each permutation
-        if self.assignment_key is not None:
-            order = np.argsort(hashes(fold(derive(self.assignment_key), permutations)[:, None], order))
-        # Lay the rows end to end, so that one search finds the blocks of all spans.
-        order, row_starts = order.ravel(), row_of_span * sizes.sum()
+        name = self.interleaving.block, self.assignment_key, permutations.tobytes()
+        make = partial(self._permuted, permutations)
+        shards, starts, sizes, order, ends = self.shared.get(name, make) if self.shared else make()
+        row_starts = row_of_span * (ends[-1] // len(permutations))
         lows, highs = lows + row_starts, highs + row_starts
-        ends = np.cumsum(sizes[order])
         firsts = np.asarray(np.searchsorted(ends, lows, "right"))
         counts = np.asarray(np.searchsorted(ends, highs)) + 1 - firsts
         inside, span = ranges(firsts, counts), np.repeat(np.arange(len(spans)), counts)

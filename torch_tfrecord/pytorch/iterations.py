@@ -100,7 +100,8 @@ class Iterations(ABC, Generic[State]):
     def in_workers(self, setup: Setup, sender: data.Dataset[Message], **overruled: Any) -> Iterator[Message]:
         """Run a sender in new workers, and return its messages."""
         # With a device, torch's thread pins, and the loop's need not.
-        options = setup.options | ({"pin_memory": True} if setup.device and stream_module(setup.device) else {})
+        options = dict(setup.options)
+        options["pin_memory"] = options["pin_memory"] or bool(setup.device and stream_module(setup.device))
         options |= {name: value for name, value in overruled.items() if name in options}
         loader = data.DataLoader(sender, batch_size=None, collate_fn=_unchanged, **options)
         self.persistent = loader if loader.persistent_workers else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias, cast
 
@@ -211,7 +212,7 @@ class DataLoader(data.DataLoader[Any]):
     def step(self) -> int:
         """How many global batches of this epoch have been handed over, counting any before a resume or a `seek`.
 
-        It needs `global_batch_size`. Steps count from 0, so after a global batch's last batch, `step - 1` is its number.
+        It needs `global_batch_size`. Steps count from 0, so the one that was just completed is `step - 1`.
 
         Example:
             >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=25, global_batch_size=50)
@@ -235,7 +236,8 @@ class DataLoader(data.DataLoader[Any]):
             step: The number of the global batch, from 0. Pass the same on every rank, after any `load_state_dict`.
 
         Example:
-            >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=4, global_batch_size=4, streams=2)
+            >>> dataset = tfr.TFRecordDataset("data/train-*")
+            >>> loader = tfr.DataLoader(dataset, batch_size=4, global_batch_size=4, streams=2)
             >>> loader.seek(10)
             >>> next(iter(loader))["id"]
             tensor([20, 21, 70, 71])
@@ -346,11 +348,21 @@ class DataLoader(data.DataLoader[Any]):
         self._loaded, self._iteration_log, self._peeks = state, None, 0
         self._has_read, self._earlier_batches = False, 0
 
-    def _unused_seek(self) -> int | None:
-        """Return the step of a `seek` that has had no more than a peek. Trainers go there after they have resumed."""
+    @contextmanager
+    def _keeping_seek(self) -> Iterator[None]:
+        """For a trainer that loads a state and sets the epoch. A `seek` from before it began holds after that too."""
         loaded, log = self._loaded, self._iteration_log
         is_used = log and (log.ended or not is_peek(log.batches))
-        return loaded.step if isinstance(loaded, StreamState) and loaded.sought and not is_used else None
+        yield
+        if isinstance(loaded, StreamState) and loaded.sought and not is_used:
+            self.seek(loaded.step)
+
+    def _require_whole_steps(self, accumulated: int, option: str) -> None:
+        """Refuse a trainer that takes an optimizer step after so many batches, if that cuts a global batch in two."""
+        chain = self._streamed()
+        if chain and accumulated % (batches := chain.batches_per_step(self.dataset._tfr_world_size())):
+            cause = f"On this layout, global_batch_size={self.global_batch_size} takes {batches} batches of each rank,"
+            raise ValueError(f"{cause} but the optimizer would step after {accumulated}. Pass {option}={batches}.")
 
     def _pending_state(self) -> State | None:
         """Return the loaded state, if the next iteration is to go on from it.
@@ -370,7 +382,7 @@ class DataLoader(data.DataLoader[Any]):
         return loaded if epoch == loaded.next_epoch.iteration else None
 
     def _current(self) -> State | IterationLog | None:
-        """Return the loaded state if it is unused, or else the latest iteration's log if it is of the epoch that is set."""
+        """Return the loaded state if it is unused, or else the latest log, unless another epoch was set since."""
         shared, loaded = self.dataset._shared_epoch, self._pending_state()
         log = self._iteration_log if shared.epoch == self._epoch_at_iter else None
         return loaded if loaded and (loaded.midway or shared.epoch is None) and not (log and log.asked) else log
@@ -386,7 +398,7 @@ class DataLoader(data.DataLoader[Any]):
 
     def _state(self) -> State:
         """Return where the loader stands. With neither a loaded state nor a log, that is the next epoch's start."""
-        shared, current = self.dataset._shared_epoch, self._current()
+        current = self._current()
         if isinstance(current, IterationLog):
             return cast(State, current.state(self._wrapper_is_ahead()))
         if current:
@@ -397,7 +409,8 @@ class DataLoader(data.DataLoader[Any]):
         """Return all ranks' states, given this rank's. This is a collective."""
         rank, activity = self.dataset._tfr_placement.rank_id().rank, self._activity()
         what = state.setting if isinstance(state, StreamState) else (state.common.identities, state.common.setting)
-        state = self._iterations.parse(agreement.gather_states(state.as_dict(), what, rank, activity, group))
+        stored = agreement.gather_states(state.as_dict(), what, rank, activity, group)
+        state = cast(State, self._iterations.parse(stored))
         only_loaded = activity.has_loaded and not activity.has_read  # so the state is as complete as when it was saved
         if isinstance(state, LoaderState) and state.midway and not (state.has_all_ranks or only_loaded):
             cause = f"all_ranks=True needs a process group that holds all {state.common.world_size} ranks."

@@ -78,7 +78,7 @@ class Arrivals:
             for queue in self._queues:
                 queue.popleft()
             first, self._to_leave_out = self._to_leave_out, 0
-            yield end_to_end(chunks, widths, first)
+            yield end_to_end(chunks, widths, first, self._work.chain.batch_size)
 
     def _first_of(self, queue: deque[Message]) -> Message:
         while not queue:

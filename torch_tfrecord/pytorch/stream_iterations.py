@@ -24,13 +24,16 @@ from torch_tfrecord.tensors.transport import Message
 class StreamIterations(Iterations[StreamState]):
     def __init__(self, global_batch: GlobalBatch) -> None:
         self._global_batch = global_batch
+        self._chain: StreamedChain | None = None
         self._count_latest: Callable[[], object] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_count_latest": None}
+        return super().__getstate__() | {"_chain": None, "_count_latest": None}
 
     def chain(self, setup: Setup) -> StreamedChain:
-        return StreamedChain(setup.pipeline, self._global_batch)
+        if not self._chain or self._chain.pipeline != setup.pipeline:  # `collate_fn` may have been replaced
+            self._chain = StreamedChain(setup.pipeline, self._global_batch)
+        return self._chain
 
     def start(
         self, setup: Setup, loaded: StreamState | None, previous: IterationLog | None
@@ -83,7 +86,7 @@ class StreamIterations(Iterations[StreamState]):
 
 
 def _count_unless_peek(log: StreamLog, shared: SharedEpoch) -> None:
-    """Move on to the next epoch, for a loop that has no `set_epoch`. One rank alone may peek, so that does not count."""
+    """Move on to the next epoch, for a loop with no `set_epoch`. One rank alone may peek, so that does not count."""
     if not log.is_counted and (log.ended or not is_peek(log.batches)):
         log.is_counted = True
         shared.finish()

@@ -29,7 +29,7 @@ from torch_tfrecord.order.global_batches import Slice
 from torch_tfrecord.pytorch.messages import finished, most_in_a_message, samples_in
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.pytorch.stream_state import StreamState
-from torch_tfrecord.stages.base import AsStream, Context, Running, Upstream
+from torch_tfrecord.stages.base import Context, Running, Upstream
 from torch_tfrecord.stages.chunk import Chunks, ItemQueue
 from torch_tfrecord.stages.decoding import own_cores
 from torch_tfrecord.stages.functions import Function
@@ -41,7 +41,7 @@ from torch_tfrecord.tensors.sample import SampleColumns
 from torch_tfrecord.tensors.transport import Message
 from torch_tfrecord.threads import ThreadPool
 
-_NO_END = 2**60  # as a step
+_NO_END = 2**40  # as a number of steps or items
 _STEPS_BETWEEN_PLACES = 8  # that a worker sends. Working them out for every step could cost more than the step.
 _MOST_OPENED_AT_ONCE = 16  # of remote streams, each of which first waits for several requests
 
@@ -106,7 +106,7 @@ class RankSlice:
 
     def context(self, running: Running) -> Context:
         """Return the context of the stages after the streams."""
-        context = self.chain.context(self.start.epoch, AsStream(self.ranks), running)
+        context = self.chain.context(self.start.epoch, running, ranks=self.ranks)
         return replace(context, batch_size=self.chain.batch_size, timed=self.timed)
 
 
@@ -199,8 +199,8 @@ class _Sending:
 
     def _context_of(self, stream: int) -> Context:
         work = self._work
-        role = AsStream(work.ranks, len(self._slices))
-        context = replace(work.chain.context(work.start.epoch, role, self._context.running, stream), timed=work.timed)
+        role = {"ranks": work.ranks, "in_process": len(self._slices)}
+        context = replace(work.chain.context(work.start.epoch, self._context.running, stream, **role), timed=work.timed)
         return replace(context, report_skipped=partial(self._report_skipped, stream)) if self._reports else context
 
     def _report_skipped(self, stream: int, dataset: int, count: int) -> int:
@@ -219,8 +219,8 @@ class _Sending:
 
     def _rounds(self, stop: int | None) -> Chunks:
         streams, every = self._streams, _STEPS_BETWEEN_PLACES if self._work.workers else 1
-        noted = streams.step
-        for chunk in streams.rounds(stop):
+        noted, batch_size = streams.step, _NO_END if self._work.by_streams else self._chain.batch_size
+        for chunk in streams.rounds(stop, batch_size):
             if self._reports and not self._chain.in_streams.is_seekable and streams.step >= noted + every:
                 self._places.append((noted := streams.step, streams.places()))
             yield chunk

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.formats.base import Source
+from torch_tfrecord.order.plan import SharedOrder
 from torch_tfrecord.order.shares import ASSIGNED, Epoch, ReaderId
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
@@ -52,7 +53,7 @@ class Stage(ABC):
     ends_batches: ClassVar[bool] = False
     # Set this if chunks that arrive as columns leave as columns (filter, pack). It only allows faster paths.
     keeps_columns: ClassVar[bool] = False
-    # Set this if it `keeps_count`, and `state_at` is right for it (map, shuffle). A loader's `seek` then needs no replay.
+    # Set this if it `keeps_count`, and `state_at` is right for it (map, shuffle). `seek` then needs no replay.
     seekable: ClassVar[bool] = False
 
     @abstractmethod
@@ -173,6 +174,7 @@ class EarlierLayouts(NamedTuple):
 class AsStream(NamedTuple):
     """What a reader is told if it is a stream: see streams.py. None of it changes the stream's items."""
 
+    orders: Sequence[SharedOrder]  # for each dataset
     ranks: int = 1  # the job's real number. The reader's own `world_size` is the number of streams.
     in_process: int = 1  # how many streams this process reads, which share its memory and threads
     trace: Callable[[Array], None] | None = None  # is shown the origins of all records that are read

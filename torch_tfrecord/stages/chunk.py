@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from torch_tfrecord.columns import Columns, RaggedColumn, join_all, take_all
+from torch_tfrecord.columns import Columns, RaggedColumn, join_all, take_all, take_from_all
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.stages import origins
@@ -120,9 +120,8 @@ def joined(parts: Sequence[Chunk]) -> Chunk:
     """Return one chunk with the items of all `parts`. They stay columns if all parts have the same kinds of columns."""
     if len(parts) == 1:
         return parts[0]
-    columnar = [part.items for part in parts if isinstance(part.items, SampleColumns)]
     items: SampleColumns | list[Any]
-    if len(columnar) == len(parts) and all(_can_join(other, columnar[0]) for other in columnar[1:]):
+    if columnar := _as_columns(parts):
         items = SampleColumns(join_all([samples.columns for samples in columnar]), columnar[0].padding)
     else:
         items = [item for part in parts for item in part.as_list()]
@@ -131,9 +130,23 @@ def joined(parts: Sequence[Chunk]) -> Chunk:
     return Chunk(items, origins.join([part.origins for part in parts]), state_after, parts[-1].full_passes)
 
 
-def gathered(parts: Sequence[Chunk], rows: Array, state_after: StateAfter) -> Chunk:
-    """Return the items at `rows` of all `parts` together, in that order. Only the caller can know their states."""
-    return joined(parts).take(rows, state_after)
+def gathered(parts: Sequence[Chunk], rows: Array, batch_size: int, state_after: StateAfter) -> Chunk:
+    """Return the items at `rows` of all `parts` together, in that order. Only the caller can know their states.
+
+    They will probably be stacked `batch_size` at a time.
+    """
+    if not (columnar := _as_columns(parts)):
+        return joined(parts).take(rows, state_after)
+    columns = take_from_all([samples.columns for samples in columnar], rows, batch_size)
+    table = origins.join([part.origins for part in parts])[rows]
+    return Chunk(SampleColumns(columns, columnar[0].padding), table, state_after)
+
+
+def _as_columns(parts: Sequence[Chunk]) -> list[SampleColumns]:
+    """Return the items of all parts if they are columns that can be joined, and otherwise none."""
+    columnar = [part.items for part in parts if isinstance(part.items, SampleColumns)]
+    can_join = len(columnar) == len(parts) and all(_can_join(other, columnar[0]) for other in columnar[1:])
+    return columnar if can_join else []
 
 
 def _can_join(first: SampleColumns, second: SampleColumns) -> bool:

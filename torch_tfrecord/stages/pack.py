@@ -122,7 +122,7 @@ class Pack(Stage):
                 yield rows
             count, tokens_in_row = divmod(int(ends[-1]), self.row_length)
             if count:
-                batch_starts = range(-rows_made % context.batch_size, count, context.batch_size)
+                batch_starts = _batch_starts(context, 0, rows_made, count)
                 rows, chunk, taken = self._cut_rows(chunk, taken, count, batch_starts)
                 rows_made += count
                 yield rows
@@ -162,7 +162,7 @@ class Pack(Stage):
             placed = chunk.take(np.argsort(row_of_sample, kind="stable"), chunk.state_after)
             assert isinstance(placed.items, SampleColumns)
             table = origins.packed(placed.origins, counts, np.zeros_like(counts))
-            batch_starts = range(taken + -rows_given % context.batch_size, len(counts), context.batch_size)
+            batch_starts = _batch_starts(context, taken, rows_given, len(counts))
             columns = self._rows(placed.items, 0, _lengths(placed), counts, batch_starts)
             rows = Chunk(columns, table, partial(window.state_after, origins.WaitingItems(table), 0), chunk.full_passes)
             yield rows.cut(taken, rows.size)
@@ -220,6 +220,11 @@ class Pack(Stage):
         if len(pieces) == 1:
             return SampleColumns(dict(pieces[0]), {})
         return SampleColumns({name: SplitArray([piece[name] for piece in pieces]) for name in pieces[0]}, {})
+
+
+def _batch_starts(context: Context, first: int, given: int, count: int) -> range:
+    """Return where batches will start among rows `first` to `count`, which follow so many `given` ones."""
+    return range(0) if context.stream else range(first + -given % context.batch_size, count, context.batch_size)
 
 
 def _in_rows(name: str, values: Array, filled: Array, shape: tuple[int, int], rule: PadRule | None) -> Array:

@@ -102,7 +102,7 @@ class Pipeline:
     def _open(
         self, first: Upstream, stages: tuple[Stage, ...], context: Context, state: State, start: int = 0
     ) -> Chunks:
-        """Open the last of `stages[start:]`, whose `upstream` is this function for the others. Before them is `first`."""
+        """Open the last of `stages[start:]`, whose `upstream` is this function for the others, or `first`."""
         if len(stages) > start:
             stage = stages[-1]
             if isinstance(stage, FunctionStage):

@@ -199,7 +199,8 @@ class Read(Head):
         data = source.starts, source.stops, source.records, interleaving
         reader = context.reader_id, context.epoch, context.batch_size, context.preceding
         start = already_read, context.demand, context.hints.attempt
-        return self.assignment_class(rules, *data, *reader, *start, is_stream=context.stream is not None)
+        orders = context.stream.orders[context.dataset] if context.stream else None
+        return self.assignment_class(rules, *data, *reader, *start, of_streams=orders)
 
     def start_search(self, context: Context) -> StartSearch:
         if context.earlier_layouts:

@@ -20,6 +20,7 @@ from typing import Any
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.native import backend
 from torch_tfrecord.order.global_batches import GlobalBatch
+from torch_tfrecord.order.plan import SharedOrder
 from torch_tfrecord.order.shares import Epoch, ReaderId
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import AsStream, Context, Running
@@ -34,6 +35,7 @@ from torch_tfrecord.stages.streams import Place, Stream
 
 _STREAMS_IN_A_SHARD = 8  # with more, and a shard that must be read from its start, most reading is in vain
 _COSTLY_BYTES = 2**27
+_FEWEST_AT_ONCE = 16  # items that a map in a stream passes on, since the next stage has a cost for each chunk
 
 
 class StreamedChain:
@@ -53,6 +55,7 @@ class StreamedChain:
         _require_free_of_batches(pipeline, in_streams, self.first_batch_stage)
         self.in_streams = in_streams.for_streams(global_batch.streams)
         self.steps = self._steps()
+        self._orders = [SharedOrder() for _ in pipeline.sources]
         # What must stay the same for a state to fit.
         sources = [[source.identity, source.streamed] for source in self.in_streams.sources]
         sizes = {"global_batch_size": global_batch.size, "streams": global_batch.streams}
@@ -95,7 +98,7 @@ class StreamedChain:
         return self.global_batch.batches(self.batch_size, ranks)
 
     def length(self, ranks: int) -> int:
-        """Return how many batches each rank has in an epoch. Where that is not known, the pipeline raises `TypeError`."""
+        """Return how many batches each rank has in an epoch. If that is unknown, the pipeline raises `TypeError`."""
         steps = self.in_streams.length(ReaderId()) if self.steps is None else self.steps
         return steps * self.batches_per_step(ranks)
 
@@ -121,7 +124,7 @@ class StreamedChain:
         return -(-each // part)
 
     def check_repeats(self) -> None:
-        """Unshuffled records are read for evaluation, which unmarked repeats would spoil. Refuse those that are sure."""
+        """Unshuffled records are read for evaluation, which unmarked repeats would spoil. Refuse sure ones."""
         pipeline, size = self.in_streams, self.global_batch.size
         if not self.has_repeats or self.pipeline.shuffles or all(read.remainder_chosen for read in pipeline.head.reads):
             return
@@ -149,15 +152,15 @@ class StreamedChain:
 
     # Reading it
 
-    def context(self, epoch: int, role: AsStream, running: Running, stream: int = 0) -> Context:
-        """Return the context of a stream, or of the stages after all streams."""
+    def context(self, epoch: int, running: Running, stream: int = 0, **role: Any) -> Context:
+        """Return the context of a stream, or of the stages after all streams. `role` has fields of `AsStream`."""
         return Context(
             ReaderId(stream, self.global_batch.streams),
             Epoch(epoch, epoch, epoch),
-            self.global_batch.part,
+            max(self.global_batch.part, _FEWEST_AT_ONCE),
             no_repeats=self.ends_by_itself or (self._drops and not self.in_streams.head.epoch_size),
             fills_to=0 if self._drops else (self.steps or 0) * self.global_batch.part,
-            stream=role,
+            stream=AsStream(self._orders, **role),
             sources=self.in_streams.sources,
             running=running,
         )
@@ -195,7 +198,7 @@ class StreamedChain:
     def _approach(self, epoch: int, step: int, places: Mapping[int, Place], number: int) -> tuple[Place, bool]:
         """Return a stream's place at a step or at the end of its own items, and whether it has any of those left."""
         with closing(Running()) as running:
-            stream = self.open_stream(self.context(epoch, AsStream(), running, number), step, places)
+            stream = self.open_stream(self.context(epoch, running, number), step, places)
             stream.fetch(1, with_repeats=False)
             if stream.error:
                 raise stream.error
@@ -206,7 +209,7 @@ class StreamedChain:
         trace: list[Array] = []
         left = self.global_batch.part
         with closing(Running()) as running:
-            stream = self.open_stream(self.context(epoch, AsStream(trace=trace.append), running, number), step, places)
+            stream = self.open_stream(self.context(epoch, running, number, trace=trace.append), step, places)
             for with_repeats in False, True:  # repeats come from another pipeline, whose steps start again
                 stream.fetch(left, with_repeats)
                 if stream.error and stream.ready < left:

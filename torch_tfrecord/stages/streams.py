@@ -133,7 +133,7 @@ class OpenStreams:
         """Return where the streams stand, which is at `step` or before it."""
         return cache(partial(_places, {number: stream.place for number, stream in self._streams.items()}))
 
-    def rounds(self, stop: int | None) -> Iterator[Chunk]:
+    def rounds(self, stop: int | None, batch_size: int) -> Iterator[Chunk]:
         """Yield the kept items of some steps at a time, in the order of the global batches.
 
         They end before step `stop` or, if that is None, at the first step for which no stream has an item of its own.
@@ -156,7 +156,7 @@ class OpenStreams:
             self.step += steps
             self._size_next_round(pieces, steps)
             if len(rows):
-                yield gathered(pieces, rows, no_state)
+                yield gathered(pieces, rows, batch_size, no_state)
             del pieces
         for stream in streams:  # a stream's last checks are made when it is asked for more than it has
             stream.fetch(1, with_repeats=False)
@@ -201,8 +201,8 @@ def rows_by_step(parts: Sequence[int], kept: Sequence[range], steps: int) -> Arr
     return np.asarray(firsts + np.arange(steps)[:, None] * np.repeat(sizes, counts)).ravel()
 
 
-def end_to_end(chunks: Sequence[Chunk], widths: Sequence[int], first: int = 0) -> Chunk:
-    """Join chunks that hold `widths[i]` items of each step, for the steps that all have. Leave out the `first` items."""
+def end_to_end(chunks: Sequence[Chunk], widths: Sequence[int], first: int, batch_size: int) -> Chunk:
+    """Join chunks that hold `widths[i]` items of each step, for the steps that all have, less the `first` items."""
     steps = min(chunk.size // width for chunk, width in zip(chunks, widths, strict=True))
     chunks = [chunk.cut(0, steps * width) for chunk, width in zip(chunks, widths, strict=True)]
-    return gathered(chunks, rows_by_step(widths, list(map(range, widths)), steps)[first:], no_state)
+    return gathered(chunks, rows_by_step(widths, list(map(range, widths)), steps)[first:], batch_size, no_state)

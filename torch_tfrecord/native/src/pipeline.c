@@ -6,8 +6,9 @@
 #define PROCESS_LOADED_BYTES (24 << 20) /* that wait for the shuffle buffers of all open readers */
 #define PLAIN_BYTES (512 << 10)         /* of those, for each thread of one reader */
 #define INFLATED_BYTES (4 << 20)        /* which must reach to another shard's run, or one thread would do all */
-#define LANES_LOADED_BYTES (6 << 20)    /* for all lanes of one reader, beyond a piece for each */
+#define LANES_LOADED_BYTES (4 << 20)    /* for all lanes of one reader, besides what each needs soon */
 #define RUNS_AHEAD 128
+#define TURNS_AHEAD 2
 #define CHUNK_ROWS 16384
 #define MOST_CHUNK_BATCHES 64
 
@@ -25,6 +26,15 @@ static bool may_load_ahead(const Pipeline *pipeline, const Lane *lane, const Vis
     return pipeline->threads && (lane->loaded_bytes + under_way < room || (!lane->loaded_bytes && lane->loading < 2));
 }
 
+/* Whether a lane will come to what `runs[at]` lacks within a few turns. All lanes' threads would wait for it then. */
+static bool is_needed_soon(const Pipeline *pipeline, const Run *runs, size_t at) {
+    if (pipeline->lane_count == 1 || !pipeline->threads) return false;
+    int64_t left = TURNS_AHEAD * pipeline->turns.part;
+    if (runs[at].visit->loaded > runs[at].start) left -= runs[at].visit->loaded - runs[at].start;
+    for (size_t i = 0; i < at && left > 0; i++) left -= runs[i].stop - runs[i].start;
+    return left > 0;
+}
+
 static const Run *run_to_load(const Pipeline *pipeline, Lane *lane) {
     if (!lane->run_count) return NULL;
     const Run *runs = lane->runs + lane->first_run;
@@ -32,9 +42,9 @@ static const Run *run_to_load(const Pipeline *pipeline, Lane *lane) {
         lane->first_unloaded++;
     for (size_t i = lane->first_unloaded; i < least(lane->run_count, lane->first_unloaded + RUNS_AHEAD); i++) {
         if (!lacks_records(runs + i) || runs[i].visit->is_loading) continue;
-        bool is_awaited = !i && lane == lane_in_turn(pipeline) && !runs->visit->first && !lane->is_draining &&
-                          lane->arrived < lane->limit;
-        return is_awaited || may_load_ahead(pipeline, lane, runs[i].visit) ? runs + i : NULL;
+        bool is_awaited = !i && !runs->visit->first && !lane->is_draining && lane->arrived < lane->limit;
+        bool is_due = is_awaited || is_needed_soon(pipeline, runs, i);
+        return is_due || may_load_ahead(pipeline, lane, runs[i].visit) ? runs + i : NULL;
     }
     return NULL;
 }
@@ -51,7 +61,7 @@ static Lane *lane_to_load(const Pipeline *pipeline, const Run **run) {
     const File *being_passed = NULL;
     for (size_t i = 0, at = pipeline->turns.lane; i < pipeline->lane_count && !pipeline->is_finished; i++, at++) {
         Lane *lane = pipeline->lanes + (at < pipeline->lane_count ? at : at - pipeline->lane_count);
-        if (i && (!pipeline->threads || lane->loaded_bytes >= LANES_LOADED_BYTES / pipeline->lane_count)) continue;
+        if (i && !pipeline->threads) break;
         if ((*run = run_to_load(pipeline, lane)) && !(being_passed && file_to_pass(*run) == being_passed)) return lane;
         const Run *first = lane->runs + lane->first_run + lane->first_unloaded;
         if (lane->first_unloaded < lane->run_count && file_to_pass(first)) being_passed = file_to_pass(first);

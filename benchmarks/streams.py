@@ -1,0 +1,92 @@
+"""What `global_batch_size=` costs, in turns with the same chain without it, and how quickly `seek` gets to a step."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.comparing import Method, prepare
+from benchmarks.contenders import OURS
+from benchmarks.processes import Hosts
+from benchmarks.report import markdown
+from benchmarks.studies import medians, probe, run_studies
+from benchmarks.tiny import sized
+from benchmarks.workloads import WORKLOADS, Workload
+
+STREAMS, LINKS = sized((64, 16), (4, 2))
+
+
+@dataclass(frozen=True)
+class Linked(Workload):
+    """A workload that is `LINKS` times as long, since each shard has so many names."""
+
+    @property
+    def files(self) -> list[str]:
+        shards = [Path(path).name for path in super().files]
+        return [str(self.folder / "links" / f"{link}-{shard}") for link in range(LINKS) for shard in shards]
+
+
+def rate(hosts: Hosts, method: Method) -> str:
+    """64 streams in one process, to no streams. Whole epochs are timed, with their starts."""
+    header = ["Workload", "Records", "Examples a second", "First epoch", "Second epoch", "Peak growth", "Floors"]
+    rows = []
+    for name, stage in ("raw", ""), ("table", ""), ("tokens", ""), ("gzip", ""), ("tokens", "pack"):
+        short = WORKLOADS[name]
+        prepare(hosts, short, index=True)
+        for workload in _linked(short), short:
+            arguments = [("stream_probes.epochs", workload, stage, streams) for streams in (STREAMS, None)]
+            ours, plain = _in_turns(hosts, method, *arguments)
+            grown = [hosts.watch(OURS, probe, *one)[1].growth for one in arguments]
+            ratios = (statistics.median(a[at] / b[at] for a, b in zip(ours, plain, strict=True)) for at in (0, 1))
+            records = workload.records * len(workload.files) // len(short.files)
+            title = workload.title.replace("padded", "packed") if stage else workload.title
+            figures = f"{medians(ours)[0]:,.0f}", *(f"{ratio:.2f}x" for ratio in ratios), f"{grown[0] / grown[1]:.1f}x"
+            rows.append([title, f"{records:,}", *figures, f"{0.5 if workload.gzip else 0.7}x; 2x at most"])
+    return markdown(header, rows)
+
+
+def workers(hosts: Hosts, method: Method) -> str:
+    """Two workers, to none, with a `map` that takes 2 ms for each sample."""
+    workload, rows = WORKLOADS["tokens"], []
+    prepare(hosts, workload, index=True)
+    for stage, streams in ("", STREAMS), ("", 1), ("pack", STREAMS):
+        arguments = [("stream_probes.slow_map", workload, stage, streams, count) for count in (2, 0)]
+        ratio = statistics.median(a / b for a, b in zip(*_in_turns(hosts, method, *arguments), strict=True))
+        rows.append([f"`map{', pack' if stage else ''}`", str(streams), f"{ratio:.2f}x", "1.6x"])
+    return markdown(["Chain", "Streams of the rank", "Rate", "Floor"], rows)
+
+
+def seek(hosts: Hosts, method: Method) -> str:
+    """One of 1,024 ranks on a billion simulated records: the seconds from `seek` to its first batch."""
+    hosts.call(OURS, probe, "planning.lay_out")
+    rows = []
+    for chain in "dataset", "shuffle", "mix":
+        runs = [hosts.call(OURS, probe, "stream_probes.seek", chain, STREAMS) for _ in range(method.repeats)]
+        rows.append([f"`{chain}`", *(f"{seconds:.2f}" for seconds in medians(runs))])
+    return markdown(["Chain", "First step", "Middle", "Last", "`records` of the middle"], rows)
+
+
+def _in_turns(hosts: Hosts, method: Method, *calls: tuple[Any, ...]) -> list[list[Any]]:
+    turns = [[hosts.call(OURS, probe, *call) for call in calls] for _ in range(method.repeats)]
+    return list(map(list, zip(*turns, strict=True)))
+
+
+def _linked(workload: Workload) -> Linked:
+    linked = Linked(**vars(workload))
+    folder = Path(linked.files[0]).parent
+    if not any(folder.glob("*.index.json")):
+        folder.mkdir(exist_ok=True)
+        for link, shard in zip(map(Path, linked.files), workload.files * LINKS, strict=True):
+            link.unlink(missing_ok=True)
+            link.symlink_to(shard)
+        command = Path(sysconfig.get_path("scripts"), "torch-tfrecord")
+        subprocess.run([command, "index", *linked.files], check=True, stdout=subprocess.DEVNULL)
+    return linked
+
+
+if __name__ == "__main__":
+    run_studies("benchmarks.streams", __doc__, rate, workers, seek)
