@@ -52,23 +52,31 @@ class Stopped(Exception):
 
 
 def train(name, model, loss_of, loader, arguments, learning_rate=0.003):
-    """Minimises `loss_of(model, batch)`. With --checkpoints it goes on from `<name>.pt`, on any number of ranks."""
+    """Minimises `loss_of(model, batch)`. With --checkpoints it goes on from `<name>.pt`, on any number of ranks.
+
+    If the loader has a `global_batch_size`, gradients are accumulated until the ranks have had a global batch.
+    """
     optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), learning_rate)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     path = arguments.checkpoints and arguments.checkpoints / f"{name}.pt"
     first_epoch, first_step = load(path, parts) if path and path.exists() else (0, 0)
     shared = torch.nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     step = first_step
+    per_step = loader.global_batch_size // (loader.batch_size * WORLD_SIZE) if loader.global_batch_size else 1
     for epoch in range(first_epoch, arguments.epochs):
         loader.set_epoch(epoch)
+        losses = []
         for batch in loader:
-            loss = loss_of(shared, on_device(batch))
-            optimizer.zero_grad()
+            loss = loss_of(shared, on_device(batch)) / per_step
             loss.backward()
+            losses.append(loss.detach())
+            if len(losses) < per_step:
+                continue
             optimizer.step()
-            step += 1
+            optimizer.zero_grad()
+            step, loss, losses = step + 1, sum(losses), []
             if step == 1 or step % 10 == 0:
-                say(f"{name}, step {step}: loss {loss.item():.3f}")
+                say(f"{name}, step {step}: loss {total(loss).item() / WORLD_SIZE:.4f}")
             stopping = step - first_step == arguments.stop_after
             if path and (stopping or step % arguments.save_every == 0):
                 save(path, parts, step)

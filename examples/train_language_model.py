@@ -4,6 +4,7 @@ python examples/train_language_model.py --data corpus --vocabulary 50257 --steps
 torchrun --nproc-per-node 2 examples/train_language_model.py --checkpoints runs/language
 
 The folder holds web-* and code-*, with token ids in "tokens", and chat-*, with token ids in "prompt" and "answer".
+Each step has the same 24 rows on 1, 2, 3 or 6 ranks, so a job that is resumed on another number has the same losses.
 """
 
 import job
@@ -13,7 +14,8 @@ from torch import nn
 
 import torch_tfrecord as tfr
 
-LENGTH, ROWS, WIDTH, HEADS = 64, 16, 64, 4  # ROWS is over all ranks
+LENGTH, WIDTH, HEADS = 64, 64, 4
+ROWS, BATCH_SIZE = 24, 4  # the rows of a step over all ranks, and how many of them a rank takes at a time
 IGNORED = -100  # the label that cross_entropy leaves out
 
 
@@ -27,7 +29,7 @@ def pretraining_loader(folder, steps):
     web = tfr.TFRecordDataset(f"{folder}/web-*", features, min_after_dequeue=1000).pack(LENGTH)
     code = tfr.TFRecordDataset(f"{folder}/code-*", features, min_after_dequeue=1000).pack(LENGTH)
     mixed = tfr.mix([web, code], [0.7, 0.3]).with_epoch_size(steps * ROWS)
-    return tfr.DataLoader(mixed, batch_size=ROWS // job.WORLD_SIZE)
+    return tfr.DataLoader(mixed, batch_size=BATCH_SIZE, global_batch_size=ROWS)
 
 
 def with_labels(chat):
@@ -37,15 +39,14 @@ def with_labels(chat):
 
 
 def fine_tuning_loader(folder):
-    """A batch holds chats of about one length, so it has little padding: many short ones, or a few long ones.
+    """A row holds several whole chats, so it has little padding.
 
-    An epoch has every chat. Ranks get different numbers of batches, and the loader makes them end together.
+    An epoch has every chat. Its streams make different numbers of rows, and those that have run out repeat some.
     """
     features = {name: tfr.VarLen("int64", max_len=LENGTH // 2) for name in ("prompt", "answer")}
     chats = tfr.TFRecordDataset(f"{folder}/chat-*", features, min_after_dequeue=1000).map(with_labels)
-    max_tokens = LENGTH * ROWS // job.WORLD_SIZE
-    batches = chats.bucket("tokens", max_tokens=max_tokens, pad={"tokens": 0, "labels": IGNORED})
-    return tfr.DataLoader(batches, batch_size=None)
+    rows = chats.pack(LENGTH, split=False, pad={"tokens": 0, "labels": IGNORED})
+    return tfr.DataLoader(rows, batch_size=BATCH_SIZE, global_batch_size=ROWS)
 
 
 class Transformer(nn.Module):
@@ -65,20 +66,15 @@ class Transformer(nn.Module):
         return self.head(hidden)
 
 
-def next_token_loss(logits, labels):
-    return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), ignore_index=IGNORED)
+def next_token_loss(model, batch):
+    """Padding and the first token of each document count as 0.
 
-
-def pretraining_loss(model, batch):
-    """The loss leaves out padding, and the first token of each document."""
-    labels = batch["tokens"].masked_fill((batch["segment_ids"] == 0) | (batch["positions"] == 0), IGNORED)
-    return next_token_loss(model(batch["tokens"], batch["positions"], batch["segment_ids"]), labels)
-
-
-def fine_tuning_loss(model, batch):
-    positions = torch.arange(batch["tokens"].shape[1], device=job.DEVICE)
-    segment_ids = positions < batch["tokens_length"][:, None]
-    return next_token_loss(model(batch["tokens"], positions, segment_ids), batch["labels"])
+    The mean is over all places. One over the other tokens alone would weigh a token by the batch that it is in.
+    """
+    logits = model(batch["tokens"], batch["positions"], batch["segment_ids"])
+    is_left_out = (batch["segment_ids"] == 0) | (batch["positions"] == 0)
+    labels = batch.get("labels", batch["tokens"]).masked_fill(is_left_out, IGNORED)
+    return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="none").mean()
 
 
 def write_synthetic_corpora(folder, vocabulary):
@@ -101,8 +97,8 @@ def write_synthetic_corpora(folder, vocabulary):
 def main(arguments, scratch):
     folder = arguments.data or write_synthetic_corpora(scratch, arguments.vocabulary)
     model = Transformer(arguments.vocabulary)
-    job.train("pretraining", model, pretraining_loss, pretraining_loader(folder, arguments.steps), arguments)
-    job.train("fine-tuning", model, fine_tuning_loss, fine_tuning_loader(folder), arguments)
+    job.train("pretraining", model, next_token_loss, pretraining_loader(folder, arguments.steps), arguments)
+    job.train("fine-tuning", model, next_token_loss, fine_tuning_loader(folder), arguments)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import torch_tfrecord as tfr
-from tests.support import encode, frame, write_numbered
+from tests.support import encode, frame, open_numbered, write_numbered
 
 
 def lines(result):
@@ -75,3 +75,34 @@ def test_samples_before_a_damage_are_printed(run, tmp_path):
 def test_other_formats(run, tmp_path, format, flags, expected):
     second = lines(run("head", write_numbered(tmp_path, [3], format), *flags.split(), "--json"))[1]
     assert second == {"_key": f"{tmp_path / 'part-000'}:1"} | expected
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("format", ["tfrecord", "csv", "text", "fixed"])
+def test_a_key_shows_its_record(run, tmp_path, format, compression):
+    dataset = open_numbered(write_numbered(tmp_path, [30, 40], format, compression), format, with_keys=True)
+    keys = [sample["_key"] for sample in dataset]
+    flags = ["--record-bytes", 8, "--header-bytes", 4] if format == "fixed" else ["--format", format]
+    found = lines(run("head", keys[69], keys[0], keys[41], "--json", *flags))
+    assert [sample["_key"] for sample in found] == [keys[69], keys[0], keys[41]]
+    assert [int(sample.get("record", [sample.get("id", sample.get("line"))])[0]) for sample in found] == [69, 0, 41]
+    assert [sample["_key"] for sample in lines(run("head", keys[28], "-n", 5, "--json", *flags))] == keys[28:30]
+    assert "no record 40: the shard has 40" in run("head", tmp_path / "part-001:40", *flags).error
+    assert "no record 999: the shard has 40" in run("head", tmp_path / "part-001:999", *flags).error
+
+
+def test_a_key_has_the_specs_of_the_index_and_passes_over_earlier_damage(run, tmp_path):
+    samples = ({"x": np.full((2, 2), number, np.float16)} for number in range(9))
+    _, second, _ = tfr.write_shards(tmp_path / "a", samples, records_per_shard=3)
+    with open(second, "r+b") as file:
+        file.seek(20)
+        file.write(b"?")
+    assert run("head", f"{second}:2", "--json").json["x"] == [[5, 5], [5, 5]]
+    assert "record 0" in run("head", f"{second}:0").error
+
+
+def test_a_file_whose_name_looks_like_a_key_is_a_file(run, tmp_path):
+    (tmp_path / "12:30").write_bytes(encode("tfrecord", range(5)))
+    assert [sample["id"] for sample in lines(run("head", tmp_path / "12:30", "--json"))] == [0, 1, 2]
+    assert run("head", tmp_path / "12:30:4", "--json").json["id"] == 4
+    assert "only files, or only keys" in run("head", tmp_path / "12:30:4", tmp_path / "12:30").error

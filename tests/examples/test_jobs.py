@@ -1,13 +1,19 @@
 """Each whole job runs on two real ranks, is stopped, and goes on."""
 
 import ast
+import itertools
+import os
 import re
+import runpy
+import signal
+import sys
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.conftest import ROOT
-from tests.trainers.harness import run
+from tests.trainers.harness import run, run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -71,13 +77,33 @@ def test_the_robot_learns_episodes_that_it_draws(tmp_path):
     assert last < first / 2
 
 
-def test_the_language_model_stops_on_one_rank_and_its_loss_falls_on_two(tmp_path):
-    output = train(tmp_path, "language_model", "--stop-after", 20, ranks=1)
-    output += train(tmp_path, "language_model", ranks=2, fresh=True)
-    assert counts(output, "pretraining") == [(20, 320), (10, 80), (30, 240)]
-    assert [1000 <= samples < 1150 for _, samples in counts(output, "fine-tuning")] == [True, True]  # of 2,000 chats
+def train_until_killed(last_step):
+    """Rank 1 gets SIGKILL after so many optimizer steps of this run."""
+    steps = itertools.count(1)
+
+    def kill(*_):
+        if next(steps) == last_step and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    register_optimizer_step_post_hook(kill)
+    sys.path.insert(0, str(ROOT / "examples"))
+    sys.argv[1:] = "--checkpoints", "checkpoints", "--save-every", "10"
+    runpy.run_path(f"{ROOT}/examples/train_language_model.py", run_name="__main__")
+
+
+def test_the_language_model_killed_on_2_and_3_ranks_and_finished_on_1_has_the_losses_of_an_unbroken_run(tmp_path):
+    def by_step(output):
+        return {(name, step): float(loss) for name, step, loss in re.findall(r"(\S+), step (\d+): loss (\S+)", output)}
+
+    unbroken = train(tmp_path, "language_model", ranks=1, checkpoints="unbroken")
+    on_two = run_ranks(tmp_path, train_until_killed, 25, ranks=2, fails=True, fresh=True)
+    on_three = run_ranks(tmp_path, train_until_killed, 57, ranks=3, fails=True, fresh=True)
+    on_one = train(tmp_path, "language_model", ranks=1)
+    assert "SIGKILL" in on_two and "SIGKILL" in on_three
+    assert "pretraining, resumed at step 20" in on_three and "fine-tuning, resumed at step 10" in on_one
+    assert by_step(on_two + on_three + on_one) == pytest.approx(by_step(unbroken), rel=2e-3, abs=3e-4)
     for name in "pretraining", "fine-tuning":
-        first, *_, last = losses(output, name)
+        first, *_, last = losses(unbroken, name)
         assert last < first / 4
 
 

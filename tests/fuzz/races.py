@@ -86,6 +86,13 @@ def main(library, seed, seconds):
                 found = batches(make(threads=rng.randint(1, 3), **options), count)
                 assert found == batches(make(threads=0, **options), count), f"{name} differs with threads: {options}"
                 runs[name] += 1
+                options |= {"num_epochs": 2, "remainder": "pad"}
+                sizes = {"global_batch_size": 64, "streams": rng.choice((2, 16))}
+                loaders = (
+                    tfr.DataLoader(make(threads=one, **options), None, **sizes) for one in (rng.randint(1, 3), 0)
+                )
+                if name != "mix":  # which is of batches
+                    assert batches(next(loaders), count) == batches(next(loaders), count), f"{name} differs: {sizes}"
     print(f"{runs.total()} readings of {len(runs)} datasets, no findings")
 
 

@@ -12,8 +12,10 @@ import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 from hypothesis import strategies as st
 
@@ -97,6 +99,42 @@ def shared_store():
     ):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         yield side_by_side, store
+
+
+class Job(NamedTuple):
+    """What all ranks of a job with streams got. A step is a list of rows, and a row has a list for each key."""
+
+    steps: list
+    states: list
+
+
+def rows_of(batch):
+    """Without padding, which depends on the other rows of the batch."""
+    columns = {key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()}
+    for key in [key for key in columns if f"{key}_length" in columns]:
+        columns[key] = [row[:length] for row, length in zip(columns[key], columns.pop(f"{key}_length"), strict=True)]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def run_streams(make, ranks, workers, batch_size, state=None, seek=None, steps=None, epoch=0, **options):
+    """Runs a job whose loaders have `global_batch_size=` among their `options`, for up to so many `steps`."""
+    per_step = options["global_batch_size"] // ranks // batch_size
+
+    def one_rank(rank):
+        loader = tfr.DataLoader(make(rank, ranks), batch_size, num_workers=workers, **options)
+        if state is not None:
+            loader.load_state_dict(state)
+        loader.set_epoch(epoch)
+        if seek is not None:
+            loader.seek(seek)
+        batches = list(map(rows_of, itertools.islice(loader, steps and steps * per_step)))
+        assert {len(batch) for batch in batches} <= {batch_size}
+        slices = [sum(batches[at : at + per_step], []) for at in range(0, len(batches), per_step)]  # noqa: RUF017
+        return slices, json.loads(json.dumps(loader.state_dict()))
+
+    with shared_store() as (side_by_side, _):
+        slices, states = zip(*side_by_side(one_rank, ranks), strict=True)
+    return Job([[row for own in step for row in own] for step in zip(*slices, strict=True)], list(states))
 
 
 def run_together(make, ranks, workers, batch_size, state=None, steps=None, epoch=0):

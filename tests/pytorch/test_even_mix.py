@@ -139,3 +139,13 @@ def test_what_has_no_whole_epoch_is_refused(pair):
         iter(tfr.mix(pair(rank=0, world_size=3)))
     with pytest.raises(ValueError, match=r"With filter\(\).*tfr\.DataLoader"):
         iter(tfr.mix([part.filter(bool) for part in pair(rank=0, world_size=2)]))
+
+
+@pytest.mark.parametrize("stage", [lambda kept: kept.flat_map(chains.in_pairs), lambda kept: kept.pack(2, ["tokens"])])
+def test_the_order_does_not_depend_on_where_chunks_end_among_dropped_records(pair, monkeypatch, stage):
+    orders = []
+    for rows in 3, 50, 4096:
+        monkeypatch.setattr("torch_tfrecord.stages.decoding.MOST_ROWS", rows)
+        mixed = tfr.mix([stage(part.filter(lambda sample: sample["id"] % 7 == 0)) for part in pair()])
+        orders.append([sample["tokens"].tolist() for sample in mixed])
+    assert orders[0] == orders[1] == orders[2]

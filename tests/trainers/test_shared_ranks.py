@@ -1,5 +1,6 @@
 """Four processes that are two data-parallel ranks, as under tensor or pipeline parallelism."""
 
+import json
 import multiprocessing
 import os
 from itertools import islice
@@ -84,12 +85,33 @@ def check_a_process_that_is_behind_the_other_of_its_rank():
     assert count == [10, 3, 10, 0][process]
 
 
+def check_streams(readers, epoch):
+    def make(**place):
+        dataset = open_numbered("part-*", min_after_dequeue=9, filter=is_early, **place)
+        return tfr.DataLoader(dataset, 6, global_batch_size=24, streams=3)
+
+    loader, alone = make(rank=dist.get_rank() // 2, world_size=2), make(rank=0, world_size=1)
+    alone.set_epoch(epoch)
+    whole, reads = steps(alone), dist.get_rank() in readers
+    if reads:
+        loader.set_epoch(epoch)
+    batches = iter(loader)
+    first = list(islice(batches, 6 * reads))
+    state = loader.state_dict(all_ranks=True)
+    own = [batch for at, batch in enumerate(whole) if at % 4 // 2 == dist.get_rank() // 2]
+    assert not reads or steps(first) + steps(batches) == own
+    assert len(json.loads(state["loader"])["places"]) == 3
+    alone.load_state_dict(state)
+    assert steps(alone) == whole[12:]
+
+
 def run_process(process):
     timeout = dist.default_pg_timeout / 30
     dist.init_process_group("gloo", f"file://{os.getcwd()}/group", timeout, rank=process, world_size=4)
     for epoch, readers in enumerate(READERS):
         check_states(readers)
         check_ending_together(readers, epoch)
+        check_streams(readers, epoch)
     check_a_group()
     check_a_process_that_is_behind_the_other_of_its_rank()
     harness.leave_group()

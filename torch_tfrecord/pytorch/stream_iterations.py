@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_tfrecord.order.global_batches import GlobalBatch
 from torch_tfrecord.order.hashing import derive
+from torch_tfrecord.order.shares import Epoch
 from torch_tfrecord.pytorch import agreement
 from torch_tfrecord.pytorch.iterations import Iterations, Setup
 from torch_tfrecord.pytorch.receiver import AgreeingReceiver, IterationLog, Receiver
@@ -86,7 +87,8 @@ class StreamIterations(Iterations[StreamState]):
 
 
 def _count_unless_peek(log: StreamLog, shared: SharedEpoch) -> None:
-    """Move on to the next epoch, for a loop with no `set_epoch`. One rank alone may peek, so that does not count."""
-    if not log.is_counted and (log.ended or not is_peek(log.batches)):
-        log.is_counted = True
-        shared.finish()
+    """Move on to the next epoch, for a loop with no `set_epoch`. One rank alone may peek, so peeks are forgotten."""
+    epoch = log.start.epoch
+    if not log.is_counted and (log.ended or not is_peek(log.batches)) and shared.upcoming().finished <= epoch:
+        shared.resume(Epoch(epoch, epoch, finished=epoch + 1))
+    log.is_counted = True

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from torch_tfrecord.dtypes import Array
@@ -18,7 +19,7 @@ from torch_tfrecord.order.shares import ASSIGNED, Epoch, ReaderId
 from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.chunk import Chunk, Chunks, State
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
 from torch_tfrecord.threads import ThreadPool, may_wait
 
 # Opens the stage before this one, and returns its chunks from the given state on.
@@ -283,9 +284,14 @@ def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
 
     Raises `NothingKept` where the stage drops a whole pass of an endless dataset. It assumes that later passes would
     fare the same, and the loop would hang.
+
+    The state before an item is always that just after the item before it, wherever a chunk ended among the dropped ones
+    between them. A mix without weights goes by those states, and its order must not depend on chunks.
     """
     at_last_item = at_last_chunk = -1.0  # the values of `full_passes` then
+    before: Callable[[], ChainState] | None = None
     for chunk in chunks:
+        before = before or partial(chunk.state_after, 0)
         # Chunks that were cut from one share its `full_passes`, so only a new value shows that all of them were seen.
         if not chunk.size and chunk.full_passes != at_last_chunk and at_last_chunk > at_last_item + 1:
             raise NothingKept(f"No record gets past {cause}, so the dataset cannot fill its epoch. Check it.")
@@ -293,7 +299,12 @@ def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
             at_last_item = chunk.full_passes
         at_last_chunk = chunk.full_passes
         if chunk.size:
-            yield chunk
+            yield chunk._replace(state_after=partial(_state_after, before, chunk.state_after))
+            before = partial(chunk.state_after, chunk.size)
+
+
+def _state_after(before: Callable[[], ChainState], state_after: StateAfter, count: int) -> ChainState:
+    return state_after(count) if count else before()
 
 
 def call_repr(name: str, *arguments: Any, **keywords: Any) -> str:

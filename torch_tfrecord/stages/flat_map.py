@@ -56,7 +56,8 @@ class FlatMap(FunctionStage):
         upcoming, failure = next_item(), None
         drops.add(upcoming is _END and not skip, then_kept=upcoming is not _END)
         if upcoming is _END:
-            yield single.cut(0, 0)  # so that `without_empty` sees how far reading has come
+            state_after = partial(_state_after, single.state_after, single.origins, skip, False)
+            yield single.cut(0, 0)._replace(state_after=state_after)  # so that `without_empty` sees how far it has come
         for number, table in enumerate(_new_origins(single.origins, skip), skip):
             if upcoming is _END:
                 return

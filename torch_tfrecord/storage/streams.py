@@ -26,6 +26,7 @@ from torch_tfrecord.threads import FETCH_THREAD, may_wait, read_ahead
 
 REQUEST_BYTES = 4 * 2**20
 REQUESTS_AHEAD = 32  # under way or waiting to be read: two for each open shard, since open shards advance in step
+_MANY_READERS = 16  # in one process. More make smaller requests, since each holds at least two.
 _LOCAL_READ_BYTES = 2**19
 _FIRST_COPY_BYTES = 2**14  # see `_PieceStream`
 _AHEAD_BYTES = 3 * 2**19  # how far threads inflate ahead, for each open shard
@@ -267,7 +268,7 @@ class Fetcher:
 
     def __init__(self, readers: int = 1) -> None:
         self._ahead = max(REQUESTS_AHEAD // readers, min(REQUESTS_AHEAD, 2))
-        self._request_bytes = REQUEST_BYTES // (4 if readers > REQUESTS_AHEAD // 2 else 1)
+        self._request_bytes = REQUEST_BYTES if readers <= _MANY_READERS else REQUEST_BYTES // 4
         self._executor = ThreadPoolExecutor(self._ahead, FETCH_THREAD)  # it starts no thread until it has work
         self._process = os.getpid()
         self._lock = threading.RLock()  # the threads that inflate also fetch
@@ -328,16 +329,18 @@ class Fetcher:
         with self._lock:
             downloads = [*self._open, *self._expected.values()]
             room = self._ahead - sum(len(download.pending) for download in downloads)
-            share = max(self._ahead // (len(self._open) or self._ahead), 1)
+            share = max(self._ahead // len(self._open), 1) if self._open else 1
             for place, download in enumerate(downloads):
                 least = int(place < len(self._open))  # an open extent gets one request even if there is no room
-                while len(download.pending) < (share if room > 0 else least) and (
-                    request := next(download.requests, None)
-                ):
-                    is_last = request.stop == download.stop
-                    earlier = [future for future in download.pending if is_last and not future.done()]
-                    download.pending.append(self._executor.submit(_fetch, request, is_last, earlier))
+                while len(download.pending) < (share if room > 0 else least) and self._start_request(download):
                     room -= 1
+
+    def _start_request(self, download: _Download) -> bool:
+        if request := next(download.requests, None):
+            is_last = request.stop == download.stop
+            earlier = [future for future in download.pending if is_last and not future.done()]
+            download.pending.append(self._executor.submit(_fetch, request, is_last, earlier))
+        return request is not None
 
 
 def fetch_on_demand(extent: Extent) -> BytePieces:
