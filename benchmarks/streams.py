@@ -45,7 +45,9 @@ def rate(hosts: Hosts, method: Method) -> str:
             records = workload.records * len(workload.files) // len(short.files)
             title = workload.title.replace("padded", "packed") if stage else workload.title
             figures = f"{medians(ours)[0]:,.0f}", *(f"{ratio:.2f}x" for ratio in ratios), f"{grown[0] / grown[1]:.1f}x"
-            rows.append([title, f"{records:,}", *figures, f"{0.5 if workload.gzip else 0.7}x; 2x at most"])
+            rows.append(
+                [title, f"{records:,}", *figures, "" if stage else f"{0.5 if workload.gzip else 0.7}x; 2x at most"]
+            )
     return markdown(header, rows)
 
 

@@ -91,6 +91,12 @@ def cases(draw, plain=False):
     streams = draw(st.sampled_from([1, 2, 3, 4, 6, 12, None]))
     stored = draw(st.sampled_from(["plain", "gzip"] if plain else ["plain", "plain", "gzip", "uncounted"]))
     loader = {"global_batch_size": global_batch_size, "streams": streams, "epoch": draw(st.integers(0, 2))}
+    is_even = all(step.name in ("map", "noise", "shuffle") for step in before) and stored != "uncounted"
+    if is_even and options["remainder"] == "pad" and options["num_epochs"] and draw(st.integers(0, 3)) == 0:
+        size = size and size + global_batch_size
+        sizes[0][-1] += global_batch_size
+        loader["drop_last"] = draw(st.booleans())
+        options["remainder"] = "pad" if loader["drop_last"] else "drop"
     return Case(sizes, stored, head, options, before, after, size, loader)
 
 
@@ -168,10 +174,10 @@ def test_an_epoch_has_each_item_once_and_records_names_what_a_step_is_made_of(ca
         if case.options["remainder"] == "mask":
             valid = (row["tokens"] for step in whole for row in step if row["_valid"])
             assert Counter(token for row in valid for token in row if token) == tokens
-        elif not case.size and case.head != "weighted":
+        elif not case.size and case.head != "weighted" and "drop_last" not in case.loader:
             assert Counter(token for step in whole for row in step for token in row["tokens"]) >= tokens
 
-        loader_options = {name: case.loader[name] for name in ("global_batch_size", "streams")}
+        loader_options = {name: case.loader[name] for name in case.loader.keys() - {"epoch"}}
         loader = tfr.DataLoader(case.maker(folder)(1, 3), 1, **loader_options)
         loader.set_epoch(case.loader["epoch"])
         shards = [(f"{folder}/{name}-{at}", size) for name, own in zip("ab", case.sizes) for at, size in enumerate(own)]  # noqa: B905

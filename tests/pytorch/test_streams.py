@@ -220,7 +220,8 @@ def test_the_last_global_batch_is_filled_marked_or_dropped(tmp_path, records, st
     assert sorted(row["id"] for row in masked if row["_valid"]) == list(range(records))
     for loader in make(files, stage, remainder="drop"), make(files, stage, loader={"drop_last": True}):
         kept = ids(loader)
-        assert len(set(kept)) == len(kept) == 6 * len(loader) == records // 12 * 12
+        assert len(kept) == 6 * len(loader) == records // 12 * 12
+        assert len(set(kept)) == len(kept) or (loader.drop_last and stage == "shuffle")  # which mixes its padding in
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -282,6 +283,43 @@ def test_a_seek_is_for_the_next_iteration_of_the_epoch_that_is_set(files, stage)
     assert steps(loader) == []
 
 
+def test_seek_and_records_go_by_the_epoch_of_a_state_that_was_just_loaded(files):
+    loader = make(files, batch_size=12, with_keys=True)
+    loader.set_epoch(1)
+    whole = list(loader)
+    list(itertools.islice(loader, 3))
+    state = loader.state_dict()
+    for earlier, later in (0, None), (None, 0), (None, 1), (2, 1), (2, None):
+        resumed = make(files, batch_size=12)
+        if earlier is not None:
+            resumed.set_epoch(earlier)
+        resumed.load_state_dict(state)
+        assert resumed.records(4) == whole[4]["_key"]
+        resumed.seek(5)
+        if later is not None:
+            resumed.set_epoch(later)
+        if (earlier, later) == (2, None):
+            with pytest.raises(ValueError, match=r"end of epoch 1, but set_epoch\(2\)"):
+                iter(resumed)
+        else:
+            assert steps(resumed) == steps(whole[5:])
+    resumed.load_state_dict(state)
+    resumed.set_epoch(0)
+    assert resumed.records(4) == make(files).records(4) != whole[4]["_key"]
+
+
+@pytest.mark.parametrize("batch_size", [3, 6])
+@pytest.mark.parametrize("step", [0, 4])
+def test_a_peek_on_one_rank_costs_a_resumed_job_no_batch(files, step, batch_size):
+    loaders = [make(files, "plain", batch_size, rank=rank, world_size=2) for rank in range(2)]
+    for loader in loaders:
+        loader.seek(step)
+    next(iter(loaders[0]))
+    resumed = make(files, "plain", batch_size, rank=1, world_size=2)
+    resumed.load_state_dict([loader.state_dict() for loader in loaders])
+    assert steps(resumed) == steps(loaders[1])
+
+
 def test_a_seek_inside_the_loop_needs_another_loop(files):
     loader, whole = make(files, "filter", 12), steps(make(files, "filter", 12))
     with pytest.raises(RuntimeError, match="leave the loop"):
@@ -294,7 +332,7 @@ def test_a_seek_inside_the_loop_needs_another_loop(files):
 def test_a_seek_past_the_end_is_refused_where_the_end_is_known(files):
     with pytest.raises(ValueError, match=r"seek\(21\) is past the end.* 0 to 19"):
         make(files).seek(21)
-    (loader := make(files, "filter")).seek(10**12)
+    (loader := make(files, "filter")).seek(10**9)
     assert steps(loader) == []
 
 
@@ -368,7 +406,7 @@ def test_records_names_each_record_of_packed_rows_once_and_in_order(tmp_path):
         ({"loader": {"global_batch_size": 2**60}}, r"up to 2\*\*32"),
         ({"remainder": "keep"}, 'Pass remainder="mask"'),
         ({"stage": "filter", "remainder": "drop"}, "cannot even out"),
-        ({"min_after_dequeue": 0, "loader": {"global_batch_size": 36}}, "240 unshuffled items need 12 repeats"),
+        ({"min_after_dequeue": 0, "loader": {"global_batch_size": 36}}, "240 unshuffled items do not divide.* of 36"),
     ],
 )
 def test_what_cannot_be_met_is_refused_with_the_nearest_that_can(files, options, message):
@@ -415,6 +453,7 @@ def test_a_state_that_does_not_fit_says_why(files, tmp_path):
         r"streams=4 \(now 2\)": make(files, loader={"streams": 2}),
         r"global_batch_size=12 \(now 24\)": make(files, loader={"global_batch_size": 24}),
         r"min_after_dequeue=40 \(now 39\)": make(files, min_after_dequeue=39),
+        r"drop_last=None \(now True\)": make(files, loader={"drop_last": True}),
         "data has changed": make(tmp_path / "part-000"),
         "taken with global_batch_size=": plain,
     }
@@ -444,6 +483,22 @@ def test_damage_is_an_error_after_the_steps_before_it_or_is_skipped(tmp_path, st
         expected = ids(make(files, stage, on_error="skip", shuffle_files=False))
         assert ids(loader := make(files, stage, on_error="skip", **options)) == expected
     assert (set(expected), len(expected), loader.stats()["skipped"]) == (set(range(240)) - {170}, 240, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped", "ignore:This reader")
+@pytest.mark.parametrize("options", [{}, {"scan": False}])
+def test_skipping_gives_up_on_mostly_bad_data_but_not_on_one_bad_stream(tmp_path, options):
+    def loader(damaged):
+        records = [bytearray(frame(example(number))) for number in range(240)]
+        for number in damaged:
+            records[number][-1] ^= 1
+        for shard in range(4):
+            (tmp_path / f"part-{shard}").write_bytes(b"".join(records[60 * shard : 60 * shard + 60]))
+        return make(tmp_path, on_error="skip", shuffle_files=False, **options)
+
+    assert set(ids(loader(range(60, 115)))) == set(range(240)) - set(range(60, 115))
+    with pytest.raises(tfr.DataError, match="Most of the data is bad"):
+        list(loader(number for number in range(240) if number % 3))
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -31,7 +31,6 @@ from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.pipeline import require_chosen_remainder
 from torch_tfrecord.stages.streamed import StreamedChain
-from torch_tfrecord.stages.streams import Place
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import collate
 
@@ -44,6 +43,7 @@ _NEEDS_RESUME = (
     "By itself, Lightning can lose a batch or skip a whole epoch when it resumes this loader. Pass "
     "callbacks=[torch_tfrecord.lightning.Resume()] to the Trainer, which can go on from this checkpoint too."
 )
+_MOST_STEPS = 2**32
 _SOUGHT = "seek() was called during this iteration. It takes effect in the next: leave the loop, and begin another."
 
 State: TypeAlias = LoaderState | StreamState  # the latter with `global_batch_size`
@@ -120,6 +120,7 @@ class DataLoader(data.DataLoader[Any]):
             require_chosen_remainder(dataset._tfr_pipeline, dataset._tfr_world_size())
 
         self._loaded: State | None = None  # see `_pending_state` for how long it holds
+        self._epoch_at_load: int | None = None  # what `set_epoch` had set when it was loaded
         self._peeks = 0  # how many earlier iterations have gone on from it
         # About the latest iteration.
         self._receiver: weakref.ref[Receiver] | None = None
@@ -156,8 +157,8 @@ class DataLoader(data.DataLoader[Any]):
     def state_dict(self, all_ranks: bool = False, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
         """Return where this rank stands after the batches that it has handed over, as plain data.
 
-        The state holds no samples, and takes about a kilobyte. Its `"epoch"` is the epoch to go on with. With
-        `global_batch_size` any rank's state is enough, and that of all ranks only spares a replay.
+        The state holds no samples, and takes about a kilobyte, or some hundred bytes for each stream. Its `"epoch"` is
+        the epoch to go on with. With `global_batch_size` any rank's is enough, and all ranks' only spares a replay.
 
         Args:
             all_ranks: Gather all ranks' states, which is always enough to resume on any layout. This is a collective,
@@ -212,7 +213,7 @@ class DataLoader(data.DataLoader[Any]):
     def step(self) -> int:
         """How many global batches of this epoch have been handed over, counting any before a resume or a `seek`.
 
-        It needs `global_batch_size`. Steps count from 0, so the one that was just completed is `step - 1`.
+        It needs `global_batch_size`. Steps count from 0, so after a step's last batch, its number is `step - 1`.
 
         Example:
             >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=25, global_batch_size=50)
@@ -233,7 +234,8 @@ class DataLoader(data.DataLoader[Any]):
         the latest iteration if that is before the step, and else from the start of the epoch.
 
         Args:
-            step: The number of the global batch, from 0. Pass the same on every rank, after any `load_state_dict`.
+            step: The number of the global batch, from 0. Pass the same on every rank. After `load_state_dict`, it is a
+                step of the state's epoch, unless another has been set since.
 
         Example:
             >>> dataset = tfr.TFRecordDataset("data/train-*")
@@ -242,12 +244,12 @@ class DataLoader(data.DataLoader[Any]):
             >>> next(iter(loader))["id"]
             tensor([20, 21, 70, 71])
         """
-        chain, epoch, places = self._way_to(step, "seek()", self._state().next_epoch.iteration)
+        chain, target = self._way_to(step, "seek()", self._state().next_epoch.iteration)
         if chain.steps is not None and step > chain.steps:
             raise ValueError(f"seek({step}) is past the end of an epoch, whose steps are 0 to {chain.steps - 1}.")
         if running := self._receiver and self._receiver():
             running.refuse(RuntimeError(_SOUGHT))
-        self._go_on_from(StreamState(chain.setting, epoch, int(step), places=places, sought=True))
+        self._go_on_from(target)
 
     def records(self, step: int) -> list[str]:
         """Return the `"_key"` of each record in a global batch, over all ranks. It needs `global_batch_size`.
@@ -256,7 +258,7 @@ class DataLoader(data.DataLoader[Any]):
         a packed row are named, and `torch-tfrecord head KEY` shows one.
 
         Args:
-            step: The number of the global batch, from 0, in the epoch that is set or else in the latest.
+            step: The number of the global batch, from 0. It is of the epoch that was last set, loaded or iterated.
 
         Example:
             >>> loader = tfr.DataLoader(tfr.TextLineDataset("data/lines.txt"), batch_size=2, global_batch_size=2)
@@ -264,9 +266,9 @@ class DataLoader(data.DataLoader[Any]):
             ['lines.txt:1', 'lines.txt:3']
         """
         latest = log.start if isinstance(log := self._current(), StreamLog) else self._state()
-        chain, epoch, places = self._way_to(step, "records()", latest.next_epoch.iteration)
-        if (keys := chain.keys(epoch, int(step), places)) is None:
-            raise IndexError(f"Epoch {epoch} ends before step {step}. Steps count from 0 in each epoch.")
+        chain, target = self._way_to(step, "records()", latest.next_epoch.iteration)
+        if (keys := chain.keys(target.epoch, target.step, target.places)) is None:
+            raise IndexError(f"Epoch {target.epoch} ends before step {step}. Steps count from 0 in each epoch.")
         return keys
 
     def stats(self) -> dict[str, Any]:
@@ -333,19 +335,27 @@ class DataLoader(data.DataLoader[Any]):
     def _streamed(self) -> StreamedChain | None:
         return self._iterations.chain(self._setup()) if isinstance(self._iterations, StreamIterations) else None
 
-    def _way_to(self, step: int, method: str, epoch: int) -> tuple[StreamedChain, int, dict[int, Place]]:
-        """Return the chain, the epoch that is set or else `epoch`, and the known places that lead to a step of it."""
+    def _way_to(self, step: int, method: str, epoch: int) -> tuple[StreamedChain, StreamState]:
+        """Return the chain, and the state at a step, with the known places that lead there.
+
+        Its epoch is that of a state that was just loaded, or else the one that is set, or else `epoch`.
+        """
         if not (chain := self._streamed()):
             raise ValueError(_needs_streams(method))
         require_int("step", step, 0)
-        set_epoch, log = self.dataset._shared_epoch.epoch, self._iteration_log
-        epoch = epoch if set_epoch is None else set_epoch
-        known = [self._loaded] if isinstance(self._loaded, StreamState) else []
+        if step >= _MOST_STEPS:
+            raise ValueError(f"step must be below 2**32, not {step}.")
+        set_epoch, log, loaded = self.dataset._shared_epoch.epoch, self._iteration_log, self._loaded
+        known = [loaded] if isinstance(loaded, StreamState) else []
+        is_loaded = bool(known) and not (known[0].any_epoch or (log and log.asked) or set_epoch != self._epoch_at_load)
+        epoch = known[0].epoch if is_loaded else epoch if set_epoch is None else set_epoch
         known += [log.start, log.state()] if isinstance(log, StreamLog) else []
-        return chain, epoch, places_before(known, epoch, int(step) * chain.global_batch.part)
+        places = places_before(known, epoch, int(step) * chain.global_batch.part)
+        return chain, StreamState(chain.setting, epoch, int(step), places=places, sought=True, any_epoch=not is_loaded)
 
     def _go_on_from(self, state: State) -> None:
         self._loaded, self._iteration_log, self._peeks = state, None, 0
+        self._epoch_at_load = self.dataset._shared_epoch.epoch
         self._has_read, self._earlier_batches = False, 0
 
     @contextmanager
@@ -369,12 +379,12 @@ class DataLoader(data.DataLoader[Any]):
 
         A trainer may make an iterator and never use it, and a user may peek first. So the state holds until its
         epoch has ended or another is set. Without `set_epoch`, any iteration that is more than a peek uses it up. That
-        always goes for the state that `seek` makes, which is of any epoch until an iteration has begun with it.
+        always goes for the state that `seek` makes.
         """
         loaded, log, epoch = self._loaded, self._iteration_log, self.dataset._shared_epoch.epoch
         sought = loaded if isinstance(loaded, StreamState) and loaded.sought else None
         if not (loaded and log and log.asked):
-            return sought.in_epoch(epoch) if sought and epoch is not None else loaded
+            return sought.in_epoch(epoch) if sought and sought.any_epoch and epoch is not None else loaded
         if log.ended or (sought and not is_peek(log.batches)):
             return None
         if epoch is None:

@@ -101,8 +101,9 @@ class RankSlice:
         turns = Turns(kept, chain.global_batch.part, _NO_END if chain.steps is None else chain.steps - self.start.step)
         if self.by_streams or (self.workers < 2 and not self.start.batches):
             return turns
-        each, first = self.per_message * size, -self.start.batches * size
-        return Turns(*turns[:3], first, worker * each, (worker + 1) * each, max(self.workers, 1) * each)
+        each = self.per_message * size
+        turns = turns._replace(first=-self.start.batches * size, period=max(self.workers, 1) * each)
+        return turns._replace(own_start=worker * each, own_stop=(worker + 1) * each)
 
     def context(self, running: Running) -> Context:
         """Return the context of the stages after the streams."""
@@ -147,8 +148,8 @@ class StreamSender(IterableDataset[Message]):
         worker = in_worker.id if in_worker else 0
         stop = _NO_END if chain.in_streams.head.endless else chain.steps
         with closing(running):
+            sending = _Sending(work, worker, self._shared, running)
             if stop is None or work.start.step < stop:
-                sending = _Sending(work, worker, self._shared, running)
                 yield from sending.messages(stop)
             if chain.ends_by_itself and (work.ranks > 1 or work.by_streams):
                 yield Message([], StreamNote(worker))
@@ -204,9 +205,10 @@ class _Sending:
         return replace(context, report_skipped=partial(self._report_skipped, stream)) if self._reports else context
 
     def _report_skipped(self, stream: int, dataset: int, count: int) -> int:
-        """Add to the rank's count, but return the stream's: whether it gives up must not depend on the layout."""
-        self._shared.count_skipped(self._skipped, stream * len(self._context.sources) + dataset, count)
-        return count
+        """Add to the rank's count. Returns how many of the dataset's records this sender's streams have skipped."""
+        datasets = len(self._context.sources)
+        self._shared.count_skipped(self._skipped, stream * datasets + dataset, count)
+        return sum(lost for key, lost in list(self._skipped.items()) if key % datasets == dataset)
 
     @cached_property
     def _streams(self) -> OpenStreams:

@@ -6,6 +6,7 @@ They only save time. Later releases must read what is stored here, so the keys n
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,9 @@ class StreamState(NamedTuple):
     layout: Sequence[int] = ()  # the number of ranks and the batch size, by which those were cut
     places: Mapping[int, Place] = {}
     ended: bool = False  # so `epoch` is the one after it
-    sought: bool = False  # `seek` chose the step, for whichever epoch is set. This is not stored.
+    # These two are not stored.
+    sought: bool = False  # `seek` chose the step
+    any_epoch: bool = False  # and no loaded state chose the epoch, so `set_epoch` may still do that
 
     @property
     def midway(self) -> bool:
@@ -41,7 +44,12 @@ class StreamState(NamedTuple):
     def on_layout(self, ranks: int, batch_size: int) -> StreamState:
         """Return where an iteration begins. On another layout, a global batch that was begun comes again whole."""
         batches = self.batches if list(self.layout) == [ranks, batch_size] else 0
-        return self._replace(batches=batches, layout=[ranks, batch_size], sought=False)
+        return self._replace(batches=batches, layout=[ranks, batch_size], sought=False, any_epoch=False)
+
+    def after_a_batch(self, layout: Sequence[int]) -> StreamState:
+        start = self.on_layout(*layout)
+        steps, batches = divmod(start.batches + 1, self.setting["global_batch_size"] // math.prod(layout))
+        return start._replace(step=start.step + steps, batches=batches)
 
     def require_fit(self, setting: dict[str, Any]) -> None:
         stored_states.require_same(self.setting, setting, may_differ=("data", "sources"))
@@ -56,20 +64,22 @@ class StreamState(NamedTuple):
 
 
 def parse_stream_states(states: Any) -> StreamState:
-    """Read a stored state, or a list of several ranks' states, as one `StreamState`."""
+    """Read a stored state, or a list of several ranks' states, as one `StreamState`.
+
+    If some ranks are just one batch ahead, they have only peeked at it.
+    """
     is_list = isinstance(states, Sequence) and not isinstance(states, str) and states
     parsed = list(map(_parse_stream_state, states if is_list else [states]))
-    furthest = max(parsed, key=_position)
+    first, last = min(parsed, key=_position), max(parsed, key=_position)
+    is_peek = last.layout and _position(first.after_a_batch(last.layout)) == _position(last)
     places: dict[int, Place] = {}
     for state in parsed:
-        stored_states.require_same(state.setting, furthest.setting, may_differ=("data",))
-        if state.midway and _position(state) != _position(furthest):  # one that is not midway may not be reading
-            cause = "These are not the states of one training job at one time: they are at"
-            raise ValueError(
-                f"{cause} step {state.step} of epoch {state.epoch}, and {furthest.step} of {furthest.epoch}."
-            )
+        stored_states.require_same(state.setting, last.setting, may_differ=("data",))
+        if state.midway and _position(state) != _position(last) and not is_peek:  # or it may not be reading at all
+            where = f"step {state.step} of epoch {state.epoch}, and at step {last.step} of epoch {last.epoch}"
+            raise ValueError(f"These are not the states of one training job at one time: they are at {where}.")
         places = latest_places(places, state.places)
-    return furthest._replace(places=places)
+    return (first if is_peek else last)._replace(places=places)
 
 
 def places_before(states: Sequence[StreamState], epoch: int, position: int) -> dict[int, Place]:

@@ -268,7 +268,10 @@ class _OpenRead:
         if is_assigned and not context.earlier_layouts:  # what is left of an epoch may by chance be mostly bad
             whole_rank = replace(assignment, reader_id=assignment.reader_id._replace(worker=0, workers=1))
             # In a mix, the rank's count of skipped records is that of all datasets, and says nothing about this one.
-            skipped.finish(context.reader_id, whole_rank.size(ASSIGNED) if len(context.sources) == 1 else None)
+            judged = whole_rank.size(ASSIGNED) if len(context.sources) == 1 else None
+            if context.stream:  # one bad shard may be most of a stream, so those of the process are judged together
+                judged = at.step * context.stream.in_process
+            skipped.finish(context.reader_id, judged)
 
     def _decoded(self) -> Generator[tuple[SampleColumns, Array, Built | Decoded, int | None], None, None]:
         """Yield the samples from the start state on, with their places, what they were made as, and any checksum."""

@@ -46,20 +46,25 @@ class StreamedChain:
         stages = pipeline.stages
         self.first_batch_stage = len(stages)
         in_streams = _without_last_maps(pipeline)
-        self.batch_size, self._drops = 1, False
+        self.batch_size, drop_last = 1, False
         if in_streams.after and isinstance(batch := in_streams.after[-1], Batch):
-            self.batch_size, self._drops = batch.group, batch.drop_last
+            self.batch_size, drop_last = batch.group, batch.drop_last
             self.first_batch_stage = len(in_streams.stages) - 1
             in_streams = _without_last_maps(replace(in_streams, after=in_streams.after[:-1]))
         self.first_item_stage = len(in_streams.stages)
         _require_free_of_batches(pipeline, in_streams, self.first_batch_stage)
         self.in_streams = in_streams.for_streams(global_batch.streams)
-        self.steps = self._steps()
+        # A mix that cycles has no remainder of its own, and never comes to the end of its datasets.
+        remainders = set() if pipeline.head.cycles else {read.rules.remainder for read in pipeline.head.reads}
+        _require_whole_batches(self.in_streams, remainders)
+        self._drops = self.in_streams.has_length and (drop_last or "drop" in remainders)
+        self.steps = self._steps() if self.in_streams.has_length else None  # the global batches of an epoch
         self._orders = [SharedOrder() for _ in pipeline.sources]
         # What must stay the same for a state to fit.
         sources = [[source.identity, source.streamed] for source in self.in_streams.sources]
         sizes = {"global_batch_size": global_batch.size, "streams": global_batch.streams}
         self.setting = in_streams.setting() | sizes | {"sources": sources}
+        self.setting |= {"drop_last": True} if self._drops else {}
 
     # What it is
 
@@ -91,8 +96,10 @@ class StreamedChain:
         pipeline = self.in_streams
         if self.steps is None:
             return self.ends_by_itself
-        is_filled = self.steps * self.global_batch.size > (pipeline.items or 0)
-        return is_filled and not (pipeline.head.epoch_size or pipeline.head.cycles)
+        (size, streams), items = self.global_batch, pipeline.items or 0
+        # Each part of a mix without weights evens out the streams for itself, all through the epoch.
+        parts_repeat = pipeline.head.gives_whole_parts and pipeline.length(ReaderId(0, streams)) * streams > items
+        return (self.steps * size > items or parts_repeat) and not (pipeline.head.epoch_size or pipeline.head.cycles)
 
     def batches_per_step(self, ranks: int) -> int:
         return self.global_batch.batches(self.batch_size, ranks)
@@ -102,30 +109,14 @@ class StreamedChain:
         steps = self.in_streams.length(ReaderId()) if self.steps is None else self.steps
         return steps * self.batches_per_step(ranks)
 
-    def _steps(self) -> int | None:
-        """Return how many global batches an epoch has, or None if that is unknown or endless."""
-        pipeline, (size, streams) = self.in_streams, self.global_batch
-        require_equal_steps(pipeline, 1)
-        remainders = set() if pipeline.head.cycles else {read.rules.remainder for read in pipeline.head.reads}
-        if pipeline.head.endless:
-            return None
-        if "keep" in remainders:
-            cause = 'Every global batch is whole, so remainder="keep" cannot be met.'
-            raise ValueError(f'{cause} Pass remainder="mask", which marks the repeats that fill the last ones.')
-        if not pipeline.has_length:
-            if "drop" in remainders:
-                cause = 'The streams would end at different steps, which remainder="drop" cannot even out.'
-                raise ValueError(f"{cause} Leave it out, or set the epoch's size by with_epoch_size().")
-            return None
-        each, part = pipeline.length(ReaderId(0, streams)), self.global_batch.part
-        self._drops = self._drops or "drop" in remainders
-        if self._drops:
-            return min(each // part, (pipeline.items or 0) // size)
-        return -(-each // part)
+    def _steps(self) -> int:
+        pipeline, (size, streams), part = self.in_streams, self.global_batch, self.global_batch.part
+        each = pipeline.length(ReaderId(0, streams))
+        return min(each // part, (pipeline.items or 0) // size) if self._drops else -(-each // part)
 
     def check_repeats(self) -> None:
         """Unshuffled records are read for evaluation, which unmarked repeats would spoil. Refuse sure ones."""
-        pipeline, size = self.in_streams, self.global_batch.size
+        pipeline, (size, streams) = self.in_streams, self.global_batch
         if not self.has_repeats or self.pipeline.shuffles or all(read.remainder_chosen for read in pipeline.head.reads):
             return
         choices = (
@@ -135,9 +126,9 @@ class StreamedChain:
         if self.steps is None:
             warnings.warn(f"Streams that have run out repeat items until all have. {choices}.", stacklevel=3)
             return
-        cause = f"{pipeline.items} unshuffled items need {self.steps * size - (pipeline.items or 0)} repeats"
+        cause = f"{pipeline.items} unshuffled items do not divide evenly among {streams} streams"
         fix = f'{choices}; "drop" leaves out the last global batch. For training, shuffle with min_after_dequeue=.'
-        raise ValueError(f"{cause} to fill global batches of {size}. {fix}")
+        raise ValueError(f"{cause} and global batches of {size}, so some would repeat. {fix}")
 
     def warn_of_shared_shards(self) -> None:
         streams = self.global_batch.streams
@@ -158,10 +149,11 @@ class StreamedChain:
             ReaderId(stream, self.global_batch.streams),
             Epoch(epoch, epoch, epoch),
             max(self.global_batch.part, _FEWEST_AT_ONCE),
-            no_repeats=self.ends_by_itself or (self._drops and not self.in_streams.head.epoch_size),
+            no_repeats=self.ends_by_itself,
             fills_to=0 if self._drops else (self.steps or 0) * self.global_batch.part,
             stream=AsStream(self._orders, **role),
             sources=self.in_streams.sources,
+            report_skipped=lambda dataset, count: 0,  # one stream alone is too little to judge the data by
             running=running,
         )
 
@@ -230,6 +222,17 @@ def _without_last_maps(pipeline: Pipeline) -> Pipeline:
 
     after = stripped(pipeline.after)
     return Pipeline(pipeline.head, pipeline.before if after else stripped(pipeline.before), after)
+
+
+def _require_whole_batches(pipeline: Pipeline, remainders: set[str]) -> None:
+    """Refuse an epoch that cannot end on a whole global batch in the way that the user has asked for."""
+    require_equal_steps(pipeline, 1)
+    if "keep" in remainders and not pipeline.head.endless:
+        cause = 'Every global batch is whole, so remainder="keep" cannot be met.'
+        raise ValueError(f'{cause} Pass remainder="mask", which marks the repeats that fill the last ones.')
+    if "drop" in remainders and not (pipeline.head.endless or pipeline.has_length):
+        cause = 'The streams would end at different steps, which remainder="drop" cannot even out.'
+        raise ValueError(f"{cause} Leave it out, or set the epoch's size by with_epoch_size().")
 
 
 def _require_free_of_batches(pipeline: Pipeline, in_streams: Pipeline, first_batch_stage: int) -> None:

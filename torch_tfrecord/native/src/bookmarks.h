@@ -11,7 +11,7 @@
 /* Moves the stream to the file's last bookmark up to record `number`, if that lies ahead of it. */
 void go_to_bookmark(Stream *stream, int64_t number);
 
-/* Remembers where the stream is, unless a bookmark is near. Of more than 128, the one that was used longest ago goes. */
+/* Remembers where the stream is, unless a bookmark is near. Past 128, the one that has lain unused longest goes. */
 void leave_bookmark(const Stream *stream);
 
 #endif

@@ -22,7 +22,8 @@ uint32_t checksum_of(Record record) {
 void batch_free(Batch *batch, const Plan *plan) {
     if (!batch) return;
     if (batch->records) slots_give_back(batch->records, batch->count);
-    for (size_t i = 0; batch->stage == BUILT && batch->arrays && i < plan->array_count; i++) block_give_back(batch->arrays[i]);
+    for (size_t i = 0; batch->stage == BUILT && batch->arrays && i < plan->array_count; i++)
+        block_give_back(batch->arrays[i]);
     block_give_back(batch->data);
     free(batch->records);
     free(batch->arrays);

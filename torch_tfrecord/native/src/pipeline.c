@@ -26,9 +26,11 @@ static bool may_load_ahead(const Pipeline *pipeline, const Lane *lane, const Vis
     return pipeline->threads && (lane->loaded_bytes + under_way < room || (!lane->loaded_bytes && lane->loading < 2));
 }
 
-/* Whether a lane will come to what `runs[at]` lacks within a few turns. All lanes' threads would wait for it then. */
-static bool is_needed_soon(const Pipeline *pipeline, const Run *runs, size_t at) {
+/* Whether a lane will come to what one of its runs lacks within a few turns. All other lanes would wait then. */
+static bool is_needed_soon(const Pipeline *pipeline, const Lane *lane, size_t at) {
     if (pipeline->lane_count == 1 || !pipeline->threads) return false;
+    if (lane->loaded_bytes > PROCESS_LOADED_BYTES / pipeline->lane_count) return false;
+    const Run *runs = lane->runs + lane->first_run;
     int64_t left = TURNS_AHEAD * pipeline->turns.part;
     if (runs[at].visit->loaded > runs[at].start) left -= runs[at].visit->loaded - runs[at].start;
     for (size_t i = 0; i < at && left > 0; i++) left -= runs[i].stop - runs[i].start;
@@ -43,7 +45,7 @@ static const Run *run_to_load(const Pipeline *pipeline, Lane *lane) {
     for (size_t i = lane->first_unloaded; i < least(lane->run_count, lane->first_unloaded + RUNS_AHEAD); i++) {
         if (!lacks_records(runs + i) || runs[i].visit->is_loading) continue;
         bool is_awaited = !i && !runs->visit->first && !lane->is_draining && lane->arrived < lane->limit;
-        bool is_due = is_awaited || is_needed_soon(pipeline, runs, i);
+        bool is_due = is_awaited || is_needed_soon(pipeline, lane, i);
         return is_due || may_load_ahead(pipeline, lane, runs[i].visit) ? runs + i : NULL;
     }
     return NULL;
@@ -51,7 +53,7 @@ static const Run *run_to_load(const Pipeline *pipeline, Lane *lane) {
 
 /* The compressed file that must still be inflated up to the start of this run, if any. */
 static inline const File *file_to_pass(const Run *run) {
-    const File *file = run->visit->stream.file; /* which never changes, unlike the rest of the stream */
+    const File *file = run->visit->stream.file;
     return lacks_records(run) && file->compression && run->visit->loaded < run->start ? file : NULL;
 }
 

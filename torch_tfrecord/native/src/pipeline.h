@@ -8,7 +8,7 @@
 
    runs.c keeps a lane's runs. buffer.c is the serial step, which moves only pointers. pipeline.c finds the next work
    for a thread, and threads.c has the threads, which all pipelines of a process share and which never touch Python. A
-   caller that would wait does the same work as they do. One lock, `pipelines_lock`, guards all that is declared here. */
+   caller that would wait does the same work as they do. One lock, `pipelines_lock`, guards all of this. */
 #ifndef TORCH_TFRECORD_PIPELINE_H
 #define TORCH_TFRECORD_PIPELINE_H
 

@@ -67,7 +67,8 @@ static Lane *make_lanes(const Py_buffer *kept, size_t capacity, const Turns *tur
     Lane *lanes = calloc(*count = rows ? rows : 1, sizeof(Lane));
     for (size_t i = 0; lanes && i < *count; i++) {
         lanes[i] = (Lane){.limit = INT64_MAX, .capacity = capacity, .to_check = -1, .checked = -1};
-        if (rows) memcpy(&lanes[i].first_kept, &ranges[i][0], 8), memcpy(&lanes[i].kept_stop, &ranges[i][1], 8);
+        lanes[i].first_kept = rows ? ranges[i][0] : 0;
+        lanes[i].kept_stop = rows ? ranges[i][1] : 0;
     }
     return lanes ? lanes : (Lane *)PyErr_NoMemory();
 }
@@ -83,7 +84,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
                           &from_dlpack, &kept, &turns.part, &turns.steps, &turns.item, &turns.own_start,
                           &turns.own_stop, &turns.period))
         return NULL;
-    bool fine = require(shards >= 0 && capacity >= 0 && threads >= 0, "no such size") && (plan == Py_None || as_plan(plan));
+    bool fine = require(shards >= 0 && capacity >= 0 && threads >= 0, "no such size");
+    fine = fine && (plan == Py_None || as_plan(plan));
     Lane *lanes = fine ? make_lanes(&kept, (size_t)capacity, &turns, &lane_count) : NULL;
     RELEASE(&kept);
     PipelineObject *self = lanes ? (PipelineObject *)PyType_GenericAlloc(type, 0) : NULL;
@@ -331,8 +333,8 @@ static PyObject *drain(PyObject *object, PyObject *args) {
     unsigned long long key;
     Py_buffer view;
     if (!pipeline || !PyArg_ParseTuple(args, "y*K", &view, &key)) return NULL;
-    bool is_still; /* so that no thread changes the slots */
-    LOCKED(is_still = input_need(pipeline, lane) != WORKING && !lane->order);
+    bool is_still; /* so that no thread changes the slots. Other lanes may just have finished the last step. */
+    LOCKED(is_still = (input_need(pipeline, lane) != WORKING || pipeline->is_finished) && !lane->order);
     int64_t *order = require(is_still, "records are arriving") ? copy_order(&view, lane->resting) : NULL;
     RELEASE(&view);
     if (!order) return NULL;
