@@ -57,13 +57,17 @@ def seek(name: str, streams: int) -> tuple[float, ...]:
         "shuffle": dataset.shuffle(BUFFER // 100),
         "mix": tfr.mix([dataset.subset(0, 0.7), dataset.subset(0.7, 1)], [7, 3]),
     }
-    loader = tfr.DataLoader(chains[name], BATCH_SIZE, global_batch_size=BATCH_SIZE * ranks, streams=streams)
-    seconds, steps = [], len(loader)
+
+    def new_loader() -> Any:
+        """One that has been used would remember the order of the blocks."""
+        return tfr.DataLoader(chains[name], BATCH_SIZE, global_batch_size=BATCH_SIZE * ranks, streams=streams)
+
+    seconds, steps = [], len(new_loader())
     for step in 0, steps // 2, steps - 1:
-        start = time.perf_counter()
+        loader, start = new_loader(), time.perf_counter()
         loader.seek(step)
         next(iter(loader))
         seconds.append(time.perf_counter() - start)
-    start = time.perf_counter()
+    loader, start = new_loader(), time.perf_counter()
     assert len(loader.records(steps // 2)) == loader.global_batch_size
     return *seconds, time.perf_counter() - start
