@@ -52,19 +52,17 @@ def run(arguments: argparse.Namespace) -> int:
 def _chosen(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the first samples of the files, or those that the keys name. A file's own name may look like a key."""
     keys = [key for text in arguments.files if not os.path.exists(text) and (key := _KEY.fullmatch(text))]
+    count = (1 if keys else 3) if arguments.count is None else arguments.count
     if not keys:
-        yield from itertools.islice(samples(_open(arguments)), 3 if arguments.count is None else arguments.count)
+        yield from itertools.islice(samples(_open(arguments)), count)
     elif len(keys) < len(arguments.files):
-        raise ValueError(
-            f"{quote(keys[0][0])} is a record's key, but not all of FILES are. Give only files, or only keys."
-        )
+        cause = f"{quote(keys[0][0])} is a record's key, but not all of FILES are."
+        raise ValueError(f"{cause} Give only files, or only keys.")
     for key in keys:
         format = _open(argparse.Namespace(**vars(arguments) | {"files": [key["path"]]}), to_seek=True)
         if len(format.shards) > 1:
             raise ValueError(f"A key names a record of one shard, but {quote(key['path'])} has {len(format.shards)}.")
-        yield from itertools.islice(
-            samples_from(format, int(key["number"])), 1 if arguments.count is None else arguments.count
-        )
+        yield from itertools.islice(samples_from(format, int(key["number"])), count)
 
 
 def _open(arguments: argparse.Namespace, to_seek: bool = False) -> BaseFormat:

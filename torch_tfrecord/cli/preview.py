@@ -48,9 +48,8 @@ def samples_from(format: BaseFormat, number: int) -> Iterator[tuple[str, dict[st
         cursor.seek(number if shard.count is None else min(number, shard.count))
         if not (records := cursor.read(1)):
             cause = f"there is no record {number}: the shard has {cursor.number}, which count from 0."
-            raise DataError(
-                f"{cause} Check the key, and give the flags that the dataset's options stand for.", path=shard.path
-            )
+            fix = "Check the key, and pass the flags that match the dataset's options."
+            raise DataError(f"{cause} {fix}", path=shard.path)
         while records:
             yield from _decoded_singly(format, records)
             records = cursor.read(1)

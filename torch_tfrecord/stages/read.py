@@ -269,8 +269,8 @@ class _OpenRead:
             whole_rank = replace(assignment, reader_id=assignment.reader_id._replace(worker=0, workers=1))
             # In a mix, the rank's count of skipped records is that of all datasets, and says nothing about this one.
             judged = whole_rank.size(ASSIGNED) if len(context.sources) == 1 else None
-            if context.stream:  # one bad shard may be most of a stream, so those of the process are judged together
-                judged = at.step * context.stream.in_process
+            if context.stream:  # one bad shard may be most of a stream, so the process's streams must be mostly bad too
+                judged = at.step * context.stream.in_process if 2 * skipped.lost > at.step else None
             skipped.finish(context.reader_id, judged)
 
     def _decoded(self) -> Generator[tuple[SampleColumns, Array, Built | Decoded, int | None], None, None]:

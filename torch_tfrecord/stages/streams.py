@@ -176,9 +176,8 @@ class OpenStreams:
         if not any(isinstance(piece.items, list) for piece in pieces):
             assert not isinstance(largest.items, list)
             rows = min(_ROUND_BYTES * largest.size // max(nbytes(largest.items.columns), 1), _ROUND_ROWS)
-        self._round_steps = max(
-            min(rows // (self._turns.part * len(self._streams)), 1 if self._timed else 4 * steps), 1
-        )
+        most_steps = 1 if self._timed else 4 * steps
+        self._round_steps = max(min(rows // (self._turns.part * len(self._streams)), most_steps), 1)
 
 
 def _places(places: dict[int, Callable[[], Place]]) -> dict[int, Place]:
