@@ -40,7 +40,7 @@ def rate(hosts: Hosts, method: Method) -> str:
         for workload in _linked(short), short:
             arguments = [("stream_probes.epochs", workload, stage, streams) for streams in (STREAMS, None)]
             ours, plain = _in_turns(hosts, method, *arguments)
-            grown = [hosts.watch(OURS, probe, *one)[1].growth for one in arguments]
+            grown = [max(hosts.watch(OURS, probe, *one)[1].growth, 1) for one in arguments]  # a tiny run shows none
             ratios = (statistics.median(a[at] / b[at] for a, b in zip(ours, plain, strict=True)) for at in (0, 1))
             records = workload.records * len(workload.files) // len(short.files)
             title = workload.title.replace("padded", "packed") if stage else workload.title
