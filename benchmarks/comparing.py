@@ -99,6 +99,11 @@ def tune(choices: dict[str, list[Any]], trial: Callable[[Settings], float]) -> S
     return best
 
 
+def write_index(workload: Workload) -> None:
+    command = Path(sysconfig.get_path("scripts"), "torch-tfrecord")
+    subprocess.run([command, "index", *workload.files], check=True, stdout=sys.stderr)
+
+
 def prepare(hosts: Hosts, workload: Workload, index: bool) -> None:
     """Write the workload if it is missing, index it if `index` and it is large, and warm the page cache."""
     if not workload.digest_file.exists():
@@ -106,8 +111,7 @@ def prepare(hosts: Hosts, workload: Workload, index: bool) -> None:
         hosts.call(CONTENDERS["tf.data"].module, _write, workload)
     large = workload.size > (COMPRESSED_SCAN_LIMIT if workload.gzip else PLAIN_SCAN_LIMIT)
     if index and large and not any(workload.folder.glob("shards/*.index.json")):
-        command = Path(sysconfig.get_path("scripts"), "torch-tfrecord")
-        subprocess.run([command, "index", *workload.files], check=True, stdout=sys.stderr)
+        write_index(workload)
     for path in workload.files:
         with open(path, "rb") as file:
             while file.read(2**20):

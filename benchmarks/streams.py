@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import statistics
-import subprocess
-import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.comparing import Method, prepare
+from benchmarks.comparing import Method, prepare, write_index
 from benchmarks.contenders import OURS
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
@@ -85,8 +83,7 @@ def _linked(workload: Workload) -> Linked:
         for link, shard in zip(map(Path, linked.files), workload.files * LINKS, strict=True):
             link.unlink(missing_ok=True)
             link.symlink_to(shard)
-        command = Path(sysconfig.get_path("scripts"), "torch-tfrecord")
-        subprocess.run([command, "index", *linked.files], check=True, stdout=subprocess.DEVNULL)
+        write_index(linked)
     return linked
 
 

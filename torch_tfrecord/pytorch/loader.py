@@ -224,7 +224,7 @@ class DataLoader(data.DataLoader[Any]):
             raise AttributeError(_needs_streams("step"))
         current = self._current()
         if isinstance(current, StreamLog):
-            return current.position(self._wrapper_is_ahead())[0]
+            return current.position(self._wrapper_is_ahead()).step
         return current.step if isinstance(current, StreamState) else 0
 
     def seek(self, step: int) -> None:

@@ -40,7 +40,8 @@ class StreamIterations(Iterations[StreamState]):
         self, setup: Setup, loaded: StreamState | None, previous: IterationLog | None
     ) -> tuple[Receiver, IterationLog]:
         shared, chain, (rank, ranks, _, _) = setup.shared, self.chain(setup), setup.placement.reading_rank()
-        per_step, must_agree = chain.batches_per_step(ranks), chain.ends_by_itself and ranks > 1
+        chain.batches_per_step(ranks)  # refuses a layout that does not divide the global batch
+        must_agree = chain.ends_by_itself and ranks > 1
         if must_agree:
             require_equal_steps(chain.in_streams, ranks, agreement.is_possible(ranks))
         if self._count_latest:
@@ -53,7 +54,7 @@ class StreamIterations(Iterations[StreamState]):
 
         work = RankSlice(chain, setup.to_hand_over, setup.finish, start, rank, ranks, setup.workers, setup.timed)
         pins = (work.by_streams or not work.workers) and setup.pins()
-        arrivals, log = Arrivals(work, self._start_workers(setup, work), pins), StreamLog(start, per_step)
+        arrivals, log = Arrivals(work, self._start_workers(setup, work), pins), StreamLog(start)
         count = partial(_count_unless_peek, log, shared)
         arguments = arrivals.next_phase(), log, True, count, setup.mover()
         identities = (int(source.identity, 16) for source in chain.in_streams.sources)

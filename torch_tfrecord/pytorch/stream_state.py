@@ -46,10 +46,11 @@ class StreamState(NamedTuple):
         batches = self.batches if list(self.layout) == [ranks, batch_size] else 0
         return self._replace(batches=batches, layout=[ranks, batch_size], sought=False, any_epoch=False)
 
-    def after_a_batch(self, layout: Sequence[int]) -> StreamState:
-        start = self.on_layout(*layout)
-        steps, batches = divmod(start.batches + 1, self.setting["global_batch_size"] // math.prod(layout))
-        return start._replace(step=start.step + steps, batches=batches)
+    def after(self, batches: int) -> StreamState:
+        """Return where a rank of this state's layout is after so many more batches."""
+        per_step = self.setting["global_batch_size"] // math.prod(self.layout)
+        steps, batches = divmod(self.batches + batches, per_step)
+        return self._replace(step=self.step + steps, batches=batches)
 
     def require_fit(self, setting: dict[str, Any]) -> None:
         stored_states.require_same(self.setting, setting, may_differ=("data", "sources"))
@@ -71,7 +72,7 @@ def parse_stream_states(states: Any) -> StreamState:
     is_list = isinstance(states, Sequence) and not isinstance(states, str) and states
     parsed = list(map(_parse_stream_state, states if is_list else [states]))
     first, last = min(parsed, key=_position), max(parsed, key=_position)
-    is_peek = last.layout and _position(first.after_a_batch(last.layout)) == _position(last)
+    is_peek = last.layout and _position(first.on_layout(*last.layout).after(1)) == _position(last)
     places: dict[int, Place] = {}
     for state in parsed:
         stored_states.require_same(state.setting, last.setting, may_differ=("data",))
@@ -112,22 +113,21 @@ def _parse_stream_state(state: Any) -> StreamState:
 
 
 class StreamLog(IterationLog):
-    """The log of an iteration that begins at `start`, and takes `per_step` batches in each step."""
+    """The log of an iteration that begins at `start`, which is on its layout."""
 
-    def __init__(self, start: StreamState, per_step: int) -> None:
+    def __init__(self, start: StreamState) -> None:
         super().__init__()
-        self.start, self._per_step = start, per_step
+        self.start = start
         self.is_counted = False  # as an epoch that is over
 
-    def position(self, without_last: bool = False) -> tuple[int, int]:
-        """Return the step, and how many of its batches have been handed over."""
-        steps, batches = divmod(self.start.batches + self.handed_over(without_last), self._per_step)
-        return self.start.step + steps, batches
+    def position(self, without_last: bool = False) -> StreamState:
+        """Return the step, and how many of its batches have been handed over. The places are those of the start."""
+        return self.start.after(self.handed_over(without_last))
 
     def state(self, without_last: bool = False) -> StreamState:
         start = self.start
         if self.ended:
             return StreamState(start.setting, start.epoch + 1, ended=True)
-        (step, batches), entries = self.position(without_last), self.entries(without_last)
+        entries = self.entries(without_last)
         places = latest_places(start.places, entries[-1][2](1)) if entries else start.places
-        return start._replace(step=step, batches=batches, places=places)
+        return self.position(without_last)._replace(places=places)

@@ -29,7 +29,7 @@ from torch_tfrecord.stages.streams import no_state
 
 
 def in_lanes(
-    read: Read, assignments: Sequence[Assignment], turns: codes.Turns, position: int, context: Context, _: State = None
+    read: Read, assignments: Sequence[Assignment], turns: codes.Turns, position: int, context: Context, _: State
 ) -> Chunks:
     """Yield the kept samples of the streams that have these assignments, from the item at `position` of each."""
     if not read.source.records:
