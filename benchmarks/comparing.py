@@ -18,7 +18,7 @@ from benchmarks.contenders import CONTENDERS, CORES, OURS, RELEASE, Contender, S
 from benchmarks.measuring import Timing
 from benchmarks.processes import Hosts, Memory
 from benchmarks.tiny import TINY, sized
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Linked, Workload
 
 # A trial of a peer's settings lasts this share of a measurement.
 TRIAL_SHARE = 0.4
@@ -116,6 +116,19 @@ def prepare(hosts: Hosts, workload: Workload, index: bool) -> None:
         with open(path, "rb") as file:
             while file.read(2**20):
                 pass
+
+
+def linked(workload: Workload, links: int) -> Linked:
+    """Return a prepared workload so many times over, and make its links and their index if they are missing."""
+    longer = Linked(**vars(workload), links=links)
+    folder = Path(longer.files[0]).parent
+    if not any(folder.glob("*.index.json")):
+        folder.mkdir(exist_ok=True)
+        for link, shard in zip(map(Path, longer.files), workload.files * links, strict=True):
+            link.unlink(missing_ok=True)
+            link.symlink_to(shard)
+        write_index(longer)
+    return longer
 
 
 def describe(settings: Settings) -> str:

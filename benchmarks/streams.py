@@ -3,29 +3,16 @@
 from __future__ import annotations
 
 import statistics
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from benchmarks.comparing import Method, prepare, write_index
+from benchmarks.comparing import Method, linked, prepare
 from benchmarks.contenders import OURS
 from benchmarks.processes import Hosts
 from benchmarks.report import markdown
-from benchmarks.studies import medians, probe, run_studies
+from benchmarks.studies import in_turns, medians, probe, run_studies
 from benchmarks.tiny import sized
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS
 
 STREAMS, LINKS = sized((64, 16), (4, 2))
-
-
-@dataclass(frozen=True)
-class Linked(Workload):
-    """A workload that is `LINKS` times as long, since each shard has so many names."""
-
-    @property
-    def files(self) -> list[str]:
-        shards = [Path(path).name for path in super().files]
-        return [str(self.folder / "links" / f"{link}-{shard}") for link in range(LINKS) for shard in shards]
 
 
 def rate(hosts: Hosts, method: Method) -> str:
@@ -35,9 +22,9 @@ def rate(hosts: Hosts, method: Method) -> str:
     for name, stage in ("raw", ""), ("table", ""), ("tokens", ""), ("gzip", ""), ("tokens", "pack"):
         short = WORKLOADS[name]
         prepare(hosts, short, index=True)
-        for workload in _linked(short), short:
+        for workload in linked(short, LINKS), short:
             arguments = [("stream_probes.epochs", workload, stage, streams) for streams in (STREAMS, None)]
-            ours, plain = _in_turns(hosts, method, *arguments)
+            ours, plain = in_turns(hosts, method, *arguments)
             grown = [max(hosts.watch(OURS, probe, *one)[1].growth, 1) for one in arguments]  # a tiny run shows none
             ratios = (statistics.median(a[at] / b[at] for a, b in zip(ours, plain, strict=True)) for at in (0, 1))
             records = workload.records * len(workload.files) // len(short.files)
@@ -55,7 +42,7 @@ def workers(hosts: Hosts, method: Method) -> str:
     prepare(hosts, workload, index=True)
     for stage, streams in ("", STREAMS), ("", 1), ("pack", STREAMS):
         arguments = [("stream_probes.slow_map", workload, stage, streams, count) for count in (2, 0)]
-        ratio = statistics.median(a / b for a, b in zip(*_in_turns(hosts, method, *arguments), strict=True))
+        ratio = statistics.median(a / b for a, b in zip(*in_turns(hosts, method, *arguments), strict=True))
         rows.append([f"`map{', pack' if stage else ''}`", str(streams), f"{ratio:.2f}x", "1.6x"])
     return markdown(["Chain", "Streams of the rank", "Rate", "Floor"], rows)
 
@@ -68,23 +55,6 @@ def seek(hosts: Hosts, method: Method) -> str:
         runs = [hosts.call(OURS, probe, "stream_probes.seek", chain, STREAMS) for _ in range(method.repeats)]
         rows.append([f"`{chain}`", *(f"{seconds:.2f}" for seconds in medians(runs))])
     return markdown(["Chain", "First step", "Middle", "Last", "`records` of the middle"], rows)
-
-
-def _in_turns(hosts: Hosts, method: Method, *calls: tuple[Any, ...]) -> list[list[Any]]:
-    turns = [[hosts.call(OURS, probe, *call) for call in calls] for _ in range(method.repeats)]
-    return list(map(list, zip(*turns, strict=True)))
-
-
-def _linked(workload: Workload) -> Linked:
-    linked = Linked(**vars(workload))
-    folder = Path(linked.files[0]).parent
-    if not any(folder.glob("*.index.json")):
-        folder.mkdir(exist_ok=True)
-        for link, shard in zip(map(Path, linked.files), workload.files * LINKS, strict=True):
-            link.unlink(missing_ok=True)
-            link.symlink_to(shard)
-        write_index(linked)
-    return linked
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.comparing import Method, add_method_options
+from benchmarks.contenders import OURS
 from benchmarks.processes import Hosts
 
 
@@ -34,6 +35,12 @@ def run_studies(module: str, description: str, *functions: Callable[[Hosts, Meth
 def probe(name: str, *arguments: Any) -> Any:
     """Call a function by its name. Every host loads the benchmark's module, which so must not import a library."""
     return pkgutil.resolve_name(f"benchmarks.{name}")(*arguments)
+
+
+def in_turns(hosts: Hosts, method: Method, *calls: tuple[Any, ...]) -> list[list[Any]]:
+    """Return each probe's results. The probes take turns, so that a slow minute hits them all."""
+    turns = [[hosts.call(OURS, probe, *call) for call in calls] for _ in range(method.repeats)]
+    return list(map(list, zip(*turns, strict=True)))
 
 
 def medians(runs: list[tuple[float, ...]]) -> list[float]:

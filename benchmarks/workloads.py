@@ -92,6 +92,22 @@ class Workload:
         return sum(map(os.path.getsize, self.files))
 
 
+@dataclass(frozen=True)
+class Linked(Workload):
+    """A workload that is `links` times as long, since each shard has so many names."""
+
+    links: int = 1
+
+    @property
+    def files(self) -> list[str]:
+        shards = [Path(path).name for path in super().files]
+        return [
+            str(self.folder / f"links-{self.links}" / f"{link}-{shard}")
+            for link in range(self.links)
+            for shard in shards
+        ]
+
+
 def shrunk_if_tiny(workload: Workload) -> Workload:
     if not TINY:
         return workload

@@ -36,11 +36,13 @@ _NAMES_BY_MODULE = {
     "native": ["backend"],
     "order.shuffle": ["shuffle"],
     "padding": ["Pad"],
-    "pytorch.chain": ["Chain", "mix"],
+    "pytorch.chain": ["Chain"],
     "pytorch.datasets": ["CSVDataset", "FixedLengthDataset", "RecordDataset", "TextLineDataset", "TFRecordDataset"],
     "pytorch.loader": ["DataLoader"],
+    "pytorch.mixing": ["mix"],
     "tensors.collation": ["collate"],
     "tensors.conversion": ["decode_image"],
+    "tensors.language_models": ["causal_lm"],
     "tensors.sample": ["Sample"],
     "writing.reshard": ["reshard"],
     "writing.shards": ["write_shards"],
@@ -77,7 +79,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from torch_tfrecord.native import backend as backend
     from torch_tfrecord.order.shuffle import shuffle as shuffle
     from torch_tfrecord.padding import Pad as Pad
-    from torch_tfrecord.pytorch.chain import Chain as Chain, mix as mix
+    from torch_tfrecord.pytorch.chain import Chain as Chain
     from torch_tfrecord.pytorch.datasets import (
         CSVDataset as CSVDataset,
         FixedLengthDataset as FixedLengthDataset,
@@ -86,8 +88,10 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         TFRecordDataset as TFRecordDataset,
     )
     from torch_tfrecord.pytorch.loader import DataLoader as DataLoader
+    from torch_tfrecord.pytorch.mixing import mix as mix
     from torch_tfrecord.tensors.collation import collate as collate
     from torch_tfrecord.tensors.conversion import decode_image as decode_image
+    from torch_tfrecord.tensors.language_models import causal_lm as causal_lm
     from torch_tfrecord.tensors.sample import Sample as Sample
     from torch_tfrecord.writing.reshard import reshard as reshard
     from torch_tfrecord.writing.shards import write_shards as write_shards

@@ -73,6 +73,15 @@ def cast(values: Array, dtype: str) -> Array:
     return result
 
 
+def require_same_numbers(whole: Array, floats: Array, dtype: str) -> None:
+    """Raise `DoesNotFit` if the cast of some int64 to `floats` has rounded one."""
+    wide = widen(floats).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        changed = (wide.astype(np.int64) != whole) | (wide >= 2.0**63)
+    if changed.any():
+        raise DoesNotFit(int(changed.argmax()), whole[changed.argmax()], dtype)
+
+
 def _to_bfloat16(values: Array) -> Array:
     """Keep the high 16 bits of each float32, rounded to the nearest and ties to even. A NaN stays a NaN."""
     bits = values.astype(np.float32).reshape(-1).view(np.uint32)

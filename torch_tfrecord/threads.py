@@ -3,8 +3,8 @@
 `OrderedMap` is the one mechanism for mapping over items. A `ThreadPool` stands for a user's `threads=`: it starts such
 maps for the stages, and ends them all together. `map_in_threads` is the short form, for requests to a store.
 
-Two kinds of work are not maps, and go to the pool's plain executor: `read_ahead`, where many streams share a few
-threads, and the steps that a writer submits.
+Work whose items only the caller may take goes to the pool's plain executor: `read_ahead`, where many streams share a
+few threads, `map_ahead`, and the steps that a writer submits.
 """
 
 from __future__ import annotations
@@ -228,6 +228,24 @@ class ThreadPool:
         if not threads:
             return self._map_in_caller(function, items)
         return self._start(OrderedMap(function, items, threads, ahead))
+
+    def map_ahead(self, function: Callable[[T], U], items: Iterator[T], threads: int) -> Generator[U, None, None]:
+        """Map one of our functions over items that a user's function makes, so that only the caller may take them."""
+        executor = self.executor_of(threads) if threads else None
+        if not executor:
+            yield from map(partial(self._call, function), items)
+            return
+        waiting: deque[Future[U]] = deque()
+        while True:
+            try:
+                waiting.append(executor.submit(self._call, function, next(items)))
+            except Exception as error:  # the end of the items, or an error, comes after the results before it
+                yield from (waiting.popleft().result() for _ in range(len(waiting)))
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            while waiting and (len(waiting) > 2 * threads or waiting[0].done()):
+                yield waiting.popleft().result()
 
     def submit(self, step: Callable[..., bytes], *arguments: Any) -> Promised:
         """Start one step of a writer, such as compressing. With no threads it is done at once."""

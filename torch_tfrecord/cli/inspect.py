@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -34,14 +35,18 @@ from torch_tfrecord.features.raw import parse_tensor
 from torch_tfrecord.features.values import Parsed, Values
 from torch_tfrecord.formats.base import BaseFormat, is_small_and_local
 from torch_tfrecord.formats.inference import StoredSpecs
-from torch_tfrecord.formats.statistics import ColumnStatistics, ExampleStatistics, Range, Statistics
+from torch_tfrecord.formats.statistics import ColumnStatistics, ExampleStatistics, Statistics
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import NUMBER, SHARD, Records
+from torch_tfrecord.statistics.accumulator import Accumulator
+from torch_tfrecord.statistics.results import FeatureStatistics, figure_text, top_text
 from torch_tfrecord.threads import map_in_threads
 
 _SHARDS_LISTED = 8
+_TOP = 10
+_BINARY = re.compile("[\0-\x08\ufffd]")
 _REMOTE_SHARDS_OPENED = 1024  # to find out their compression, which costs a request each
 _CHANNEL_FEATURES = ("channels", "depth", "num_channels")
 _CONTENT_NAMES = {"csv": "CSV rows", "text": "lines", "fixed": "fixed-length"}
@@ -61,6 +66,25 @@ class _FeatureRow:
     steps: tuple[int, int] | None = None  # of a feature list
     bytes: tuple[int, int] | None = None  # in a value
     images: str | None = None  # their file formats, if all values are images
+    # Of numbers. JSON has no infinity, so that is None too.
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    top: list[tuple[int | str, int]] = field(default_factory=list)  # the commonest values, with their counts
+
+    def with_figures(self, values: Accumulator) -> _FeatureRow:
+        """Only words that are text are listed among the commonest, and not the bytes of small images or arrays."""
+        found = FeatureStatistics(values, values.count)
+        least, most, mean = (
+            one if one is None or math.isfinite(one) else None for one in (found.min, found.max, found.mean)
+        )
+        top = [
+            (value.decode(errors="replace") if isinstance(value, bytes) else value, n) for value, n in found.top[:_TOP]
+        ]
+        is_binary = any(isinstance(value, bytes) for value, _ in found.top) and any(
+            _BINARY.search(str(value)) for value, _ in top
+        )
+        return dataclasses.replace(self, min=least, max=most, mean=mean, top=[] if is_binary else top)
 
 
 class _Findings(NamedTuple):
@@ -118,7 +142,11 @@ def _examine_examples(format: BaseFormat, read_all: bool, container: str, stored
 
     def add_contents(parsed: Parsed) -> None:
         for key, (_, kind) in parsed.places.items():
-            if kind == codes.BYTES and len((values := parsed.values(*key)).flat):
+            values = parsed.values(*key)
+            statistics.stored[key].add_values(
+                core.slices(values.data, values.flat) if kind == codes.BYTES else values.flat
+            )
+            if kind == codes.BYTES and len(values.flat):
                 contents[values.name].add(values)
 
     statistics = ExampleStatistics()
@@ -133,10 +161,10 @@ def _examine_examples(format: BaseFormat, read_all: bool, container: str, stored
             missing=1 - feature.lengths.count / statistics.records,
             values=feature.step_lengths.bounds if in_lists else feature.lengths.bounds,
             steps=feature.lengths.bounds if in_lists else None,
-            bytes=contents[name].sizes.bounds,
+            bytes=feature.sizes.bounds,
             images=contents[name].images,
         )
-        rows.append(row)
+        rows.append(row.with_figures(feature))
     message = "SequenceExample" if any(in_lists for _, in_lists in statistics.stored) else "Example"
     return _Findings(f"{container}, {message}" if rows else container, statistics, rows, specs)
 
@@ -146,8 +174,11 @@ def _examine_columns(format: BaseFormat, read_all: bool, content: str, is_csv: b
     statistics = ColumnStatistics(format).read(format, _all_records(format) if read_all else None)
     specs: dict[str, Any] = format.features
     if is_csv:
-        records = max(statistics.records, 1)
-        rows = [_FeatureRow(name, spec.dtype, statistics.missing[name] / records) for name, spec in specs.items()]
+        records, rows = statistics.records, []
+        for name, values in statistics.features.items():
+            rows.append(
+                _FeatureRow(name, specs[name].dtype, (records - values.count) / max(records, 1)).with_figures(values)
+            )
         return _Findings(content, statistics, rows, specs)
     sizes = statistics.record_bytes.bounds
     rows = [
@@ -190,7 +221,6 @@ def _complain_of_bad_records(format: BaseFormat, statistics: Statistics) -> None
 class _BytesContents:
     """What all the values of one bytes feature hold. In each set, None stands for a value that is no such thing."""
 
-    sizes: Range = field(default_factory=Range)
     image_formats: set[str | None] = field(default_factory=set)
     tensor_dtypes: set[str | None] = field(default_factory=set)  # of values from tf.io.serialize_tensor
     mask_dtypes: set[str | None] = field(default_factory=set)  # see `_mask_dtype`
@@ -203,7 +233,6 @@ class _BytesContents:
         return " or ".join(sorted(map(str, formats))) if formats and None not in formats else None
 
     def add(self, values: Values) -> None:
-        self.sizes.add(values.flat[:, 1])
         if self.pixel_shapes is None:
             self.pixel_shapes = _pixel_shapes(values)
         elif self.pixel_shapes:
@@ -300,7 +329,12 @@ def _print(summary: dict[str, Any]) -> None:
         say(f"and {len(shards) - _SHARDS_LISTED:,} more")
     if summary["features"]:
         say()
-        say_table([("feature", "type", "length", "missing", "each value"), *map(_feature_row, summary["features"])])
+        say_table(
+            [
+                ("feature", "type", "length", "missing", "each value", "mean", "commonest"),
+                *map(_feature_row, summary["features"]),
+            ]
+        )
     if summary["code"]:
         say()
         for line in summary["code"].split("\n"):
@@ -343,4 +377,7 @@ def _feature_row(feature: dict[str, Any]) -> tuple[str, ...]:
     # A feature that is rarely missing, or rarely there, must not be rounded to 0% or 100%.
     missing = f"{fraction:.0%}" if fraction in (0, 1) else f"{min(max(fraction, 0.001), 0.999):.1%}"
     details = [feature["images"], feature["bytes"] and bytes_text(*feature["bytes"])]
-    return feature["name"], feature["type"] or "unset", length, missing, ", ".join(filter(None, details))
+    if feature["min"] is not None and feature["max"] is not None:
+        details.append(" to ".join(dict.fromkeys([figure_text(feature["min"]), figure_text(feature["max"])])))
+    figures = ", ".join(filter(None, details)), figure_text(feature["mean"]), top_text(feature["top"])
+    return feature["name"], feature["type"] or "unset", length, missing, *figures

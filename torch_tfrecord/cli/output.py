@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_tfrecord.errors import printable, quote
 from torch_tfrecord.features import Feature, Features
+from torch_tfrecord.statistics.results import table_lines
 
 PROGRAM = "torch-tfrecord"
 
@@ -23,10 +24,8 @@ def say_json(value: Any) -> None:
 
 def say_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
     """Print rows of cells, with the columns lined up."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for line in table_lines(rows):
+        print(indent + line)
 
 
 def complain(kind: str, message: str) -> None:

@@ -40,6 +40,7 @@ from torch_tfrecord.features.lists import Ragged, Sequence, VarLen
 from torch_tfrecord.features.raw import Raw, Serialized
 from torch_tfrecord.features.stored import Deflated, Depth, Shaped, Unsigned, from_json, to_json
 from torch_tfrecord.features.values import Key, Parsed
+from torch_tfrecord.native import codes
 from torch_tfrecord.padding import PadRule
 
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "pick",
     "picked_names",
     "stored_names",
+    "takes_whole_numbers",
     "to_json",
 ]
 
@@ -176,6 +178,12 @@ def optional_keys(features: Features) -> list[Key]:
         if storage.optional or storage.many:
             keys += [key for key, _ in spec.wanted(name)[: len(storage.names) or 1]]
     return list(dict.fromkeys(keys))
+
+
+def takes_whole_numbers(spec: Feature) -> bool:
+    """Whether a spec reads stored int64 too, as `Hashed` does and a `Stack` of floats."""
+    storage = spec.storage
+    return isinstance(storage.element, Hashed) or bool(storage.names and storage.kind == codes.FLOAT)
 
 
 def can_be_inferred(spec: Feature) -> bool:

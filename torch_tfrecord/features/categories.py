@@ -1,4 +1,4 @@
-"""`Hashed` and `Lookup`: the specs that turn words into int64 ids, for embeddings. The C core does the work."""
+"""`Hashed` and `Lookup`: the specs that turn words or whole numbers into int64 ids, for embeddings."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_tfrecord.errors import BadRow, require_int
 from torch_tfrecord.features.base import Element, hashable, literal
 from torch_tfrecord.features.fixed import Plain
 from torch_tfrecord.features.values import Values
-from torch_tfrecord.native import core
+from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 
 _WORDS_SHOWN = 20  # a repr leaves out a longer vocabulary
@@ -24,7 +24,7 @@ _WORDS_SHOWN = 20  # a repr leaves out a longer vocabulary
 
 @dataclass(frozen=True, repr=False)
 class Category(Element):
-    """The base of the specs that give each word an id. A subclass defines `ids`, which the CSV format calls too."""
+    """The base of the specs that give each word or number an id. A subclass defines `ids`, which CSV calls too."""
 
     encoding = "text"
 
@@ -45,8 +45,14 @@ class Category(Element):
         joined = Records.of(words)
         return self.ids(joined.data, joined.spans)
 
+    def ids_of_numbers(self, numbers: Array) -> Array:
+        """The id of each whole number, which is that of its decimal digits, as in Keras's `Hashing`."""
+        words = numbers.astype("S20")
+        spans = np.stack([np.arange(len(words)) * words.itemsize, np.char.str_len(words)], axis=1).astype(np.int64)
+        return self.ids(words.view(np.uint8), spans)
+
     def decode_elements(self, values: Values) -> Column:
-        return self.ids(values.data, values.flat)
+        return self.ids_of_numbers(values.flat) if values.flat.ndim == 1 else self.ids(values.data, values.flat)
 
     def defaults(self, default: Any, shape: tuple[int, ...]) -> Array:
         """A default may be a word, which stands for its id, or the id itself."""
@@ -60,11 +66,12 @@ class Category(Element):
 
 @dataclass(frozen=True, repr=False)
 class Hashed(Category):
-    """A word, as text or bytes, hashed to an int64 id.
+    """A word or a whole number, hashed to an int64 id.
 
-    The ids are those of `tf.strings.to_hash_bucket_fast`, so trained embeddings carry over. Alone, the spec reads one
-    word from each record or CSV row. It can also stand in place of a dtype: `Ragged(Hashed(1000))` reads any number of
-    words, and `Fixed(Hashed(1000), default="")` one that may be missing.
+    The ids are those of `tf.strings.to_hash_bucket_fast`, so trained embeddings carry over. A number is hashed as its
+    digits, as in Keras's `Hashing`. Alone, the spec reads one value from each record or CSV row. It can also stand in
+    place of a dtype: `Ragged(Hashed(1000))` reads any number of them, and `Fixed(Hashed(1000), default="")` one that
+    may be missing.
 
     Args:
         buckets: The number of ids. They go from 0 to `buckets - 1`.
@@ -89,14 +96,15 @@ class Hashed(Category):
 
 @dataclass(frozen=True, repr=False)
 class Lookup(Category):
-    """A word, as text or bytes, turned into its int64 place in a vocabulary.
+    """A word or a whole number, turned into its int64 place in a vocabulary.
 
-    Alone, the spec reads one word from each record or CSV row. It can also stand in place of a dtype, as in
+    Alone, the spec reads one value from each record or CSV row. It can also stand in place of a dtype, as in
     `VarLen(Lookup(["cat", "dog"]))`.
 
     Args:
-        vocabulary: A list of str or bytes in the order of their ids, from 0. No word may be in it twice.
-        unknown: The id of every other word. Without it, such a word is an error.
+        vocabulary: A list of str and bytes, or else of whole numbers, in the order of their ids, from 0. Nothing may
+            be in it twice. `dataset.vocabulary(key)` makes one.
+        unknown: The id of every other value. Without it, such a value is an error.
 
     Example:
         >>> features = {"word": tfr.Lookup(["dog", "cat"], unknown=-1)}
@@ -111,16 +119,22 @@ class Lookup(Category):
     def __post_init__(self) -> None:
         listed = isinstance(self.vocabulary, Iterable) and not isinstance(self.vocabulary, str | bytes | Set | Mapping)
         words = hashable(list(self.vocabulary)) if listed else ()
-        if not words or not all(isinstance(word, str | bytes) for word in words):
-            found = f"{self.vocabulary!r:.80}"
-            raise ValueError(f"vocabulary must be a list of str or bytes in the order of their ids, not {found}.")
-        encoded = [word.encode() if isinstance(word, str) else word for word in words]
+        are_numbers = all(type(word) is int for word in words)
+        if not words or not (are_numbers or all(isinstance(word, str | bytes) for word in words)):
+            rule = "a list of str or bytes, or else of whole numbers, in the order of their ids"
+            raise ValueError(f"vocabulary must be {rule}, not {self.vocabulary!r:.80}.")
+        encoded = [word if isinstance(word, bytes) else str(word).encode() for word in words]
         if len(set(encoded)) < len(encoded):
-            raise ValueError(f"vocabulary has {Counter(encoded).most_common(1)[0][0]!r:.80} twice. Remove one.")
+            twice = Counter(words if are_numbers else encoded).most_common(1)[0][0]
+            raise ValueError(f"vocabulary has {twice!r:.80} twice. Remove one.")
         if self.unknown is not None:
             require_int("unknown", self.unknown, -(2**63))
             self._set(unknown=_int64("unknown", self.unknown))
         self._set(vocabulary=words, _table=core.Vocabulary(encoded))
+
+    @property
+    def kind(self) -> int:
+        return codes.INT64 if isinstance(self.vocabulary[0], int) else codes.BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the arguments, from which the C core's table is built again."""
@@ -137,7 +151,7 @@ class Lookup(Category):
         first_unknown = vars(self)["_table"].find(data, spans, self.unknown or 0, ids)
         if first_unknown >= 0 and self.unknown is None:
             (word,) = core.slices(data, spans[first_unknown : first_unknown + 1])
-            cause = f"{word[:80]!r} is not in the vocabulary."
+            cause = f"{word.decode() if self.kind == codes.INT64 else repr(word[:80])} is not in the vocabulary."
             raise BadRow(first_unknown, f"{cause} Add it, or give the Lookup an unknown=.")
         return ids
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from torch_tfrecord import columns
 from torch_tfrecord.columns import Column
-from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, Array, DoesNotFit, cast, dtype_name
+from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, Array, DoesNotFit, cast, dtype_name, require_same_numbers
 from torch_tfrecord.errors import BadRow, quote
 from torch_tfrecord.features.base import Element, Feature, StoredForm, checked_default, checked_shape
 from torch_tfrecord.features.values import Parsed, Values, decode_text, group_into_rows, naming_feature
@@ -78,7 +78,8 @@ class Stack(Feature):
 
     Args:
         names: The stored features or columns, in order. The key in `features=` only names the result.
-        dtype: A numeric dtype, `Hashed` or `Lookup`, which reads every one of them.
+        dtype: A numeric dtype, `Hashed` or `Lookup`, which reads every one of them. A dtype of floats also takes
+            features that store whole numbers. One that it would round is an error.
         default: What stands in for a missing value: one for all names, or a list with one for each. Without a
             default, a missing value is an error.
 
@@ -165,9 +166,12 @@ class Plain(Element):
             encoded = core.slices(values.data, values.flat)
             return encoded if self.dtype == "bytes" else decode_text(encoded, 'Declare it as "bytes".')
         try:
-            return cast(values.flat, self.dtype)
+            numbers = cast(values.flat, self.dtype)
+            if self.dtype in FLOATS and values.flat.dtype.kind == "i":  # in a `Stack`, which must not round them
+                require_same_numbers(values.flat, numbers, self.dtype)
         except DoesNotFit as error:
             raise BadRow(error.position, f"{error}. Declare a wider dtype.") from None
+        return numbers
 
     def defaults(self, default: Any, shape: tuple[int, ...]) -> Array:
         """For "bytes" and "str", the result is an array of objects."""

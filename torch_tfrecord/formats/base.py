@@ -10,7 +10,7 @@ import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -111,6 +111,10 @@ class BaseFormat(ABC):
     def explain(self, payload: bytes, bad: BadRow, shard: Shard, offset: int) -> str:
         """The full cause of a `BadRow`, for its error. This may be slow: most skipped records are never explained."""
         return bad.cause
+
+    def only(self, names: Collection[str]) -> BaseFormat | None:
+        """A copy that decodes only those features that are among `names`, or None if the format cannot do that."""
+        return None
 
     def parsing(self) -> Parsing | None:
         """How the C core finds the values of the features, if it knows the format. It can then build whole batches."""

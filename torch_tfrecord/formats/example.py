@@ -7,7 +7,7 @@ its column from those. A record that the parser refuses is taken apart in Python
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,17 @@ import numpy as np
 
 from torch_tfrecord.columns import Columns
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote, quote_some
-from torch_tfrecord.features import Feature, Features, Fixed, Raw, Sequence, Shaped, VarLen, optional_keys
+from torch_tfrecord.features import (
+    Feature,
+    Features,
+    Fixed,
+    Raw,
+    Sequence,
+    Shaped,
+    VarLen,
+    optional_keys,
+    takes_whole_numbers,
+)
 from torch_tfrecord.features.values import STORED, Absent, Key, NotText, Output, Parsed
 from torch_tfrecord.formats.base import Request
 from torch_tfrecord.formats.plan import Parsing
@@ -32,15 +42,17 @@ class NotExample(Exception):
 class ExampleDecoder:
     """Decodes payloads into a column for each of `features`.
 
-    With `strict`, a stored feature that no spec reads is an error. Otherwise it is ignored.
+    With `strict`, a stored feature that no spec reads is an error. Otherwise it is ignored. The stored features in
+    `whole` hold int64, so a spec that takes whole numbers besides its own kind reads those.
     """
 
-    def __init__(self, features: Features, strict: bool) -> None:
-        self._features, self._strict = features, strict
+    def __init__(self, features: Features, strict: bool, whole: Collection[Key] = ()) -> None:
+        self._features, self._strict, self._whole = features, strict, whole
         self._places: dict[Key, tuple[int, int]] = {}  # of each stored feature: its place in the output, and its kind
         self._unchecked = [] if strict else optional_keys(features)  # see `_check_sections`
         for name, spec in features.items():
             for key, kind in spec.wanted(name):
+                kind = codes.INT64 if key in whole and takes_whole_numbers(spec) else kind
                 known = self._places.setdefault(key, (len(self._places), kind))[1]
                 if known != kind:
                     kinds = f"{codes.KIND_NAMES[known]} and as {codes.KIND_NAMES[kind]}"
@@ -49,7 +61,7 @@ class ExampleDecoder:
         self._parser = make_parser({key: kind for key, (_, kind) in self._places.items()}, strict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ExampleDecoder, (self._features, self._strict)
+        return ExampleDecoder, (self._features, self._strict, self._whole)
 
     def _plain_numbers(self, name: str, spec: Feature) -> tuple[int, int, tuple[int, ...], Any]:
         """For a spec whose column is just the parser's output: its place there, values in a record, shape and dtype.
@@ -83,8 +95,12 @@ class ExampleDecoder:
                 raise
         return columns
 
-    def parsing(self) -> Parsing:
+    def parsing(self) -> Parsing | None:
         """Do the work of `BaseFormat.parsing`."""
+        if any(
+            kind != self._places[key][1] for name, spec in self._features.items() for key, kind in spec.wanted(name)
+        ):
+            return None
         wanted = {name: spec.wanted(name) for name, spec in self._features.items()}
         columns = {name: tuple(self._places[key][0] for key, _ in keys) for name, keys in wanted.items()}
         numbers = {place: codes.KIND_NAMES[kind] for place, kind in self._places.values() if kind != codes.BYTES}

@@ -5,7 +5,8 @@ A plain file is counted from its size alone, and the offset of any record follow
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,13 +147,18 @@ class FixedLengthFormat(BaseFormat):
                 self._left_out[shard.number] = _RefusingFramer(shard.garbled[0])
                 shard.count, shard.offsets = 1, None if shard.offsets is None else range(1)
 
+    def only(self, names: Collection[str]) -> BaseFormat:
+        narrow = copy.copy(self)
+        narrow.features = {name: spec for name, spec in self.features.items() if name in names}
+        return narrow
+
     def parsing(self) -> Parsing:
-        columns = {name: (place,) for place, name in enumerate(self.features)}
+        columns = {name: (place,) for place, name in enumerate(name for name, *_ in self._fields)}
         return Parsing(codes.FIXED, tuple(size for *_, size in self._fields), columns, {})
 
     def decode(self, records: Records, request: Request) -> Columns:
         columns = {}
-        for name, spec, start, size in self._fields:
+        for name, spec, start, size in (field for field in self._fields if field[0] in self.features):
             spans = np.empty((records.size, 2), np.int64)
             spans[:, 0], spans[:, 1] = records.table[:, START] + start, size
             try:

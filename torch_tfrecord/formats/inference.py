@@ -2,7 +2,7 @@
 
 `ExampleFormat` uses this file when a dataset is made. With no `features=`, it asks `StoredSpecs` for the specs in our
 indexes or in TFDS's features.json, and only if there are none does it infer them from the records (statistics.py).
-With `features=`, it calls `refuse_misspelt`.
+With `features=`, it calls `refuse_misspelt` and `stored_as_whole_numbers`.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from torch_tfrecord.errors import DataError, FeatureError, printable, quote, quote_some
-from torch_tfrecord.features import Features, can_be_inferred, optional_keys, stored_names
+from torch_tfrecord.features import Features, can_be_inferred, optional_keys, stored_names, takes_whole_numbers
 from torch_tfrecord.features.stored import merge_features
+from torch_tfrecord.features.values import Key
 from torch_tfrecord.formats.base import BaseFormat
 from torch_tfrecord.formats.example import make_parser
 from torch_tfrecord.formats.statistics import ExampleStatistics
@@ -60,6 +61,10 @@ class StoredSpecs:
     def names(self) -> set[str]:
         """The stored names of all features that any shard's specs read."""
         return {name for _, features in self._parts for name in stored_names(features)}
+
+    def kinds(self) -> dict[Key, int]:
+        """The kind of each stored feature that the merged specs read."""
+        return dict(wanted for name, spec in self._merged.items() for wanted in spec.wanted(name))
 
     def features(self) -> Features | None:
         """The merged specs, or None if some shard has no stored specs, so that they must be inferred.
@@ -147,6 +152,24 @@ def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) 
         cause = f"feature {name}: no record that was sampled has it, but the data has {other}."
         fix = f"Correct the name. If it is right, declare {other} too."
         raise FeatureError(f"{cause} {fix}", path=payloads.shards[0].path)
+
+
+def stored_as_whole_numbers(features: Features, indexes: Indexes, payloads: BaseFormat) -> set[Key]:
+    """The stored features that hold int64, of those that a spec can read as either that or its own kind.
+
+    Stored specs tell, or else the first records that have a value.
+    """
+    unknown = {key for name, spec in features.items() if takes_whole_numbers(spec) for key, _ in spec.wanted(name)}
+    kinds: dict[Key, int] = {}
+    with suppress(DataError):  # declared features need no metadata
+        kinds = StoredSpecs(payloads, indexes).kinds() if unknown else {}
+    statistics = ExampleStatistics(name for name, _ in unknown - kinds.keys())
+    for records in payloads.records_to_examine() if unknown - kinds.keys() else ():
+        list(statistics.add(records))  # reading reports the records that it refuses
+        kinds = {key: feature.kind for key, feature in statistics.stored.items() if feature.kind} | kinds
+        if unknown <= kinds.keys():
+            break
+    return {key for key in unknown if kinds.get(key) == codes.INT64}
 
 
 def _with_values(declared: Features, records: Records) -> set[str]:

@@ -114,6 +114,8 @@ def _is_covered(spec: Feature) -> bool:
     element, shape = storage.element, (*storage.shape, *(storage.element.element_shape or ()))
     if type(element) not in _ELEMENTS or (storage.many and storage.names):
         return False
+    if isinstance(element, Lookup) and element.kind == codes.INT64:
+        return False
     if element.element_dtype in TEXT:
         return not (storage.many or shape)
     if isinstance(element, Raw) and (element.byteorder != "little" or element.dtype == "bool"):

@@ -1,7 +1,7 @@
 """Gathering statistics of a format's records, to infer their features or to describe them to the user.
 
 `Statistics` reads the records, and counts those that are good, damaged or refused. A subclass adds what it can learn
-about each feature:
+about each feature. The first two keep that in an `Accumulator`, as `statistics()` does.
 
 - `ColumnStatistics` looks at decoded columns, so it serves any format whose specs are known.
 - `ExampleStatistics` looks at Examples whose features are not known yet.
@@ -12,14 +12,11 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote
 from torch_tfrecord.features import Feature, Features, Fixed, Sequence, VarLen
 from torch_tfrecord.features.values import Output, Parsed
@@ -27,31 +24,11 @@ from torch_tfrecord.formats.base import BaseFormat, Request, decode_records
 from torch_tfrecord.formats.example import NotExample, as_parsed, describe, make_parser, not_example_cause, parse
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import DAMAGE, LENGTH, Records
+from torch_tfrecord.statistics.accumulator import WITHOUT_QUANTILES, Accumulator, Range
 
 MAX_FEATURES = 10_000
 _MAX_PARSED = 2**20  # records times features, in one call of the parser
 _NO_VALUES = "no record holds a value: the payloads are empty, or are not Examples. Pass parse=False for their bytes."
-
-
-@dataclass
-class Range:
-    """The least and the most of the whole numbers that were added, and how many numbers there were."""
-
-    least: int = 0
-    most: int = 0
-    count: int = 0
-
-    @property
-    def bounds(self) -> tuple[int, int] | None:
-        return (self.least, self.most) if self.count else None
-
-    def add(self, numbers: Array, times: int = 1) -> None:
-        """Count each of `numbers` that many `times`."""
-        if len(numbers):
-            least, most = int(numbers.min()), int(numbers.max())
-            self.least = min(self.least, least) if self.count else least
-            self.most = max(self.most, most) if self.count else most
-            self.count += len(numbers) * times
 
 
 class Statistics(ABC):
@@ -107,17 +84,14 @@ class ColumnStatistics(Statistics):
 
     def __init__(self, format: BaseFormat) -> None:
         super().__init__()
-        self.missing: Counter[str] = Counter()  # by feature: the values that are NaN or "", as missing CSV cells are
+        self.features = {name: Accumulator(WITHOUT_QUANTILES, spec) for name, spec in format.features.items()}
         self._format = format
 
     def add(self, records: Records) -> list[BadRow]:
         decoded = decode_records(records, self._format, skip_errors=True, with_keys=False)
         self.records += len(decoded.rows)
         for name, column in decoded.columns.items():
-            if isinstance(column, list):
-                self.missing[name] += column.count("")
-            elif isinstance(column, np.ndarray) and column.dtype.kind == "f":
-                self.missing[name] += int(np.isnan(column).sum())
+            self.features[name].add(column)
         return decoded.bad
 
 
@@ -125,27 +99,22 @@ class Conflict(BadRow):
     """An Example that cannot be read with the same specs as those before it."""
 
 
-@dataclass
-class StoredFeature:
-    """How Examples store one feature. The two ranges leave out the records and steps that have no value."""
+class StoredFeature(Accumulator):
+    """How Examples store one feature. Its `lengths` count a record's values or, for a feature list, its steps."""
 
-    kind: int = codes.UNSET  # bytes, float or int64, as soon as some record says which
-    lengths: Range = field(default_factory=Range)  # the values in a record or, for a feature list, the steps
-    step_lengths: Range = field(default_factory=Range)  # the values in a step of a feature list
-    steps: int = 0  # in all records together, empty ones included
+    def __init__(self) -> None:
+        super().__init__(WITHOUT_QUANTILES)
+        self.kind = codes.UNSET  # bytes, float or int64, as soon as some record says which
 
-    def add(self, output: Output, records: int) -> None:
-        """Take in what the parser found for this feature in that many `records`."""
+    def add_output(self, output: Output, records: int) -> None:
+        """Take in the lengths that the parser found for this feature in that many `records`."""
         _, counts, step_counts = output
-        if not isinstance(counts, int):
-            lengths = np.frombuffer(counts, np.int64)
-            self.lengths.add(lengths[lengths > 0])
-        elif counts:
-            self.lengths.add(np.array([counts]), times=records)
+        if isinstance(counts, int):
+            self.add_lengths(np.array([counts]), times=records)
+        else:
+            self.add_lengths(np.frombuffer(counts, np.int64))
         if step_counts:
-            lengths = np.frombuffer(step_counts, np.int64)
-            self.step_lengths.add(lengths[lengths > 0])
-            self.steps += len(lengths)
+            self.add_step_lengths(np.frombuffer(step_counts, np.int64))
 
 
 class ExampleStatistics(Statistics):
@@ -222,7 +191,7 @@ class ExampleStatistics(Statistics):
                     stop = records.size
                 continue
             for feature, output in zip(self.stored.values(), outputs, strict=True):
-                feature.add(output, part.size)
+                feature.add_output(output, part.size)
             if self.on_parsed:
                 places = {key: (place, kind) for place, (key, kind) in enumerate(kinds.items()) if kind}
                 self.on_parsed(as_parsed(part, outputs, places, Request()))

@@ -8,8 +8,9 @@ files, which hold the same payloads.
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch_tfrecord.features.images import refuse_shifted_masks
 from torch_tfrecord.formats.array_record import ArrayRecordCursor, ArrayRecordFiles, is_array_record
 from torch_tfrecord.formats.base import BaseFormat, NoRoom, Request
 from torch_tfrecord.formats.example import ExampleDecoder
-from torch_tfrecord.formats.inference import StoredSpecs, refuse_misspelt
+from torch_tfrecord.formats.inference import StoredSpecs, refuse_misspelt, stored_as_whole_numbers
 from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.formats.statistics import ExampleStatistics
 from torch_tfrecord.index.lookup import Indexes
@@ -138,10 +139,13 @@ class ExampleFormat(TFRecordFormat):
                 found = pick(found, names)
             else:
                 stored.refuse_undecoded(found)
-        self.features = found
-        self.slow = any(spec.storage.element.slow for spec in found.values())
+        self._whole = stored_as_whole_numbers(found, indexes, payloads)
         # If all features were inferred, a record with another one is an error, or that would be lost silently.
-        self._decoder = ExampleDecoder(found, strict=self._inferred_from is not None and not names)
+        self._decode_as(found, strict=self._inferred_from is not None and not names)
+
+    def _decode_as(self, features: Features, strict: bool) -> None:
+        self.features, self._decoder = features, ExampleDecoder(features, strict, self._whole)
+        self.slow = any(spec.storage.element.slow for spec in features.values())
 
     def _infer(self, payloads: TFRecordFormat, names: list[str] | None, skip_errors: bool) -> Features:
         """Infer the specs of `names`, or of all features.
@@ -157,6 +161,11 @@ class ExampleFormat(TFRecordFormat):
 
     def decode(self, records: Records, request: Request) -> Columns:
         return self._decoder.decode(records, request)
+
+    def only(self, names: Collection[str]) -> BaseFormat:
+        narrow = copy.copy(self)
+        narrow._decode_as({name: spec for name, spec in self.features.items() if name in names}, strict=False)
+        return narrow
 
     def parsing(self) -> Parsing | None:
         return self._decoder.parsing()

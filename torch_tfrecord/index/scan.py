@@ -155,9 +155,9 @@ def read_in_parallel(
 
 
 @contextmanager
-def progress(total: int | None, label: str, unit: str = "B") -> Iterator[Callable[[int], object]]:
-    """Give a function that advances a progress bar. The bar shows only on a terminal, and after half a second."""
-    if not (sys.stderr and sys.stderr.isatty()):
+def progress(total: int | None, label: str, unit: str = "B", shown: bool = True) -> Iterator[Callable[[int], object]]:
+    """Give a function that advances a progress bar. It shows on a terminal or in a notebook, after half a second."""
+    if not (shown and sys.stderr and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))):
         yield lambda _: None
         return
     from tqdm import tqdm

@@ -55,8 +55,8 @@ def gather(data: _Data, spans: _Array, out: _Array, /) -> None:
 def pad_rows(items: _Array, lengths: _Array, item_bytes: int, out: _Array, /) -> None:
     """Copy the next `lengths[i]` items to the start of row i of `out`, and fill the rest with zeros."""
 
-def best_fit(lengths: _Array, row_length: int, rows: _Array, /) -> None:
-    """Fill `rows` with each item's row: the fullest that has room for it when its turn comes, or else a new one."""
+def best_fit(needs: _Array, sizes: _Array, rows: _Array, /) -> None:
+    """Place each item in the row that it leaves the least room in. Item i takes `needs[i]` of a row's `sizes`."""
 
 def number_segments(sizes: _Array, counts: _Array, ids: _Array, positions: _Array, /) -> None:
     """Fill the segment ids and positions of packed rows. Row i holds the next `counts[i]` segments.

@@ -12,7 +12,7 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 
 # Each use derives its keys from one of these, so that no two uses get the same random numbers.
-ASSIGNMENT, ORDER, BUFFER, DRAIN, MIX, STAGE, DECODER = range(7)
+ASSIGNMENT, ORDER, BUFFER, DRAIN, MIX, STAGE, DECODER, SPLIT = range(8)
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15

@@ -1,7 +1,9 @@
 """The public datasets and the loader: everything that knows about workers, ranks and saved states.
 
 datasets.py, options.py    the dataset classes, and the options that they all take
-chain.py                   `Chain`, whose methods add stages, and `mix`
+chain.py, mixing.py        `Chain`, whose methods add stages, and `mix`
+looking.py                 one pass over all of a chain, for `take`, `to_pandas`, `statistics` and `vocabulary`
+other_libraries.py         what to write in place of the methods of tf.data and others
 placement.py               finding out which rank and worker this process is
 shared_epoch.py            the epoch's number, in memory that a dataset shares with its workers
 reader.py                  running a chain in one worker of one rank

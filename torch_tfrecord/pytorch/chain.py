@@ -1,4 +1,4 @@
-"""`Chain`, the class of every dataset, whose methods add stages; and `mix`, which makes one chain of several.
+"""`Chain`, the class of every dataset, whose methods add stages or look at the data.
 
 A chain only describes its stages, as a `Pipeline`. Iterating it hands them to a reader (reader.py).
 """
@@ -6,37 +6,40 @@ A chain only describes its stages, as a `Pipeline`. Iterating it hands them to a
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeGuard
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
-from torch.utils.data import ChainDataset, Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.features import Features
-from torch_tfrecord.formats.base import HOW_TO_COUNT
-from torch_tfrecord.pytorch.placement import ParentsRanks, Placement
+from torch_tfrecord.pytorch.looking import Look
+from torch_tfrecord.pytorch.other_libraries import INSTEAD
+from torch_tfrecord.pytorch.placement import ParentsRanks, Placement, is_first_process
 from torch_tfrecord.pytorch.reader import ChainIterator
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.stages.base import Stage
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
-from torch_tfrecord.stages.even_mix import EvenMix
+from torch_tfrecord.stages.concatenation import Concatenation
+from torch_tfrecord.stages.even_mix import objection_to_whole_epochs
 from torch_tfrecord.stages.filter import Filter
 from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.map import Map
-from torch_tfrecord.stages.mix import Mix, require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_true_mask
 from torch_tfrecord.stages.shuffle import Shuffle
+from torch_tfrecord.stages.split import parts_of
+from torch_tfrecord.statistics.results import Statistics
 
 
 class Chain(IterableDataset[Any]):
     """A dataset or a mix, with any stages after it. Each method returns a new chain, and leaves this one as it is.
 
-    Each item comes once across workers and ranks, and a chain resumes exactly at any item. Chains come from datasets
-    and from `mix`: the constructor's `pipeline`, `placement`, `text` and `shared` are private.
+    Each item comes once across workers and ranks, and a chain resumes exactly at any item. Chains come from datasets,
+    `mix` and `a + b`: the constructor's `pipeline`, `placement`, `text` and `shared` are private.
 
     Example:
         >>> documents = tfr.TFRecordDataset("data/train-*", {"tokens": tfr.VarLen("int64")})
@@ -44,6 +47,8 @@ class Chain(IterableDataset[Any]):
         >>> next(iter(rows))["tokens"].shape
         torch.Size([4, 16])
     """
+
+    _tfr_parts: tuple[Chain, ...] = ()  # of `a + b`, so that a long sum does not nest
 
     def __init__(self, pipeline: Pipeline, placement: Placement, text: str, shared: SharedEpoch) -> None:
         require_true_mask(pipeline)
@@ -69,18 +74,50 @@ class Chain(IterableDataset[Any]):
         """
         return self._then(Map(Function(fn, "map()", rng, seed_globals)))
 
-    def filter(self, fn: Callable[..., Any], *, rng: bool = False) -> Chain:
+    def filter(
+        self, fn: Callable[..., Any], *, keys: Sequence[str] | None = None, batched: bool = False, rng: bool = False
+    ) -> Chain:
         """Keep the items for which `fn(item)` is true. The chain then has no `len()`.
 
         Args:
             fn: The function. It is called again on resuming, so any random numbers must come from `rng`.
+            keys: Show `fn` only these. Straight after a dataset, other features such as images are then decoded only
+                for the records that pass.
+            batched: Give `fn` many samples at once, as a batch of any size, for which it returns a mask of bools. That
+                is many times as fast. The chain's items are still samples.
             rng: Pass a `numpy.random.Generator` as the second argument, as `map` does.
 
         Example:
-            >>> len(list(tfr.TFRecordDataset("data/train-*").filter(lambda sample: sample["word"] == "cat")))
+            >>> dataset = tfr.TFRecordDataset("data/train-*")
+            >>> len(list(dataset.filter(lambda sample: sample["word"] == "cat")))
+            34
+            >>> len(list(dataset.filter(lambda batch: batch["label"] == 0, keys=["label"], batched=True)))
             34
         """
-        return self._then(Filter(Function(fn, "filter()", rng)))
+        stage = Filter(Function(fn, "filter()", rng), _names(keys), batched)
+        if batched and self._tfr_pipeline.batched:
+            raise ValueError("filter(batched=True) picks samples, but these items are batches. Filter, and then batch.")
+        self._tfr_pipeline.require_keys(stage.keys or (), "filter(keys=)")
+        return self._then(stage)
+
+    def split(self, fractions: Sequence[float], *, by: str | None = None, seed: int = 0) -> list[Chain]:
+        """Divide the records at random into chains that share none, and together have all. They have no `len()`.
+
+        A hash decides, so a record is in the same part on every rank, in every epoch and in any folder.
+
+        Args:
+            fractions: The share of each part. They add up to 1, and are met on average.
+            by: A feature, such as a user's id. Samples that agree in it go to the same part, also in other files. By
+                default, the shard's name and the record's number decide.
+            seed: Another number gives another split. The dataset's own seed plays no part.
+
+        Example:
+            >>> train, validation = tfr.TFRecordDataset("data/train-*").split([0.9, 0.1], by="id")
+            >>> len(list(train)), len(list(validation))
+            (@@)
+        """
+        parts = parts_of(self._tfr_pipeline, fractions, by, seed)
+        return [self._lengthened(pipeline, repr(stage)) for pipeline, stage in parts]
 
     def flat_map(self, fn: Callable[..., Iterable[Any]], *, rng: bool = False) -> Chain:
         """Replace each item with any number of samples, such as the steps of an episode.
@@ -111,30 +148,35 @@ class Chain(IterableDataset[Any]):
 
     def pack(
         self,
-        length: int,
+        length: int | Mapping[str, int],
         keys: Sequence[str] | None = None,
         *,
         split: bool = True,
         pad: Mapping[str, Any] | None = None,
+        max_segments: int | None = None,
     ) -> Chain:
         """Join the lists of many samples into rows of exactly `length`, and drop the other keys.
 
         A row also gets `"segment_ids"`, which number its samples from 1 and are 0 in padding, and `"positions"`, which
-        count from 0 in each segment.
+        count from 0 in each segment. A transformers model ignores those, and attends across documents: give it
+        `tfr.causal_lm(batch)`.
 
         Args:
-            length: The length of a row.
+            length: The length of a row. With `split=False` it may be a dict by key, as for an encoder and a decoder.
+                Each key then gets `"<key>_segment_ids"` and `"<key>_positions"`.
             keys: The keys to join. By default, all lists of numbers whose length varies.
             split: True lets a sample run on into the next row. False cuts no sample, and fills rows by best fit.
             pad: What fills the rest of a row, such as `{"input_ids": 0, "labels": -100}`.
+            max_segments: The most samples in a row. The rest of such a row is padding.
 
         Example:
             >>> row = next(iter(tfr.TFRecordDataset("data/train-*").pack(5, ["tokens"])))
             >>> row["tokens"], row["segment_ids"]
             (tensor([1, 1, 2, 1, 2]), tensor([1, 2, 2, 3, 3]))
         """
-        names = (keys,) if isinstance(keys, str) else keys
-        return self._then(Pack(length, None if names is None else tuple(names), split, pad))
+        if isinstance(length, Mapping):
+            length, keys = dict(length), keys or list(length)
+        return self._then(Pack(length, _names(keys), split, pad, max_segments))
 
     def batch(
         self,
@@ -161,7 +203,7 @@ class Chain(IterableDataset[Any]):
 
     def bucket(
         self,
-        key: str,
+        key: str | Callable[[Any], int],
         *,
         batch_size: int | None = None,
         max_tokens: int | None = None,
@@ -171,7 +213,7 @@ class Chain(IterableDataset[Any]):
         """Make batches of samples that have similar lengths, so that little is padding. They come in random order.
 
         Args:
-            key: The feature whose length counts.
+            key: The feature whose length counts, or a function that gives a sample's length.
             batch_size: The most samples in a batch.
             max_tokens: The most that a batch's rows times their padded length may come to.
             window: How many samples are sorted by length at a time.
@@ -182,7 +224,9 @@ class Chain(IterableDataset[Any]):
             >>> sorted(tuple(batch["tokens"].shape) for batch in batches)
             [(25, 1), (25, 2), (25, 3), (25, 4)]
         """
-        return self._then(Bucket(key, batch_size, max_tokens, window, pad))
+        return self._then(
+            Bucket(Function(key, "bucket()") if callable(key) else key, batch_size, max_tokens, window, pad)
+        )
 
     def with_epoch_size(self, n: int) -> Chain:
         """Give every epoch a set length, which readers meet by cycling or by stopping early.
@@ -199,6 +243,86 @@ class Chain(IterableDataset[Any]):
         """
         require_int("with_epoch_size()'s n", n, 1)
         return self._lengthened(self._tfr_pipeline.sized(int(n)), f"with_epoch_size({n})")
+
+    def take(self, n: int) -> list[Any]:
+        """Return the first `n` items, or all if there are fewer.
+
+        Like `to_pandas`, `statistics` and `vocabulary`, it sees all the data on every rank, and gives each the same
+        answer. These read each record at most once, whatever the epoch's size, and leave the epoch as it is.
+
+        Example:
+            >>> tfr.TFRecordDataset("data/train-*", ["id", "word"]).take(2)
+            [{'id': tensor(0), 'word': 'cat'}, {'id': tensor(1), 'word': 'dog'}]
+        """
+        require_int("take()'s n", n, 0)
+        return self._look().take(int(n))
+
+    def to_pandas(self, n: int | None = None) -> Any:
+        """Return a `pandas.DataFrame` with a row for each of the first `n` samples, or for all. It needs pandas.
+
+        It holds no tensors: a vector is a list, and an array of more axes is NumPy's. Batches are taken apart.
+
+        Example:
+            >>> tfr.TFRecordDataset("data/train-*", ["id", "word", "tokens"]).to_pandas(2)
+               id word  tokens
+            0   0  cat     [1]
+            1   1  dog  [1, 2]
+        """
+        if n is not None:
+            require_int("to_pandas()'s n", n, 0)
+        return self._look().to_pandas(None if n is None else int(n))
+
+    def statistics(self, keys: Sequence[str] | None = None) -> Statistics:
+        """Measure the samples in one pass, with bounded memory. Return a dict by feature, which prints as a table.
+
+        Each entry has `count`, `missing`, `min`, `max`, `mean`, `std`, `quantile(q)`, `top` and `distinct`. The figures
+        of a vector are tensors, along its last axis, and those of an image are by channel.
+
+        Args:
+            keys: The features to measure. Unless a function needs the others, they are not decoded.
+
+        Example:
+            >>> measured = tfr.TFRecordDataset("data/train-*").statistics(["id", "word", "x"])
+            >>> measured["id"].mean, measured["id"].quantile(0.9), measured["x"].max
+            (49.5, 89.1..., tensor([49.5000, 24.7500]))
+            >>> measured["word"].top
+            [('cat', 34), ('bird', 33), ('dog', 33)]
+        """
+        return self._look().statistics(_names(keys))
+
+    def vocabulary(self, key: str, max_size: int | None = None, min_count: int = 1) -> list[Any]:
+        """Return a feature's words or whole numbers as a list for `Lookup`: the commonest first, and ties by value.
+
+        The counts are exact, so it takes memory for every distinct value. Missing values are left out.
+
+        Args:
+            key: The feature. It may hold lists.
+            max_size: Keep only so many.
+            min_count: Keep only those that come so often.
+
+        Example:
+            >>> tfr.TFRecordDataset("data/train-*").vocabulary("word")
+            ['cat', 'bird', 'dog']
+        """
+        if not isinstance(key, str):
+            raise TypeError(f"vocabulary() takes the name of one feature, not {key!r}.")
+        require_int("max_size", 1 if max_size is None else max_size, 1)
+        require_int("min_count", min_count, 1)
+        return self._look().vocabulary(key, max_size, min_count)
+
+    @property
+    def features(self) -> Features:
+        """The spec of each feature of the samples, as far as it is known. After `map` or `flat_map`, none is."""
+        return self._tfr_pipeline.features
+
+    @cached_property  # and not a property, which would keep a subclass from having an attribute of this name
+    def class_names(self) -> dict[str, list[str]]:
+        """The names of the stored classes, for each feature that has them in TFDS's metadata or in our index.
+
+        A mix has those on which all its datasets agree.
+        """
+        first, *others = (source.format.class_names for source in self._tfr_pipeline.sources)
+        return {key: list(names) for key, names in first.items() if all(other.get(key) == names for other in others)}
 
     def set_epoch(self, epoch: int) -> None:
         """Make iterations from now on exactly this epoch. Call it before each epoch of a distributed job.
@@ -237,7 +361,25 @@ class Chain(IterableDataset[Any]):
         raise NotImplementedError("A dataset is iterable. Use indexed() to pick records, or subset() for a part.")
 
     def __add__(self, other: Dataset[Any]) -> Any:
-        return Concatenation([self, other])
+        """Return a chain of all these items and then all of `other`'s, or torch's `ChainDataset` where none can be."""
+        if not (is_plain(self) and is_plain(other)):
+            return super().__add__(other)
+        parts = (*(self._tfr_parts or [self]), *(other._tfr_parts or [other]))
+        pipelines, placement = tuple(part._tfr_pipeline for part in parts), common_placement(parts)
+        if placement is None or objection_to_whole_epochs(pipelines):
+            return super().__add__(other)
+        head = Concatenation(pipelines, (0.0,) * len(parts), None, False, pipelines[0].head.seed, None)
+        shared = SharedEpoch([part._shared_epoch for part in parts], follows=True)
+        chain = Chain(Pipeline(head), placement, f"({' + '.join(map(repr, parts))})", shared)
+        chain._tfr_parts = parts
+        return chain
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in INSTEAD:
+                raise AttributeError(f"A dataset has no {name}(). {INSTEAD[name]}")
+            return object.__getattribute__(self, name)  # which raises the usual error
 
     def __repr__(self) -> str:
         return self._tfr_text
@@ -246,6 +388,10 @@ class Chain(IterableDataset[Any]):
         copied = object.__new__(type(self))
         vars(copied).update(vars(self), _shared_epoch=copy.deepcopy(self._shared_epoch))
         return copied
+
+    def _look(self) -> Look:
+        require_plain(self, "Looking at the data")
+        return Look(self._tfr_pipeline, self._shared_epoch.epoch or 0, is_first_process())
 
     def _then(self, stage: Stage) -> Chain:
         return self._lengthened(self._tfr_pipeline.then(stage), repr(stage))
@@ -280,122 +426,16 @@ def require_plain(dataset: Chain, asker: str) -> None:
         raise TypeError(f"{cause} Do its work in map(), filter() or flat_map().")
 
 
-class Concatenation(ChainDataset):
-    """What `a + b` returns. Workers keep their turns from one dataset to the next, so `len(loader)` is exact."""
-
-    def __add__(self, other: Dataset[Any]) -> Any:
-        return Concatenation([*self.datasets, other])
-
-    def __iter__(self) -> Iterator[Any]:
-        preceding = 0
-        dataset: Any
-        for dataset in self.datasets:
-            if is_plain(dataset) and dataset._tfr_pipeline.has_length and not dataset._tfr_pipeline.batched:
-                yield from ChainIterator(
-                    dataset._tfr_pipeline, dataset._tfr_placement, dataset._shared_epoch, preceding
-                )
-                preceding += len(dataset)
-            else:
-                yield from dataset
-
-    def set_epoch(self, epoch: int) -> None:
-        for dataset in self.datasets:
-            if hasattr(dataset, "set_epoch"):
-                dataset.set_epoch(epoch)
+def common_placement(chains: Sequence[Chain]) -> Placement | None:
+    """Return the placement of a chain that is made of these. None if they are not split and batched alike."""
+    made_in_worker = any(chain._tfr_placement.made_in_worker for chain in chains)
+    placements = {chain._tfr_placement._replace(made_in_worker=made_in_worker) for chain in chains}
+    return placements.pop() if len(placements) == len({chain._tfr_pipeline.batched for chain in chains}) == 1 else None
 
 
-def mix(
-    datasets: Sequence[Chain],
-    weights: Sequence[float] | None = None,
-    *,
-    epoch_size: int | None = None,
-    seed: int = 0,
-    by_rank: bool | None = None,
-) -> Chain:
-    """Return one chain that mixes the items of several.
-
-    Args:
-        datasets: The parts: datasets, chains or mixes. Each keeps its options, but they must agree in batch size,
-            `rank` and `world_size`.
-        weights: Without them, an epoch has every item of every part once, evenly mixed. With them, each item comes from
-            a random part, with a chance in proportion to its weight, and the parts cycle as needed.
-        epoch_size: How many samples an epoch has over all ranks, rounded up to whole steps. By default it has as many
-            as the datasets hold, or no end if one of them is endless.
-        seed: Decides the order in which the parts take turns.
-        by_rank: True lets each rank pick parts for itself, which is the default for samples. With False, all ranks take
-            from the same part at each step, which is the default for batches.
-
-    Example:
-        >>> dataset = tfr.TFRecordDataset("data/train-*")
-        >>> web, books = dataset.subset(0, 0.9), dataset.subset(0.9, 1)
-        >>> len(tfr.mix([web, books])), len(tfr.mix([web, books], [3, 1], epoch_size=1000))
-        (100, 1000)
-    """
-    datasets = list(datasets)
-    if not datasets or not all(isinstance(dataset, Chain) for dataset in datasets):
-        raise TypeError("mix takes a list of this package's datasets, chains and mixes.")
-    if weights is not None:
-        weights = [float(weight) for weight in weights]
-        if len(weights) != len(datasets) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
-            raise ValueError(f"weights must hold {len(datasets)} numbers from 0 up, not all 0, but is {weights}.")
-    for dataset in datasets:
-        require_plain(dataset, "A mix")
-    pipelines = tuple(dataset._tfr_pipeline for dataset in datasets)
-    placement = _common_placement(datasets)
-    require_int("seed", seed, -(2**63))
-    if not isinstance(by_rank, bool | None):
-        raise TypeError(f"by_rank must be True or False, not {by_rank!r}.")
-    if epoch_size is not None:
-        require_int("epoch_size", epoch_size, 1)
-        epoch_size = int(epoch_size)
-    head: Mix
-    if weights is None:
-        _require_whole_epochs(pipelines)
-        head = EvenMix(pipelines, (0.0,) * len(pipelines), epoch_size, False, int(seed), by_rank)
-    else:
-        endless = epoch_size is None and any(pipeline.head.endless for pipeline in pipelines)
-        size = epoch_size or (None if endless else _default_size(pipelines))
-        head = Mix(pipelines, tuple(weight / sum(weights) for weight in weights), size, endless, int(seed), by_rank)
-    _require_alike_features(pipelines)
-    text = f"mix({datasets!r})" if weights is None else f"mix({datasets!r}, {weights!r})"
-    return Chain(Pipeline(head), placement, text, SharedEpoch([dataset._shared_epoch for dataset in datasets]))
-
-
-def _common_placement(datasets: Sequence[Chain]) -> Placement:
-    """Return the placement of a mix, whose parts must be split and batched alike."""
-    made_in_worker = any(dataset._tfr_placement.made_in_worker for dataset in datasets)
-    placements = {dataset._tfr_placement._replace(made_in_worker=made_in_worker) for dataset in datasets}
-    batching = {(dataset._tfr_pipeline.batched, dataset._tfr_pipeline.item_size) for dataset in datasets}
-    if len(placements) > 1 or len(batching) > 1:
-        raise ValueError("Mixed datasets must have the same batch_size=, rank=, world_size= and split_workers=.")
-    return placements.pop()
-
-
-def _require_whole_epochs(pipelines: Sequence[Pipeline]) -> None:
-    """Check the parts of a mix without weights, which gives one whole epoch of each."""
-    for head in (pipeline.head for pipeline in pipelines):
-        if head.endless or (head.cycles and head.total is None):
-            cause = "A mix without weights gives every item of every part once, but one part has no end."
-            raise ValueError(f"{cause} Pass weights, or give that part an end.")
-    remainders = {read.rules.remainder for part in pipelines if not part.head.epoch_size for read in part.head.reads}
-    if len(remainders) > 1 or len({pipeline.masks for pipeline in pipelines}) > 1:
-        raise ValueError("The datasets of a mix without weights must have the same remainder=.")
-
-
-def _require_alike_features(pipelines: Sequence[Pipeline]) -> None:
-    """Check that the parts' samples can be stacked together, as far as their specs tell."""
-    parts = [(read.source.format.features, read.padding) for pipeline in pipelines for read in pipeline.unchanged_reads]
-    require_same_dtypes(
-        {name: spec.storage.element.element_dtype for name, spec in specs.items()} for specs, _ in parts
-    )
-    require_same_pads({name: padding.get(name) for name in specs} for specs, padding in parts)
-
-
-def _default_size(pipelines: Sequence[Pipeline]) -> int | None:
-    """Return how many samples the parts hold, or None if `with_epoch_size` must still give the mix a size."""
-    sizes = [pipeline.samples for pipeline in pipelines]
-    if None not in sizes:
-        return sum(size or 0 for size in sizes)
-    if all(part.head.gives_records and part.least_inputs for part in pipelines):
-        raise ValueError(f"Some records are not counted, so mix needs epoch_size=. {HOW_TO_COUNT}")
-    return None
+def _names(keys: Sequence[str] | None) -> tuple[str, ...] | None:
+    """Check an argument that lists keys. One name alone is a list of one."""
+    names = (keys,) if isinstance(keys, str) else tuple(keys) if isinstance(keys, Iterable) else ()
+    if keys is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise TypeError(f"keys must be a list of names, not {keys!r}.")
+    return names or None

@@ -106,11 +106,6 @@ class RecordDataset(Chain):
         """The spec of each feature, whether it was given, stored with the files or inferred."""
         return dict(self._tfr_read.source.format.features)
 
-    @cached_property  # and not a property, which would keep a subclass from having an attribute of this name
-    def class_names(self) -> dict[str, list[str]]:
-        """The names of the classes, for each feature that has them in TFDS's metadata or in our index."""
-        return dict(self._tfr_read.source.format.class_names)
-
     def subset(self, start: float, stop: float) -> Self:
         """Return a dataset of some neighbouring records, with the same options. The records must be counted.
 

@@ -28,6 +28,7 @@ from torch_tfrecord.pytorch.state import LoaderState
 from torch_tfrecord.pytorch.stream_iterations import StreamIterations
 from torch_tfrecord.pytorch.stream_state import StreamLog, StreamState, places_before
 from torch_tfrecord.stages.batch import Batch
+from torch_tfrecord.stages.filter import HOW_TO_COMPARE, Filter
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.pipeline import require_chosen_remainder
 from torch_tfrecord.stages.streamed import StreamedChain
@@ -42,6 +43,10 @@ _PASSED_ON = (
 _NEEDS_RESUME = (
     "By itself, Lightning can lose a batch or skip a whole epoch when it resumes this loader. Pass "
     "callbacks=[torch_tfrecord.lightning.Resume()] to the Trainer, which can go on from this checkpoint too."
+)
+_WHAT_ADDS_UP = (
+    "a + b is a chain if both are, both have an end, both or neither make batches, and they agree in rank=, "
+    "world_size= and remainder=. Otherwise, use torch's DataLoader."
 )
 _MOST_STEPS = 2**32
 _SOUGHT = "seek() was called during this iteration. It takes effect in the next: leave the loop, and begin another."
@@ -95,7 +100,8 @@ class DataLoader(data.DataLoader[Any]):
     ) -> None:
         if not isinstance(dataset, Chain):
             cause = f"tfr.DataLoader takes this package's datasets, mixes and chains, not a {type(dataset).__name__}."
-            raise TypeError(f"{cause} Use torch's DataLoader, or do the wrapper's work in map() or flat_map().")
+            fix = "Use torch's DataLoader, or do the wrapper's work in map() or flat_map()."
+            raise TypeError(f"{cause} {_WHAT_ADDS_UP if isinstance(dataset, data.ChainDataset) else fix}")
         require_plain(dataset, "tfr.DataLoader")
         if kwargs.get("shuffle"):
             raise ValueError("An iterable dataset has no shuffle=True. Pass min_after_dequeue= to the dataset.")
@@ -304,11 +310,21 @@ class DataLoader(data.DataLoader[Any]):
                 if later_epoch_wins(pipeline, state_epoch, shared.epoch, partial(self._has_batches_left, loaded)):
                     loaded = None
             receiver, log = self._iterations.start(self._setup(), loaded, self._iteration_log)
+            receiver.warning_if_empty = "" if loaded else self._warning_if_empty()
             activity, self._is_under_ray = self._activity(), internals.called_by_ray()
             self._has_read, self._earlier_batches = activity.has_read, activity.batches
             self._epoch_at_iter, self._receiver = shared.epoch, weakref.ref(receiver)
             self._loaded, self._iteration_log, self._peeks = loaded, log, peeks
         return receiver
+
+    def _warning_if_empty(self) -> str:
+        """A filter that keeps nothing says so itself, but for several ranks or streams, of which it sees only one."""
+        pipeline = self.dataset._tfr_pipeline
+        filters = [stage.label for stage in pipeline.all_stages if isinstance(stage, Filter)]
+        if filters and (self.global_batch_size or pipeline.ranks_may_differ(self.dataset._tfr_world_size())):
+            cause = f"No rank has a batch, so {filters[0]} keeps nothing of the whole dataset, or too little."
+            return f"{cause} {HOW_TO_COMPARE}"
+        return ""
 
     def _has_batches_left(self, loaded: State) -> bool:
         """Find out, by reading, whether any batch of the state's epoch is left."""

@@ -66,6 +66,12 @@ def _xla_ranks() -> tuple[int, int]:
     return runtime.global_ordinal(), runtime.world_size()
 
 
+def is_first_process() -> bool:
+    """Return whether this is rank 0 itself, the only process of a job that should draw on its terminal."""
+    ranks = _find_ranks()
+    return not (ranks and ranks.rank) and not get_worker_info()
+
+
 def _require_sole_task() -> None:
     """Refuse to read without a rank where srun or MPI has started several tasks."""
     for name in _TASK_COUNTS:

@@ -44,7 +44,6 @@ class Reader:
     start: ReaderState | None = None  # the state to go on from; None is the start of the epoch
     # `Context` explains the rest.
     batch_size: int = 1
-    preceding: int = 0
     collated: bool = False
     no_repeats: bool = False
     repeating: bool = False
@@ -57,7 +56,6 @@ class Reader:
             self.reader_id,
             self.epoch,
             self.batch_size,
-            self.preceding,
             collated=self.collated,
             from_other_rank=self.start is not None and self.start.rank != self.reader_id.rank,
             no_repeats=self.no_repeats,
@@ -72,7 +70,12 @@ class Reader:
 
         Skipped records are counted in `shared`. The caller closes `running` to stop the threads and close the files.
         """
-        context = replace(self.context(), report_skipped=partial(shared.count_skipped, {}), running=running)
+        context = replace(
+            self.context(),
+            report_skipped=partial(shared.count_skipped, {}),
+            report_nothing_kept=partial(shared.note_nothing_kept, self.reader_id, self.epoch),
+            running=running,
+        )
         pipeline = self.pipeline.repeats() if self.repeating else self.pipeline
         return pipeline.open(context, self.start.stages if self.start else None)
 
@@ -100,9 +103,8 @@ class ChainIterator(core.Items):
     it raises that error again, since an iterator that merely ended would hide that records remain.
     """
 
-    def __init__(self, pipeline: Pipeline, placement: Placement, shared: SharedEpoch, preceding: int = 0) -> None:
-        """`preceding` is how many items this rank has had from the datasets before this one in `a + b`."""
-        self._pipeline, self._shared, self._preceding = pipeline, shared, preceding
+    def __init__(self, pipeline: Pipeline, placement: Placement, shared: SharedEpoch) -> None:
+        self._pipeline, self._shared = pipeline, shared
         self._set_epoch = shared.epoch
         self._failure: BaseException | None = None
         self._rewind(Reader(pipeline, ReaderId(), Epoch()))
@@ -179,7 +181,7 @@ class ChainIterator(core.Items):
             raise ValueError(BATCHED_TWICE)
         self._require_resumable_wrapper()
         self._batch_size = batch_size
-        reader = replace(reader, batch_size=batch_size, preceding=self._preceding, collated=self._collated)
+        reader = replace(reader, batch_size=batch_size, collated=self._collated)
         reader = replace(reader, pipeline=pipeline.with_last_batch(lazy=True))
         self._running.close_with(self)
         chunks = self._chunks = ItemQueue(reader.open(self._shared, self._running))

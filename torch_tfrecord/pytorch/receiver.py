@@ -7,6 +7,7 @@ it, and the log works out a state from that count. So a batch that is fetched ah
 from __future__ import annotations
 
 import itertools
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
@@ -189,6 +190,7 @@ class Receiver(Iterator[Any]):
     ) -> None:
         self._log, self._in_order, self._on_end, self._move = log, in_order, on_end, move
         self._failure: BaseException | None = None
+        self.warning_if_empty = ""  # is given if the iteration ends with no batch
         self._open(messages, log.turn)
         log.waited = log.seconds  # for the workers to start
         weakref.finalize(self, log.stop_clock)
@@ -220,6 +222,8 @@ class Receiver(Iterator[Any]):
             if log.ended:
                 self._on_end()
             self.close()
+            if log.ended and not log.batches and self.warning_if_empty:
+                warnings.warn(self.warning_if_empty, stacklevel=2)
             raise
         finally:
             log.waited += perf_counter() - before

@@ -18,7 +18,8 @@ from torch.utils.data import get_worker_info
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import require_int
-from torch_tfrecord.order.shares import Epoch
+from torch_tfrecord.order.hashing import derive
+from torch_tfrecord.order.shares import Epoch, ReaderId
 from torch_tfrecord.tensors import internals
 
 _MAX_WORKERS = 512
@@ -28,7 +29,8 @@ _EPOCH = 0  # what `set_epoch` was given, in column 0
 _SKIPPED = 1  # how many records the worker has skipped
 _ITERATIONS = slice(2, 4)  # how many iterations it has begun, and finished
 _REACHED = slice(4, 6)  # the most that it has begun and finished of this chain, or of any that was made from it
-_ROWS = 6
+_NOTHING_KEPT = 6  # a mark of the last iteration and dataset of which a stage has kept nothing
+_ROWS = 7
 _ALL: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()
 
 
@@ -53,11 +55,11 @@ class SharedEpoch:
     def __init__(self, made_from: Sequence[SharedEpoch] = (), follows: bool = False) -> None:
         """`made_from` are the epochs of the chains that this chain is made from. It counts on from the furthest.
 
-        With `follows`, every `set_epoch` on the first of them reaches this one too.
+        With `follows`, every `set_epoch` on any of them reaches this one too.
         """
-        self._made_from, self._leader = tuple(made_from), made_from[0] if follows else None
-        epoch = self._leader.epoch if self._leader else None
-        self._epoch_at_start = _UNSET if epoch is None else epoch  # not shared: a worker has it as it was at its start
+        self._made_from, self._leaders = tuple(made_from), tuple(made_from) if follows else ()
+        epoch = max((leader.epoch for leader in self._leaders if leader.epoch is not None), default=_UNSET)
+        self._epoch_at_start = epoch  # not shared: a worker has it as it was at its start
         self._last_user = os.getpid()  # the process that last began an iteration
         self._set_in_worker: tuple[int, int] | None = None  # the parent's epoch at the time, and what the worker set
         self._allocate(0)
@@ -73,8 +75,8 @@ class SharedEpoch:
     def _register(self) -> None:
         _ALL.add(self)
         self._followers: weakref.WeakSet[SharedEpoch] = weakref.WeakSet()
-        if self._leader:
-            self._leader._followers.add(self)
+        for leader in self._leaders:
+            leader._followers.add(self)
 
     def _allocate(self, values: Array | int) -> None:
         """Make a new shared table, which belongs to this process, and fill it with `values`."""
@@ -188,6 +190,12 @@ class SharedEpoch:
         counts[dataset] = count
         self._table()[_SKIPPED, _worker()] = sum(counts.values())
         return self.skipped
+
+    def note_nothing_kept(self, reader_id: ReaderId, epoch: Epoch, dataset: int) -> bool:
+        """Note that a stage has kept nothing of a dataset in this reader, and return whether all the rank's have."""
+        marks = self._table()[_NOTHING_KEPT, : reader_id.workers]
+        marks[reader_id.worker] = mark = derive(*epoch, reader_id.workers, dataset) >> 1
+        return bool((marks == mark).all())
 
     @property
     def skipped(self) -> int:

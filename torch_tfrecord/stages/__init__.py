@@ -1,12 +1,13 @@
 """The stages that turn one reader's records into the items that it delivers.
 
 A `Pipeline` (pipeline.py) is a head and a list of stages. The head (head.py) makes the first items: `Read` decodes
-one dataset's records, and `Mix` and `EvenMix` take items from several pipelines. Each stage then makes its items from
-those of the stage before it, which is called its upstream. Items travel many at a time, in a `Chunk` (chunk.py).
+one dataset's records, and `Mix`, `EvenMix` and `Concatenation` take items from several pipelines. Each stage then makes
+its items from those of the stage before it, its upstream. Items travel many at a time, in a `Chunk` (chunk.py).
 
     dataset.map(f).batch(8)    is    Read -> EpochSize -> Map -> Batch
 
-Each stage has a file that is named after it. The pipeline itself adds those in epoch_size.py and fair_start.py.
+Each stage has a file that is named after it. The pipeline itself adds those in epoch_size.py, fair_start.py and
+late_decoding.py. one_pass.py makes the copies of a pipeline through which a user looks at the data.
 With `global_batch_size`, streamed.py runs a pipeline as streams, whose items streams.py or lanes.py lays end to end.
 
 To add a stage:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
+from torch_tfrecord.features import Features
 from torch_tfrecord.formats.base import Source
 from torch_tfrecord.order.plan import SharedOrder
 from torch_tfrecord.order.shares import ASSIGNED, Epoch, ReaderId
@@ -106,6 +107,11 @@ class Stage(ABC):
         """How many inputs go into one item, if that is a set number such as a batch's size. Otherwise 1."""
         return 1
 
+    @property
+    def selects_by(self) -> tuple[str, ...] | None:
+        """If the stage only drops items, and is known to look at nothing but some keys: those keys."""
+        return None
+
     def length(self, count: int) -> int:
         """Return how many items `count` inputs make. Only a stage that `keeps_count` is asked."""
         return count
@@ -113,6 +119,10 @@ class Stage(ABC):
     def padding_after(self, padding: Padding) -> Padding:
         """Return how the keys of the stage's items are padded, given how those of its inputs are."""
         return padding
+
+    def features_after(self, features: Features) -> Features:
+        """Return the specs that are known to describe the stage's samples, given those of its inputs."""
+        return features
 
     def for_short_epochs(self) -> Stage:
         """Return the stage to run instead where an epoch may stop before the input ends."""
@@ -225,7 +235,7 @@ class Context:
     reader_id: ReaderId
     epoch: Epoch
     batch_size: int = 1  # a rank's items are divided among its workers in whole multiples of this
-    preceding: int = 0  # how many items this rank has had from earlier datasets, as in `a + b`
+    preceding: int = 0  # how many items this rank has had from earlier parts, as in `a + b`
     collated: bool = False  # nothing will be done to the items but stacking them, `batch_size` at a time
     from_other_rank: bool = False  # the state to resume from was saved by another rank
     no_repeats: bool = False  # a reader that has too few items adds no repeats, since the loader evens out the ranks
@@ -237,11 +247,14 @@ class Context:
     sources: tuple[Source, ...] = ()  # all datasets of the chain. A dataset's number is its place here.
     # Takes a dataset's number and how many of its records were skipped. Returns how many the whole rank has skipped.
     report_skipped: Callable[[int, int], int] = lambda dataset, count: count
+    # Takes a dataset's number, of which a stage has kept nothing. Returns whether all the rank's readers have said so.
+    report_nothing_kept: Callable[[int], bool] = lambda dataset: True
     running: Running = field(default_factory=Running)
 
     # These are filled in for each pipeline, by itself or by the mix that it is a part of.
     threads: ThreadPool = field(default_factory=lambda: ThreadPool(0))
     stacking: Stacking | None = None  # if it is set, the head may stack the samples itself
+    first_keys: tuple[str, ...] | None = None  # if it is set, the head may leave other features to late_decoding.py
     pipeline_sources: tuple[Source, ...] = ()  # the datasets that this pipeline reads
     dataset: int = 0  # the number of the first of them
     already_read: int = 0  # how many of its items a mix has taken in earlier epochs
@@ -279,7 +292,7 @@ class NothingKept(DataError):
     """A stage has dropped every item of an endless dataset for a whole pass, so none will ever come."""
 
 
-def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
+def without_empty(chunks: Iterable[Chunk], cause: str, advice: str = "Check it.") -> Chunks:
     """Leave out the empty chunks of a stage that drops items, which errors call `cause`.
 
     Raises `NothingKept` where the stage drops a whole pass of an endless dataset. It assumes that later passes would
@@ -294,7 +307,7 @@ def without_empty(chunks: Iterable[Chunk], cause: str) -> Chunks:
         before = before or partial(chunk.state_after, 0)
         # Chunks that were cut from one share its `full_passes`, so only a new value shows that all of them were seen.
         if not chunk.size and chunk.full_passes != at_last_chunk and at_last_chunk > at_last_item + 1:
-            raise NothingKept(f"No record gets past {cause}, so the dataset cannot fill its epoch. Check it.")
+            raise NothingKept(f"No record gets past {cause}, so the dataset cannot fill its epoch. {advice}")
         if chunk.size or at_last_item < 0:
             at_last_item = chunk.full_passes
         at_last_chunk = chunk.full_passes

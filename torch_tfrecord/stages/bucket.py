@@ -7,7 +7,9 @@ is that of a `Window`.
 from __future__ import annotations
 
 import bisect
+import operator
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,13 +25,14 @@ from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
 from torch_tfrecord.stages.batch import require_same_keys, stacked
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
+from torch_tfrecord.stages.functions import Function, items_to_look_at
 from torch_tfrecord.stages.windows import windows
 from torch_tfrecord.tensors.sample import SampleColumns, padding_of
 
 
 @dataclass(frozen=True, repr=False)
 class Bucket(Stage):
-    key: str
+    key: str | Function  # a function gives a sample's length
     batch_size: int | None
     max_tokens: int | None
     window: int
@@ -41,8 +44,10 @@ class Bucket(Stage):
     reorders = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.key, str):
-            raise TypeError(f"bucket() takes the name of the key whose length counts, not {self.key!r}.")
+        if not isinstance(self.key, str | Function):
+            raise TypeError(
+                f"bucket() takes the key whose length counts, or a function that gives it, not {self.key!r}."
+            )
         if self.batch_size is None and self.max_tokens is None:
             raise ValueError("bucket() needs batch_size=, max_tokens= or both.")
         for name in "batch_size", "max_tokens":
@@ -53,11 +58,13 @@ class Bucket(Stage):
 
     def __repr__(self) -> str:
         sizes = {"batch_size": self.batch_size, "max_tokens": self.max_tokens, "window": self.window}
-        return call_repr(self.name, self.key, **sizes, pad=self.pad)
+        return call_repr(self.name, self.key if isinstance(self.key, str) else self.key.function, **sizes, pad=self.pad)
 
     def setting(self) -> dict[str, Any]:
         sizes = {name: getattr(self, name) for name in ("batch_size", "max_tokens", "window")}
-        return {"bucket": self.key} | {name: size and int(size) for name, size in sizes.items()}
+        return {"bucket": self.key if isinstance(self.key, str) else "a function"} | {
+            name: size and int(size) for name, size in sizes.items()
+        }
 
     def padding_after(self, padding: Padding) -> Padding:
         return with_pads(padding, self.pad)
@@ -82,7 +89,7 @@ class Bucket(Stage):
         """Return a window's rows sorted by length, and the edges at which that list is cut into batches."""
         rule = self._rule(chunk)
         try:
-            lengths = self._lengths(chunk, rule)
+            lengths = self._lengths(context, chunk, rule)
         except BadRow as bad:
             raise context.locate(chunk.origins, bad) from None
         # Equal lengths would bring a sample's copies together, so first copies are batched apart from later ones.
@@ -104,6 +111,8 @@ class Bucket(Stage):
 
     def _rule(self, chunk: Chunk) -> PadRule:
         """Return how the key will be padded. That says which axis is its length, and whether that is fixed."""
+        if not isinstance(self.key, str):
+            return PAD_WITH_ZEROS
         if isinstance(chunk.items, SampleColumns):
             padding = chunk.items.padding
         else:
@@ -114,28 +123,21 @@ class Bucket(Stage):
             raise ValueError(f"{cause}, over bucket()'s max_tokens={self.max_tokens}. Raise that, or lower length=.")
         return rule
 
-    def _lengths(self, chunk: Chunk, rule: PadRule) -> Array:
-        """Return the key's length in each sample. Raises `BadRow` for one that has none, or is too long."""
-        column = chunk.items.columns.get(self.key) if isinstance(chunk.items, SampleColumns) else None
-        if isinstance(column, RaggedColumn) and not rule.axis:
+    def _lengths(self, context: Context, chunk: Chunk, rule: PadRule) -> Array:
+        """Return each sample's length. Raises `BadRow` for one that has none, or is too long."""
+        key, columns = self.key, chunk.items.columns if isinstance(chunk.items, SampleColumns) else {}
+        if not isinstance(key, str):
+            results = map(partial(key.call, context), chunk.origins, items_to_look_at(chunk))
+            lengths = np.array([_as_length(row, result) for row, result in enumerate(results)])
+        elif isinstance(column := columns.get(key), RaggedColumn) and not rule.axis:
             lengths = column.lengths
         else:
-            lengths = np.array([self._length(row, sample, rule.axis) for row, sample in enumerate(chunk.as_list())])
+            lengths = np.array([_length_of(key, row, sample, rule.axis) for row, sample in enumerate(chunk.as_list())])
         if self.max_tokens and lengths.max() > self.max_tokens:
-            cause = f"{quote(self.key)} has length {lengths.max()}, over bucket()'s max_tokens={self.max_tokens}."
+            what = quote(key) if isinstance(key, str) else "the sample"
+            cause = f"{what} has length {lengths.max()}, over bucket()'s max_tokens={self.max_tokens}."
             raise BadRow(int(lengths.argmax()), f"{cause} Raise that, or cut it with max_len= or a map().")
         return lengths
-
-    def _length(self, row: int, sample: Any, axis: int) -> int:
-        if not isinstance(sample, Mapping) or self.key not in sample:
-            found = f"has: {quote_some(map(str, sample))}" if isinstance(sample, Mapping) else "is not a dict"
-            raise BadRow(row, f"bucket() goes by {quote(self.key)}, but the sample {found}.")
-        value = sample[self.key]
-        try:
-            return int(np.shape(value)[axis]) if axis else len(value)
-        except (TypeError, ValueError, IndexError):
-            found = f"no axis {axis}. Correct pad=" if axis else "no length. Name a list"
-            raise BadRow(row, f"bucket() goes by {quote(self.key)}, which has {found}.") from None
 
     def _batch_sizes(self, lengths: list[int]) -> Iterator[int]:
         """Cut sorted lengths into the largest batches that are allowed. A batch's last sample sets its width."""
@@ -146,3 +148,21 @@ class Bucket(Stage):
                 sizes = sizes[: bisect.bisect_right(sizes, self.max_tokens, key=lambda n: n * lengths[start + n - 1])]
             yield sizes[-1]
             start += sizes[-1]
+
+
+def _length_of(key: str, row: int, sample: Any, axis: int) -> int:
+    if not isinstance(sample, Mapping) or key not in sample:
+        found = f"has: {quote_some(map(str, sample))}" if isinstance(sample, Mapping) else "is not a dict"
+        raise BadRow(row, f"bucket() goes by {quote(key)}, but the sample {found}.")
+    try:
+        return int(np.shape(sample[key])[axis]) if axis else len(sample[key])
+    except (TypeError, ValueError, IndexError):
+        found = f"no axis {axis}. Correct pad=" if axis else "no length. Name a list"
+        raise BadRow(row, f"bucket() goes by {quote(key)}, which has {found}.") from None
+
+
+def _as_length(row: int, result: Any) -> int:
+    with suppress(TypeError):
+        if (length := operator.index(result)) >= 0:
+            return length
+    raise BadRow(row, f"bucket()'s function gave {result!r:.80}. Return the sample's length, as a whole number.")

@@ -19,7 +19,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from torch_tfrecord.columns import nbytes
+from torch_tfrecord.columns import Columns, nbytes
 from torch_tfrecord.cores import fair_cores
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.formats.base import ANY_SIZE, Decoded, NoRoom, Request, add_keys, decode_records
@@ -37,6 +37,9 @@ from torch_tfrecord.tensors.sample import SampleColumns
 
 if TYPE_CHECKING:
     from torch_tfrecord.stages.read import Read
+
+# The columns that hold records whose decoding is not finished: their `Records.data`, and their rows of its table.
+RECORD_BYTES, RECORD_ROWS = "\0bytes", "\0rows"
 
 MOST_ROWS = 4096  # in a chunk, unless one batch has more
 _MOST_SLOW_ROWS = 16  # for a format that is slow to decode
@@ -75,6 +78,8 @@ class Decoding:
         # would otherwise return it to the system each time, and page faults can cost more than the decoding.
         np.empty(2**24, np.uint8)
         self._read, self._context, self._format, self._later_passes = read, context, read.source.format, later_passes
+        partly = None if context.first_keys is None else self._format.only(context.first_keys)
+        self._decoder = partly or self._format  # of what is left to Python
         self._key = read.decoder_key(context.epoch.iteration)
         # A batch is decoded whole, however large its records are.
         self._least_rows = self._next_rows = min(context.batch_size if context.collated else 1, 2**60)
@@ -103,7 +108,7 @@ class Decoding:
             *[turns] if turns else [],
         )
         self._native = NativeShards(self.pipeline, self._format)
-        executor = partial(context.threads.executor_of, self._share_of(self._cores))
+        executor = partial(context.threads.executor_of, share_of_threads(self._cores, self._cores, context))
         lanes = list(map(self.pipeline.lane, range(len(turns.kept)))) if turns else [self.pipeline]
         readers = len(lanes) * context.streams_in_process
         self.lanes = [
@@ -131,7 +136,9 @@ class Decoding:
         padding = self._read.padding
         if isinstance(made, Decoded):
             table = made.records.table[made.rows] if made.bad else made.records.table
-            return SampleColumns(made.columns, padding), table.T[[PASS, SHARD, NUMBER]]
+            rest: Columns = {RECORD_BYTES: [made.records.data] * len(table), RECORD_ROWS: table}
+            rest = {} if self._decoder is self._format else rest
+            return SampleColumns(made.columns | rest, padding), table.T[[PASS, SHARD, NUMBER]]
         assert self.plan
         if self.stacking:
             size = made.size // len(made.batches)
@@ -142,7 +149,7 @@ class Decoding:
         return SampleColumns(columns, padding), made.places
 
     def _cutting(self) -> Cutting:
-        least, most = self._least_rows, _MOST_SLOW_ROWS if self._format.slow else MOST_ROWS
+        least, most = self._least_rows, _MOST_SLOW_ROWS if self._decoder.slow else MOST_ROWS
         return Cutting(least, max(most - most % least, least))
 
     def _check_shard(self, shard: int) -> None:
@@ -187,8 +194,8 @@ class Decoding:
             raise
         if not self._needs_python:
             return
-        wanted = self._cores if self._format.slow else min(self._cores - 1, 1 if self._builds else _MOST_QUICK_THREADS)
-        self._python_threads = pool.size or pool.borrow(self._share_of(wanted))
+        wanted = self._cores if self._decoder.slow else min(self._cores - 1, 1 if self._builds else _MOST_QUICK_THREADS)
+        self._python_threads = pool.size or pool.borrow(share_of_threads(wanted, self._cores, self._context))
         yield from pool.share(self._decode, items, self._python_threads, self._chunks_ahead)
 
     @property
@@ -203,11 +210,6 @@ class Decoding:
                 self.pipeline.insert_rows(len(result.contents.bad))  # so that later batches are whole again
             yield result
 
-    def _share_of(self, threads: int) -> int:
-        """Many streams, or the datasets of a large mix, each get few threads. A reader with one core gets none."""
-        readers = max(len(self._context.sources), 1) * self._context.streams_in_process
-        return min(threads, -(-4 * threads // readers)) if self._cores > 1 else 0
-
     def _chunks_ahead(self) -> int:
         """One for each thread and the caller, and one more unless the chunks are so large that they cannot shrink."""
         return self._python_threads + (2 if self._next_rows > self._least_rows else 1)
@@ -220,7 +222,7 @@ class Decoding:
         room = _MOST_BYTES if records.size > self._least_rows else ANY_SIZE
         request = Request(self._key, room, context.batch_size if context.collated else 0)
         try:
-            decoded = decode_records(records, self._format, self._read.skip_errors, self._read.with_keys, request)
+            decoded = decode_records(records, self._decoder, self._read.skip_errors, self._read.with_keys, request)
         except NoRoom:
             return taken
         return Taken(decoded, taken.checksum)
@@ -243,6 +245,12 @@ class Decoding:
         if self._context.collated and size * batch_size >= _LARGE_BATCH_BYTES * rows:
             count = batch_size
         self._next_rows = max(count - count % batch_size if count > batch_size else count, self._least_rows)
+
+
+def share_of_threads(threads: int, cores: int, context: Context) -> int:
+    """Many streams, or the datasets of a large mix, each get few of the `threads` wanted. One core needs none."""
+    readers = max(len(context.sources), 1) * context.streams_in_process
+    return min(threads, -(-4 * threads // readers)) if cores > 1 else 0
 
 
 def own_cores(context: Context) -> int:

@@ -16,9 +16,11 @@ import numpy.random  # NumPy would otherwise import it on first use, perhaps in 
 import torch
 
 from torch_tfrecord.dtypes import Array
+from torch_tfrecord.features import Features
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, call_repr
 from torch_tfrecord.stages.chunk import Chunk, Chunks
+from torch_tfrecord.tensors.sample import SampleColumns
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,9 @@ class FunctionStage(Stage):
     def random(self) -> bool:
         return self.function.random
 
+    def features_after(self, features: Features) -> Features:
+        return {}
+
 
 def call_on_items(
     context: Context,
@@ -108,6 +113,13 @@ def call_on_items(
                 yield chunk.cut(0, len(results)), results
             if error is not None:
                 raise error
+
+
+def items_to_look_at(chunk: Chunk) -> list[Any]:
+    """Return samples that make each value only when it is read, for a function whose input goes on unchanged."""
+    if isinstance(chunk.items, list):
+        return chunk.items
+    return SampleColumns(chunk.items.columns, chunk.items.padding, by_key=True).samples(chunk.size)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from torch_tfrecord.features import Features
 from torch_tfrecord.formats.base import Source
 from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.shares import Rules
@@ -89,6 +90,11 @@ class Head(ABC):
         """Return how many places `FairStart` may try to start at, and how long it tries each."""
 
     # What its items are
+
+    @property
+    def features(self) -> Features:
+        """The specs that are known to describe the samples."""
+        return dict(self.reads[0].source.format.features)
 
     @property
     def batched(self) -> bool:

@@ -17,6 +17,7 @@ import torch
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import quote
+from torch_tfrecord.features import Feature, Features
 from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.hashing import MIX, derive, hashes
 from torch_tfrecord.order.resizing import BufferState
@@ -30,7 +31,7 @@ from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.tensors.sample import padding_of
 
 _CHOICES_AT_ONCE, _COUNTED_AT_ONCE = 1024, 2**16
-_ALL_READ = BufferState(2**47)  # more steps than any dataset has
+ALL_READ = BufferState(2**47)  # more steps than any dataset has
 # Python's numbers have no width, so they agree with any dtype whose name starts like these.
 _WIDTHS = {"int": ("int", "uint"), "float": ("float", "bfloat")}
 
@@ -198,6 +199,11 @@ class Mix(Head):
         return max(pipeline.head.threads or 0 for pipeline in self.pipelines)
 
     @property
+    def features(self) -> Features:
+        first, *others = (pipeline.features for pipeline in self.pipelines)
+        return {name: spec for name, spec in first.items() if all(_same(spec, other.get(name)) for other in others)}
+
+    @property
     def batched(self) -> bool:
         return self.pipelines[0].batched
 
@@ -254,6 +260,11 @@ class Mix(Head):
         return replace(self, pipelines=pipelines)
 
 
+def _same(spec: Feature, other: Feature | None) -> bool:
+    """Specs with a default of NaN are never equal, but their code is."""
+    return other is not None and spec.code() == other.code()
+
+
 def _mix_passes(current: _MixPass, watched: tuple[int, ...], chosen: Array, part_passes: list[int]) -> list[_MixPass]:
     """Return the mix's pass before some items and after each. Item i is from pass `part_passes[i]` of `chosen[i]`."""
     if max(part_passes) <= current.number:
@@ -294,7 +305,7 @@ class OpenParts:
             if state and part.available():  # only a chunk can say which items the stages of a resumed part hold
                 self._state_now.append(partial(part.rest().state_after, 0))
             else:  # the part is at its start, or was resumed at its end
-                self._state_now.append(partial(ChainState, state, dict.fromkeys(numbers, _ALL_READ) if state else {}))
+                self._state_now.append(partial(ChainState, state, dict.fromkeys(numbers, ALL_READ) if state else {}))
 
     def first_items(self, numbers: Sequence[int]) -> list[Chunk]:
         """Return the next item of each of these parts that has one, without taking it."""

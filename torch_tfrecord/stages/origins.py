@@ -74,6 +74,13 @@ def grouped(table: Array, sizes: Array) -> Array:
     return made
 
 
+def as_one(table: Array) -> Array:
+    """Return the row by which an error names a batch of all these items."""
+    origin = np.array(table[0])
+    origin[SAMPLES] = len(table)
+    return origin
+
+
 def batched(table: Array, size: int) -> Array:
     """Do what `grouped` does for groups of one size, but only if the result is ever looked at."""
     count = len(table) // size

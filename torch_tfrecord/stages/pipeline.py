@@ -5,12 +5,16 @@ The functions at the end refuse a chain that cannot keep its promises, before it
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from torch_tfrecord.errors import quote, quote_some
+from torch_tfrecord.features import Features
 from torch_tfrecord.formats.base import Source
 from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.hashing import STAGE, derive
@@ -25,7 +29,9 @@ from torch_tfrecord.stages.epoch_size import ENDLESS_REPEATS, EpochSize, Restore
 from torch_tfrecord.stages.fair_start import FairStart
 from torch_tfrecord.stages.functions import FunctionStage
 from torch_tfrecord.stages.head import Head, ReadOptions
+from torch_tfrecord.stages.late_decoding import DecodeRest
 from torch_tfrecord.stages.map import Map, keeping_blanks
+from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.threads import ThreadPool
 
@@ -71,7 +77,7 @@ class Pipeline:
         context.running.thread_pools.append(pool)
         # A row that is packed of assigned and repeated samples would be neither valid nor invalid.
         context = replace(context, no_repeats=context.no_repeats or (self.masks and self.uneven_stage is not None))
-        stages = keeping_blanks(self._stages_to_run(context), is_stacked)
+        stages, first = keeping_blanks(self._stages_to_run(context), is_stacked), self._first_selections
         context = replace(
             self._with_demand(context),
             fills_to=0,
@@ -79,6 +85,7 @@ class Pipeline:
             pipeline_sources=self.sources,
             collated=isinstance(self.stages[0], Batch) if self.stages else context.collated,
             stacking=self._stacking(context),
+            first_keys=tuple(key for stage in first for key in stage.selects_by or ()) if first else None,
         )
         return self._open(self.head.open, stages, context, state)
 
@@ -127,7 +134,16 @@ class Pipeline:
         stages: list[Stage] = []
         for stage in (*self._for_short_epochs(self.before), self._epoch_size_stage(context), *after):
             stages += [stage, RestoreMask()] if stage.makes_items and self.masks else [stage]
+        if isinstance(self.head, Read) and (first := self._first_selections):
+            places = [at for at, stage in enumerate(stages) if stage.selects_by is not None]
+            stages.insert(places[len(first) - 1] + 1, DecodeRest(self.head))
         return stages
+
+    @property
+    def _first_selections(self) -> list[Stage]:
+        """The stages straight after a dataset that drop records by a look at a few keys."""
+        stages = (self.before or self.after) if self.head.gives_records else ()
+        return list(itertools.takewhile(lambda stage: stage.selects_by is not None, stages))
 
     def _for_short_epochs(self, stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
         """Adapt stages whose items an epoch may not use up, so that over many epochs every record gets its turn."""
@@ -231,6 +247,21 @@ class Pipeline:
         for stage in self.stages:
             padding = stage.padding_after(padding)
         return padding
+
+    @property
+    def features(self) -> Features:
+        """The specs that are known to describe its samples. After a user's function there are none."""
+        features = self.head.features
+        for stage in self.stages:
+            features = stage.features_after(features)
+        return features
+
+    def require_keys(self, keys: Iterable[str], asker: str) -> None:
+        """Refuse a key that the samples are known to lack. Where they are not known, reading finds that out."""
+        if isinstance(self.head, Read) and self.unchanged_reads and (known := list(self.features)):
+            known += ["_key"] * self.head.with_keys + ["_valid"] * self.masks
+            if absent := [key for key in keys if key not in known]:
+                raise ValueError(f"{asker} names {quote(absent[0])}, but the samples have: {quote_some(known)}.")
 
     @property
     def batch_size(self) -> int:

@@ -1,12 +1,15 @@
 """The last step of a batch's way: decoded columns become tensors, and cross from a worker to its parent.
 
-conversion     columns as padded batches of tensors, or as the values of one sample
-built          batches that native threads have built
-sample         `Sample`, and how the result of a user's function inherits its pads
-collation      samples into a batch, also for torch's default collation
-transport      batches from a worker to its parent, in one message
-shared_memory  the memory that large tensors cross in
-internals      torch's private names, and what is learned from the call stack
+conversion       columns as padded batches of tensors, or as the values of one sample
+built            batches that native threads have built
+sample           `Sample`, and how the result of a user's function inherits its pads
+short_repr       how a sample prints
+collation        samples into a batch, also for torch's default collation
+plain            the way back, from what a user's function has made to columns
+language_models  a packed batch as a model's arguments
+transport        batches from a worker to its parent, in one message
+shared_memory    the memory that large tensors cross in
+internals        torch's private names, and what is learned from the call stack
 """
 
 # Registers our samples with DataLoader's default collation, even in a process that only unpickles them.

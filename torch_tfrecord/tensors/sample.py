@@ -26,6 +26,7 @@ from torch_tfrecord.columns import Columns, cut_all
 from torch_tfrecord.padding import Padding, PadRule, common_rule
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.conversion import row_getter
+from torch_tfrecord.tensors.short_repr import short_repr
 from torch_tfrecord.tensors.transport import compact_for_pickle
 
 _LABEL_NAMES = re.compile("label|target", re.IGNORECASE)
@@ -96,7 +97,7 @@ class Sample(dict[str, Any]):
         self._row, self._padding = 0, padding
 
     if not TYPE_CHECKING:
-        __iter__, __repr__, values = map(_fill_first, (dict.__iter__, dict.__repr__, dict.values))
+        __iter__, values = map(_fill_first, (dict.__iter__, dict.values))
         clear, popitem = map(_fill_first, (dict.clear, dict.popitem))
         get, pop, setdefault = map(_reading_one, (dict.get, dict.pop, dict.setdefault))
         __setitem__, __delitem__ = map(_writing, (dict.__setitem__, dict.__delitem__))
@@ -116,6 +117,9 @@ class Sample(dict[str, Any]):
             if rule and isinstance(value := self.get(name), torch.Tensor):
                 _padding_by_tensor[value] = self._padding
         return dict.items(ensure_filled(self))
+
+    def __repr__(self) -> str:
+        return short_repr(ensure_filled(self))
 
     def __eq__(self, other: object) -> bool:
         return dict.__eq__(ensure_filled(self), ensure_filled(other))

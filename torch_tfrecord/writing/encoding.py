@@ -17,7 +17,7 @@ from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, Array, cast, numpy_dty
 from torch_tfrecord.errors import FeatureError, quote
 from torch_tfrecord.features import Feature, Features, Fixed, Raw, Shaped, VarLen
 from torch_tfrecord.features.base import StoredForm
-from torch_tfrecord.native import core
+from torch_tfrecord.native import codes, core
 from torch_tfrecord.threads import Promised, ThreadPool
 from torch_tfrecord.writing.tables import Table, UnevenTooLate
 from torch_tfrecord.writing.values import (
@@ -235,6 +235,8 @@ def _declared_rule(name: str, storage: StoredForm) -> core.Rule | None:
     shape = (-1, *storage.shape) if storage.many else storage.shape
     if item.encoding == "list":
         return rule_for(name, item.dtype, shape, raw=False, casts=True)
+    if item.kind == codes.INT64:  # a `Lookup` of whole numbers
+        return None
     if item.encoding != "raw":  # text, or an image or a tensor that is given as its encoded bytes
         return rule_for(name, "str" if item.encoding == "text" else "bytes", shape, raw=False, casts=False)
     if storage.many or item.byteorder != "little":

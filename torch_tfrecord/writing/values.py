@@ -192,9 +192,10 @@ class ExampleBuilder:
 def _fill_list(feature: Any, value: Value, storage: StoredForm) -> None:
     """Put a value, flat, in a Feature's own list of bytes, int64s or floats."""
     shape = storage.shape
-    if storage.element.encoding == "text" and value.dtype not in (None, *TEXT):
+    is_word = storage.element.encoding == "text" and storage.kind == codes.BYTES
+    if is_word and value.dtype not in (None, *TEXT):
         raise ValueError(f"{type(storage.element).__name__} reads text, so give the text and not its id")
-    dtype = "str" if storage.element.encoding == "text" else storage.element.element_dtype
+    dtype = "str" if is_word else storage.element.element_dtype
     array, size = value.as_dtype(dtype), math.prod(shape)
     transposed = array.ndim > 1 and 0 < len(shape) <= array.ndim and array.shape[-len(shape) :] != shape
     if transposed or (array.size % size if storage.many else array.size != size):

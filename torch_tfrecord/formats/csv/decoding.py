@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,7 +152,7 @@ class RowDecoder:
         """
         _, field, item, default, is_inferred = plan
         data, dtype = records.data, item.element_dtype
-        is_word = item.encoding == "text"  # the spec is Hashed or Lookup, which turn words into ids
+        is_word = _takes_words(item)
         is_required = default is None and not is_word
         if highest > codes.CELL_MISSING or (highest and is_required):
             is_refused = (states == codes.CELL_BAD) | ((states == codes.CELL_MISSING) & is_required)
@@ -164,8 +165,9 @@ class RowDecoder:
             self._refuse_rounding(records, np.flatnonzero(is_large), values, field)
         missing = states == codes.CELL_MISSING if highest and default is not None else None
         try:
-            if is_word:
-                return self._ids(plan, data, values, states if highest >= codes.CELL_ESCAPED else None, missing)
+            if item.encoding == "text":
+                escaped = states if is_word and highest >= codes.CELL_ESCAPED else None
+                return self._ids(plan, data, values, escaped, missing)
             if dtype in TEXT:
                 cells: list[Any] = self._dialect.texts(data, values, states)
                 cells = decode_text(cells, ENCODING_FIX) if dtype == "str" else cells
@@ -191,15 +193,16 @@ class RowDecoder:
             raise BadCell(int(rounded[0]), field, "float32", f'{cause} Declare it as "float64" or "float32".')
 
     def _ids(self, plan: _FieldPlan, data: Array, spans: Array, escaped: Array | None, missing: Array | None) -> Any:
-        """Turn a field's words into ids. `escaped` has the cells' states, if some need their escapes undone first."""
+        """Turn the spans of words, or numbers, into ids. `escaped` has the cells' states, if some have escapes."""
         if escaped is not None:
             words = Records.of(self._dialect.texts(data, spans, escaped))
             data, spans = words.data, words.spans
+        ids_of = partial(plan.item.ids, data) if _takes_words(plan.item) else plan.item.ids_of_numbers
         if missing is None:
-            return plan.item.ids(data, spans)
+            return ids_of(spans)
         ids, rows = np.full(len(spans), plan.default), np.flatnonzero(~missing)
         try:
-            ids[rows] = plan.item.ids(data, spans[rows])
+            ids[rows] = ids_of(spans[rows])
         except BadRow as bad:
             raise BadRow(rows[bad.row], bad.cause) from None
         return ids
@@ -271,10 +274,15 @@ def shape_of(name: str, spec: Feature) -> tuple[int, ...]:
     return spec.storage.shape
 
 
+def _takes_words(item: Any) -> bool:
+    """Whether an element turns a cell's text into an id. A `Lookup` of numbers does not: 7 may be saved as 7.0."""
+    return bool(item.encoding == "text" and item.kind == codes.BYTES)
+
+
 def cell_type(spec: Feature) -> int:
     """The `codes.AS_*` with which the parser is to read a feature's cells."""
     item = spec.storage.element
-    if item.encoding == "text" or item.element_dtype in TEXT:
+    if _takes_words(item) or item.element_dtype in TEXT:
         return codes.AS_TEXT
     special = {"bool": codes.AS_BOOL, "float32": codes.AS_FLOAT32}
     return special.get(item.element_dtype, codes.AS_INT64 if item.element_dtype in INTEGERS else codes.AS_FLOAT64)
@@ -283,7 +291,7 @@ def cell_type(spec: Feature) -> int:
 def takes_missing(spec: Feature) -> bool:
     """Whether a feature has a value for an empty cell: its default, or else the id of the empty word."""
     storage: Any = spec.storage
-    if storage.default is not None or storage.element.encoding != "text":
+    if storage.default is not None or not _takes_words(storage.element):
         return storage.default is not None
     try:
         storage.element.ids_of([b""])

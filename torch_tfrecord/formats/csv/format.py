@@ -8,8 +8,9 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -76,6 +77,7 @@ class CsvFormat(BaseFormat):
         self._structures: dict[int, FileStructure] = {}  # by shard, as each is first needed
         self._decoders: dict[ColumnMapping, RowDecoder] = {}
         self._decoder_of: dict[int, RowDecoder] = {}  # by shard
+        self._wider: CsvFormat | None = None  # for a copy from `only`: the format whose features tell the columns
         self._picked = picked_names(features)
         self._inferred = bool(self._picked) or (features is None and record_defaults is None)
         self._in_order = record_defaults is not None  # whether features take columns in order, even if those have names
@@ -109,7 +111,7 @@ class CsvFormat(BaseFormat):
 
     def _structure(self, shard: Shard) -> FileStructure:
         if shard.number not in self._structures:
-            self._structures[shard.number] = self._read_structure(shard)
+            self._structures[shard.number] = (self._wider or self)._read_structure(shard)
         return self._structures[shard.number]
 
     def _read_structure(self, shard: Shard) -> FileStructure:
@@ -196,6 +198,14 @@ class CsvFormat(BaseFormat):
         other._keep_bare = not self._keep_bare
         return [self, other]
 
+    def only(self, names: Collection[str]) -> BaseFormat:
+        narrow = copy.copy(self)
+        narrow.features = {name: spec for name, spec in self.features.items() if name in names}
+        narrow._wider, narrow._decoders, narrow._decoder_of = self._wider or self, {}, {}
+        if self._decoder_of:  # `parsing` goes by the first file's
+            narrow._decoder(next(iter(self._decoder_of)))
+        return narrow
+
     def _mapping(self, number: int, features: Features) -> ColumnMapping:
         """Match `features` to the columns of shard `number`. Raises if that does not go with the first file."""
         shard = self.shards[number]
@@ -212,7 +222,10 @@ class CsvFormat(BaseFormat):
 
     def _decoder(self, number: int) -> RowDecoder:
         if number not in self._decoder_of:
-            mapping = self._mapping(number, self.features)
+            every = (self._wider or self).features
+            mapping = self._mapping(number, every)
+            fields = dict(zip(every, mapping.fields, strict=True))
+            mapping = replace(mapping, fields=tuple(fields[name] for name in self.features))
             if mapping not in self._decoders:
                 inferred = self.features.keys() - self._overruled.keys() if self._inferred else ()
                 no_thousands = self._no_thousands if self._options.doubts_lists(mapping.dialect) else ()

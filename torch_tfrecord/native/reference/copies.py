@@ -33,14 +33,13 @@ def to_planes(pixels: Array, channels: int, out: Array) -> None:
     out[:] = pixels.reshape(*out.shape[1:], channels).transpose(2, 0, 1)
 
 
-def best_fit(lengths: Array, row_length: int, rows: Array) -> None:
-    room: list[int] = []
-    for item, length in enumerate(lengths.tolist()):
-        _, row = min(((left, row) for row, left in enumerate(room) if left >= length), default=(0, len(room)))
-        if row == len(room):
-            room.append(row_length)
-        room[row] -= length
-        rows[item] = row
+def best_fit(needs: Array, sizes: Array, rows: Array) -> None:
+    room, opened = np.tile(sizes, (len(rows), 1)), 0
+    for item, need in enumerate(needs):
+        fitting = np.flatnonzero((room[:opened] >= need).all(axis=1))
+        rows[item] = fitting[room[fitting].sum(axis=1).argmin()] if len(fitting) else opened
+        room[rows[item]] -= need
+        opened += not len(fitting)
 
 
 def number_segments(sizes: Array, counts: Array, ids: Array, positions: Array) -> None:

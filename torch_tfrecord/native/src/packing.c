@@ -1,38 +1,45 @@
 /* The two loops of the `pack` stage that NumPy cannot run, with their bindings. */
 #include "binding.h"
 
-/* `room` has a place for each item, since each may need a row. */
-static void best_fit(const int64_t *lengths, size_t count, int64_t row_length, int64_t *rows, int64_t *room) {
+/* An item needs `kinds` amounts, such as an encoder's and a decoder's tokens, and a row has `sizes` of them. The item
+ * goes to the row that it leaves the least room in. `room` has a row for each item, since each may need one. */
+static inline void best_fit(const int64_t *needs, size_t count, const int64_t *sizes, size_t kinds, int64_t *rows,
+                            int64_t *room) {
     size_t opened = 0;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++, needs += kinds) {
         size_t best = opened;
-        uint64_t least = (uint64_t)row_length + 1;
+        uint64_t least = INT64_MAX;
         for (size_t row = 0; row < opened; row++) {
-            uint64_t left = (uint64_t)(room[row] - lengths[i]); /* huge where it does not fit */
-            if (left < least) least = left, best = row;
+            uint64_t left = 0, signs = 0;
+            for (size_t kind = 0; kind < kinds; kind++) {
+                uint64_t after = (uint64_t)(room[row * kinds + kind] - needs[kind]); /* huge where it does not fit */
+                left += after, signs |= after;
+            }
+            if (left < least && signs <= INT64_MAX) least = left, best = row;
         }
-        if (best == opened) room[opened++] = row_length;
-        room[best] -= lengths[i];
+        if (best == opened) memcpy(room + opened++ * kinds, sizes, kinds * sizeof(int64_t));
+        for (size_t kind = 0; kind < kinds; kind++) room[best * kinds + kind] -= needs[kind];
         rows[i] = (int64_t)best;
     }
 }
 
 PyObject *py_best_fit(PyObject *module, PyObject *args) {
-    Py_buffer table, rows;
-    long long row_length;
-    if (!PyArg_ParseTuple(args, "y*Lw*", &table, &row_length, &rows)) return NULL;
-    const int64_t *lengths = table.buf;
-    size_t count = COUNT(table, int64_t);
-    bool fine = COUNT(rows, int64_t) == count;
-    for (size_t i = 0; fine && i < count; i++) fine = lengths[i] >= 0 && lengths[i] <= row_length;
-    int64_t *room = require(fine, "the lengths do not fit") ? malloc((count + 1) * sizeof(int64_t)) : NULL;
-    if (room)
-        WITHOUT_GIL(table.len, best_fit(lengths, count, row_length, rows.buf, room));
+    Py_buffer table, limits, rows;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &table, &limits, &rows)) return NULL;
+    const int64_t *needs = table.buf, *sizes = limits.buf;
+    size_t count = COUNT(rows, int64_t), kinds = COUNT(limits, int64_t), amounts = COUNT(table, int64_t);
+    bool fine = kinds && amounts % kinds == 0 && amounts / kinds == count;
+    for (size_t i = 0; fine && i < amounts; i++) fine = needs[i] >= 0 && needs[i] <= sizes[i % kinds];
+    int64_t *room = require(fine, "the lengths do not fit") ? malloc((amounts + 1) * sizeof(int64_t)) : NULL;
+    if (room && kinds == 1) /* the usual case gets a copy of the code with no inner loops */
+        WITHOUT_GIL(table.len, best_fit(needs, count, sizes, 1, rows.buf, room));
+    else if (room)
+        WITHOUT_GIL(table.len, best_fit(needs, count, sizes, kinds, rows.buf, room));
     else if (fine)
         PyErr_NoMemory();
     PyObject *result = room ? Py_NewRef(Py_None) : NULL;
     free(room);
-    RELEASE(&table, &rows);
+    RELEASE(&table, &limits, &rows);
     return result;
 }
 

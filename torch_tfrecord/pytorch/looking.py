@@ -1,0 +1,130 @@
+"""What is behind `take`, `to_pandas`, `statistics` and `vocabulary`: one reader's single pass over all of a chain.
+
+The pass knows of no ranks or workers, and counts as no iteration. So every rank gets the same answer with no
+collective, and any rank may ask alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torch_tfrecord.columns import Column, Columns, RaggedColumn, SplitArray, cut_all
+from torch_tfrecord.dtypes import widen
+from torch_tfrecord.errors import quote, quote_some
+from torch_tfrecord.index.scan import progress
+from torch_tfrecord.order.shares import Epoch, ReaderId
+from torch_tfrecord.stages.base import Context
+from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunks
+from torch_tfrecord.stages.one_pass import in_order_of_files, of_samples, one_pass
+from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.statistics.accumulator import Accumulator, Detail
+from torch_tfrecord.statistics.results import FeatureStatistics, Statistics
+from torch_tfrecord.tensors.conversion import to_tensor
+from torch_tfrecord.tensors.plain import columns_of, columns_of_batch
+from torch_tfrecord.tensors.sample import ensure_filled
+
+_ADDED_KEYS = ("_key", "_valid")
+
+
+class Look(NamedTuple):
+    """A chain to look at. `Chain` explains the methods."""
+
+    pipeline: Pipeline
+    epoch: int  # the one that is set, or else 0. A count of iterations might differ between ranks.
+    shows_progress: bool
+
+    def take(self, n: int) -> list[Any]:
+        items: list[Any] = []
+        with closing(self._chunks(one_pass(self.pipeline), 1, n)) as chunks:
+            while len(items) < n and (chunk := next(chunks, None)):
+                items += map(ensure_filled, chunk.cut(0, n - len(items)).as_list())
+        return items
+
+    def to_pandas(self, n: int | None) -> Any:
+        import pandas  # type: ignore[import-untyped]
+
+        frames = [
+            pandas.DataFrame({name: _frame_column(column) for name, column in columns.items()})
+            for columns, _ in self._columns(one_pass(of_samples(self.pipeline)), n)
+        ]
+        if not frames:
+            return pandas.DataFrame(columns=list(self.pipeline.features))
+        return pandas.concat(frames, ignore_index=True)
+
+    def statistics(self, keys: Sequence[str] | None) -> Statistics:
+        found, samples = self._accumulate(keys, Detail(), "statistics()")
+        return Statistics({name: FeatureStatistics(values, samples, to_tensor) for name, values in found.items()})
+
+    def vocabulary(self, key: str, max_size: int | None, min_count: int) -> list[Any]:
+        values = self._accumulate([key], Detail(quantiles=False, bounded=False), "vocabulary()")[0][key]
+        pairs, distinct = values.commonest(max_size, min_count)
+        if values.count and distinct is None:
+            cause = f"vocabulary() takes words or whole numbers, but {quote(key)} holds other values."
+            raise ValueError(f"{cause} Round them in a map(), or cut them at the quantiles that statistics() gives.")
+        return [value for value, _ in pairs]
+
+    def _accumulate(self, keys: Sequence[str] | None, detail: Detail, asker: str) -> tuple[dict[str, Accumulator], int]:
+        """Return what was gathered of each feature, and from how many samples."""
+        pipeline = of_samples(self.pipeline)
+        pipeline.require_keys(keys or (), asker)
+        specs, seen, samples = pipeline.features, dict[str, None](), 0
+        found = {name: Accumulator(detail, specs.get(name)) for name in keys or specs}
+        for columns, size in self._columns(in_order_of_files(pipeline, tuple(keys) if keys else None), None):
+            for name in (
+                columns.keys() & found.keys() if keys else (name for name in columns if name not in _ADDED_KEYS)
+            ):
+                if name not in found:
+                    found[name] = Accumulator(detail)
+                found[name].add(columns[name])
+            seen, samples = seen | dict.fromkeys(columns), samples + size
+        if samples and (absent := [name for name in keys or () if name not in seen]):
+            have = quote_some(dict.fromkeys([*specs, *seen]))
+            raise ValueError(f"{asker} names {quote(absent[0])}, which no sample has. They have: {have}.")
+        return found, samples
+
+    def _columns(self, pipeline: Pipeline, most: int | None) -> Iterator[tuple[Columns, int]]:
+        """Yield the columns of up to `most` samples, each time with their number of rows."""
+        left, is_batched = 2**62 if most is None else most, pipeline.batched
+        with closing(self._chunks(pipeline, min(max(left, 1), SAMPLES_AT_ONCE), most)) as chunks:
+            while left and (chunk := next(chunks, None)):
+                for columns in map(columns_of_batch, chunk.as_list()) if is_batched else [columns_of(chunk.items)]:
+                    size = min(len(next(iter(columns.values()))) if is_batched else chunk.size, left)
+                    left -= size
+                    yield columns if left else cut_all(columns, 0, size), size
+
+    def _chunks(self, pipeline: Pipeline, at_once: int, most: int | None) -> Chunks:
+        """`at_once` is how many samples a `map` may make before they are asked for."""
+        epoch = Epoch(self.epoch, self.epoch, self.epoch)
+        context = Context(
+            ReaderId(), epoch, pipeline.batch_size if pipeline.batched else at_once, sources=pipeline.sources
+        )
+        total = pipeline.items if most is None else min(most, pipeline.items or most)
+        unit = " batches" if pipeline.batched else " samples"
+        with closing(context.running), progress(total, "Reading", unit, self.shows_progress) as advance:
+            for chunk in pipeline.open(context, None):
+                yield chunk
+                advance(chunk.size)
+
+
+def _frame_column(column: Column) -> Any:
+    """Return what pandas takes for a column: an array of scalars, or else a list with each row's plain value."""
+    return widen(column) if isinstance(column, np.ndarray) and column.ndim == 1 else _rows(column)
+
+
+def _rows(column: Column) -> list[Any]:
+    if not isinstance(column, RaggedColumn):
+        rows: Any = column.whole if isinstance(column, SplitArray) else column
+        return list(widen(rows).tolist() if isinstance(rows, np.ndarray) and rows.ndim <= 2 else map(_value, rows))
+    items, bounds = _rows(column.items), column.bounds()
+    return [items[bounds[row] : bounds[row + 1]] for row in range(len(column))]
+
+
+def _value(value: Any) -> Any:
+    """A vector becomes a list. An array of more axes, such as an image, would be too large as one, and stays."""
+    if isinstance(value, np.ndarray):
+        return widen(value).tolist() if value.ndim <= 1 else widen(value).copy()
+    return list(map(_value, value)) if isinstance(value, list) else value
