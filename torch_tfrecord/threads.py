@@ -244,7 +244,7 @@ class ThreadPool:
                 if isinstance(error, StopIteration):
                     return
                 raise
-            while waiting and (len(waiting) > 2 * threads or waiting[0].done()):
+            while waiting and (len(waiting) > 4 * threads or waiting[0].done()):
                 yield waiting.popleft().result()
 
     def submit(self, step: Callable[..., bytes], *arguments: Any) -> Promised:

@@ -2,7 +2,8 @@
 
 Counts are exact up to `limit` distinct values. Beyond that, rare values are forgotten as Misra and Gries proposed: each
 value has a weight that rises with its count, all weights are lowered until few enough are left above 0, and the others
-go. A count is then too low by at most the number of all values divided by `limit`.
+go. From then on, a number that comes only once in its block is forgotten at once. Each of the two can make a count too
+low by the number of all values divided by `limit`, but a value that is common throughout loses nothing.
 """
 
 from __future__ import annotations
@@ -25,27 +26,32 @@ class NumberCounts:
         self._parts: list[tuple[Array, Array, Array]] = []
 
     def add(self, block: Array) -> None:
-        """Count some integers."""
+        """Count some int64 or uint64."""
         low = block.min()
-        if int(block.max()) - int(low) < len(block):
-            counts = np.bincount(block.astype(np.int64) - low.astype(np.int64))
-            offsets = np.flatnonzero(counts)
-            numbers, counts = offsets.astype(block.dtype) + low, counts[offsets]
+        span, offsets = int(block.max()) - int(low), (block - low).view(np.uint64)
+        if span < 2 * len(block):
+            counts = np.bincount(offsets.view(np.int64))
+            found = np.flatnonzero(counts > (0 if self.is_exact else 1))
+            counts = counts[found]
         else:
-            numbers, counts = np.unique(block, return_counts=True)
+            found, counts = _runs(np.sort(offsets.astype(np.uint32 if span < 2**32 else np.uint64)), not self.is_exact)
+        numbers = found.astype(block.dtype) + low
         self._parts.append((numbers, counts, counts))
-        if sum(len(part[0]) for part in self._parts) >= 2 * len(self._parts[0][0]):  # so merging takes linear time
+        # Waiting makes merging take linear time.
+        if sum(len(part[0]) + 1 for part in self._parts) >= 2 * len(self._parts[0][0]):
             self._merge()
 
     def _merge(self) -> None:
         numbers, counts, weights = map(np.concatenate, zip(*self._parts, strict=True))
         order = np.argsort(numbers, kind="stable")
         numbers = numbers[order]
-        firsts = np.flatnonzero(np.concatenate([[True], numbers[1:] != numbers[:-1]]))
-        numbers, counts, weights = numbers[firsts], *(np.add.reduceat(one[order], firsts) for one in (counts, weights))
+        lasts = np.flatnonzero(np.append(numbers[1:] != numbers[:-1], len(numbers) > 0))
+        numbers = numbers[lasts]
+        counts, weights = (np.diff(np.cumsum(one[order])[lasts], prepend=0) for one in (counts, weights))
         if self._limit and len(numbers) > self._limit:
             weights, self.is_exact = weights - _lowering(weights, self._limit), False
-            numbers, counts, weights = (one[weights > 0] for one in (numbers, counts, weights))
+            kept = np.flatnonzero(weights > 0)
+            numbers, counts, weights = numbers[kept], counts[kept], weights[kept]
         self._parts = [(numbers, counts, weights)]
 
     def commonest(self, most: int | None, least_count: int = 1) -> tuple[list[tuple[Any, int]], int]:
@@ -90,6 +96,14 @@ class WordCounts:
         pairs = [pair for pair in self._counts.items() if pair[1] >= least_count]
         ordered = heapq.nsmallest(most or len(pairs), pairs, lambda pair: (-pair[1], type(pair[0]) is str, pair[0]))
         return ordered, len(self._counts)
+
+
+def _runs(ordered: Array, only_repeated: bool) -> tuple[Array, Array]:
+    """Return the distinct values of a sorted array, or only those that it repeats, and how often each comes."""
+    if only_repeated:
+        ordered = ordered[np.flatnonzero(ordered[1:] == ordered[:-1])]
+    lasts = np.flatnonzero(np.append(ordered[1:] != ordered[:-1], len(ordered) > 0))
+    return ordered[lasts], np.diff(lasts, prepend=-1) + only_repeated
 
 
 def _lowering(weights: Array, limit: int) -> int:

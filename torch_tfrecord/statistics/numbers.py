@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.random  # NumPy would otherwise import it on first use, perhaps in a thread
+from numpy.typing import DTypeLike
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.statistics.counts import NumberCounts
@@ -100,11 +101,12 @@ class Numbers:
         if self.counts and len(present):
             self._count(present, self.counts)
         if self._samples:
-            self._add_to_sample(block if self.has_channels else present[None])
+            self._add_to_sample((block if self.has_channels else present[None]).astype(_narrowest(moments)))
 
     def sample(self) -> Array:
         """Return the sample, with a row for each channel. It has all values, up to `_MOST_SAMPLED` of them."""
-        self._sample = [np.concatenate(self._sample or [self._block[:, :0]], axis=1)]
+        if len(self._sample) != 1:
+            self._sample = [np.concatenate(self._sample or [self._block[:, :0]], axis=1)]
         return self._sample[0]
 
     def _count(self, numbers: Array, counts: NumberCounts) -> None:
@@ -117,18 +119,19 @@ class Numbers:
             self.counts = None
 
     def _add_to_sample(self, block: Array) -> None:
-        self._sample.append(self._one_of_every(self._stride, block))
-        self._sampled += self._sample[-1].shape[1]
+        if (chosen := self._one_of_every(self._stride, block)).size:
+            self._sample.append(chosen)
+            self._sampled += chosen.shape[1]
         while self._sampled > max(_MOST_SAMPLED // len(block), _LEAST_SAMPLED):
-            self._sample, self._stride = [self._one_of_every(2, self.sample())], 2 * self._stride
-            self._sampled = self._sample[0].shape[1]
+            self._sample, self._stride = [self._one_of_every(2, part) for part in self._sample], 2 * self._stride
+            self._sampled = self.sample().shape[1]
 
     def _one_of_every(self, stride: int, values: Array) -> Array:
         if stride == 1:
-            return values.copy()
-        starts = np.arange(0, values.shape[1], stride)
-        places = starts + self._random.integers(stride, size=len(starts))
-        return np.asarray(values.take(places[places < values.shape[1]], axis=1))
+            return values
+        places = np.arange(0, values.shape[1], stride)
+        places += self._random.integers(stride, size=len(places), dtype=np.min_scalar_type(-stride))
+        return np.asarray(values.take(places[: np.searchsorted(places, values.shape[1])], axis=1))
 
     def _join_channels(self) -> None:
         self.flush()
@@ -136,3 +139,10 @@ class Numbers:
             self.has_channels, self.moments = False, self.moments and self.moments.in_one_channel()
         self._sample = [part.T.reshape(1, -1) for part in self._sample]
         self._sampled = sum(part.size for part in self._sample)
+
+
+def _narrowest(moments: Moments) -> DTypeLike:
+    """Return the smallest dtype that holds a block. The sample is most of the memory, and most int64 are small."""
+    if moments.least.dtype.kind != "i":
+        return moments.least.dtype
+    return np.min_scalar_type(min(int(moments.least.min()), ~int(moments.most.max()), -1))

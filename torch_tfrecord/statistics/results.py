@@ -32,8 +32,8 @@ class FeatureStatistics:
         mean: Their mean.
         std: Their standard deviation, as NumPy's `std` gives it.
         top: Up to 100 of the commonest whole numbers or words, as pairs of a value and its count.
-        distinct: How many different ones there are. It is None beyond 65,536, and the counts may then be too low by
-            one for every 65,536 values.
+        distinct: How many different ones there are. It is None beyond 65,536, and a count may then be too low by
+            two for every 65,536 values.
     """
 
     def __init__(self, values: Accumulator, samples: int, wrap: Callable[[Array], Any] = np.ndarray.tolist) -> None:
