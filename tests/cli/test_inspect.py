@@ -50,7 +50,24 @@ def test_types_lengths_and_share_missing(run, tmp_path):
     path = write(tmp_path / "a", samples)
     found = {n: (f["type"], f["values"], f["missing"]) for n, f in by_name(run("inspect", path, "--json").json).items()}
     assert found == {"id": ("int64", [1, 1], 0), "boxes": ("float32", [1, 3], 0.25), "note": ("bytes", [1, 1], 0.75)}
-    assert ["boxes", "float32", "1", "to", "3", "25.0%"] in map(str.split, run("inspect", path).out.splitlines())
+    assert ["boxes", "float32", "1", "to", "3", "25.0%", "0.5", "0.5"] in map(str.split, run("inspect", path).out.splitlines())
+
+
+@pytest.mark.parametrize("name", ["tfrecord/tfx-taxi/data_tfrecord-00000-of-00012.gz", "csv/mtcars.csv"])
+def test_ranges_means_and_commonest_values_are_those_of_statistics(run, real_data, name):
+    expected = (tfr.CSVDataset if name.endswith("csv") else tfr.TFRecordDataset)(real_data / name).statistics()
+    for key, found in by_name(run("inspect", real_data / name, "--json").json).items():
+        assert [found["min"], found["max"], found["mean"]] == [expected[key].min, expected[key].max, expected[key].mean]
+        top = [[value.decode() if isinstance(value, bytes) else value, count] for value, count in expected[key].top]
+        assert found["top"] == top[:10]
+
+
+def test_values_stay_text_and_json_has_no_infinity(run, tmp_path):
+    path = write(tmp_path / "a", [{"word": "\x1b[2J", "blob": b"\xff\0", "x": float("inf"), "n": n} for n in (1, 1, 4)])
+    found = by_name(run("inspect", path, "--json").json)
+    assert (found["blob"]["top"], found["x"]["max"], found["word"]["top"]) == ([], None, [["\x1b[2J", 3]])
+    lines = run("inspect", path).out.splitlines()
+    assert all(map(str.isprintable, lines)) and ["n", "int64", "1", "0%", "1", "to", "4", "2", "1", "(2),", "4", "(1)"] in map(str.split, lines)
 
 
 def test_names_stay_text_in_the_table_and_in_the_code(run, tmp_path):

@@ -63,7 +63,9 @@ def test_each_item_is_valid_once_in_equal_steps_and_any_step_resumes(
         assert len({len(own) for own in resized}) == 1
         assert sorted({*before, *after}) == expected
         assert len(after) == len(set(after))
-        if all(step.name not in ("flat_map", "pack") for step in chain):  # which may have delivered part of a record
+        if all(
+            step.name not in ("flat_map", "pack", "few segments") for step in chain
+        ):  # which may have delivered part of a record
             assert sorted(before + after) == expected
 
 

@@ -59,10 +59,15 @@ class Step(NamedTuple):
             "map": lambda: chain.map(reversed_tokens),
             "noise": lambda: chain.map(with_noise, rng=True),
             "filter": lambda: chain.filter(is_wanted),
+            "filter by key": lambda: chain.filter(is_wanted, keys=["id"]),
+            "batched filter": lambda: chain.filter(lambda batch: batch["id"] % 4 != 1, batched=True),
             "flat_map": lambda: chain.flat_map(in_pairs),
             "shuffle": lambda: chain.shuffle(self.size),
             "pack": lambda: chain.pack(ROW, ["tokens"]),
             "best fit": lambda: chain.pack(ROW, ["tokens"], split=False),
+            "few segments": lambda: chain.pack(
+                ROW, ["tokens"], split=self.size % 2 == 0, max_segments=self.size // 4 + 1
+            ),
             "batch": lambda: chain.batch(self.size),
             "bucket": lambda: chain.bucket("tokens", max_tokens=12, window=self.size),
         }[self.name]()
@@ -71,7 +76,7 @@ class Step(NamedTuple):
         """Apply the step to pairs of an id and tokens. Steps that only arrange samples leave the list as it is."""
         if self.name == "map":
             return [(number, tokens[::-1]) for number, tokens in samples]
-        if self.name == "filter":
+        if "filter" in self.name:
             return [sample for sample in samples if sample[0] % 4 != 1]
         if self.name == "flat_map":
             kept = [sample for sample in samples if sample[0] % 5 != 3]
@@ -86,8 +91,10 @@ def _some(*names):
 @st.composite
 def random_steps(draw):
     """Steps over samples, then perhaps packing, batching, and a shuffle of either."""
-    steps = draw(st.lists(_some("map", "noise", "filter", "flat_map", "shuffle"), max_size=3))
-    for names in ("pack", "best fit"), ("shuffle",), ("batch", "bucket"), ("shuffle",):
+    steps = draw(
+        st.lists(_some("map", "noise", "filter", "filter by key", "batched filter", "flat_map", "shuffle"), max_size=3)
+    )
+    for names in ("pack", "best fit", "few segments"), ("shuffle",), ("batch", "bucket"), ("shuffle",):
         steps += [draw(_some(*names))] if draw(st.integers(0, 2)) == 0 else []
     return steps
 

@@ -339,3 +339,16 @@ def test_an_epoch_reaches_the_chains_that_were_made_from_a_dataset(files):
     assert ids(chain) == ids(other)
     chain.set_epoch(6)
     assert ids(dataset) == ids(other) != ids(chain)
+
+
+def test_bucket_takes_a_function_that_gives_a_samples_length(tmp_path):
+    dataset = tfr.TFRecordDataset(chains.write_tokens(tmp_path, [90]), chains.SPECS)
+    dataset.set_epoch(0)
+    by_function = dataset.bucket(lambda sample: len(sample["tokens"]), max_tokens=12)
+    assert chains.plain(by_function) == chains.plain(dataset.bucket("tokens", max_tokens=12))
+    pairs = dataset.map(lambda sample: (sample["id"], sample["tokens"])).bucket(
+        lambda pair: len(pair[1]), batch_size=15
+    )
+    assert sorted(tokens.shape[1] for _, tokens in pairs) == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(tfr.DataError, match=r"record 0: bucket..'s function gave 0.5"):
+        list(dataset.bucket(lambda sample: 0.5, batch_size=2))

@@ -1,6 +1,7 @@
 """`pack`: every token comes once and in order, and what cannot be packed is named."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -136,3 +137,64 @@ def test_a_later_batchs_pad_fills_the_rows(tmp_path, bucketed):
     (batch,) = rows.bucket("a", batch_size=2, pad=pad) if bucketed else rows.batch(2, pad=pad)
     assert (batch["labels"] == torch.where(batch["segment_ids"] > 0, batch["a"], -100)).all()
     assert (batch["labels"] == -100).sum() == 3
+
+
+def segments_of(row, key, prefix=""):
+    """The tokens of each segment of a row, by its id. Their positions are checked on the way."""
+    segments = {}
+    for token, number, position in zip(row[key], row[f"{prefix}segment_ids"], row[f"{prefix}positions"], strict=True):
+        if number:
+            assert position == len(segments.setdefault(number, []))
+            segments[number].append(token)
+    return segments
+
+
+@pytest.mark.parametrize("as_samples", [False, True])
+def test_a_row_that_has_its_most_segments_is_padded(tmp_path, as_samples):
+    dataset = documents(tmp_path, [[1], [2], [3], [4, 5, 6, 7, 8], [9], [10], [11]])
+    rows = (dataset.map(lambda sample: sample) if as_samples else dataset).pack(4, ["a"], max_segments=2)
+    assert [row["a"].tolist() for row in rows] == [[1, 2, 0, 0], [3, 4, 5, 6], [7, 8, 9, 0], [10, 11, 0, 0]]
+
+
+def test_best_fit_keeps_to_the_most_segments(tmp_path):
+    lengths = np.random.default_rng(0).geometric(1 / 5, 3000).clip(max=40)
+    lists = np.split(np.arange(1, lengths.sum() + 1), np.cumsum(lengths)[:-1])
+    rows = [
+        segments_of(row, "a")
+        for row in chains.plain(documents(tmp_path, lists).pack(40, ["a"], split=False, max_segments=3))
+    ]
+    assert sorted(tokens for row in rows for tokens in row.values()) == [one.tolist() for one in lists]
+    assert max(map(len, rows)) == 3 and len(rows) < 1100
+
+
+def test_an_encoders_and_a_decoders_rows_hold_the_same_samples_under_the_same_ids(tmp_path):
+    rng = np.random.default_rng(0)
+    pairs = [([n] * rng.integers(1, 30), [-n] * rng.integers(0, 9)) for n in range(1, 2000)]
+    files = tfr.write_shards(tmp_path / "pairs", ({"inputs": a, "targets": np.array(b, np.int64)} for a, b in pairs))
+    packed = tfr.TFRecordDataset(files).pack({"inputs": 128, "targets": 32}, split=False, pad={"targets": -100})
+    rows, found = chains.plain(packed), []
+    for row in rows:
+        inputs, targets = segments_of(row, "inputs", "inputs_"), segments_of(row, "targets", "targets_")
+        assert (len(row), len(row["inputs"]), len(row["targets"])) == (6, 128, 32) and targets.keys() <= inputs.keys()
+        assert {
+            token for token, number in zip(row["targets"], row["targets_segment_ids"], strict=True) if not number
+        } <= {-100}
+        found += [(tokens, targets.get(number, [])) for number, tokens in inputs.items()]
+    assert sorted(found) == pairs
+    assert sum(len(targets) for _, targets in pairs) > 0.85 * 32 * len(rows)
+
+    begun, resumed = iter(packed), iter(packed)
+    first = chains.plain(itertools.islice(begun, 150))
+    resumed.load_state_dict(json.loads(json.dumps(begun.state_dict())))
+    assert first + chains.plain(resumed) == rows
+    assert torch.cat([batch["targets"] for batch in packed.batch(70)]).tolist() == [row["targets"] for row in rows]
+
+
+def test_lengths_by_key_are_checked(tmp_path):
+    dataset = documents(tmp_path)
+    with pytest.raises(ValueError, match="needs split=False"):
+        dataset.pack({"a": 8, "b": 8})
+    with pytest.raises(ValueError, match="Leave out keys="):
+        dataset.pack({"a": 8}, ["a", "b"], split=False)
+    with pytest.raises(tfr.DataError, match=r'record 2: "b" has 7 values, more than pack...s rows of 4'):
+        list(dataset.pack({"a": 8, "b": 4}, split=False))

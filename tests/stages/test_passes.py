@@ -15,7 +15,9 @@ from tests.stages.test_turns import write
 from tests.support import ids, steps, worker_iterator
 
 # Only `pack` with `split`, and `batch`, join the end of one pass to the start of the next, without changing the order.
-whole_passes = chains.random_steps().map(lambda steps: [step for step in steps if step.name not in ("pack", "batch")])
+whole_passes = chains.random_steps().map(
+    lambda steps: [step for step in steps if step.name not in ("pack", "few segments", "batch")]
+)
 storage = st.tuples(st.lists(st.integers(2, 40), min_size=1, max_size=3), st.booleans())
 shuffling = st.fixed_dictionaries(
     {"min_after_dequeue": st.sampled_from([0, 5, 500]), "shuffle_files": st.sampled_from([None, False])}

@@ -114,7 +114,7 @@ class Chain(IterableDataset[Any]):
         Example:
             >>> train, validation = tfr.TFRecordDataset("data/train-*").split([0.9, 0.1], by="id")
             >>> len(list(train)), len(list(validation))
-            (0, 0)
+            (84, 16)
         """
         parts = parts_of(self._tfr_pipeline, fractions, by, seed)
         return [self._lengthened(pipeline, repr(stage)) for pipeline, stage in parts]

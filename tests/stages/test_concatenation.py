@@ -1,0 +1,97 @@
+"""`a + b` is a chain: one part after another, with a length, a state and epochs."""
+
+import functools
+import operator
+from collections import Counter
+
+import pytest
+from hypothesis import given, strategies as st
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset
+
+import torch_tfrecord as tfr
+from tests.conftest import examples
+from tests.pytorch import cluster
+from tests.stages import chains
+from tests.support import ids, open_numbered, steps, write_numbered
+
+
+def parts_of(folder, sizes):
+    firsts = [sum(sizes[:place]) for place in range(len(sizes))]
+    return [
+        chains.write_tokens(folder, [size], first, f"at{place}")
+        for place, (size, first) in enumerate(zip(sizes, firsts, strict=True))
+    ]
+
+
+def summed(files, **options):
+    return functools.reduce(operator.add, [tfr.TFRecordDataset(one, chains.SPECS, **options) for one in files])
+
+
+def test_each_part_comes_in_its_own_order_and_follows_its_epoch(tmp_path):
+    a, b = (tfr.TFRecordDataset(one, chains.SPECS, min_after_dequeue=9) for one in parts_of(tmp_path, [20, 13]))
+    both = a + b
+    assert isinstance(both, tfr.Chain) and len(both) == 33 and ids(both) != ids(both)
+    a.set_epoch(3)
+    b.set_epoch(3)
+    assert ids(both) == ids(DataLoader(both, 4)) == ids(tfr.DataLoader(both, 4)) == ids(a) + ids(b)
+    assert steps(a.batch(8) + b.batch(5)) == steps(a.batch(8)) + steps(b.batch(5))
+
+
+@examples(40)
+@given(
+    sizes=st.lists(st.integers(0, 25), min_size=2, max_size=3),
+    layouts=st.tuples(*[st.tuples(st.integers(1, 3), st.integers(0, 3))] * 2),
+    batch_size=st.integers(1, 5),
+    stop=st.integers(0, 12),
+)
+def test_a_sum_has_its_length_and_resumes_on_any_layout(tmp_path_factory, sizes, layouts, batch_size, stop):
+    files = parts_of(tmp_path_factory.mktemp("sum"), sizes)
+
+    def make(rank, ranks):
+        return summed(files, rank=rank, world_size=ranks, min_after_dequeue=4, remainder="mask")
+
+    def valid(*runs):
+        return sorted(n for run in runs for own in run for batch in own for n in batch["id"][batch["_valid"]].tolist())
+
+    whole, _ = cluster.run(make, *layouts[0], batch_size)
+    assert valid(whole) == list(range(sum(sizes)))
+    assert set(map(len, whole)) == {len(tfr.DataLoader(make(0, layouts[0][0]), batch_size))}
+    stop = min(stop, max(len(whole[0]) - 1, 0))
+    begun, states = cluster.run(make, *layouts[0], batch_size, steps=stop)
+    rest, _ = cluster.run(make, *layouts[0], batch_size, states[0])
+    assert [steps(a + b) for a, b in zip(begun, rest, strict=True)] == list(map(steps, whole))
+    assert valid(begun, cluster.run(make, *layouts[1], batch_size, states)[0]) == list(range(sum(sizes)))
+
+
+def test_a_sum_has_the_same_global_batches_on_any_layout_and_seeks(tmp_path):
+    files = parts_of(tmp_path, [31, 0, 42])
+
+    def make(rank, ranks):
+        return summed(files, rank=rank, world_size=ranks, min_after_dequeue=12)
+
+    whole = cluster.run_streams(make, 1, 0, 6, global_batch_size=6).steps
+    assert {row["id"] for step in whole for row in step} == set(range(73))
+    for step in 0, 5, 6, 7, len(whole) - 1:
+        assert cluster.run_streams(make, 3, 0, 2, seek=step, global_batch_size=6).steps == whole[step:]
+
+
+def test_short_epochs_of_a_sum_come_to_every_record(tmp_path):
+    chain = summed(parts_of(tmp_path, [60, 20])).with_epoch_size(20)
+    assert Counter(number for _ in range(40) for number in ids(chain)).keys() == set(range(80))
+
+
+def test_a_long_sum_does_not_nest(tmp_path):
+    whole = open_numbered(write_numbered(tmp_path, [400]))
+    assert ids(functools.reduce(operator.add, [whole.subset(n / 400, (n + 1) / 400) for n in range(400)])) == ids(whole)
+
+
+def test_what_can_be_no_chain_is_still_added_up_by_torch(tmp_path):
+    class Other(IterableDataset):
+        def __iter__(self):
+            return iter(dataset)
+
+    dataset = open_numbered(write_numbered(tmp_path, [3]))
+    for other in Other(), dataset.batch(2), open_numbered(tmp_path / "part-*", remainder="keep"):
+        assert type(dataset + other) is ChainDataset and ids(dataset + other) == [0, 1, 2] * 2
+        with pytest.raises(TypeError, match=r"a . b is a chain if"):
+            tfr.DataLoader(dataset + other)
