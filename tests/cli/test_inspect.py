@@ -50,7 +50,9 @@ def test_types_lengths_and_share_missing(run, tmp_path):
     path = write(tmp_path / "a", samples)
     found = {n: (f["type"], f["values"], f["missing"]) for n, f in by_name(run("inspect", path, "--json").json).items()}
     assert found == {"id": ("int64", [1, 1], 0), "boxes": ("float32", [1, 3], 0.25), "note": ("bytes", [1, 1], 0.75)}
-    assert ["boxes", "float32", "1", "to", "3", "25.0%", "0.5", "0.5"] in map(str.split, run("inspect", path).out.splitlines())
+    assert ["boxes", "float32", "1", "to", "3", "25.0%", "0.5", "0.5"] in map(
+        str.split, run("inspect", path).out.splitlines()
+    )
 
 
 @pytest.mark.parametrize("name", ["tfrecord/tfx-taxi/data_tfrecord-00000-of-00012.gz", "csv/mtcars.csv"])
@@ -67,7 +69,20 @@ def test_values_stay_text_and_json_has_no_infinity(run, tmp_path):
     found = by_name(run("inspect", path, "--json").json)
     assert (found["blob"]["top"], found["x"]["max"], found["word"]["top"]) == ([], None, [["\x1b[2J", 3]])
     lines = run("inspect", path).out.splitlines()
-    assert all(map(str.isprintable, lines)) and ["n", "int64", "1", "0%", "1", "to", "4", "2", "1", "(2),", "4", "(1)"] in map(str.split, lines)
+    assert all(map(str.isprintable, lines)) and [
+        "n",
+        "int64",
+        "1",
+        "0%",
+        "1",
+        "to",
+        "4",
+        "2",
+        "1",
+        "(2),",
+        "4",
+        "(1)",
+    ] in map(str.split, lines)
 
 
 def test_names_stay_text_in_the_table_and_in_the_code(run, tmp_path):

@@ -109,7 +109,7 @@ class RecordDataset(Chain):
     def subset(self, start: float, stop: float) -> Self:
         """Return a dataset of some neighbouring records, with the same options. The records must be counted.
 
-        It goes by the order of the files, so for sorted data use `indexed()` and torch's `random_split` instead.
+        It goes by the order of the files, so for sorted data use `split` instead.
 
         Args:
             start: Where the subset begins, as a fraction of the way through all records.
