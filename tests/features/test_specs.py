@@ -79,7 +79,7 @@ def test_a_dtype_is_short_for_fixed(dtype):
         (lambda: Lookup("words.txt"), "a list of"),
         (lambda: Lookup({"a": 1, "b": 0}), "a list of"),
         (lambda: Lookup({"a", "b"}), "a list of"),
-        (lambda: Lookup([1, 2]), "a list of"),
+        (lambda: Lookup([1, "a"]), "a list of"),
         (lambda: Lookup(["a", b"a"]), "twice"),
         (lambda: Fixed(Lookup(["a"]), default="b"), "not in the vocabulary"),
         (lambda: Serialized("float32", (0,)), "positive"),

@@ -67,8 +67,8 @@ def test_a_word_outside_the_vocabulary_names_its_record_and_can_be_skipped(read)
         assert plain(read(records, VarLen(PETS), on_error="skip")["a"]) == [[0, 1], [1, 0]]
 
 
-@pytest.mark.parametrize("spec", [Hashed(9), Fixed(Hashed(9), 1), VarLen(PETS)])
-def test_numbers_are_not_words(read, spec):
+@pytest.mark.parametrize("spec", [PETS, VarLen(PETS)])
+def test_numbers_are_not_in_a_vocabulary_of_words(read, spec):
     with pytest.raises(FeatureError, match=r'expected bytes, found int64\. Declare it as "int64"'):
         read([{"a": [7]}], spec)
 

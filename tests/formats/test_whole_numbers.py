@@ -58,10 +58,14 @@ def test_a_number_in_a_table_is_looked_up_however_it_is_spelt(tmp_path):
     assert column(tfr.CSVDataset(tmp_path / "a.csv", {"id": spec}), "id") == [1, 1, 1, 1, -1, 2]
 
 
-def test_a_lookup_of_numbers_is_written_as_numbers(tmp_path):
-    files = tfr.write_shards(tmp_path / "a", [{"id": 7}, {"id": 3}], features={"id": tfr.Lookup([3, 7])})
-    assert column(tfr.TFRecordDataset(files), "id") == [1, 0]
-    assert column(tfr.TFRecordDataset(files, {"id": "int64"}), "id") == [7, 3]
+def test_a_number_that_may_be_a_value_or_an_id_is_refused(tmp_path):
+    with pytest.raises(tfr.FeatureError, match='Store whole numbers as "int64"'):
+        tfr.write_shards(tmp_path / "a", [{"id": 1}], features={"id": tfr.Lookup([1, 0])})
+    with pytest.raises(ValueError, match='write "10001"'):
+        tfr.Fixed(tfr.Lookup([94110, 10001]), default=10001)
+    files = tfr.write_shards(tmp_path / "a", [{"id": 94110}, {"other": 1}])
+    spec = tfr.Fixed(tfr.Lookup([94110, 10001]), default="10001")
+    assert column(tfr.TFRecordDataset(files, {"id": spec}), "id") == [0, 1]
 
 
 def test_a_stack_of_floats_takes_whole_numbers_that_fit_exactly(write):

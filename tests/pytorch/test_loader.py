@@ -226,7 +226,7 @@ def test_stats_count_what_was_handed_over_and_who_waited(files, monkeypatch):
 
 def test_other_datasets_are_refused(files):
     with pytest.raises(TypeError, match="Use torch's DataLoader"):
-        tfr.DataLoader(read(files) + read(files))
+        tfr.DataLoader(read(files).indexed())
 
 
 @pytest.mark.parametrize("mixed", [False, True])

@@ -95,6 +95,19 @@ def test_a_frame_holds_plain_values_whatever_made_them(tmp_path):
     assert type(frame["1/eye"][0]) is np.ndarray and frame["1/text"][0] == ["a"]
 
 
+@pytest.mark.parametrize("size", [2, 5])
+def test_batches_of_tuples_and_lists_of_samples_are_taken_apart(tmp_path, size):
+    pytest.importorskip("pandas")
+    pairs = open_numbered(write_numbered(tmp_path, [6])).map(lambda one: (one["id"], -one["id"]))
+    for chain in pairs.map(list), pairs.batch(size).map(lambda batch: batch), pairs.batch(size, collate_fn=list):
+        assert chain.to_pandas().to_dict("list") == {"0": list(range(6)), "1": list(range(0, -6, -1))}
+
+
+def test_statistics_sees_the_random_numbers_that_iteration_does(tmp_path):
+    chain = open_numbered(write_numbered(tmp_path, [9])).shuffle(5).map(chains.with_noise, rng=True)
+    assert chain.vocabulary("noise") == sorted(int(sample["noise"]) for sample in chain)
+
+
 @pytest.mark.parametrize(("rank", "is_shown"), [("0", True), ("1", False)])
 def test_a_long_pass_shows_progress_on_the_first_rank(tmp_path, monkeypatch, rank, is_shown):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()

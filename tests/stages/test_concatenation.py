@@ -91,7 +91,43 @@ def test_what_can_be_no_chain_is_still_added_up_by_torch(tmp_path):
             return iter(dataset)
 
     dataset = open_numbered(write_numbered(tmp_path, [3]))
-    for other in Other(), dataset.batch(2), open_numbered(tmp_path / "part-*", remainder="keep"):
-        assert type(dataset + other) is ChainDataset and ids(dataset + other) == [0, 1, 2] * 2
+    for other in Other(), dataset.batch(2), open_numbered(tmp_path / "part-*", remainder="mask"):
+        both = dataset + other
+        both.set_epoch(1)
+        assert isinstance(both, ChainDataset) and ids(both) == [0, 1, 2] * 2
         with pytest.raises(TypeError, match=r"a . b is a chain if"):
-            tfr.DataLoader(dataset + other)
+            tfr.DataLoader(both)
+
+
+@pytest.mark.parametrize("step", ["shuffle", "bucket", "best fit"])
+def test_a_stage_that_holds_items_of_a_finished_part_resumes_on_any_layout(tmp_path, step):
+    files = parts_of(tmp_path, [30, 21])
+
+    def make(rank, ranks):
+        return chains.Step(step, 15).on(summed(files, rank=rank, world_size=ranks, remainder="keep"))
+
+    (whole,), _ = cluster.run(make, 1, 0, None)
+    for stop in range(1, len(whole), 3):
+        (begun,), states = cluster.run(make, 1, 0, None, steps=stop)
+        assert chains.plain(begun + cluster.run(make, 1, 0, None, states)[0][0]) == chains.plain(whole)
+        rest = [item for own in cluster.run(make, 2, 2, None, states)[0] for item in own]
+        assert sorted(chains.all_tokens(chains.plain(begun + rest))) == sorted(chains.all_tokens(chains.plain(whole)))
+
+
+def test_a_sum_of_filtered_parts_keeps_pace_in_a_mix(tmp_path):
+    x, y, z = (tfr.TFRecordDataset(one, chains.SPECS) for one in parts_of(tmp_path, [400, 400, 600]))
+    found = ids(tfr.mix([x.filter(chains.is_wanted) + y.filter(chains.is_wanted), z]))
+    assert all(70 < sum(number >= 800 for number in found[at : at + 200]) < 130 for at in range(0, 1200, 200))
+
+
+def test_a_part_keeps_its_random_numbers_and_a_longer_sum_follows_a_shorter(tmp_path):
+    a, b = (
+        tfr.TFRecordDataset(one, chains.SPECS).map(chains.with_noise, rng=True) for one in parts_of(tmp_path, [4, 3])
+    )
+    both = a + b
+    three = both + a
+    both.set_epoch(5)
+    found = chains.plain(three)
+    a.set_epoch(5)
+    b.set_epoch(5)
+    assert found == chains.plain(a) + chains.plain(b) + chains.plain(a)

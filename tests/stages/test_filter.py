@@ -90,6 +90,19 @@ def test_a_bad_record_that_passes_is_an_error_in_its_turn_or_is_skipped(tmp_path
     assert chain.skipped == 1
 
 
+@pytest.mark.filterwarnings("ignore:Skipped|This reader")
+@pytest.mark.parametrize("size", [None, 2])
+def test_skipping_goes_on_with_its_count_after_a_resume_and_does_not_judge_by_a_few(tmp_path, size):
+    chain = photographs(tmp_path, {7, 20, 33, 40}, on_error="skip")
+    chain = chain.filter(lambda sample: int(sample["id"]) in (7, 20, 21, 33, 34, 40), keys=["id"])
+    chain = chain.with_epoch_size(size) if size else chain
+    chain.set_epoch(0)
+    begun, resumed = iter(chain), iter(chain)
+    assert int(next(begun)["id"]) == 21
+    resumed.load_state_dict(begun.state_dict())
+    assert ids(resumed) == [34] and chain.skipped >= (3 if size else 4)
+
+
 def test_an_error_of_the_function_comes_after_the_samples_before_it(tmp_path):
     seen = []
     with pytest.raises(ZeroDivisionError):
@@ -180,4 +193,5 @@ def test_it_says_nothing_of_an_empty_dataset_or_of_the_rest_of_an_epoch(tmp_path
     next(begun)
     resumed.load_state_dict(begun.state_dict())
     assert warnings_of(lambda: list(resumed)) == []
+    assert len(warnings_of(lambda: list(chain.filter(_is_cat).filter(lambda sample: True)))) == 1
     assert warnings_of(lambda: list(open_numbered(write_numbered(tmp_path, [0])).filter(_is_cat))) == []

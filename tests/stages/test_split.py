@@ -138,3 +138,14 @@ def test_what_cannot_be_split_is_refused(tmp_path):
         tfr.mix([dataset.batch(2), dataset.batch(2)]).split([0.5, 0.5])
     with pytest.warns(UserWarning, match=r"split\(\)\[1\] keeps nothing"):
         list(dataset.split([1 - 1e-9, 1e-9])[1])
+
+
+def test_a_split_by_another_key_changes_nothing_and_an_unclear_one_is_refused(tmp_path):
+    dataset = open_numbered(write_numbered(tmp_path, [300]))
+    training = set(ids(dataset.split([0.8, 0.2], by="id")[0]))
+    half = dataset.split([0.5, 0.5])[0]
+    assert set(ids(half.split([0.8, 0.2], by="id")[0])) == training & set(ids(half))
+    with pytest.raises(ValueError, match="Pass another seed="):
+        (dataset + half).split([0.8, 0.2])
+    with pytest.raises(ValueError, match="Split first"):
+        dataset.batch(4).map(lambda batch: {"id": batch["id"] // 10}).split([0.5, 0.5], by="id")

@@ -116,6 +116,14 @@ def test_padding_is_no_data(tmp_path):
         assert repr(batches.statistics(["t", "n"])) == repr(plain.statistics(["t", "n"]))
 
 
+def test_packed_padding_is_no_data_and_padding_that_cannot_be_told_is_refused(tmp_path):
+    plain = tfr.TFRecordDataset(tfr.write_shards(tmp_path / "a", [{"t": [5] * (1 + row % 7)} for row in range(30)]))
+    for rows in plain.pack(16), plain.pack({"t": 9}, split=False).batch(4), plain.pack(9).batch(4).map(dict):
+        assert rows.statistics()["t"].top == plain.statistics()["t"].top
+    with pytest.raises(ValueError, match="would count their padding"):
+        plain.batch(8).map(lambda batch: {"t": batch["t"]}).statistics()
+
+
 def test_large_numbers_keep_their_deviation(tmp_path):
     times = 1_700_000_000_000 + np.random.default_rng(0).integers(1000, size=200_000)
     assert_as_numpy(of_columns(tmp_path, time=times).statistics()["time"], times)

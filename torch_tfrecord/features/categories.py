@@ -55,7 +55,7 @@ class Category(Element):
         return self.ids_of_numbers(values.flat) if values.flat.ndim == 1 else self.ids(values.data, values.flat)
 
     def defaults(self, default: Any, shape: tuple[int, ...]) -> Array:
-        """A default may be a word, which stands for its id, or the id itself."""
+        """A default may be a word, which stands for its id, or the id itself. A number is always an id."""
         if np.array(default).dtype.kind not in "SU":
             return Plain("int64").defaults(default, shape)
         try:
@@ -135,6 +135,13 @@ class Lookup(Category):
     @property
     def kind(self) -> int:
         return codes.INT64 if isinstance(self.vocabulary[0], int) else codes.BYTES
+
+    def defaults(self, default: Any, shape: tuple[int, ...]) -> Array:
+        ids = super().defaults(default, shape)
+        for number in ids[ids > max(len(self.vocabulary) + 1, self.unknown or 0)].tolist():
+            if number in self.vocabulary:
+                raise ValueError(f'a number there is an id. For the id of the value {number}, write "{number}"')
+        return ids
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the arguments, from which the C core's table is built again."""

@@ -79,7 +79,7 @@ class Stack(Feature):
     Args:
         names: The stored features or columns, in order. The key in `features=` only names the result.
         dtype: A numeric dtype, `Hashed` or `Lookup`, which reads every one of them. A dtype of floats also takes
-            features that store whole numbers. One that it would round is an error.
+            the features of Examples that store whole numbers. One that it would round is an error.
         default: What stands in for a missing value: one for all names, or a list with one for each. Without a
             default, a missing value is an error.
 

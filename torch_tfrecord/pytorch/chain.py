@@ -22,8 +22,6 @@ from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.stages.base import Stage
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.bucket import Bucket
-from torch_tfrecord.stages.concatenation import Concatenation
-from torch_tfrecord.stages.even_mix import objection_to_whole_epochs
 from torch_tfrecord.stages.filter import Filter
 from torch_tfrecord.stages.flat_map import FlatMap
 from torch_tfrecord.stages.functions import Function
@@ -362,17 +360,9 @@ class Chain(IterableDataset[Any]):
 
     def __add__(self, other: Dataset[Any]) -> Any:
         """Return a chain of all these items and then all of `other`'s, or torch's `ChainDataset` where none can be."""
-        if not (is_plain(self) and is_plain(other)):
-            return super().__add__(other)
-        parts = (*(self._tfr_parts or [self]), *(other._tfr_parts or [other]))
-        pipelines, placement = tuple(part._tfr_pipeline for part in parts), common_placement(parts)
-        if placement is None or objection_to_whole_epochs(pipelines):
-            return super().__add__(other)
-        head = Concatenation(pipelines, (0.0,) * len(parts), None, False, pipelines[0].head.seed, None)
-        shared = SharedEpoch([part._shared_epoch for part in parts], follows=True)
-        chain = Chain(Pipeline(head), placement, f"({' + '.join(map(repr, parts))})", shared)
-        chain._tfr_parts = parts
-        return chain
+        from torch_tfrecord.pytorch.mixing import added  # which imports this module
+
+        return added(self, other)
 
     if not TYPE_CHECKING:
 
@@ -416,7 +406,7 @@ class Chain(IterableDataset[Any]):
 
 def is_plain(dataset: Any) -> TypeGuard[Chain]:
     """Return whether `dataset` is a chain with no `__iter__` of a subclass, so that its stages decide its items."""
-    return type(dataset).__iter__ is Chain.__iter__
+    return isinstance(dataset, Chain) and type(dataset).__iter__ is Chain.__iter__
 
 
 def require_plain(dataset: Chain, asker: str) -> None:
@@ -424,13 +414,6 @@ def require_plain(dataset: Chain, asker: str) -> None:
     if not is_plain(dataset):
         cause = f"{asker} would pass over {type(dataset).__name__}'s own __iter__."
         raise TypeError(f"{cause} Do its work in map(), filter() or flat_map().")
-
-
-def common_placement(chains: Sequence[Chain]) -> Placement | None:
-    """Return the placement of a chain that is made of these. None if they are not split and batched alike."""
-    made_in_worker = any(chain._tfr_placement.made_in_worker for chain in chains)
-    placements = {chain._tfr_placement._replace(made_in_worker=made_in_worker) for chain in chains}
-    return placements.pop() if len(placements) == len({chain._tfr_pipeline.batched for chain in chains}) == 1 else None
 
 
 def _names(keys: Sequence[str] | None) -> tuple[str, ...] | None:

@@ -46,7 +46,7 @@ _NEEDS_RESUME = (
 )
 _WHAT_ADDS_UP = (
     "a + b is a chain if both are, both have an end, both or neither make batches, and they agree in rank=, "
-    "world_size= and remainder=. Otherwise, use torch's DataLoader."
+    'world_size= and remainder="mask". Otherwise, use torch\'s DataLoader.'
 )
 _MOST_STEPS = 2**32
 _SOUGHT = "seek() was called during this iteration. It takes effect in the next: leave the loop, and begin another."

@@ -17,14 +17,16 @@ from torch_tfrecord.dtypes import widen
 from torch_tfrecord.errors import quote, quote_some
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.order.shares import Epoch, ReaderId
+from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context
 from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunks
 from torch_tfrecord.stages.one_pass import in_order_of_files, of_samples, one_pass
+from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.statistics.accumulator import Accumulator, Detail
 from torch_tfrecord.statistics.results import FeatureStatistics, Statistics
 from torch_tfrecord.tensors.conversion import to_tensor
-from torch_tfrecord.tensors.plain import columns_of, columns_of_batch
+from torch_tfrecord.tensors.plain import columns_of, columns_of_batch, without_packing_pads
 from torch_tfrecord.tensors.sample import ensure_filled
 
 _ADDED_KEYS = ("_key", "_valid")
@@ -62,8 +64,8 @@ class Look(NamedTuple):
     def vocabulary(self, key: str, max_size: int | None, min_count: int) -> list[Any]:
         values = self._accumulate([key], Detail(quantiles=False, bounded=False), "vocabulary()")[0][key]
         pairs, distinct = values.commonest(max_size, min_count)
-        if values.count and distinct is None:
-            cause = f"vocabulary() takes words or whole numbers, but {quote(key)} holds other values."
+        if values.count and (distinct is None or (values.words and values.numbers)):
+            cause = f"vocabulary() takes words or whole numbers, but {quote(key)} holds other values, or both."
             raise ValueError(f"{cause} Round them in a map(), or cut them at the quantiles that statistics() gives.")
         return [value for value, _ in pairs]
 
@@ -73,7 +75,14 @@ class Look(NamedTuple):
         pipeline.require_keys(keys or (), asker)
         specs, seen, samples = pipeline.features, dict[str, None](), 0
         found = {name: Accumulator(detail, specs.get(name)) for name in keys or specs}
+        is_packed = any(isinstance(stage, Pack) for stage in pipeline.all_stages)
+        padded = [name for name, rule in pipeline.padding.items() if rule and not rule.offsets and pipeline.batched]
         for columns, size in self._columns(in_order_of_files(pipeline, tuple(keys) if keys else None), None):
+            columns = without_packing_pads(columns) if is_packed else columns
+            for name in padded:
+                if (not keys or name in keys) and getattr(columns.get(name), "ndim", 0) > 1:
+                    cause = f"The batches of {quote(name)} have lost its lengths, so {asker} would count their padding."
+                    raise ValueError(f"{cause} Call it on the chain before the batching.")
             for name in (
                 columns.keys() & found.keys() if keys else (name for name in columns if name not in _ADDED_KEYS)
             ):
@@ -91,7 +100,8 @@ class Look(NamedTuple):
         left, is_batched = 2**62 if most is None else most, pipeline.batched
         with closing(self._chunks(pipeline, min(max(left, 1), SAMPLES_AT_ONCE), most)) as chunks:
             while left and (chunk := next(chunks, None)):
-                for columns in map(columns_of_batch, chunk.as_list()) if is_batched else [columns_of(chunk.items)]:
+                sizes = chunk.origins[:, origins.SAMPLES].tolist() if is_batched else []
+                for columns in map(columns_of_batch, chunk.as_list(), sizes) if sizes else [columns_of(chunk.items)]:
                     size = min(len(next(iter(columns.values()))) if is_batched else chunk.size, left)
                     left -= size
                     yield columns if left else cut_all(columns, 0, size), size

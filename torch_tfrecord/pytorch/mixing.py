@@ -1,15 +1,20 @@
-"""`mix`, which makes one chain of several."""
+"""The two ways to make one chain of several: `mix`, and `a + b`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.data import ChainDataset, Dataset
 
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.formats.base import HOW_TO_COUNT
-from torch_tfrecord.pytorch.chain import Chain, common_placement, require_plain
+from torch_tfrecord.pytorch.chain import Chain, is_plain, require_plain
+from torch_tfrecord.pytorch.placement import Placement
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
-from torch_tfrecord.stages.even_mix import EvenMix, objection_to_whole_epochs
+from torch_tfrecord.stages.concatenation import Concatenation
+from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.mix import Mix, require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.pipeline import Pipeline
 
@@ -51,7 +56,7 @@ def mix(
     for dataset in datasets:
         require_plain(dataset, "A mix")
     pipelines = tuple(dataset._tfr_pipeline for dataset in datasets)
-    placement = common_placement(datasets)
+    placement = _common_placement(datasets)
     if placement is None or len({pipeline.item_size for pipeline in pipelines}) > 1:
         raise ValueError("Mixed datasets must have the same batch_size=, rank=, world_size= and split_workers=.")
     require_int("seed", seed, -(2**63))
@@ -62,8 +67,7 @@ def mix(
         epoch_size = int(epoch_size)
     head: Mix
     if weights is None:
-        if objection := objection_to_whole_epochs(pipelines):
-            raise ValueError(objection)
+        _require_whole_epochs(pipelines)
         head = EvenMix(pipelines, (0.0,) * len(pipelines), epoch_size, False, int(seed), by_rank)
     else:
         endless = epoch_size is None and any(pipeline.head.endless for pipeline in pipelines)
@@ -72,6 +76,57 @@ def mix(
     _require_alike_features(pipelines)
     text = f"mix({datasets!r})" if weights is None else f"mix({datasets!r}, {weights!r})"
     return Chain(Pipeline(head), placement, text, SharedEpoch([dataset._shared_epoch for dataset in datasets]))
+
+
+def added(first: Chain, second: Dataset[Any]) -> Chain | ChainDataset:
+    """Return `first + second`."""
+    if not (is_plain(first) and is_plain(second)):
+        return TorchSum([first, second])
+    parts = (*(first._tfr_parts or [first]), *(second._tfr_parts or [second]))
+    pipelines, placement = tuple(part._tfr_pipeline for part in parts), _common_placement(parts)
+    pipeline = Pipeline(Concatenation(pipelines, (0.0,) * len(parts), None, False, pipelines[0].head.seed, None))
+    differ = len({part.masks for part in pipelines}) > 1 or (pipeline.seeds_globals and pipeline.head.threads)
+    if placement is None or differ or not all(map(_has_end, pipelines)):
+        return TorchSum([first, second])
+    shared = SharedEpoch([part._shared_epoch for part in parts], follows=True)
+    for operand in first, second:
+        operand._shared_epoch.lead(shared)
+    chain = Chain(pipeline, placement, f"({' + '.join(map(repr, parts))})", shared)
+    chain._tfr_parts = parts
+    return chain
+
+
+class TorchSum(ChainDataset):
+    """`a + b` where that can be no chain. Only torch's DataLoader takes it."""
+
+    def __add__(self, other: Dataset[Any]) -> Any:
+        return TorchSum([*self.datasets, other])
+
+    def set_epoch(self, epoch: int) -> None:
+        for dataset in self.datasets:
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)
+
+
+def _common_placement(chains: Sequence[Chain]) -> Placement | None:
+    """Return the placement of a chain that is made of these. None if they are not split and batched alike."""
+    made_in_worker = any(chain._tfr_placement.made_in_worker for chain in chains)
+    placements = {chain._tfr_placement._replace(made_in_worker=made_in_worker) for chain in chains}
+    return placements.pop() if len(placements) == len({chain._tfr_pipeline.batched for chain in chains}) == 1 else None
+
+
+def _has_end(pipeline: Pipeline) -> bool:
+    return not (pipeline.head.endless or (pipeline.head.cycles and pipeline.head.total is None))
+
+
+def _require_whole_epochs(pipelines: Sequence[Pipeline]) -> None:
+    """Check the parts of a mix without weights, which gives one whole epoch of each."""
+    if not all(map(_has_end, pipelines)):
+        cause = "A mix without weights gives every item of every part once, but one part has no end."
+        raise ValueError(f"{cause} Pass weights, or give that part an end.")
+    remainders = {read.rules.remainder for part in pipelines if not part.head.epoch_size for read in part.head.reads}
+    if len(remainders) > 1 or len({pipeline.masks for pipeline in pipelines}) > 1:
+        raise ValueError("The datasets of a mix without weights must have the same remainder=.")
 
 
 def _require_alike_features(pipelines: Sequence[Pipeline]) -> None:

@@ -78,6 +78,12 @@ class SharedEpoch:
         for leader in self._leaders:
             leader._followers.add(self)
 
+    def lead(self, follower: SharedEpoch) -> None:
+        """Have another chain take this one's epoch from now on. It is not kept alive by that, nor does it keep this."""
+        self._followers.add(follower)
+        if self.epoch is not None:
+            follower.set_epoch(self.epoch)
+
     def _allocate(self, values: Array | int) -> None:
         """Make a new shared table, which belongs to this process, and fill it with `values`."""
         # These arrays share a few file descriptors, and lie in the temporary folder if /dev/shm is too small.

@@ -257,6 +257,7 @@ class Context:
     first_keys: tuple[str, ...] | None = None  # if it is set, the head may leave other features to late_decoding.py
     pipeline_sources: tuple[Source, ...] = ()  # the datasets that this pipeline reads
     dataset: int = 0  # the number of the first of them
+    dataset_shift: int = 0  # is taken off that number for random keys, where it is a later part of `a + b`
     already_read: int = 0  # how many of its items a mix has taken in earlier epochs
     demand: Demand = field(default_factory=Demand)  # how much of it an epoch of a set size takes
 

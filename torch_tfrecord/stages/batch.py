@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.errors import BadRow, require_int
+from torch_tfrecord.features import Features
 from torch_tfrecord.padding import Padding, with_pads
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
@@ -58,6 +59,9 @@ class Batch(Stage):
     @property
     def group(self) -> int:
         return int(self.size)
+
+    def features_after(self, features: Features) -> Features:
+        return {} if self.collate else features
 
     def padding_after(self, padding: Padding) -> Padding:
         return with_pads(padding, self.pad)

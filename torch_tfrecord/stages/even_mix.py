@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -217,17 +216,6 @@ class EvenMix(Mix):
     def require_chosen_remainder(self, world_size: int) -> None:
         for part in self._whole_parts:
             require_chosen_remainder(part, world_size)
-
-
-def objection_to_whole_epochs(pipelines: Sequence[Pipeline]) -> str:
-    """Say why one epoch cannot be a whole epoch of each of these parts. Return "" if it can."""
-    if any(part.head.endless or (part.head.cycles and part.head.total is None) for part in pipelines):
-        cause = "A mix without weights gives every item of every part once, but one part has no end."
-        return f"{cause} Pass weights, or give that part an end."
-    remainders = {read.rules.remainder for part in pipelines if not part.head.epoch_size for read in part.head.reads}
-    if len(remainders) > 1 or len({pipeline.masks for pipeline in pipelines}) > 1:
-        return "The datasets of a mix without weights must have the same remainder=."
-    return ""
 
 
 def _plan_round(left: Array, counts: list[_PartCounts], key: int) -> list[int]:

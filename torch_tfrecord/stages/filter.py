@@ -96,7 +96,11 @@ class Filter(FunctionStage):
         if isinstance(seen.items, SampleColumns):  # the function may change its batch, and the columns go on
             copies = {name: join([column]) for name, column in seen.items.columns.items()}
             seen = seen._replace(items=SampleColumns(copies, seen.items.padding))
-        (batch,) = stacked(context, seen, seen.size, None)
+        try:
+            (batch,) = stacked(context, seen, seen.size, None)
+        except ValueError as error:
+            error.add_note("That batch was for filter(batched=True). Pass it keys=, with only those that it needs.")
+            raise
         result = self.function.call(context, origins.as_one(chunk.origins), batch)
         mask = result.numpy(force=True) if isinstance(result, torch.Tensor) else np.asarray(result)
         if mask.dtype != bool or mask.shape != (chunk.size,):
@@ -151,17 +155,18 @@ def selected(
     """Return the items at which the masks are true. `advice` is for a user whose stage keeps nothing at all."""
 
     def kept() -> Chunks:
-        drops, kept_any = DropCounter(context), False
+        drops, kept_any, seen_any = DropCounter(context), False, False
         for chunk, mask in masked:
             has_kept = bool(mask.any())
             drops.add(int(mask.argmax()) if has_kept else len(mask), then_kept=has_kept)
-            kept_any |= has_kept
+            kept_any, seen_any = kept_any or has_kept, True
             yield chunk.kept(mask)
         is_whole = state is None and context.hints.record_kind == ASSIGNED and not context.earlier_layouts
-        has_records = any(source.size and source.records != 0 for source in context.pipeline_sources)
-        # On several ranks, only their loader can tell: see `DataLoader.__iter__`.
-        is_empty = is_whole and has_records and not kept_any and context.reader_id.world_size == 1
-        if is_empty and context.report_nothing_kept(context.dataset):
-            warnings.warn(f"{stage.label} keeps nothing of the whole dataset. {advice}", stacklevel=2)
+        # On several ranks or streams, only their loader can tell: see `DataLoader.__iter__`.
+        is_empty = is_whole and not kept_any and context.reader_id.world_size == 1 and not context.stream
+        # The last worker to end speaks for all, and may itself have had no item.
+        if is_empty and context.report_nothing_kept(context.dataset) and (seen_any or context.reader_id.workers > 1):
+            what = "this epoch" if context.demand.items else "the whole dataset"
+            warnings.warn(f"{stage.label} keeps nothing of {what}. {advice}", stacklevel=2)
 
     return without_empty(kept(), stage.label, advice)

@@ -47,7 +47,7 @@ class Function:
         """Call the function on an item. `origin` is the item's row of the origins, which keys its random numbers."""
         if not (self.rng or self.seed_globals):
             return self.guarded(context, origin, self.function, item)
-        key = origins.key_of(context.key, origin)
+        key = origins.key_of(context.key, origin, context.dataset_shift)
         arguments = (item, np.random.Generator(np.random.PCG64(key))) if self.rng else (item,)
         if not self.seed_globals:
             return self.guarded(context, origin, self.function, *arguments)

@@ -7,21 +7,23 @@ have built are whole, since building them costs less than a second step would.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.columns import take
 from torch_tfrecord.formats.base import Decoded, Request, decode_records
 from torch_tfrecord.order.shares import ASSIGNED
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages.base import Context, Stage, Upstream, without_empty
-from torch_tfrecord.stages.chunk import Chunk, Chunks, State
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
 from torch_tfrecord.stages.decoding import RECORD_BYTES, RECORD_ROWS, own_cores, share_of_threads
 from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.skipped import SkippedRecords
+from torch_tfrecord.tensors.plain import columns_of
 from torch_tfrecord.tensors.sample import SampleColumns
 
 _SLOW_ROWS, _QUICK_ROWS = 8, 1024  # that are decoded at once
@@ -29,44 +31,68 @@ _SLOW_ROWS, _QUICK_ROWS = 8, 1024  # that are decoded at once
 
 @dataclass(frozen=True, repr=False)
 class DecodeRest(Stage):
+    """Where errors are skipped, it adds to upstream's state how many records it has seen and lost, as "late"."""
+
     read: Read
 
     name = "decode"
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        return without_empty(self._decoded(context, upstream(context, state)), 'on_error="skip"')
+        seen, lost = (state or {}).get("late", (0, 0))
+        return without_empty(self._decoded(context, upstream(context, state), seen, lost), 'on_error="skip"')
 
-    def _decoded(self, context: Context, chunks: Chunks) -> Chunks:
+    def _decoded(self, context: Context, chunks: Chunks, seen: int, lost: int) -> Chunks:
         read, format = self.read, self.read.source.format
         is_counted = read.skip_errors and context.hints.record_kind == ASSIGNED and not context.repeating
         # `Read` reports under the dataset's number, and this count must not replace that one.
         publish = partial(context.report_skipped, context.dataset - len(context.sources))
-        skipped = SkippedRecords(format, 0, 0, publish) if is_counted else None
-        cores = own_cores(context) if read.threads is None and format.slow else 0
-        threads = context.threads.size or share_of_threads(cores, cores, context)
-        size = _SLOW_ROWS if format.slow else _QUICK_ROWS
-        parts = (part for chunk in chunks for part in (chunk.slices(size) if _is_undecoded(chunk) else [chunk]))
-        decode = partial(self._decode, Request(read.decoder_key(context.epoch.iteration)))
-        for chunk, decoded in context.threads.map_ahead(decode, parts, threads if format.slow else 0):
-            if decoded and skipped:
-                skipped.add(decoded)
-            yield chunk
+        skipped = SkippedRecords(format, seen, lost, publish) if is_counted else None
+        for chunk, decoded in self._in_threads(context, chunks):
+            if skipped:
+                bad_rows = [bad.row for bad in decoded.bad] if decoded else []
+                chunk = chunk._replace(
+                    state_after=partial(_state_after, chunk.state_after, seen, skipped.lost, bad_rows)
+                )
+                seen += chunk.size
+                if decoded:
+                    skipped.add(decoded)
+                else:
+                    skipped.add_good(chunk.size, 0)
+            yield _finished(chunk, decoded) if decoded else chunk
             if decoded and decoded.bad and not read.skip_errors:
                 raise format.locate(decoded.records, decoded.bad[0])
         if skipped:
-            skipped.finish(context.reader_id, None)
+            skipped.finish(context.reader_id, None, is_selection=True)
 
-    def _decode(self, request: Request, chunk: Chunk) -> tuple[Chunk, Decoded | None]:
-        if not _is_undecoded(chunk):
-            return chunk, None
-        assert isinstance(chunk.items, SampleColumns)
-        columns: dict[str, Any] = dict(chunk.items.columns)
-        records = Records(columns.pop(RECORD_BYTES)[0], np.ascontiguousarray(columns.pop(RECORD_ROWS)))
-        decoded = decode_records(records, self.read.source.format, self.read.skip_errors, False, replace(request))
-        rows = np.asarray(decoded.rows, np.int64)
-        added = {name: take(column, rows) for name, column in columns.items() if name not in decoded.columns}
-        kept = chunk.kept(np.isin(np.arange(chunk.size), rows)) if decoded.bad else chunk
-        return kept._replace(items=SampleColumns(decoded.columns | added, chunk.items.padding)), decoded
+    def _in_threads(self, context: Context, chunks: Chunks) -> Iterator[tuple[Chunk, Decoded | None]]:
+        """Yield parts of the chunks, each with what its records decode to, unless it is whole already."""
+        read, format = self.read, self.read.source.format
+        cores = own_cores(context) if read.threads is None else 0
+        threads = (context.threads.size or share_of_threads(cores, cores, context)) if format.slow else 0
+        size, key = _SLOW_ROWS if format.slow else _QUICK_ROWS, read.decoder_key(context.epoch.iteration)
+        parts = (part for chunk in chunks for part in (chunk.slices(size) if _is_undecoded(chunk) else [chunk]))
+
+        def decode(part: Chunk) -> tuple[Chunk, Decoded | None]:
+            if not _is_undecoded(part):
+                return part, None
+            columns: Any = columns_of(part.items)
+            records = Records(columns[RECORD_BYTES][0], np.ascontiguousarray(columns[RECORD_ROWS]))
+            return part, decode_records(records, format, read.skip_errors, False, Request(key))
+
+        return context.threads.map_ahead(decode, parts, threads)
+
+
+def _finished(chunk: Chunk, decoded: Decoded) -> Chunk:
+    """Return the items that were decoded, with all their features and with any keys that options have added."""
+    kept = chunk.kept(np.isin(np.arange(chunk.size), decoded.rows)) if decoded.bad else chunk
+    assert isinstance(kept.items, SampleColumns)
+    left_out = {RECORD_BYTES, RECORD_ROWS, *decoded.columns}
+    added = {name: column for name, column in kept.items.columns.items() if name not in left_out}
+    return kept._replace(items=SampleColumns(decoded.columns | added, kept.items.padding))
+
+
+def _state_after(upstream_after: StateAfter, seen: int, lost: int, bad_rows: list[int], count: int) -> ChainState:
+    return upstream_after(count).with_state(late=[seen + count, lost + bisect.bisect_left(bad_rows, count)])
 
 
 def _is_undecoded(chunk: Chunk) -> bool:

@@ -31,7 +31,7 @@ from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.tensors.sample import padding_of
 
 _CHOICES_AT_ONCE, _COUNTED_AT_ONCE = 1024, 2**16
-ALL_READ = BufferState(2**47)  # more steps than any dataset has
+_ALL_READ = BufferState(2**47)  # more steps than any dataset has
 # Python's numbers have no width, so they agree with any dtype whose name starts like these.
 _WIDTHS = {"int": ("int", "uint"), "float": ("float", "bfloat")}
 
@@ -305,7 +305,7 @@ class OpenParts:
             if state and part.available():  # only a chunk can say which items the stages of a resumed part hold
                 self._state_now.append(partial(part.rest().state_after, 0))
             else:  # the part is at its start, or was resumed at its end
-                self._state_now.append(partial(ChainState, state, dict.fromkeys(numbers, ALL_READ) if state else {}))
+                self._state_now.append(partial(ChainState, state, dict.fromkeys(numbers, _ALL_READ) if state else {}))
 
     def first_items(self, numbers: Sequence[int]) -> list[Chunk]:
         """Return the next item of each of these parts that has one, without taking it."""

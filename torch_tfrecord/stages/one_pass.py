@@ -48,7 +48,10 @@ def one_pass(pipeline: Pipeline) -> Pipeline:
 
 def in_order_of_files(pipeline: Pipeline, keys: tuple[str, ...] | None) -> Pipeline:
     """Return the copy that is quickest where the order does not matter. Only its `keys` will be looked at."""
-    head, stages = one_pass(pipeline).head, tuple(stage for stage in pipeline.stages if not isinstance(stage, Shuffle))
+    head, stages = one_pass(pipeline).head, pipeline.stages
+    unshuffled = tuple(stage for stage in stages if not isinstance(stage, Shuffle))
+    if not any(stage.random for stage in unshuffled):  # whose keys depend on the shuffles before them
+        stages = unshuffled
     for stage in stages:
         keys = None if keys is None or stage.selects_by is None else (*keys, *stage.selects_by)
     if isinstance(head, Read):

@@ -160,9 +160,9 @@ def _widened(table: Array, width: int) -> Array:
     return np.concatenate([table, np.full((len(table), width - table.shape[1]), _NO_ID)], axis=1)
 
 
-def key_of(key: int, origin: Array) -> int:
+def key_of(key: int, origin: Array, dataset_shift: int) -> int:
     """Return the key of one item's random numbers, from a stage's key and the item's row."""
-    return derive(key, *origin[: BRANCH + 1].tolist())
+    return derive(key, origin[DATASET] - dataset_shift, *origin[PASS : BRANCH + 1].tolist())
 
 
 def records_in(table: Array) -> Array:

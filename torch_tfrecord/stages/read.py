@@ -87,7 +87,8 @@ class Read(Head):
     how_to_count = f"The records are not counted. {HOW_TO_COUNT}"
 
     def open(self, context: Context, state: State) -> Chunks:
-        start = ReadState(**state) if state else ReadState(attempt=context.hints.attempt)
+        own = {name: value for name, value in (state or {}).items() if name != "late"}  # see late_decoding.py
+        start = ReadState(**own) if state else ReadState(attempt=context.hints.attempt)
         opened = _OpenRead(self, context.with_hints(attempt=start.attempt), start)
         return without_empty(opened.chunks(), 'on_error="skip"')
 

@@ -62,16 +62,16 @@ class SkippedRecords:
             if unreadable > max(size // 2, _FEWEST_BYTES_TO_JUDGE):
                 raise self._give_up(f"{unreadable} of {size} bytes")
 
-    def finish(self, reader_id: ReaderId, rank_records: int | None) -> None:
+    def finish(self, reader_id: ReaderId, rank_records: int | None, is_selection: bool = False) -> None:
         """At the end of an epoch, raise `DataError` if most of it was bad, or else warn of what was skipped.
 
         The whole rank is judged where `rank_records` says how many records it had, and otherwise this reader. Either
-        may be only a part of the data, and is then not condemned for fewer than 10 records.
+        may be only a part of the data, as a filter's selection is, and is then not condemned for fewer than 10 records.
         """
         if self._first_error is None:
             return
         lost, seen = (self._publish(self.lost), rank_records) if rank_records else (self.lost, self._seen)
-        sees_all = reader_id.world_size == 1 if rank_records else reader_id.readers == 1
+        sees_all = not is_selection and (reader_id.world_size if rank_records else reader_id.readers) == 1
         if 2 * lost > seen and (sees_all or lost >= 10):
             raise self._give_up(f"{lost} of {seen} records")
         read_all_uncounted = not rank_records and reader_id.readers == 1 and self._from_start

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
 from torch_tfrecord.stages.chunk import Chunk, Chunks, State
 from torch_tfrecord.stages.filter import selected, with_only
 from torch_tfrecord.stages.functions import FunctionStage
+from torch_tfrecord.stages.mix import Mix
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.tensors.plain import columns_of
 
@@ -36,7 +37,7 @@ class Split(Stage):
     part: int  # which of them this stage keeps
     by: str | None
     seed: int
-    depth: int  # how many splits come before it. With their hashes, it would put all of a part into one of its own.
+    depth: int  # how many splits with this `by` and `seed` come before it, whose hashes would divide nothing
 
     name = "split"
     keeps_count = False
@@ -91,12 +92,18 @@ def parts_of(pipeline: Pipeline, fractions: Sequence[float], by: str | None, see
     require_int("seed", seed, -(2**63))
     if any(stage.joins_items for stage in pipeline.head.inner_stages):
         raise ValueError(
-            "The parts of this mix are batched or packed, so an item has several records. Split each first."
+            "The parts of this chain are batched or packed, so an item has several records. Split each first."
         )
-    stages, depth = (*pipeline.before, *pipeline.after), sum(isinstance(stage, Split) for stage in pipeline.all_stages)
-    place = _place(pipeline, by)
+    stages, place = (*pipeline.before, *pipeline.after), _place(pipeline, by)
     if by is not None:
+        if changing := next(filter(_changes_values, stages[place:]), None):
+            cause = f"split(by=) comes before batching, but {changing.function.name} may change {quote(by)} after it."
+            raise ValueError(f"{cause} Split first, and then batch each part and map its batches.")
         Pipeline(pipeline.head, after=stages[:place]).require_keys([by], "split(by=)")
+    depth, *others = _depths(pipeline, by, seed)
+    if others:
+        cause = "Only some parts of this chain have been split with this by= and seed=, so no hash suits them all."
+        raise ValueError(f"{cause} Pass another seed=, or split each part by itself.")
     edge = len(pipeline.before) + (place < len(pipeline.before))
     parts = []
     for part in range(len(shares)):
@@ -116,11 +123,21 @@ def _place(pipeline: Pipeline, by: str | None) -> int:
     place = next((at for at, stage in enumerate(stages) if stage.joins_items), len(stages))
     while place and (place != len(pipeline.before) or not pipeline.before):
         stage = stages[place - 1]
-        changes_values = isinstance(stage, FunctionStage) and not stage.keeps_columns
-        if isinstance(stage, Split) or (by is not None and changes_values):
+        if isinstance(stage, Split) or (by is not None and _changes_values(stage)):
             break
         place -= 1
     return place
+
+
+def _changes_values(stage: Stage) -> TypeGuard[FunctionStage]:
+    return isinstance(stage, FunctionStage) and not stage.keeps_columns
+
+
+def _depths(pipeline: Pipeline, by: str | None, seed: int) -> set[int]:
+    """Return how many splits with these arguments each of the pipeline's datasets has been through."""
+    own = sum(isinstance(stage, Split) and (stage.by, stage.seed) == (by, seed) for stage in pipeline.stages)
+    parts = pipeline.head.pipelines if isinstance(pipeline.head, Mix) else ()
+    return {own + depth for part in parts for depth in _depths(part, by, seed)} or {own}
 
 
 def _shard_hashes(context: Context, table: Array) -> Array:

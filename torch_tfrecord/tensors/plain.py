@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_tfrecord.columns import Column, Columns, RaggedColumn, stack_if_alike
-from torch_tfrecord.tensors.sample import SampleColumns, padding_of
+from torch_tfrecord.columns import Column, Columns, RaggedColumn, SplitArray, stack_if_alike
+from torch_tfrecord.tensors.sample import SampleColumns, is_dict, padding_of
 
 
 def columns_of(samples: SampleColumns | list[Any], flatten: bool = True) -> Columns:
@@ -22,8 +22,10 @@ def columns_of(samples: SampleColumns | list[Any], flatten: bool = True) -> Colu
     return {name: _column([_plain(row.get(name)) for row in rows], bool(padding.get(name))) for name in names}
 
 
-def columns_of_batch(batch: Any) -> Columns:
-    """Return the columns of a batch, without its padding where "<name>_length" or "<name>_offsets" tells it."""
+def columns_of_batch(batch: Any, size: int) -> Columns:
+    """Return the columns of a batch of `size` samples, without the padding that its lengths or offsets tell of."""
+    if type(batch) is list and (all(map(is_dict, batch)) or {*map(type, batch)} in ({tuple}, {str}, {bytes})):
+        return columns_of(batch)  # a list of samples. Any other list is what tuples are collated to.
     fields = {name: _plain(value) for name, value in _fields(batch).items()}
     columns: dict[str, Any] = {
         name: value for name, value in fields.items() if isinstance(value, list) or np.ndim(value)
@@ -36,13 +38,29 @@ def columns_of_batch(batch: Any) -> Columns:
             is_value = np.arange(values.shape[1]) < lengths[:, None]
             if lengths.max() <= values.shape[1]:
                 columns[name] = RaggedColumn(values[is_value], columns.pop(f"{name}_length"))
-    if len(set(map(len, columns.values()))) != 1:
+    sizes = set(map(len, columns.values()))
+    if len(sizes) != 1 or (type(batch) is list and sizes != {size}):
         raise ValueError("A function has made batches that have no row for each sample. Look at the chain before it.")
     return columns
 
 
+def without_packing_pads(columns: Columns) -> Columns:
+    """Return the columns of packed rows as lists, without what their segment ids mark as padding."""
+    arrays = {name: column.whole if isinstance(column, SplitArray) else column for name, column in columns.items()}
+    unpadded = dict(columns)
+    for name, rows in arrays.items():
+        ids = arrays.get(
+            f"{name.removesuffix('_segment_ids').removesuffix('_positions')}_segment_ids", arrays.get("segment_ids")
+        )
+        if isinstance(rows, np.ndarray) and isinstance(ids, np.ndarray) and rows.shape == ids.shape and rows.ndim == 2:
+            unpadded[name] = RaggedColumn(rows[ids != 0], np.count_nonzero(ids, axis=1))
+    return unpadded
+
+
 def _fields(item: Any, name: str = "") -> dict[str, Any]:
     """Give each value in an item a name: "a/b" in nested dicts, its place in a tuple, or "value" if it is alone."""
+    if type(item) is list and not name and any(isinstance(one, torch.Tensor | np.ndarray | Mapping) for one in item):
+        item = tuple(item)
     if not isinstance(item, Mapping | tuple):
         return {name or "value": item}
     keys = item if isinstance(item, Mapping) else getattr(item, "_fields", range(len(item)))
@@ -56,7 +74,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     if isinstance(value, int | float | np.number | np.bool_):
-        return np.asarray(value)
+        return value if (array := np.asarray(value)).dtype.hasobject else array
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "biufc":
         return _plain(value.tolist())
     if not isinstance(value, list | tuple):

@@ -192,9 +192,10 @@ class ExampleBuilder:
 def _fill_list(feature: Any, value: Value, storage: StoredForm) -> None:
     """Put a value, flat, in a Feature's own list of bytes, int64s or floats."""
     shape = storage.shape
-    is_word = storage.element.encoding == "text" and storage.kind == codes.BYTES
-    if is_word and value.dtype not in (None, *TEXT):
-        raise ValueError(f"{type(storage.element).__name__} reads text, so give the text and not its id")
+    is_word = storage.element.encoding == "text"
+    if is_word and (value.dtype not in (None, *TEXT) or storage.kind != codes.BYTES):
+        cause = f"{type(storage.element).__name__} stores only words, so give the text and not its id"
+        raise ValueError(f'{cause}. Store whole numbers as "int64", and declare it when you read them')
     dtype = "str" if is_word else storage.element.element_dtype
     array, size = value.as_dtype(dtype), math.prod(shape)
     transposed = array.ndim > 1 and 0 < len(shape) <= array.ndim and array.shape[-len(shape) :] != shape
