@@ -140,6 +140,11 @@ def cut(column: Column, start: int, stop: int) -> Column:
 
 def join(parts: Sequence[Any]) -> Column:
     """Join columns of one feature, end to end. Arrays whose rows differ in shape give a list of rows."""
+    for part in parts:
+        if type(part) is not np.ndarray or part.ndim != 1 or not part.size:
+            break
+    else:  # a wide table spends its time here
+        return np.concatenate(parts)
     parts = [part.whole if isinstance(part, SplitArray) else part for part in parts]
     first = parts[0]
     if len(parts) == 1 and type(first) is np.ndarray:

@@ -60,6 +60,8 @@ def to_batch(columns: Columns, padding: Padding) -> dict[str, Any]:
 
 def to_batches(columns: Columns, padding: Padding, size: int) -> list[dict[str, Any]]:
     """Make a batch of each `size` rows, and one of any that are left. A `BadRow` gives its row within `columns`."""
+    if 0 < len(next(iter(columns.values()), ())) <= size:
+        return [to_batch(columns, padding)]
     return batches_from_parts(*batch_parts(columns, padding, size))
 
 
@@ -97,9 +99,8 @@ def batches_from_parts(parts: dict[str, Any], starts: range) -> list[dict[str, A
 
 
 def _cut_into_tensors(array: Array, slices: list[slice]) -> list[Any]:
-    all_full = len(slices) and slices[-1].stop == len(array)  # then NumPy's own loop can do the cutting
-    views = array.reshape(len(slices), slices[0].stop, *array.shape[1:]) if all_full else map(array.__getitem__, slices)
-    if array.nbytes > SMALL_BYTES * len(slices) or array.dtype == BFLOAT16:
+    views = map(array.__getitem__, slices)
+    if array.nbytes > SMALL_BYTES * len(slices) or array.dtype.names:  # as bfloat16 has
         return list(map(to_tensors, views))
     return list(map(torch.from_numpy, map(np.ndarray.copy, views)))  # a wide table spends its time here
 
