@@ -131,3 +131,24 @@ def test_a_part_keeps_its_random_numbers_and_a_longer_sum_follows_a_shorter(tmp_
     a.set_epoch(5)
     b.set_epoch(5)
     assert found == chains.plain(a) + chains.plain(b) + chains.plain(a)
+
+
+@pytest.mark.parametrize("has_state", [True, False], ids=["today's", "release 1.1's, which only counts batches"])
+def test_torchdatas_checkpoint_of_a_sum_resumes(tmp_path, has_state):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    files = parts_of(tmp_path, [50, 33])
+
+    def loader():
+        chain = summed(files, min_after_dequeue=9)
+        chain.set_epoch(2)
+        return stateful.StatefulDataLoader(chain, batch_size=4)
+
+    begun, resumed = loader(), loader()
+    batches = iter(begun)
+    for _ in range(15):
+        next(batches)
+    state = begun.state_dict()
+    if not has_state:
+        state["fetcher_state"]["dataset_iter_state"] = None
+    resumed.load_state_dict(state)
+    assert steps(resumed) == steps(batches) != []

@@ -175,7 +175,7 @@ def test_common_values_keep_exact_counts_among_too_many_distinct_ones(as_column)
     gathered = Accumulator(Detail())
     gathered.add(as_column(values.tolist()))
     found = FeatureStatistics(gathered, len(values))
-    assert (found.top[:2], found.distinct) == (list(zip(as_column([7, 3]), [4000, 1334], strict=True)), None)
+    assert (found.top, found.distinct) == (list(zip(as_column([7, 3]), [4000, 1334], strict=True)), None)
 
 
 @examples(40)

@@ -6,6 +6,8 @@ A chain only describes its stages, as a `Pipeline`. Iterating it hands them to a
 from __future__ import annotations
 
 import copy
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
@@ -31,6 +33,7 @@ from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, r
 from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.stages.split import parts_of
 from torch_tfrecord.statistics.results import Statistics
+from torch_tfrecord.tensors import internals
 
 
 class Chain(IterableDataset[Any]):
@@ -347,7 +350,12 @@ class Chain(IterableDataset[Any]):
 
     def __iter__(self) -> ChainIterator:
         """Return this reader's items. The iterator has `state_dict()`, `load_state_dict(state)` and `close()`."""
-        return ChainIterator(self._tfr_pipeline, self._tfr_placement, self._shared_epoch)
+        iterator = ChainIterator(self._tfr_pipeline, self._tfr_placement, self._shared_epoch)
+        # torchdata's checkpoints of release 1.1 have no state of `a + b`, but only a count of its batches.
+        resumed, given = internals.resumed_without_state() if self._tfr_parts else (None, 0)
+        if resumed is self:
+            deque(itertools.islice(iterator, given), maxlen=0)
+        return iterator
 
     def __len__(self) -> int:
         """Return how many items this rank gets. Where that is not known, a `TypeError` says how to make it so."""

@@ -103,7 +103,10 @@ class Accumulator:
         if not counts:
             return [], None
         pairs, distinct = counts.commonest(most, least_count)
-        return pairs, distinct if counts.is_exact else None
+        if counts.is_exact:
+            return pairs, distinct
+        # A value whose count is within the error may well be rarer than one that was forgotten.
+        return [pair for pair in pairs if pair[1] > 2 * counts.total // MOST_DISTINCT], None
 
     def _add_row(self, row: Any) -> bool:
         """Take in a value that has no like in its column, such as an image of its own size."""

@@ -21,13 +21,13 @@ _BLOCK_WORDS = 2**16
 
 class NumberCounts:
     def __init__(self, limit: int | None) -> None:
-        self._limit, self.is_exact = limit, True
+        self._limit, self.is_exact, self.total = limit, True, 0
         # Sorted distinct numbers, with their counts and weights. The first entry is the total, and the rest wait.
         self._parts: list[tuple[Array, Array, Array]] = []
 
     def add(self, block: Array) -> None:
         """Count some int64 or uint64."""
-        low = block.min()
+        low, self.total = block.min(), self.total + len(block)
         span, offsets = int(block.max()) - int(low), (block - low).view(np.uint64)
         if span < 2 * len(block):
             counts = np.bincount(offsets.view(np.int64))
@@ -65,13 +65,14 @@ class NumberCounts:
 
 class WordCounts:
     def __init__(self, limit: int | None) -> None:
-        self._limit, self.is_exact = limit, True
+        self._limit, self.is_exact, self.total = limit, True, 0
         self._counts, self._weights = Counter[Any](), Counter[Any]()
         self._waiting: list[Any] = []
 
     def add(self, words: list[Any]) -> None:
         """Count some str or bytes."""
         self._waiting += words
+        self.total += len(words)
         whole = len(self._waiting) - len(self._waiting) % _BLOCK_WORDS
         for start in range(0, whole, _BLOCK_WORDS):
             self._add_block(self._waiting[start : start + _BLOCK_WORDS])

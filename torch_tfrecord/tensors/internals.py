@@ -177,6 +177,20 @@ def resumed_by_replay() -> bool:
     return _called_by("torchdata.stateful_dataloader") and not any(hasattr(holder, "state_dict") for holder in holders)
 
 
+def resumed_without_state() -> tuple[Any, int]:
+    """If torchdata is loading a checkpoint with no state of its dataset: that dataset, and how many items it gave.
+
+    Without workers, torchdata starts such an epoch again, in silence, if the dataset's iterator has a state by now.
+    """
+    for frame in _callers() if "torchdata" in sys.modules else ():
+        if frame.f_code.co_name == "load_state_dict" and frame.f_globals.get("__name__", "").startswith("torchdata."):
+            loader, state = frame.f_locals.get("self"), frame.f_locals.get("state_dict", {})
+            if "_num_yielded" in state and not (state.get("fetcher_state") or {}).get("dataset_iter_state"):
+                size = getattr(getattr(loader, "_index_sampler", None), "batch_size", 1)
+                return getattr(loader, "_dataset", None), state["_num_yielded"] * size
+    return None, 0
+
+
 def loader_batch_size() -> int | None:
     """Return how many samples the calling DataLoader collates at once: 0 if it makes no batches, None if unknown.
 
