@@ -236,6 +236,12 @@ def test_features_that_are_not_asked_for_are_not_decoded(tmp_path):
         dataset.statistics()
 
 
+def test_a_feature_that_one_part_lacks_is_missing_there_and_a_part_of_weight_0_is_no_data(tmp_path):
+    a, b = of_columns(tmp_path / "a", x=np.arange(5)), of_columns(tmp_path / "b", y=np.arange(3))
+    found = tfr.mix([a, b, a], [1, 1, 0]).statistics(["x"])["x"]
+    assert (found.count, found.missing, found.mean) == (5, 3, 2)
+
+
 def test_an_unknown_key_is_named_beside_those_that_there_are(tmp_path):
     dataset = of_columns(tmp_path, fare=np.arange(3))
     for chain in dataset, dataset.map(dict):

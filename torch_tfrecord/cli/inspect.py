@@ -73,18 +73,21 @@ class _FeatureRow:
     top: list[tuple[int | str, int]] = field(default_factory=list)  # the commonest values, with their counts
 
     def with_figures(self, values: Accumulator) -> _FeatureRow:
-        """Only words that are text are listed among the commonest, and not the bytes of small images or arrays."""
         found = FeatureStatistics(values, values.count)
-        least, most, mean = (
-            one if one is None or math.isfinite(one) else None for one in (found.min, found.max, found.mean)
-        )
-        top = [
-            (value.decode(errors="replace") if isinstance(value, bytes) else value, n) for value, n in found.top[:_TOP]
-        ]
-        is_binary = any(isinstance(value, bytes) for value, _ in found.top) and any(
-            _BINARY.search(str(value)) for value, _ in top
-        )
-        return dataclasses.replace(self, min=least, max=most, mean=mean, top=[] if is_binary else top)
+        figures = {"min": _finite(found.min), "max": _finite(found.max), "mean": _finite(found.mean)}
+        return dataclasses.replace(self, **figures, top=_as_text(found.top[:_TOP]))
+
+
+def _finite(number: Any) -> Any:
+    return number if number is not None and math.isfinite(number) else None
+
+
+def _as_text(top: list[tuple[Any, int]]) -> list[tuple[int | str, int]]:
+    """Decode the commonest values if they are bytes. If they are no text, such as small images, give none."""
+    if not top or not isinstance(top[0][0], bytes):
+        return top
+    words = [(value.decode(errors="replace"), count) for value, count in top]
+    return [] if any(_BINARY.search(word) for word, _ in words) else words
 
 
 class _Findings(NamedTuple):

@@ -76,19 +76,17 @@ class Look(NamedTuple):
         specs, seen, samples = pipeline.features, dict[str, None](), 0
         found = {name: Accumulator(detail, specs.get(name)) for name in keys or specs}
         is_packed = any(isinstance(stage, Pack) for stage in pipeline.all_stages)
-        padded = [name for name, rule in pipeline.padding.items() if rule and not rule.offsets and pipeline.batched]
+        padded = {name for name, rule in pipeline.padding.items() if rule and not rule.offsets and pipeline.batched}
         for columns, size in self._columns(in_order_of_files(pipeline, tuple(keys) if keys else None), None):
-            columns = without_packing_pads(columns) if is_packed else columns
-            for name in padded:
-                if (not keys or name in keys) and getattr(columns.get(name), "ndim", 0) > 1:
+            for name, column in (without_packing_pads(columns) if is_packed else columns).items():
+                if name not in found and (keys or name in _ADDED_KEYS):
+                    continue
+                if name in padded and isinstance(column, np.ndarray) and column.ndim > 1:
                     cause = f"The batches of {quote(name)} have lost its lengths, so {asker} would count their padding."
                     raise ValueError(f"{cause} Call it on the chain before the batching.")
-            for name in (
-                columns.keys() & found.keys() if keys else (name for name in columns if name not in _ADDED_KEYS)
-            ):
                 if name not in found:
                     found[name] = Accumulator(detail)
-                found[name].add(columns[name])
+                found[name].add(column)
             seen, samples = seen | dict.fromkeys(columns), samples + size
         if samples and (absent := [name for name in keys or () if name not in seen]):
             have = quote_some(dict.fromkeys([*specs, *seen]))

@@ -5,9 +5,8 @@ They are for looking at the data, so a single reader runs them, and nobody asks 
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from torch_tfrecord.stages.base import Context
 from torch_tfrecord.stages.chunk import Chunks, State
@@ -60,16 +59,14 @@ def in_order_of_files(pipeline: Pipeline, keys: tuple[str, ...] | None) -> Pipel
         source = replace(head.source, format=format or head.source.format)
         rules = head.rules._replace(min_after_dequeue=0, shuffle_files=False)
         return Pipeline(replace(head, source=source, rules=rules), after=stages)
-    assert isinstance(head, Mix) and isinstance(pipeline.head, Mix)
-    is_drawn = np.array(head.weights) > 0 if any(head.weights) else np.ones(len(head.weights), bool)
-    parts = tuple(
-        in_order_of_files(part, keys) for part, drawn in zip(pipeline.head.pipelines, is_drawn, strict=True) if drawn
-    )
+    assert isinstance(head, Mix)
+    drawn = itertools.compress(head.pipelines, head.weights) if any(head.weights) else head.pipelines
+    parts = tuple(in_order_of_files(part, keys) for part in drawn)
     return Pipeline(Concatenation(parts, (0.0,) * len(parts), None, False, head.seed, None), after=stages)
 
 
 def of_samples(pipeline: Pipeline) -> Pipeline:
-    """Return a copy of a one-pass pipeline without a final `batch` or `bucket`, whose padding is no data."""
+    """Return a copy without a final `batch` or `bucket`, whose padding is no data. It is to be read in one pass."""
     head, stages = pipeline.head, pipeline.stages
     if pipeline.ends_with_stacking:
         return of_samples(Pipeline(head, after=stages[:-1]))
