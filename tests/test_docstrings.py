@@ -120,6 +120,8 @@ _METHODS = {
 @pytest.mark.parametrize("name", _METHODS)
 def test_a_public_method_is_explained(name, folder):
     method = _METHODS[name]
+    if name.endswith("to_pandas"):
+        pytest.importorskip("pandas")
     _check(name, method, needs_example=bool(_arguments(method)) and not name.startswith("Format."))
 
 
