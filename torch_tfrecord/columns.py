@@ -110,6 +110,11 @@ def ranges(starts: Array, lengths: Array) -> Array:
     return np.asarray(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
 
 
+def unsplit(column: Column) -> Array | list[Any] | RaggedColumn:
+    """The column, with a `SplitArray` joined into one array."""
+    return column.whole if isinstance(column, SplitArray) else column
+
+
 def take(column: Column, rows: Array) -> Column:
     """The rows with these numbers, in this order."""
     if isinstance(column, RaggedColumn):
@@ -145,7 +150,7 @@ def join(parts: Sequence[Any]) -> Column:
             break
     else:  # a wide table spends its time here
         return np.concatenate(parts)
-    parts = [part.whole if isinstance(part, SplitArray) else part for part in parts]
+    parts = list(map(unsplit, parts))
     first = parts[0]
     if len(parts) == 1 and type(first) is np.ndarray:
         return first.copy()

@@ -19,6 +19,7 @@ INTEGERS = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint3
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 COMPLEX = ("complex64", "complex128")
 TEXT = ("bytes", "str")
+FLOAT32_EXACT = 2**24  # float32 holds every whole number up to this
 
 _ALIASES = {"int": "int64", "long": "int64", "float": "float32", "double": "float64", "half": "float16"}
 

@@ -146,11 +146,11 @@ def _examine_examples(format: BaseFormat, read_all: bool, container: str, stored
     def add_contents(parsed: Parsed) -> None:
         for key, (_, kind) in parsed.places.items():
             values = parsed.values(*key)
-            statistics.stored[key].add_values(
-                core.slices(values.data, values.flat) if kind == codes.BYTES else values.flat
-            )
-            if kind == codes.BYTES and len(values.flat):
-                contents[values.name].add(values)
+            if kind != codes.BYTES:
+                statistics.stored[key].add_values(values.flat)
+            elif stored := core.slices(values.data, values.flat):
+                statistics.stored[key].add_values(stored)
+                contents[values.name].add(values, stored)
 
     statistics = ExampleStatistics()
     statistics.on_parsed = add_contents
@@ -174,8 +174,9 @@ def _examine_examples(format: BaseFormat, read_all: bool, container: str, stored
 
 def _examine_columns(format: BaseFormat, read_all: bool, content: str, is_csv: bool) -> _Findings:
     """Examine records whose specs the format knows. Except in CSV, the one feature is the whole record."""
-    statistics = ColumnStatistics(format).read(format, _all_records(format) if read_all else None)
     specs: dict[str, Any] = format.features
+    statistics = ColumnStatistics(format, specs if is_csv else {})
+    statistics.read(format, _all_records(format) if read_all else None)
     if is_csv:
         records, rows = statistics.records, []
         for name, values in statistics.features.items():
@@ -235,14 +236,15 @@ class _BytesContents:
         formats = self.image_formats
         return " or ".join(sorted(map(str, formats))) if formats and None not in formats else None
 
-    def add(self, values: Values) -> None:
+    def add(self, values: Values, stored: list[bytes]) -> None:
+        """`stored` has the bytes of each of the `values`."""
         if self.pixel_shapes is None:
             self.pixel_shapes = _pixel_shapes(values)
         elif self.pixel_shapes:
             self.pixel_shapes &= _pixel_shapes(values)
         if None in self.image_formats and None in self.tensor_dtypes:
             return
-        for value in core.slices(values.data, values.flat):
+        for value in stored:
             self.image_formats.add(image_format(value))
             self.mask_dtypes.add(_mask_dtype(value))
             if None not in self.tensor_dtypes:

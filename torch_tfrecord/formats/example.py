@@ -97,11 +97,9 @@ class ExampleDecoder:
 
     def parsing(self) -> Parsing | None:
         """Do the work of `BaseFormat.parsing`."""
-        if any(
-            kind != self._places[key][1] for name, spec in self._features.items() for key, kind in spec.wanted(name)
-        ):
-            return None
         wanted = {name: spec.wanted(name) for name, spec in self._features.items()}
+        if any(kind != self._places[key][1] for keys in wanted.values() for key, kind in keys):
+            return None  # a spec reads whole numbers in place of its own kind, which only Python can
         columns = {name: tuple(self._places[key][0] for key, _ in keys) for name, keys in wanted.items()}
         numbers = {place: codes.KIND_NAMES[kind] for place, kind in self._places.values() if kind != codes.BYTES}
         as_lists = make_parser({(name, not in_lists): codes.UNSET for name, in_lists in self._unchecked}, False)

@@ -160,15 +160,18 @@ def stored_as_whole_numbers(features: Features, indexes: Indexes, payloads: Base
     Stored specs tell, or else the first records that have a value.
     """
     unknown = {key for name, spec in features.items() if takes_whole_numbers(spec) for key, _ in spec.wanted(name)}
+    if not unknown:
+        return set()
     kinds: dict[Key, int] = {}
     with suppress(DataError):  # declared features need no metadata
-        kinds = StoredSpecs(payloads, indexes).kinds() if unknown else {}
-    statistics = ExampleStatistics(name for name, _ in unknown - kinds.keys())
-    for records in payloads.records_to_examine() if unknown - kinds.keys() else ():
-        list(statistics.add(records))  # reading reports the records that it refuses
-        kinds = {key: feature.kind for key, feature in statistics.stored.items() if feature.kind} | kinds
-        if unknown <= kinds.keys():
-            break
+        kinds = StoredSpecs(payloads, indexes).kinds()
+    if not_stored := unknown - kinds.keys():
+        statistics = ExampleStatistics(name for name, _ in not_stored)
+        for records in payloads.records_to_examine():
+            list(statistics.add(records))  # reading reports the records that it refuses
+            kinds = {key: feature.kind for key, feature in statistics.stored.items() if feature.kind} | kinds
+            if unknown <= kinds.keys():
+                break
     return {key for key in unknown if kinds.get(key) == codes.INT64}
 
 

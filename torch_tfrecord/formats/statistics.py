@@ -80,18 +80,21 @@ class Statistics(ABC):
 
 
 class ColumnStatistics(Statistics):
-    """Statistics of the columns that a format decodes. A record that it cannot decode is refused."""
+    """Statistics of the columns that a format decodes. A record that it cannot decode is refused.
 
-    def __init__(self, format: BaseFormat) -> None:
+    Values are gathered only for the features in `measured`.
+    """
+
+    def __init__(self, format: BaseFormat, measured: Features) -> None:
         super().__init__()
-        self.features = {name: Accumulator(WITHOUT_QUANTILES, spec) for name, spec in format.features.items()}
+        self.features = {name: Accumulator(WITHOUT_QUANTILES, spec) for name, spec in measured.items()}
         self._format = format
 
     def add(self, records: Records) -> list[BadRow]:
         decoded = decode_records(records, self._format, skip_errors=True, with_keys=False)
         self.records += len(decoded.rows)
-        for name, column in decoded.columns.items():
-            self.features[name].add(column)
+        for name in self.features.keys() & decoded.columns.keys():
+            self.features[name].add(decoded.columns[name])
         return decoded.bad
 
 

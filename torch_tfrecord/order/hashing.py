@@ -46,6 +46,11 @@ def fold(key: int, *columns: Array) -> Array:
     return np.asarray(keys)
 
 
+def as_fractions(hashed: Array) -> Array:
+    """Turn hashes into floats that are spread evenly from 0 up to 1."""
+    return np.asarray((hashed >> np.uint64(11)) / 2**53)
+
+
 def permutation(key: int, size: int) -> Array:
     """Return `range(size)` in a random order."""
     return np.argsort(hashes(key, np.arange(size)))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.columns import Column, Columns, RaggedColumn, SplitArray, cut_all
+from torch_tfrecord.columns import Column, Columns, RaggedColumn, cut_all, unsplit
 from torch_tfrecord.dtypes import widen
 from torch_tfrecord.errors import quote, quote_some
 from torch_tfrecord.index.scan import progress
@@ -125,7 +125,7 @@ def _frame_column(column: Column) -> Any:
 
 def _rows(column: Column) -> list[Any]:
     if not isinstance(column, RaggedColumn):
-        rows: Any = column.whole if isinstance(column, SplitArray) else column
+        rows: Any = unsplit(column)
         return list(widen(rows).tolist() if isinstance(rows, np.ndarray) and rows.ndim <= 2 else map(_value, rows))
     items, bounds = _rows(column.items), column.bounds()
     return [items[bounds[row] : bounds[row + 1]] for row in range(len(column))]

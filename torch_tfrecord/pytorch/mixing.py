@@ -84,7 +84,7 @@ def added(first: Chain, second: Dataset[Any]) -> Chain | ChainDataset:
         return TorchSum([first, second])
     parts = (*(first._tfr_parts or [first]), *(second._tfr_parts or [second]))
     pipelines, placement = tuple(part._tfr_pipeline for part in parts), _common_placement(parts)
-    pipeline = Pipeline(Concatenation(pipelines, (0.0,) * len(parts), None, False, pipelines[0].head.seed, None))
+    pipeline = Pipeline(Concatenation.of(pipelines, pipelines[0].head.seed))
     differ = len({part.masks for part in pipelines}) > 1 or (pipeline.seeds_globals and pipeline.head.threads)
     if placement is None or differ or not all(map(_has_end, pipelines)):
         return TorchSum([first, second])

@@ -1,6 +1,5 @@
 """What to write in place of the methods that users of tf.data and of Hugging Face's datasets will type."""
 
-_RANKS = "Ranks and workers divide the records by themselves."
 _LEAVE_OUT_COLUMNS = (
     'Name the features that you want, and the rest are never decoded: TFRecordDataset(files, ["text", "label"]).'
 )
@@ -10,7 +9,8 @@ INSTEAD = {
     "for epoch in range(3): loader.set_epoch(epoch).",
     "skip": "For all but the first tenth, write dataset.subset(0.1, 1), and for a validation set "
     "dataset.split([0.9, 0.1]). To resume, write loader.load_state_dict(state).",
-    "shard": f"{_RANKS} To choose a part yourself, pass rank=index, world_size=count to the dataset.",
+    "shard": "Ranks and workers divide the records by themselves. To choose a part yourself, pass "
+    "rank=index, world_size=count to the dataset.",
     "prefetch": "Threads already read ahead, so leave it out. To run your own functions ahead too, write "
     "tfr.DataLoader(dataset, batch_size=32, num_workers=4).",
     "cache": 'The system keeps local files in memory. For remote ones, put "simplecache::" before the URL. To keep '

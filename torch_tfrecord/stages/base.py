@@ -271,6 +271,11 @@ class Context:
     def streams_in_process(self) -> int:
         return self.stream.in_process if self.stream else 1
 
+    @property
+    def reads_assigned(self) -> bool:
+        """Whether the records are the reader's own, and no repeats."""
+        return self.hints.record_kind == ASSIGNED and not self.repeating
+
     def with_hints(self, **hints: Any) -> Context:
         """Return a copy in which some `Hints` are replaced, to pass to `upstream`."""
         return replace(self, hints=self.hints._replace(**hints))

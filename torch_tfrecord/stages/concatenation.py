@@ -16,11 +16,16 @@ from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.stages.base import Context
 from torch_tfrecord.stages.chunk import ChainState, Chunks, State, StateAfter
 from torch_tfrecord.stages.even_mix import EvenMix
+from torch_tfrecord.stages.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
 class Concatenation(EvenMix):
     """Its state has the current "part", that part's state as "upstream", and how far each dataset has been "read"."""
+
+    @staticmethod
+    def of(parts: tuple[Pipeline, ...], seed: int) -> Concatenation:
+        return Concatenation(parts, (0.0,) * len(parts), epoch_size=None, endless=False, seed=seed, by_rank=None)
 
     def open(self, context: Context, state: State) -> Chunks:
         return super().open(context, state) if self.cycles else self._one_after_another(context, state)

@@ -19,7 +19,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from torch_tfrecord.columns import Columns, nbytes
+from torch_tfrecord.columns import nbytes
 from torch_tfrecord.cores import fair_cores
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.formats.base import ANY_SIZE, Decoded, NoRoom, Request, add_keys, decode_records
@@ -136,9 +136,10 @@ class Decoding:
         padding = self._read.padding
         if isinstance(made, Decoded):
             table = made.records.table[made.rows] if made.bad else made.records.table
-            rest: Columns = {RECORD_BYTES: [made.records.data] * len(table), RECORD_ROWS: table}
-            rest = {} if self._decoder is self._format else rest
-            return SampleColumns(made.columns | rest, padding), table.T[[PASS, SHARD, NUMBER]]
+            columns = made.columns
+            if self._decoder is not self._format:
+                columns = columns | {RECORD_BYTES: [made.records.data] * len(table), RECORD_ROWS: table}
+            return SampleColumns(columns, padding), table.T[[PASS, SHARD, NUMBER]]
         assert self.plan
         if self.stacking:
             size = made.size // len(made.batches)

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.formats.base import Decoded, Request, decode_records
-from torch_tfrecord.order.shares import ASSIGNED
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages.base import Context, Stage, Upstream, without_empty
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
@@ -43,10 +42,9 @@ class DecodeRest(Stage):
 
     def _decoded(self, context: Context, chunks: Chunks, seen: int, lost: int) -> Chunks:
         read, format = self.read, self.read.source.format
-        is_counted = read.skip_errors and context.hints.record_kind == ASSIGNED and not context.repeating
         # `Read` reports under the dataset's number, and this count must not replace that one.
         publish = partial(context.report_skipped, context.dataset - len(context.sources))
-        skipped = SkippedRecords(format, seen, lost, publish) if is_counted else None
+        skipped = SkippedRecords(format, seen, lost, publish) if read.skip_errors and context.reads_assigned else None
         for chunk, decoded in self._in_threads(context, chunks):
             if skipped:
                 bad_rows = [bad.row for bad in decoded.bad] if decoded else []

@@ -19,7 +19,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import quote
 from torch_tfrecord.features import Feature, Features
 from torch_tfrecord.order.assignment import Assignment
-from torch_tfrecord.order.hashing import MIX, derive, hashes
+from torch_tfrecord.order.hashing import MIX, as_fractions, derive, hashes
 from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.padding import PAD_WITH_ZEROS, Padding, common_rule, with_pads
 from torch_tfrecord.stages import origins
@@ -127,7 +127,7 @@ class Mix(Head):
 
     def _choices(self, key: int, step: int, count: int = _CHOICES_AT_ONCE) -> Array:
         """Return the parts from which the items from `step` on come."""
-        points = (hashes(key, np.arange(step, step + count)) >> np.uint64(11)) / 2**53
+        points = as_fractions(hashes(key, np.arange(step, step + count)))
         edges = np.cumsum(self.weights)
         return np.searchsorted(edges / edges[-1], points, "right")
 

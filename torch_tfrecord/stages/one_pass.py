@@ -62,7 +62,7 @@ def in_order_of_files(pipeline: Pipeline, keys: tuple[str, ...] | None) -> Pipel
     assert isinstance(head, Mix)
     drawn = itertools.compress(head.pipelines, head.weights) if any(head.weights) else head.pipelines
     parts = tuple(in_order_of_files(part, keys) for part in drawn)
-    return Pipeline(Concatenation(parts, (0.0,) * len(parts), None, False, head.seed, None), after=stages)
+    return Pipeline(Concatenation.of(parts, head.seed), after=stages)
 
 
 def of_samples(pipeline: Pipeline) -> Pipeline:

@@ -236,7 +236,7 @@ class _OpenRead:
     def chunks(self) -> Chunks:
         context, assignment, at = self._context, self._assignment, self._start
         # A bad record is counted only by the reader that it is assigned to, and not where it comes as a repeat.
-        is_assigned = self._kind == ASSIGNED and not context.repeating
+        is_assigned = context.reads_assigned
         counts_skipped = self._read.skip_errors and is_assigned
         publish = partial(context.report_skipped, context.dataset) if is_assigned else lambda count: count
         skipped = SkippedRecords(self._format, at.step, at.lost, publish)

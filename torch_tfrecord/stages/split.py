@@ -13,11 +13,11 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from torch_tfrecord.columns import Column, RaggedColumn, SplitArray, ranges
+from torch_tfrecord.columns import Column, RaggedColumn, ranges, unsplit
 from torch_tfrecord.dtypes import Array, widen
 from torch_tfrecord.errors import quote, require_int
 from torch_tfrecord.native import core
-from torch_tfrecord.order.hashing import SPLIT, derive, fold
+from torch_tfrecord.order.hashing import SPLIT, as_fractions, derive, fold
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
@@ -76,7 +76,7 @@ class Split(Stage):
                     with_only(context, chunk, (self.by,), "split(by=)").items, flatten=False
                 ).values()
                 hashes = fold(key, _row_hashes(column, self.by))
-            points = (hashes >> np.uint64(11)) / 2**53
+            points = as_fractions(hashes)
             yield chunk, (low <= points) & (points < high)
 
 
@@ -155,11 +155,12 @@ def _row_hashes(column: Column, name: str) -> Array:
         sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(items * weights)])
         ends = np.cumsum(lengths)
         return np.asarray(sums[ends] - sums[ends - lengths])
-    if not isinstance(column, list):
-        array = widen(column.whole if isinstance(column, SplitArray) else column)
+    if isinstance(column := unsplit(column), np.ndarray):
+        array = widen(column)
         if array.ndim == 1:
             return _number_hashes(array, name)
         return _row_hashes(RaggedColumn(array.reshape(-1), np.full(len(array), math.prod(array.shape[1:]))), name)
+    assert isinstance(column, list)
     if all(isinstance(row, str | bytes) for row in column):
         return _text_hashes(column)
     return np.array([_value_hash(row, name) for row in column], np.uint64)

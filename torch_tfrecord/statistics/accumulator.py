@@ -75,10 +75,6 @@ class Accumulator:
         self.steps += len(lengths)
 
     def add(self, column: Column) -> None:
-        if isinstance(column, RaggedColumn):
-            self.add_lengths(column.lengths)
-            if isinstance(column.items, RaggedColumn):
-                self.add_step_lengths(column.items.lengths)
         self.count += int(np.count_nonzero(self.add_values(column)))
 
     def add_values(self, column: Column) -> Array:

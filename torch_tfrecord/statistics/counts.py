@@ -45,7 +45,7 @@ class NumberCounts:
         numbers, counts, weights = map(np.concatenate, zip(*self._parts, strict=True))
         order = np.argsort(numbers, kind="stable")
         numbers = numbers[order]
-        lasts = np.flatnonzero(np.append(numbers[1:] != numbers[:-1], len(numbers) > 0))
+        lasts = _lasts(numbers)
         numbers = numbers[lasts]
         counts, weights = (np.diff(np.cumsum(one[order])[lasts], prepend=0) for one in (counts, weights))
         if self._limit and len(numbers) > self._limit:
@@ -103,8 +103,13 @@ def _runs(ordered: Array, only_repeated: bool) -> tuple[Array, Array]:
     """Return the distinct values of a sorted array, or only those that it repeats, and how often each comes."""
     if only_repeated:
         ordered = ordered[np.flatnonzero(ordered[1:] == ordered[:-1])]
-    lasts = np.flatnonzero(np.append(ordered[1:] != ordered[:-1], len(ordered) > 0))
+    lasts = _lasts(ordered)
     return ordered[lasts], np.diff(lasts, prepend=-1) + only_repeated
+
+
+def _lasts(ordered: Array) -> Array:
+    """Return where each run of equal values ends in a sorted array."""
+    return np.flatnonzero(np.append(ordered[1:] != ordered[:-1], len(ordered) > 0))
 
 
 def _lowering(weights: Array, limit: int) -> int:

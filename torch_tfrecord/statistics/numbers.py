@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-import numpy.random  # NumPy would otherwise import it on first use, perhaps in a thread
 from numpy.typing import DTypeLike
 
 from torch_tfrecord.dtypes import Array
@@ -62,14 +61,16 @@ class Numbers:
     """`counts` is None where whole numbers are not to be counted. Without `samples`, there will be no quantiles."""
 
     def __init__(self, counts: NumberCounts | None, samples: bool) -> None:
-        self.counts, self._samples = counts, samples
+        self.counts = counts
+        # Without a sample, numpy.random is never imported, which would slow the command's start.
+        self._random = np.random.default_rng(0) if samples else None
         self.moments: Moments | None = None
         self.has_channels = True  # until two values differ in their number, or one has none
         self._block: Array = np.empty((0, 0))
         self._filled = 0
         # One of every `_stride` neighbours is in the sample, chosen at random. So all values have the same chance.
         self._sample: list[Array] = []
-        self._stride, self._sampled, self._random = 1, 0, np.random.default_rng(0)
+        self._stride, self._sampled = 1, 0
 
     def add(self, values: Array, axis: int | None) -> None:
         """Take in an array, whose channels lie along `axis`, if it has any."""
@@ -100,7 +101,7 @@ class Numbers:
         present = block.ravel() if moments.values.sum() == block.size else block[~np.isnan(block)]
         if self.counts and len(present):
             self._count(present, self.counts)
-        if self._samples:
+        if self._random:
             self._add_to_sample((block if self.has_channels else present[None]).astype(_narrowest(moments)))
 
     def sample(self) -> Array:
@@ -129,6 +130,7 @@ class Numbers:
     def _one_of_every(self, stride: int, values: Array) -> Array:
         if stride == 1:
             return values
+        assert self._random
         places = np.arange(0, values.shape[1], stride)
         places += self._random.integers(stride, size=len(places), dtype=np.min_scalar_type(-stride))
         return np.asarray(values.take(places[: np.searchsorted(places, values.shape[1])], axis=1))

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.dtypes import Array
+from torch_tfrecord.dtypes import FLOAT32_EXACT, Array
 from torch_tfrecord.errors import printable, quote
 from torch_tfrecord.statistics.accumulator import Accumulator
 
 _TOP = 100
 _TOP_SHOWN, _CHANNELS_SHOWN, _CHARACTERS_SHOWN = 3, 4, 20
-_FLOAT32_EXACT = 2**24
 
 
 class FeatureStatistics:
@@ -50,7 +49,7 @@ class FeatureStatistics:
             return
         self._wrap, self._has_channels = wrap, numbers.has_channels
         # A tensor of float64 would turn the features that it normalises into float64 too.
-        is_large = np.abs([moments.least, moments.most], dtype=np.float64).max() >= _FLOAT32_EXACT
+        is_large = np.abs([moments.least, moments.most], dtype=np.float64).max() >= FLOAT32_EXACT
         is_wide = moments.least.dtype == np.float64 or (moments.least.dtype.kind != "f" and is_large)
         self._dtype = np.float64 if is_wide or not numbers.has_channels else np.float32
         count = np.where(moments.values, moments.values, np.nan)

@@ -20,11 +20,11 @@ from torch_tfrecord.columns import (
     Column,
     Columns,
     RaggedColumn,
-    SplitArray,
     cut,
     empty,
     owned,
     stack_if_alike,
+    unsplit,
 )
 from torch_tfrecord.dtypes import BFLOAT16, Array, DoesNotFit, cast, numpy_dtype
 from torch_tfrecord.errors import BadRow, quote
@@ -107,7 +107,7 @@ def _cut_into_tensors(array: Array, slices: list[slice]) -> list[Any]:
 
 def _batch_entries(name: str, column: Column, rule: PadRule | None, sample_keys: Collection[str]) -> dict[str, Any]:
     """Return what one column adds to a batch: its values and, if it has a rule, their lengths or offsets."""
-    column = column.whole if isinstance(column, SplitArray) else column
+    column = unsplit(column)
     if not rule:
         return {name: to_tensors(stack_if_alike(column) if isinstance(column, list) else column)}
     # `pad=` may ask for an axis that the decoder did not make ragged.
@@ -119,7 +119,7 @@ def _batch_entries(name: str, column: Column, rule: PadRule | None, sample_keys:
 
 def row_getter(column: Column, rule: PadRule | None) -> Callable[[int], Any]:
     """Return a function from a row's number to its value as a sample holds it, unpadded."""
-    column = column.whole if isinstance(column, SplitArray) else column
+    column = unsplit(column)
     if isinstance(column, np.ndarray) and len(column) > 1:
         wrap = to_tensor if column.dtype == BFLOAT16 else torch.from_numpy
         return lambda row: wrap(column[row, ...].copy())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_tfrecord.columns import Column, Columns, RaggedColumn, SplitArray, stack_if_alike
+from torch_tfrecord.columns import Column, Columns, RaggedColumn, stack_if_alike, unsplit
 from torch_tfrecord.tensors.sample import SampleColumns, is_dict, padding_of
 
 
@@ -46,7 +46,7 @@ def columns_of_batch(batch: Any, size: int) -> Columns:
 
 def without_packing_pads(columns: Columns) -> Columns:
     """Return the columns of packed rows as lists, without what their segment ids mark as padding."""
-    arrays = {name: column.whole if isinstance(column, SplitArray) else column for name, column in columns.items()}
+    arrays = {name: unsplit(column) for name, column in columns.items()}
     unpadded = dict(columns)
     for name, rows in arrays.items():
         ids = arrays.get(

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.dtypes import Array
+from torch_tfrecord.dtypes import FLOAT32_EXACT, Array
 from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote, quote_some
 from torch_tfrecord.features import Features, Fixed
 from torch_tfrecord.formats.base import BaseFormat
-from torch_tfrecord.formats.csv.decoding import FLOAT32_EXACT, BadCell, ColumnMapping, cell_type, parse, shape_of
+from torch_tfrecord.formats.csv.decoding import BadCell, ColumnMapping, cell_type, parse, shape_of
 from torch_tfrecord.formats.csv.dialect import (
     WHITESPACE,
     CsvOptions,

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_tfrecord.columns import Column, Columns
-from torch_tfrecord.dtypes import INTEGERS, TEXT, Array, DoesNotFit, cast
+from torch_tfrecord.dtypes import FLOAT32_EXACT, INTEGERS, TEXT, Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
 from torch_tfrecord.features import Feature, Features
 from torch_tfrecord.features.values import decode_text, group_into_rows
@@ -40,7 +40,6 @@ from torch_tfrecord.records import Records
 # The dtypes in which the parser gives numbers.
 _PARSED = {codes.AS_INT64: "int64", codes.AS_BOOL: "int64", codes.AS_FLOAT32: "float32", codes.AS_FLOAT64: "float64"}
 _ENOUGH_WORDS = 20  # cells of one column that are no numbers, after which the rest are not respelled
-FLOAT32_EXACT = 2**24  # float32 holds every whole number up to this
 _FLOAT32_MAX = (2 - 2**-23) * 2**127
 
 
