@@ -1,6 +1,6 @@
 """Raw text to a fine-tuned language model: a tokenizer, packed rows and the Hugging Face Trainer.
 
-    python examples/fine_tune_on_text.py "docs/*.md" [--model NAME]
+    python examples/fine_tune_on_text.py "docs/**/*.md" [--model NAME]
 
 Each line of the files is a document. It needs transformers and accelerate, and also runs under torchrun. Run it again
 with the same --out to go on from the last checkpoint.

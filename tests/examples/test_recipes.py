@@ -1,22 +1,22 @@
-"""The docs' recipes, on files that others wrote."""
+"""The guides' recipes, on files that others wrote."""
 
 import torch
 
 import torch_tfrecord as tfr
-from tests.conftest import ROOT
-from tests.test_docs import _code
+from tests.test_docs import DOCS, code_of
 
 
 def test_detection_gives_every_box_of_a_roboflow_export(real_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     recipes = {}
-    exec(_code(ROOT / "docs" / "recipes.md"), recipes)
+    exec(code_of(DOCS / "guides" / "images.md"), recipes)
     path = real_data / "tfrecord" / "roboflow-chess" / "pieces.tfrecord"
+    sides = [f"image/object/bbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax")]
     expected = []
     for payload in tfr.read_records(path):
         stored = tfr.proto.Example.FromString(payload).features.feature
-        sides = [stored[f"image/object/bbox/{side}"].float_list.value for side in ("xmin", "ymin", "xmax", "ymax")]
-        boxes = torch.tensor(list(zip(*sides, strict=True))).reshape(-1, 4) * 416
+        corners = zip(*(stored[side].float_list.value for side in sides), strict=True)
+        boxes = torch.tensor(list(corners)).reshape(-1, 4) * 416
         expected.append((boxes.tolist(), list(stored["image/object/class/label"].int64_list.value)))
 
     batches = list(recipes["detection_loader"](path))

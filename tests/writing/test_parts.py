@@ -1,4 +1,4 @@
-"""The scripts in docs/writing.md: parts from many processes, and a Parquet file."""
+"""The scripts in docs/guides/writing.md: parts from many processes, and a Parquet file."""
 
 import runpy
 import subprocess
