@@ -1,4 +1,9 @@
-"""What it adds to a training step of 10 ms when two ranks must agree on where the epoch ends."""
+"""What it adds to a training step of 10 ms when two ranks must agree on where the epoch ends.
+
+The two ranks share a TCP store on loopback. A step is a sleep of 10 ms and an all-reduce, and batches come one at a
+time, so that there is news at every step. The figures are those of the slower rank. Whole steps vary by about 2% from
+run to run. Nothing is measured across machines, or on more ranks.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ import torch.distributed as dist
 
 import torch_tfrecord as tfr
 from benchmarks.comparing import add_method_options
-from benchmarks.report import markdown
+from benchmarks.figures import make_parser, show, table
 from benchmarks.tiny import sized
 from benchmarks.workloads import DATA
 from torch_tfrecord.pytorch.agreement import Agreement
@@ -64,33 +69,34 @@ def epoch(files: list[str], remainder: str, last: int) -> tuple[float, ...]:
     return tuple(seconds.tolist())
 
 
-def run_rank(rank: int, port: int, files: list[str], repeats: int) -> None:
+def run_rank(rank: int, port: int, files: list[str], options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     for name in "__init__", "tell", "takes_step", "close":
         setattr(Agreement, name, _timed(getattr(Agreement, name)))
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-    rounds = [{way: epoch(files, *options) for way, options in WAYS.items()} for _ in range(repeats + 1)][1:]
+    rounds = [{way: epoch(files, *WAYS[way]) for way in WAYS} for _ in range(options.repeats + 1)][1:]
     rows = []
     for way in WAYS:
         step, waiting, agreeing = (statistics.median(figures[way][at] for figures in rounds) for at in range(3))
         ratio = statistics.median(figures[way][0] / figures[WITHOUT][0] for figures in rounds)
-        share = f"{agreeing * 1e6:.0f} ({agreeing / STEP_SECONDS:.1%})"
-        rows.append([way, share, f"{waiting * 1e6:.0f}", f"{step * 1e3:.2f}", f"{ratio:.3f}x"])
+        cost = round(agreeing * 1e6), round(100 * agreeing / STEP_SECONDS, 1)
+        rows.append([way, *cost, round(waiting * 1e6), round(step * 1e3, 2), round(ratio, 3)])
     if rank == 0:
-        print(markdown(["", "Agreeing, µs (of 10 ms)", "All of `next()`, µs", "A step, ms", "To the first row"], rows))
+        header = ["Case", "Agreeing, µs", "Agreeing, % of 10 ms", "All of `next()`, µs", "A step, ms"]
+        show(options, "agreeing", __doc__, table([*header, "Ratio to the first row"], rows))
     dist.barrier()
     dist.destroy_process_group()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.agreeing", description=__doc__)
+    parser = make_parser("benchmarks.agreeing", __doc__)
     add_method_options(parser)
-    repeats = parser.parse_args().repeats
+    options = parser.parse_args()
     files = tfr.write_shards(DATA / "agreeing" / "ids", ({"id": number} for number in range(RECORDS)))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (port, files, repeats), 2)
+    torch.multiprocessing.spawn(run_rank, (port, files, options), 2)
 
 
 if __name__ == "__main__":

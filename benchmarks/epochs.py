@@ -1,8 +1,12 @@
-"""The cost of starting each short epoch at another place in the data. Release 1.1.0 always began at the start."""
+"""The cost of starting each short epoch at another place in the data.
+
+It reads epochs 1 to 8 of 32,768 shuffled records of 3 kB in 8 shards, with no threads. All 8 shards are open at once,
+which is the worst case: of many shards, a reader enters only the first 16 midway. A job's first short epoch of
+uncounted shards also counts them. The baseline is release 1.1.0, which begins every epoch at the start of the data.
+"""
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -13,8 +17,8 @@ import psutil
 
 from benchmarks.comparing import add_method_options
 from benchmarks.contenders import OURS, RELEASE
+from benchmarks.figures import make_parser, show, table
 from benchmarks.processes import Hosts
-from benchmarks.report import markdown
 from benchmarks.tiny import sized
 from benchmarks.workloads import DATA, SHARDS
 
@@ -62,7 +66,7 @@ ROWS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "A quarter, gzip": ("gzip", lambda read: _batches(read, RECORDS // 4)),
     "A quarter in a mix, gzip": ("gzip", lambda read: _mix(read(), epoch_size=RECORDS // 4)),
     "A quarter, uncounted gzip": ("uncounted", lambda read: _batches(read, RECORDS // 4)),
-    "The same, in a job's first": ("uncounted", lambda read: _batches(read, RECORDS // 4)),
+    "A quarter, uncounted gzip, in a job's first": ("uncounted", lambda read: _batches(read, RECORDS // 4)),
 }
 
 
@@ -91,19 +95,22 @@ def measure(row: str) -> tuple[float, list[float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.epochs", description=__doc__)
+    parser = make_parser("benchmarks.epochs", __doc__)
     add_method_options(parser)
-    repeats, table = parser.parse_args().repeats, []
+    options, rows = parser.parse_args(), []
     with Hosts() as hosts:
         if not (FOLDER / "done").exists():
             hosts.call(OURS, write)
         for row in ROWS:
-            rounds = [[hosts.call(host, measure, row) for host in (RELEASE, OURS)] for _ in range(repeats)]
+            rounds = [[hosts.call(host, measure, row) for host in (RELEASE, OURS)] for _ in range(options.repeats)]
             ratios = [ours[0] / before[0] for before, ours in rounds]
             (_, before), (_, ours) = rounds[0]
-            reading = [f"{share:.2f}" for share in (statistics.mean(before), statistics.mean(ours), max(ours))]
-            table.append([row, *reading, f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"])
-    print(markdown(["Epoch", "Shards read, 1.1.0", "Now", "Now, at most", "Time, to 1.1.0"], table))
+            reading = statistics.mean(ours), max(ours), statistics.mean(before)
+            times = statistics.median(ratios), min(ratios), max(ratios)
+            rows.append([row, *(round(figure, 2) for figure in (*reading, *times))])
+    header = ["Epoch", "Times the shards are read, mean", "Times the shards are read, at most", "The mean of 1.1.0"]
+    header += ["Time to 1.1.0, median", "Time to 1.1.0, least", "Time to 1.1.0, most"]
+    show(options, "epochs", __doc__, table(header, rows))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import gc
 import io
 import tempfile
@@ -14,8 +13,8 @@ import psutil
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
+from benchmarks.figures import make_parser, show, table
 from benchmarks.processes import Hosts
-from benchmarks.report import markdown
 from benchmarks.tiny import sized
 
 RECORDS, IMAGE_BYTES, BATCH_SIZE = sized(8192, 128), 2**15, 64
@@ -58,12 +57,12 @@ def first_sample(files: list[str], spec: object, threads: int) -> int:
     return next(iter(tfr.TFRecordDataset(files, {"image": spec}, threads=threads)))["image"].nbytes
 
 
-def mib(size: int) -> str:
-    return f"{size / 2**20:,.1f}"
+def mib(size: int) -> float:
+    return round(size / 2**20, 1)
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__).parse_args()
+    options = make_parser("benchmarks.memory", __doc__).parse_args()
     from benchmarks import memory as this  # a host imports the functions by name
 
     with tempfile.TemporaryDirectory() as folder, Hosts() as hosts:
@@ -72,8 +71,9 @@ def main() -> None:
         for title, name, every in ("Every batch's labels", "label", 1), ("Every fourth batch's images", "image", 4):
             for workers in 0, 2:
                 tensor_bytes, held = hosts.call(this.__name__, this.held_by_kept, files, name, every, workers)
-                rows.append([title, str(workers), mib(tensor_bytes), mib(held)])
-        print(markdown([f"Kept of {mib(RECORDS * IMAGE_BYTES)} MiB", "Workers", "Own MiB", "Growth, MiB"], rows), "\n")
+                rows.append([title, workers, mib(tensor_bytes), mib(held)])
+        about = f"How much the process grows when it keeps some tensors of {RECORDS * IMAGE_BYTES >> 20} MiB of images."
+        show(options, "memory.kept", about, table(["Kept", "Workers", "Own size, MiB", "Growth, MiB"], rows))
 
         large = tfr.write_shards(Path(folder, "large"), [{"image": png((3, SIDE, SIDE))}] * LARGE_IMAGES)
         episodes = tfr.write_shards(Path(folder, "episodes"), [{"image": [png(FRAME)] * FRAMES}] * EPISODES)
@@ -84,8 +84,9 @@ def main() -> None:
         ]:
             for threads in 0, 2:
                 tensor_bytes, memory = hosts.watch(this.__name__, this.first_sample, files, spec, threads)
-                rows.append([title, str(threads), mib(tensor_bytes), mib(memory.growth)])
-        print(markdown(["The first sample of", "Threads", "Own MiB", "Peak growth, MiB"], rows))
+                rows.append([title, threads, mib(tensor_bytes), mib(memory.growth)])
+        header = ["The first sample of", "Threads", "Own size, MiB", "Peak growth, MiB"]
+        show(options, "memory.first", "How much the process grows to give its first sample.", table(header, rows))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""How well the CIFAR-10 example trains when its images are stored one class to a file."""
+"""How well the CIFAR-10 example trains when its images are stored one class to a file.
+
+It trains the example's network for 6 epochs, once for each order. `shuffle_files=False` leaves the buffer alone to mix.
+"""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 import sys
@@ -13,7 +15,7 @@ from unittest import mock
 import torch
 
 import torch_tfrecord as tfr
-from benchmarks.report import markdown
+from benchmarks.figures import make_parser, show, table
 from benchmarks.tiny import sized
 from examples import train_cifar10 as example
 
@@ -27,9 +29,10 @@ ORDERS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.mixing", description=__doc__)
+    parser = make_parser("benchmarks.mixing", __doc__)
     parser.add_argument("data", type=Path, help="the folder with data_batch_*.bin and test_batch.bin")
-    data = parser.parse_args().data
+    arguments = parser.parse_args()
+    data = arguments.data
     samples = list(tfr.FixedLengthDataset(sorted(data.glob("data_batch_*.bin")), FEATURES))
     test_set = tfr.FixedLengthDataset(data / "test_batch.bin", FEATURES, batch_size=250)
     rows = []
@@ -43,8 +46,8 @@ def main() -> None:
             loader_of = functools.partial(tfr.DataLoader, batch_size=None, num_workers=workers)
             with mock.patch.object(example, "loader_of", loader_of):
                 example.train(model, tfr.TFRecordDataset(folder, **options, **batching), epochs=sized(6, 1))
-            rows.append([title, f"{example.accuracy(model, test_set):.3f}"])
-    print(markdown([f"Order of {len(samples):,} images", "Test accuracy"], rows))
+            rows.append([title, len(samples), round(example.accuracy(model, test_set), 3)])
+    show(arguments, "mixing", __doc__, table(["Order", "Images", "Test accuracy"], rows), "FOLDER")
 
 
 if __name__ == "__main__":

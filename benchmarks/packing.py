@@ -1,16 +1,19 @@
-"""Packing tokens into rows, beside reading the same tokens, and how much of a row is wasted when none is split."""
+"""Packing tokens into rows, beside reading the same tokens, and how much of a row is wasted when none is split.
+
+It reads the token workload with no threads. `pack(2048)` pads only the last row. A row of 2,720 tokens holds about ten
+documents.
+"""
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import time
 from typing import Any
 
 from benchmarks.comparing import add_method_options, prepare
 from benchmarks.contenders import OURS
+from benchmarks.figures import make_parser, show, table
 from benchmarks.processes import Hosts
-from benchmarks.report import markdown
 from benchmarks.workloads import WORKLOADS
 
 TOKENS = WORKLOADS["tokens"]
@@ -50,7 +53,7 @@ def epochs_a_second(packing: dict[str, Any] | None, seconds: float) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.packing", description=__doc__)
+    parser = make_parser("benchmarks.packing", __doc__)
     add_method_options(parser)
     options = parser.parse_args()
     with Hosts() as hosts:
@@ -65,8 +68,8 @@ def main() -> None:
         if tokens != counts[READING][0]:
             raise RuntimeError(f"{way}: expected {counts[READING][0]} tokens, found {tokens}.")
         ratio, waste = rates[way] / rates[READING], 1 - tokens / places
-        rows.append([way, f"{rates[way] * tokens / 1e6:,.0f}", f"{ratio:.2f}x", f"{waste:.2%}"])
-    print(markdown(["With no threads", "Million tokens a second", "To reading", "Padding"], rows))
+        rows.append([way, round(rates[way] * tokens / 1e6), round(ratio, 2), round(100 * waste, 2)])
+    show(options, "packing", __doc__, table(["Way", "Million tokens a second", "Ratio to reading", "Padding, %"], rows))
 
 
 if __name__ == "__main__":

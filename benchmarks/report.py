@@ -1,147 +1,130 @@
-"""The tables, the chart, and their place in the docs."""
+"""The figures of the comparison with peers, and the table and chart that the performance page makes of them."""
 
 from __future__ import annotations
 
-import platform
+import argparse
 import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from benchmarks import figures
 from benchmarks.comparing import Result, describe
-from benchmarks.contenders import CONTENDERS, CORES, RELEASE
+from benchmarks.contenders import CONTENDERS, RELEASE
+from benchmarks.figures import Row
 from benchmarks.floors import FLOORS
-from benchmarks.packages import version
-from benchmarks.workloads import REPOSITORY
 
-PAGE = REPOSITORY / "docs" / "performance.md"
-CHART = REPOSITORY / "docs" / "speed.png"
-PACKAGES = ["torch", "tensorflow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfx-bsl", "tfrecord"]
-COLOURS = {
-    "default": "#08306b",
-    "drop-in": "#2171b5",
-    "no-threads": "#6baed6",
-    "loader": "#9ecae1",
-    "workers": "#c6dbef",
-    "release": "#756bb1",
-    "tf.data": "#e8862a",
-    "dali": "#6aa32b",
-    "tfx-bsl": "#c9a227",
-    "tfrecord": "#8c8c8c",
+PAGE = figures.FILE.with_suffix(".md")
+CHART = figures.FILE.with_suffix(".png")
+MARKED = re.compile("(?<=<!-- table -->).*?(?=<!-- /table -->)", re.DOTALL)
+RATE, RATIO = "Examples a second", "Ratio to the fastest peer"
+DEFAULT = CONTENDERS["default"].title
+PEERS = [contender.title for contender in CONTENDERS.values() if contender.is_peer]
+# What the page calls each workload, in the order of its table.
+LABELS = {
+    "csv": "CSV of 17 numbers",
+    "tsv": "TSV with hashed categories",
+    "fixed": "Fixed-length binary records",
+    "table": "Records of 40 numbers",
+    "tokens": "Padded token sequences",
+    "ragged": "Variable-length lists of ids",
+    "raw": "Small raw images",
+    "gzip": "Small raw images, gzipped",
+    "large": "Records of 50 MB",
+    "jpeg": "Whole JPEGs",
+    "crops": "Random crops of JPEGs",
+    "aliased": "Crops without antialiasing",
 }
 
 
-def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def tabulate(results: list[Result]) -> dict[str, list[Row]]:
+    """Return a row for each reader, under the name of each workload."""
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.workload.name, []).append(result)
+    return {name: [_row(result, group) for result in group] for name, group in groups.items()}
 
 
-def summary(results: list[Result]) -> str:
-    """Return a row for each workload, with our ratios to the fastest peer and their floors."""
-    header = ["Workload", "Examples a second", "Fastest peer", "Batch mode", "Floor"]
-    header += ["Torch's DataLoader batches", "Floor"]
-    rows = []
-    for workload in dict.fromkeys(result.workload for result in results):
-        group = {result.contender.name: result for result in results if result.workload == workload}
-        peer = _fastest_peer(group.values())
-        row = [workload.title, _rounded(group["default"].median("rate")) if "default" in group else ""]
-        row.append(f"{peer.contender.title}, {_rounded(peer.median('rate'))}" if peer else "")
-        for name, floors in FLOORS.items():
-            row.append(f"{group[name].ratio_to(peer):.2f}x" if peer and name in group else "")
-            row.append(f"{floors[workload.name]}x" if workload.name in floors else "")
-        rows.append(row)
-    return markdown(header, rows)
+def published() -> dict[str, list[Row]]:
+    """Return the same from the data file."""
+    studies = figures.load()
+    return {name: studies[f"readers.{name}"]["figures"] for name in LABELS if f"readers.{name}" in studies}
 
 
-def table(results: list[Result]) -> str:
-    header = ["Workload", "Reader", "Examples a second", "Spread", "To tf.data", "CPU µs an example"]
-    header += ["Peak MB (over imports)", "First batch, ms", "Settings"]
-    rows = []
-    for number, result in enumerate(results):
-        rate, rates = result.median("rate"), [timing.rate for timing in result.timings]
-        baseline, memory = _baseline(results, result), result.memory
-        first_of_workload = number == 0 or results[number - 1].workload != result.workload
-        rows.append(
-            [
-                f"**{result.workload.title}**" if first_of_workload else "",
-                result.contender.title,
-                _rounded(rate),
-                f"{(max(rates) - min(rates)) / rate:.0%}" if len(rates) > 1 else "",
-                f"{rate / baseline:.2f}x" if baseline else "",
-                f"{result.median('cpu') * 1e6:.2f}",
-                f"{memory.peak / 1e6:,.0f} (+{memory.growth / 1e6:,.0f})" if memory else "",
-                f"{result.median('first_batch') * 1e3:,.0f}" if result.contender.decodes else "",
-                describe(result.settings),
-            ]
-        )
-    method = f"Medians of {len(results[0].timings)}; the spread is the range of the rates over their median."
-    return f"{markdown(header, rows)}\n\n{method}\n{_machine()}"
+def summary(workloads: dict[str, list[Row]]) -> str:
+    """Return the page's table."""
+    lines = []
+    for name, rows in workloads.items():
+        readers = {row["Reader"]: row for row in rows}
+        ours, package = readers.get(DEFAULT, {}), readers.get(CONTENDERS["tfrecord"].title, {})
+        peer = max((row for row in rows if row["Reader"] in PEERS), key=lambda row: row[RATE])
+        ratio = f"{ours[RATIO]:.2f}x" if ours else None
+        lines.append([LABELS[name], ours.get(RATE), f"{peer['Reader']}, {peer[RATE]:,}", ratio, package.get(RATE)])
+    header = ["Workload", "torch_tfrecord", "Fastest peer", "Ratio", "`tfrecord`"]
+    return figures.markdown(figures.table(header, lines))
 
 
-def draw_chart(results: list[Result], path: Path) -> None:
-    """Draw a panel for each workload, on its own scale. The contender "limit" would dwarf the rest, and is left out."""
+def draw_chart(workloads: dict[str, list[Row]], path: Path) -> None:
+    """Draw a panel for each workload, on its own scale, with a bar for our defaults and for each peer."""
     from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
 
-    shown = [result for result in results if result.contender.decodes]
-    workloads = list(dict.fromkeys(result.workload for result in shown))
-    names = list(dict.fromkeys(result.contender.name for result in shown))
-    # One cell more than there are workloads, for the legend.
-    rows = len(workloads) // 2 + 1
-    figure = Figure(figsize=(10, 0.4 + 2.2 * rows), layout="constrained")
-    figure.suptitle(f"Examples a second on {CORES} cores, and the ratio to the fastest peer")
-    panels = figure.subplots(rows, 2).ravel()
-    for panel in panels:
+    columns = min(len(workloads), 3)
+    lines = -(-len(workloads) // columns)
+    figure = Figure(figsize=(max(3.5 * columns, 7), 0.5 + 1.6 * lines), layout="constrained")
+    figure.suptitle("Examples a second (longer is faster; each panel has its own scale)", fontsize=13)
+    panels = figure.subplots(lines, columns, squeeze=False).ravel()
+    for panel in panels[len(workloads) :]:
         panel.set_axis_off()
-    for panel, workload in zip(panels, workloads, strict=False):
-        group = [result for result in shown if result.workload == workload]
-        rates, peer = [result.median("rate") for result in group], _fastest_peer(group)
-        bars = panel.barh(range(len(group)), rates, color=[COLOURS[result.contender.name] for result in group])
-        labels = [_label(result, peer) for result in group]
-        panel.bar_label(bars, labels, padding=4, fontsize=9)
-        panel.set(xlim=(0, 1.7 * max(rates)), ylim=(len(names) - 0.4, -0.6))
-        panel.set_title(workload.title, loc="left", fontsize=10, fontweight="bold")
-    keys = [Patch(color=COLOURS[name], label=CONTENDERS[name].title) for name in names]
-    panels[len(workloads)].legend(handles=keys, loc="center left", frameon=False, fontsize=9)
+    for panel, (name, rows) in zip(panels, workloads.items(), strict=False):
+        shown = [row for row in rows if row["Reader"] in (DEFAULT, *PEERS)]
+        shown.sort(key=lambda row: (row["Reader"] != DEFAULT, -row[RATE]))
+        rates = [row[RATE] for row in shown]
+        colours = ["#1f5fa8" if row["Reader"] == DEFAULT else "#b0b0b0" for row in shown]
+        bars = panel.barh([row["Reader"].partition(",")[0] for row in shown], rates, color=colours)
+        panel.bar_label(bars, [f"{rate:,}" for rate in rates], padding=3)
+        panel.set(xlim=(0, 1.5 * max(rates, default=1)), ylim=(len(PEERS) + 0.5, -0.5), xticks=[])
+        panel.set_title(LABELS[name], loc="left", fontsize=10, fontweight="bold")
+        panel.tick_params(length=0)
+        panel.spines[:].set_visible(False)
     figure.savefig(path, dpi=130)
 
 
 def can_publish() -> bool:
-    return PAGE.exists() and all(_marked(name).search(PAGE.read_text()) for name in ("summary", "table"))
+    return PAGE.exists() and bool(MARKED.search(PAGE.read_text(encoding="utf-8")))
 
 
-def publish(results: list[Result]) -> None:
+def publish(results: list[Result], options: argparse.Namespace) -> None:
+    """Replace these workloads in the data file, and make the page's table and chart from all that it holds."""
     results = [result for result in results if result.contender.module != RELEASE]  # the docs state the present
-    page = _marked("summary").sub(lambda _: f"\n{summary(results)}\n", PAGE.read_text(), count=1)
-    PAGE.write_text(_marked("table").sub(lambda _: f"\n{table(results)}\n", page, count=1))
-    draw_chart(results, CHART)
+    for name, rows in tabulate(results).items():
+        group = [result for result in results if result.workload.name == name]
+        packages = ["tensorflow", "tensorflow-cpu", *filter(None, (result.contender.package for result in group))]
+        slow = ["--slow-peers"] if options.slow_peers else []
+        command = figures.command(options, "-w", name, *slow, "--retune")
+        figures.save(f"readers.{name}", group[0].workload.title, command, rows, packages)
+    redraw()
 
 
-def _marked(name: str) -> re.Pattern[str]:
-    return re.compile(f"(?<=<!-- {name} -->).*?(?=<!-- /{name} -->)", re.DOTALL)
+def redraw() -> None:
+    """Make the page's table and chart from the data file."""
+    workloads = published()
+    page = MARKED.sub(lambda _: f"\n{summary(workloads)}\n", PAGE.read_text(encoding="utf-8"), count=1)
+    PAGE.write_text(page, encoding="utf-8")
+    draw_chart(workloads, CHART)
 
 
-def _rounded(rate: float) -> str:
-    return f"{float(f'{rate:.3g}'):,.0f}"
-
-
-def _fastest_peer(group: Iterable[Result]) -> Result | None:
-    peers = (result for result in group if result.contender.is_peer)
-    return max(peers, key=lambda peer: peer.median("rate"), default=None)
-
-
-def _label(result: Result, peer: Result | None) -> str:
-    label = _rounded(result.median("rate")) + (f"  {result.ratio_to(peer):.2f}x" if peer else "")
-    floor = FLOORS.get(result.contender.name, {}).get(result.workload.name)
-    return f"{label} (floor {floor}x)" if floor else label
-
-
-def _baseline(results: list[Result], result: Result) -> float | None:
-    peers = (other for other in results if other.workload == result.workload)
-    return next((peer.median("rate") for peer in peers if peer.contender.name == "tf.data"), None)
-
-
-def _machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES if version(name))
-    processor = model[1] if model else platform.machine()
-    return f"Machine: {CORES} cores of {processor}, Python {platform.python_version()}, {versions}."
+def _row(result: Result, group: list[Result]) -> Row:
+    rate, rates, memory = result.median("rate"), [timing.rate for timing in result.timings], result.memory
+    peers = {other.contender.name: other for other in group if other.contender.is_peer}
+    fastest = max(peers.values(), key=lambda peer: peer.median("rate"), default=None)
+    return {
+        "Reader": result.contender.title,
+        RATE: round(float(f"{rate:.3g}")),
+        "Spread, %": round(100 * (max(rates) - min(rates)) / rate) if len(rates) > 1 else None,
+        RATIO: round(result.ratio_to(fastest), 2) if fastest else None,
+        "Floor": FLOORS.get(result.contender.name, {}).get(result.workload.name),
+        "Ratio to tf.data": round(rate / peers["tf.data"].median("rate"), 2) if "tf.data" in peers else None,
+        "CPU time an example, µs": round(result.median("cpu") * 1e6, 2),
+        "Peak memory, MB": round(memory.peak / 1e6) if memory else None,
+        "Peak over imports, MB": round(memory.growth / 1e6) if memory else None,
+        "First batch, ms": round(result.median("first_batch") * 1e3) if result.contender.decodes else None,
+        "Settings": describe(result.settings) or None,
+    }

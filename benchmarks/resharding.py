@@ -1,8 +1,10 @@
-"""The speed and memory of `reshard` on one sorted gzip file, at the usual size and at ten times that."""
+"""The speed and memory of `reshard` on one sorted gzip file, at the usual size and at ten times that.
+
+The file holds records of 3 kB that are sorted into 10 classes. The classes in a batch show how well they are mixed.
+"""
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import multiprocessing
 import shutil
@@ -14,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import torch_tfrecord as tfr
+from benchmarks.figures import make_parser, show, table
 from benchmarks.tiny import sized
 
 RECORDS, RECORD_BYTES, CLASSES, BATCH = sized(64_000, 128), 3072, 10, 128
@@ -47,12 +50,10 @@ def classes_in_a_batch(folder: Path, records: int) -> float:
 
 
 def main() -> None:
-    from benchmarks.report import markdown  # the measuring processes need none of what this imports
-
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.resharding", description=__doc__)
+    parser = make_parser("benchmarks.resharding", __doc__)
     parser.add_argument("--folder", help="where to write, with 6 GB free; the temporary folder by default")
-    rows = []
-    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as root:
+    options, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory(dir=options.folder) as root:
         source, out = Path(root, "sorted.gz"), Path(root, "out")
         for records in RECORDS, 10 * RECORDS:
             write_sorted(source, records)
@@ -60,10 +61,10 @@ def main() -> None:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     seconds, peak = pool.submit(measure, source, out / "data", shuffle).result()
                 size, mixed = records * RECORD_BYTES / 1e6, classes_in_a_batch(out, records)
-                rows.append([f"{size:,.0f}", f"`{shuffle}`", f"{size / seconds:.0f}", f"{peak:.0f}", f"{mixed:.1f}"])
+                rows.append([round(size), shuffle, round(size / seconds), round(peak), round(mixed, 1)])
                 shutil.rmtree(out)
-    header = ["MB of records", "`shuffle`", "MB a second", "Peak MB over imports", f"Classes of {CLASSES} in a batch"]
-    print(markdown(header, rows))
+    header = ["Records, MB", "`shuffle`", "MB a second", "Peak over imports, MB", f"Classes in a batch of {BATCH}"]
+    show(options, "resharding", __doc__, table(header, rows))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch_tfrecord as tfr
 from benchmarks import planning
+from benchmarks.figures import Row, make_parser, show, table
 from benchmarks.tiny import sized
 from benchmarks.workloads import DATA
 
@@ -32,12 +33,12 @@ def _first_batch(loader: Any, state: dict[str, Any]) -> Any:
     return batches
 
 
-def resize() -> None:
+def resize() -> list[Row]:
+    """Resuming an epoch of a billion simulated records on another number of readers, twice in a row."""
     planning.lay_out()
     loader = _loader(0, LAYOUTS[0])
     sum(1 for _ in itertools.islice(loader, STEPS))
-    print("| Readers | State, bytes | From loading it to the first batch, s | Peak memory allocated for that, MB |")
-    print("|---|---|---|---|")
+    rows = []
     for before, after in itertools.pairwise(LAYOUTS):
         state, loader = loader.state_dict(), _loader(after // 2, after)
         tracemalloc.start()
@@ -47,21 +48,30 @@ def resize() -> None:
         start = time.perf_counter()
         batches = _first_batch(loader, state)
         seconds = time.perf_counter() - start
-        print(f"| {before:,} to {after:,} | {len(json.dumps(state)):,} | {seconds:.2f} | {peak / 1e6:.0f} |")
+        rows.append([before, after, len(json.dumps(state)), round(seconds, 2), round(peak / 1e6)])
         sum(1 for _ in itertools.islice(batches, STEPS // 4))
+    header = ["Readers before", "Readers after", "State, bytes", "From loading it to the first batch, s"]
+    return table([*header, "Peak memory allocated, MB"], rows)
 
 
-def tiny_mix() -> None:
+def tiny_mix() -> list[Row]:
+    """One reader's rate on a dataset of 100 records in a mix."""
     paths = tfr.write_shards(DATA / "tiny" / "a", ({"id": number} for number in range(100)))
-    rates = []
+    rows = []
     for readers in 1, 64:
         dataset = tfr.TFRecordDataset(paths, min_after_dequeue=10, num_epochs=None, rank=0, world_size=readers)
         batches = iter(tfr.DataLoader(tfr.mix([dataset], [1]), BATCH_SIZE))
         start = time.perf_counter()
-        rates.append(sum(BATCH_SIZE for _ in itertools.islice(batches, sized(400, 2))) / (time.perf_counter() - start))
-    print(f"\n100 records in a mix: {rates[0]:,.0f} a second on one reader, and {rates[1]:,.0f} on one of 64.")
+        examples = sum(BATCH_SIZE for _ in itertools.islice(batches, sized(400, 2)))
+        rows.append([readers, round(examples / (time.perf_counter() - start))])
+    return table(["Readers", "Examples a second"], rows)
+
+
+def main() -> None:
+    options = make_parser("benchmarks.resizing", __doc__).parse_args()
+    for study in resize, tiny_mix:
+        show(options, f"resizing.{study.__name__}", study.__doc__, study())
 
 
 if __name__ == "__main__":
-    resize()
-    tiny_mix()
+    main()

@@ -1,8 +1,10 @@
-"""The CPU time before the first record is read, beside release 1.1.0: the import, and a constructor on many shards."""
+"""The CPU time before the first record is read: the import, and a constructor on many shards.
+
+It takes turns with release 1.1.0, in fresh processes. The floor for the constructor is 0.33 of that release's time.
+"""
 
 from __future__ import annotations
 
-import argparse
 import compileall
 import json
 import subprocess
@@ -11,7 +13,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.report import markdown
+from benchmarks.figures import make_parser, show, table
 from benchmarks.workloads import REPOSITORY
 from torch_tfrecord import write_shards
 from torch_tfrecord.index.files import dump_index, parse_index
@@ -54,7 +56,7 @@ def measure(*arguments: str) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
+    parser = make_parser("benchmarks.startup", __doc__)
     parser.add_argument("--shards", type=int, default=100_000, help="how many shards to write")
     parser.add_argument("--runs", type=int, default=3, help="how often to measure; the least time counts")
     arguments = parser.parse_args()
@@ -65,8 +67,9 @@ def main() -> None:
     rows = []
     for step, title in enumerate(["Import, after torch", f"Constructor on {arguments.shards:,} indexed shards"]):
         ours, release = (min(times[step] for times in side) for side in zip(*runs, strict=True))
-        rows.append([title, f"{ours * 1e3:,.0f}", f"{release * 1e3:,.0f}", f"{ours / release:.2f}"])
-    print(markdown(["CPU time", "Ours, ms", "Release 1.1.0, ms", "Ratio"], rows))
+        rows.append([title, round(ours, 3), round(release, 3), round(ours / release, 2)])
+    header = ["Step", "CPU time, s", "Release 1.1.0, s", "Ours to 1.1.0"]
+    show(arguments, "startup", __doc__, table(header, rows), f"--shards {arguments.shards} --runs {arguments.runs}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""How fast we read a store with latency, beside a plain pool of threads that only fetches the same bytes."""
+"""How fast we read a store with latency, beside a plain pool of threads that only fetches the same bytes.
+
+The store is simulated on local files of 3 kB records. Each request waits 30 ms, and then gets 90 MB a second.
+"""
 
 from __future__ import annotations
 
-import argparse
 import functools
 import itertools
 import os
@@ -20,7 +22,7 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 import torch_tfrecord as tfr
-from benchmarks.report import markdown
+from benchmarks.figures import make_parser, show, table
 from benchmarks.tiny import sized
 
 LATENCY, BYTES_A_SECOND = sized(0.03, 0.001), 90e6
@@ -107,9 +109,9 @@ def peak_bytes(task: Callable[[], object]) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.stores", description=__doc__)
+    parser = make_parser("benchmarks.stores", __doc__)
     parser.add_argument("-r", "--repeats", type=int, default=sized(3, 1))
-    repeats = parser.parse_args().repeats
+    arguments = parser.parse_args()
     fsspec.register_implementation("slow", SlowFileSystem)
     with tempfile.TemporaryDirectory() as folder:
         paths = write(Path(folder))
@@ -119,22 +121,24 @@ def main() -> None:
             tasks[title] = functools.partial(read_epoch, dataset)
         # In turns, so that a busy moment of the machine slows all alike.
         times: dict[str, list[float]] = {title: [] for title in tasks}
-        for _, title in itertools.product(range(repeats), tasks):
+        for _, title in itertools.product(range(arguments.repeats), tasks):
             times[title].append(seconds(tasks[title]))
         size = sum(path.stat().st_size for path in paths)
         rates = {title: size / statistics.median(taken) for title, taken in times.items()}
         pool = next(iter(rates.values()))
         rows = [
-            [title, f"{rate / 1e6:,.0f}", f"{rate / pool:.0%}", f"{peak_bytes(tasks[title]) >> 20}"]
+            [title, round(rate / 1e6), round(100 * rate / pool), peak_bytes(tasks[title]) >> 20]
             for title, rate in rates.items()
         ]
         patterns = [f"slow://{folder}/series/{number}/part-*" for number in range(SERIES)]
         named = {"One glob": f"slow://{folder}/series/*/part-*", f"{SERIES} globs": patterns}
         openings = [
-            [title, f"{seconds(functools.partial(count, files)) / LATENCY:.0f}"] for title, files in named.items()
+            [title, round(seconds(functools.partial(count, files)) / LATENCY)] for title, files in named.items()
         ]
-    print(markdown(["Reader", "MB/s", "Of the pool", "Peak MiB"], rows), end="\n\n")
-    print(markdown([f"Opening {SERIES} folders with an index each", "Time, in round trips"], openings))
+    header = ["Reader", "MB a second", "Of the pool, %", "Peak memory, MiB"]
+    show(arguments, "stores.reading", __doc__, table(header, rows))
+    about = f"Opening {SERIES} folders with an index each, on a simulated store."
+    show(arguments, "stores.opening", about, table(["Named by", "Time, in round trips"], openings))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import pkgutil
 import statistics
 from collections.abc import Callable
@@ -10,26 +9,26 @@ from typing import Any
 
 from benchmarks.comparing import Method, add_method_options
 from benchmarks.contenders import OURS
+from benchmarks.figures import Row, make_parser, show
 from benchmarks.processes import Hosts
 
 
-def run_studies(module: str, description: str, *functions: Callable[[Hosts, Method], str]) -> None:
+def run_studies(module: str, description: str, *functions: Callable[[Hosts, Method], list[Row]]) -> None:
     studies = {study.__name__: study for study in functions}
-    parser = argparse.ArgumentParser(
-        prog=f"python -m {module}",
-        description=description,
-        epilog="studies:\n" + "\n".join(f"  {name:10}{study.__doc__}" for name, study in studies.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    epilog = "studies:\n" + "\n".join(f"  {name:10}{study.__doc__}" for name, study in studies.items())
+    parser = make_parser(module, description, epilog)
     parser.add_argument("studies", nargs="*", metavar="study", help="all of them if none is named")
     add_method_options(parser)
     options = parser.parse_args()
     if unknown := [name for name in options.studies if name not in studies]:
         parser.error(f"unknown study {unknown[0]!r}: choose from {', '.join(studies)}.")
-    method = Method(options.repeats, options.seconds, options.retune)
+    method = Method(options.repeats, options.seconds, options.retune or options.publish)
     with Hosts() as hosts:
         for name in options.studies or studies:
-            print(f"{studies[name].__doc__}\n\n{studies[name](hosts, method)}\n", flush=True)
+            rows = studies[name](hosts, method)
+            packages = ["tensorflow", "tensorflow-cpu"] if any("tf.data" in column for column in rows[0]) else []
+            study = f"{module.removeprefix('benchmarks.')}.{name}"
+            show(options, study, studies[name].__doc__, rows, name, packages=packages)
 
 
 def probe(name: str, *arguments: Any) -> Any:

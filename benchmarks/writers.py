@@ -1,8 +1,13 @@
-"""How fast shards are written, beside a tuned loop on TensorFlow's writer."""
+"""How fast shards are written, beside a tuned loop on TensorFlow's writer.
+
+`write_shards` has `threads=0` unless the case says otherwise. TensorFlow's loop refills one message in place, and
+compresses at its fastest level. `write_shards` always syncs its files to the disk, so TensorFlow's are synced too,
+except in the last column. The limit writes and syncs bytes that are ready. A shared disk's speed varies so much that
+the limit can come out below a writer. From columns, in memory, over a third of the time is the kernel's.
+"""
 
 from __future__ import annotations
 
-import argparse
 import functools
 import os
 import shutil
@@ -17,7 +22,7 @@ import tensorflow as tf
 
 import torch_tfrecord as tfr
 from benchmarks.content import Arrays, generate
-from benchmarks.report import markdown
+from benchmarks.figures import make_parser, show, table
 from benchmarks.tiny import sized
 from benchmarks.workloads import WORKLOADS
 
@@ -85,9 +90,9 @@ def cases() -> list[Case]:
         Case("40 scalars, from dicts", SCALARS, ours(dicts), scalars(lambda: map(dict.values, dicts))),
         Case("40 scalars, from columns", SCALARS, ours([columns], batched=True), scalars(lines)),
         Case("3 kB images, from dicts", IMAGES, ours(images), pictures(images, "")),
-        Case("The same, gzip", len(few), ours(few, compression="gzip"), pictures(few, "GZIP")),
+        Case("3 kB images, gzip", len(few), ours(few, compression="gzip"), pictures(few, "GZIP")),
         Case(
-            f"The same, `threads={THREADS}`",
+            f"3 kB images, gzip, `threads={THREADS}`",
             len(few),
             ours(few, compression="gzip", threads=THREADS),
             pictures(few, "GZIP"),
@@ -135,7 +140,7 @@ def write_ready(data: bytes, path: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.writers", description=__doc__)
+    parser = make_parser("benchmarks.writers", __doc__)
     parser.add_argument("-r", "--repeats", type=int, default=sized(5, 1))
     parser.add_argument("--disk", help="a folder on a disk; the temporary folder by default")
     parser.add_argument("--memory", default="/dev/shm", help="a folder in memory, where no disk sets the pace")
@@ -143,10 +148,11 @@ def main() -> None:
     for case in cases():
         for medium, place in ("memory", arguments.memory), ("disk", arguments.disk):
             our_figure, unsynced, synced, limit = rates(case, place, arguments.repeats)
-            shown = [f"{round(rate, -2):,.0f}" for rate in (our_figure, synced, limit)]
-            rows.append([case.title, medium, *shown, f"{our_figure / synced:.1f}x", f"{our_figure / unsynced:.1f}x"])
-    header = ["Records a second", "To", "`write_shards`", "TensorFlow", "Limit", "To TensorFlow", "With no sync for it"]
-    print(markdown(header, rows))
+            shown = [int(round(rate, -2)) for rate in (our_figure, synced, limit)]
+            rows.append([case.title, medium, *shown, round(our_figure / synced, 1), round(our_figure / unsynced, 1)])
+    header = ["Case", "To", *(f"{writer}, records a second" for writer in ("`write_shards`", "TensorFlow", "Limit"))]
+    header += ["Ratio to TensorFlow", "Ratio to TensorFlow with no sync"]
+    show(arguments, "writers", __doc__, table(header, rows), packages=["tensorflow", "tensorflow-cpu"])
 
 
 if __name__ == "__main__":
