@@ -7,6 +7,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.tabs, navigation.sections]
 
+extra_css: [wide.css]
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -25,7 +27,7 @@ plugins:
         python:
           options:
             docstring_section_style: list
-            filters: public
+            filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -55,7 +55,9 @@ def test_the_tutorials_commands_print_what_it_shows(tmp_path):
         port = free.getsockname()[1]
     variables = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        **{"PET_MASTER_ADDR": "127.0.0.1", "PET_LOCAL_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port)},  # for torchrun
+        "PET_MASTER_ADDR": "127.0.0.1",  # these three are torchrun's flags
+        "PET_LOCAL_ADDR": "127.0.0.1",
+        "PET_MASTER_PORT": str(port),
     }
     commands = _COMMAND.findall(TUTORIAL.read_text())
     assert set(_scripts(TUTORIAL)) <= {command.split()[-1] for command, _ in commands}
