@@ -56,7 +56,15 @@ def test_text_is_learned_with_gpt2s_tokenizer_and_resumes(tmp_path):
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
 
     def losses(steps):
-        command = [TEXT, ROOT / "docs" / "reference" / "epochs.md", ROOT / "README.md", "--model", "tiny", "--steps", steps]
+        command = [
+            TEXT,
+            ROOT / "docs" / "reference" / "epochs.md",
+            ROOT / "README.md",
+            "--model",
+            "tiny",
+            "--steps",
+            steps,
+        ]
         output = run(tmp_path, [*command, "--learning-rate", 0.01], 2, trainer="transformers")
         return [float(loss) for loss in re.search(r"validation loss: (\S+) before, (\S+) after", output).groups()]
 

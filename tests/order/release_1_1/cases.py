@@ -9,6 +9,7 @@ import json
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,12 @@ def write(folder):
 
 def _with_tokens(sample):
     return {"id": sample["id"], "tokens": torch.tensor(chains.tokens_of(int(sample["id"])))}
+
+
+def read(folder, data, **options):
+    kind = tfr.CSVDataset if data == "csv" else tfr.TFRecordDataset
+    usual = {"min_after_dequeue": 7, "seed": 11, "scan": data != "uncounted"}
+    return kind(str(folder / f"{data}-*"), {"id": "int64"}, **usual | options).map(_with_tokens)
 
 
 def _packed(dataset, split=True):
@@ -100,15 +107,7 @@ class Case(NamedTuple):
         return STEPS if "endless" in self.chain else None
 
     def make(self, folder, rank, ranks):
-        def read(**options):
-            kind = tfr.CSVDataset if self.data == "csv" else tfr.TFRecordDataset
-            usual = {"min_after_dequeue": 7, "seed": 11, "scan": self.data != "uncounted", "remainder": "keep"}
-            dataset = kind(
-                str(folder / f"{self.data}-*"), {"id": "int64"}, rank=rank, world_size=ranks, **usual | options
-            )
-            return dataset.map(_with_tokens)
-
-        return CHAINS[self.chain](read)
+        return CHAINS[self.chain](partial(read, folder, self.data, rank=rank, world_size=ranks, remainder="keep"))
 
 
 def _is_pinned(case):
@@ -138,13 +137,13 @@ def _by_torchdata(folder, case, epoch, state, steps):
     ranks, workers = LAYOUTS[case.driver]
     chain = case.make(folder, 0, ranks)
     chain.set_epoch(epoch)
-    loader = StatefulDataLoader(chain, case.batch_size, num_workers=workers, collate_fn=case.batch_size and _padded)
+    loader = StatefulDataLoader(chain, case.batch_size, num_workers=workers, collate_fn=case.batch_size and padded)
     if state:
         loader.load_state_dict(state)
     return [list(itertools.islice(loader, steps))], loader.state_dict()
 
 
-def _padded(samples):
+def padded(samples):
     return tfr.collate(samples, pad={"tokens": 0})
 
 
