@@ -18,9 +18,8 @@ from torch_tfrecord.native import codes, core
 from torch_tfrecord.order.hashing import BUFFER, derive
 from torch_tfrecord.order.plan import Interleaving, Run
 from torch_tfrecord.order.uncounted import ShardPart
-from torch_tfrecord.reading.buffer import ShuffleBuffer, take_from
+from torch_tfrecord.reading.buffer import CountedInterleave, ShuffleBuffer, UncountedInterleave, take_from
 from torch_tfrecord.reading.cursor import Framing
-from torch_tfrecord.reading.interleave import CountedInterleave, UncountedInterleave
 from torch_tfrecord.reading.open_shards import NativeShards, OpenShards
 from torch_tfrecord.records import NUMBER, PASS, SHARD
 from torch_tfrecord.storage.patterns import find_shards

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from tests.support import pooled_bytes
-from torch_tfrecord.tensors import shared_memory
+from torch_tfrecord.tensors import transport
 
 FEATURES = {"label": "int64", "image": tfr.Raw("uint8", (3000,)), "tokens": tfr.VarLen("int64")}
 WAYS = {"by the dataset": (20, None), "by the loader": (None, 20), "samples": (None, None)}
@@ -23,7 +23,7 @@ def files(tmp_path_factory):
 
 
 def bytes_held():
-    return tracemalloc.get_traced_memory()[0] + sum(map(len, shared_memory._held)) + pooled_bytes()[0]
+    return tracemalloc.get_traced_memory()[0] + sum(map(len, transport._held)) + pooled_bytes()[0]
 
 
 @pytest.mark.parametrize(("way", "workers"), [*((way, 0) for way in WAYS), ("by the dataset", 1), ("by the loader", 1)])

@@ -16,7 +16,7 @@ import torch_tfrecord as tfr
 from tests.payloads import noise, plain, typed
 from torch_tfrecord.columns import RaggedColumn, empty
 from torch_tfrecord.padding import PadRule
-from torch_tfrecord.tensors import shared_memory, transport
+from torch_tfrecord.tensors import transport
 from torch_tfrecord.tensors.conversion import to_batches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared segments need /proc")
@@ -52,7 +52,7 @@ def test_a_parent_that_is_kept_out_of_proc_gets_shared_memory(dataset, monkeypat
     def refuse(address):
         raise PermissionError(address.path)
 
-    monkeypatch.setattr(shared_memory, "_open_segment", refuse)
+    monkeypatch.setattr(transport, "_open_segment", refuse)
     batches = list(DataLoader(dataset, batch_size=None, num_workers=1))
     assert_intact(batches)
 
@@ -75,7 +75,7 @@ def test_with_no_shared_memory_to_be_had_batches_go_through_the_pipe(dataset, mo
         raise OSError("No space left on device")
 
     monkeypatch.setattr(transport, "_to_torch_storage", full)
-    monkeypatch.setattr(shared_memory.SegmentPool, "send", full)
+    monkeypatch.setattr(transport._SegmentPool, "send", full)
     assert_intact(list(DataLoader(dataset, batch_size=None, num_workers=1, timeout=60)))
 
 
@@ -89,7 +89,7 @@ def test_a_tensor_keeps_its_memory_format():
 
 def test_torchs_private_way_to_shared_memory_is_not_needed(dataset, monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "_new_shared", None)
-    monkeypatch.setattr(shared_memory.SegmentPool, "send", lambda *_: None)
+    monkeypatch.setattr(transport._SegmentPool, "send", lambda *_: None)
     assert_intact(list(DataLoader(dataset, batch_size=None, num_workers=1, timeout=20)))
 
 
@@ -104,15 +104,15 @@ def large(value):
 
 
 def test_a_segment_is_used_again_only_when_its_last_view_has_gone():
-    before = set(shared_memory._held)
+    before = set(transport._held)
     view = large(1)[5:].numpy()[::2]
-    assert len(set(shared_memory._held) - before) == 1
+    assert len(set(transport._held) - before) == 1
     segments = {id(segment) for segment in transport._segment_pool(os.getpid())._segments}
     assert [int(large(value)[0]) for value in range(2, 9)] == list(range(2, 9))
     assert len({id(segment) for segment in transport._segment_pool(os.getpid())._segments} - segments) <= 1
     assert (view == 1).all()
     del view
-    assert set(shared_memory._held) <= before
+    assert set(transport._held) <= before
 
 
 def test_a_forked_child_and_its_parent_never_give_back_each_others_tensor():

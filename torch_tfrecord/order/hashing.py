@@ -59,3 +59,8 @@ def permutation(key: int, size: int) -> Array:
 def draws(key: int, start: int, stop: int, choices: int) -> Array:
     """Return a uniform random draw from `range(choices)` at each step from `start` to `stop`."""
     return (hashes(key, np.arange(start, stop)) % np.uint64(choices)).view(np.int64)
+
+
+def golden_step(step: int, size: int) -> int:
+    """Return a place in `range(size)`. Each step moves on by the golden ratio, which spreads any number evenly."""
+    return step * _GOLDEN % 2**64 * size >> 64

@@ -56,6 +56,16 @@ HANDLE, RUN_SHARD, RUN_START, RUN_STOP, CLOSES = map(Run._fields.index, ("handle
 NO_RUNS = np.empty((0, len(Run._fields)), np.int64)
 
 
+def single_records(runs: Array, ends: Array, places: Array) -> Array:
+    """Return a run of one record for each of `places`. They count records along `runs`, which end at `ends`."""
+    rows = np.searchsorted(ends, places, "right")
+    singles, to_end = runs[rows], ends[rows] - places
+    singles[:, RUN_START] = singles[:, RUN_STOP] - to_end
+    singles[:, RUN_STOP] = singles[:, RUN_START] + 1
+    singles[:, CLOSES] &= to_end == 1
+    return np.asarray(singles)
+
+
 class Interleaving(NamedTuple):
     """How finely shards are cut, and how the pieces take turns."""
 

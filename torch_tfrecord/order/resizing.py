@@ -16,18 +16,20 @@ import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import Assignment, Remaining
-from torch_tfrecord.order.plan import CLOSES, RUN_START, RUN_STOP, Interleaving
+from torch_tfrecord.order.assignment import Assignment, Demand
+from torch_tfrecord.order.plan import RUN_START, RUN_STOP, Interleaving, single_records
 from torch_tfrecord.order.shares import ASSIGNED, ReaderId, endless_before, endless_pass
 from torch_tfrecord.order.shuffle import Picks
-from torch_tfrecord.order.starts import Demand
 
 _LONGEST_STAY = 60  # a record rests in a buffer for more steps than 60 times its size with a chance of 1 in 10^26
+
+# The list of records that an epoch had yet to deliver when its layout changed.
+Remaining: TypeAlias = "RemainingRecords | Delivered"
 
 
 class BufferState(NamedTuple):
@@ -105,9 +107,9 @@ def _remaining_after(assignment: Assignment, layouts: list[dict[str, Any]]) -> R
 class Delivered(NamedTuple):
     """Stands for remaining records that have all been delivered since. Later readers' inputs still depend on it."""
 
-    size: int
-    next_pass: int
-    changes: int
+    size: int  # how many records the list has
+    next_pass: int  # the pass with which an endless dataset goes on after the list
+    changes: int  # how often the layout has changed in this epoch
 
     def runs(self, first: int, last: int) -> Iterator[Array]:
         assert first >= last
@@ -115,7 +117,7 @@ class Delivered(NamedTuple):
 
 
 class RemainingRecords:
-    """The list of records that the readers of one layout have left. It is a `Remaining`.
+    """The list of records that the readers of one layout have left. `Delivered` explains its attributes.
 
     `ranks` has an assignment for each old rank, and `states` a state for each old reader. If all ranks were equally
     far along, the entries of one rank serve for all.
@@ -129,13 +131,13 @@ class RemainingRecords:
             state = states[reader_id.reader % len(states)]
             assignment = replace(ranks[rank % len(ranks)], reader_id=reader_id, attempt=state.attempt)
             self._readers.append(_OldReader(assignment, state))
-        self.earlier = ranks[0].remaining  # what the layout before had left to this one
+        self.earlier: Remaining | None = ranks[0].remaining  # what the layout before had left to this one
         self.changes: int = self.earlier.changes + 1 if self.earlier else 1
         # For an endless dataset, the list goes up to the end of the last pass that any reader has begun.
         is_endless = ranks[0].is_endless(ASSIGNED)
-        self.next_pass = max(reader.passes_begun() for reader in self._readers) if is_endless else 0
+        self.next_pass: int = max(reader.passes_begun() for reader in self._readers) if is_endless else 0
         self._edges = [0, *itertools.accumulate(reader.size(self.next_pass) for reader in self._readers)]
-        self.size = self._edges[-1]
+        self.size: int = self._edges[-1]
 
     @property
     def is_past_earlier_layouts(self) -> bool:
@@ -189,7 +191,7 @@ class _OldReader(NamedTuple):
         undelivered, first_unread = self._undelivered_inputs()
         if skip < len(undelivered):
             tables = self.assignment.runs(ASSIGNED, int(undelivered[skip]))
-            yield from _single_records(tables, undelivered[skip:] - undelivered[skip])
+            yield from _records_at(tables, undelivered[skip:] - undelivered[skip])
         yield from self.assignment.runs(ASSIGNED, first_unread + max(skip - len(undelivered), 0))
 
     def _undelivered_inputs(self) -> tuple[Array, int]:
@@ -206,18 +208,13 @@ class _OldReader(NamedTuple):
         return np.concatenate(found), first_unread
 
 
-def _single_records(tables: Iterator[Array], places: Array) -> Iterator[Array]:
+def _records_at(tables: Iterator[Array], places: Array) -> Iterator[Array]:
     """Yield a run of one record for each of the sorted `places`, which count records along the tables' runs."""
     for table in tables:
         ends = np.cumsum(table[:, RUN_STOP] - table[:, RUN_START])
         inside = places[places < ends[-1]]
-        rows = np.searchsorted(ends, inside, "right")
-        runs, after = table[rows], ends[rows] - inside - 1
-        runs[:, RUN_STOP] -= after
-        runs[:, RUN_START] = runs[:, RUN_STOP] - 1
-        runs[:, CLOSES] &= after == 0
-        if len(runs):
-            yield runs
+        if len(inside):
+            yield single_records(table, ends, inside)
         places = places[len(inside) :] - ends[-1]
         if not len(places):
             return

@@ -14,10 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.hashing import hashes, permutation
+from torch_tfrecord.order.hashing import golden_step, hashes, permutation
 from torch_tfrecord.order.plan import Interleaving
 from torch_tfrecord.order.shares import ReaderId
-from torch_tfrecord.order.starts import golden_step
 
 NO_STOP = 2**62
 _SLACK = 8  # each end of a reader's bytes may be off by an eighth of them, if that saves cutting a shard
@@ -108,7 +107,7 @@ def shuffled(parts: list[ShardPart], key: int) -> list[ShardPart]:
 
 
 def rotated(parts: list[ShardPart], step: int, interleaving: Interleaving, shards: Shards) -> list[ShardPart]:
-    """Return the same records, starting from the place that `golden_step` gives for `step`: see `starts.py`.
+    """Return the same records, starting from the place that `golden_step` gives for `step`: see `assignment.py`.
 
     To find that place, only the shards that are open first have to be counted.
     """

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.order.assignment import Assignment
+from torch_tfrecord.order.assignment import NO_ROTATION, Assignment, Demand, Rotation
+from torch_tfrecord.order.hashing import golden_step
 from torch_tfrecord.order.shares import ASSIGNED, ReaderId, Span
-from torch_tfrecord.order.starts import NO_ROTATION, Demand, Rotation, golden_step
 from torch_tfrecord.padding import PAD_WITH_ZEROS, PadRule
 from torch_tfrecord.stages.base import Context, EarlierLayouts, Stage
 from torch_tfrecord.stages.bucket import Bucket

@@ -62,9 +62,7 @@ class Cursors:
         left = run.piece_stop - run.start - (run.stop < run.piece_stop)
         cursor = self.at(run.handle, run.shard, run.start, run.piece_stop)
         framing = self._format.framer(cursor.shard).framing
-        if (
-            framing and framing.kind == codes.FIXED
-        ):  # records that overlap take far more memory than they did in the file
+        if framing and framing.kind == codes.FIXED:  # records that overlap take far more memory than in the file
             left = min(left, _BYTES_AT_ONCE // framing.limit + 1)
         records = cursor.read(min(max(run.stop - run.start, _RECORDS_AHEAD), left))
         if records is not None:

@@ -15,9 +15,9 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, DataError, printable
 from torch_tfrecord.features import Features
 from torch_tfrecord.formats.base import Source
+from torch_tfrecord.order.assignment import Demand
 from torch_tfrecord.order.plan import SharedOrder
 from torch_tfrecord.order.shares import ASSIGNED, Epoch, ReaderId
-from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter

@@ -19,8 +19,7 @@ from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context, Stage, Upstream, call_repr
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, ItemQueue, State, StateAfter
 from torch_tfrecord.stages.functions import Function
-from torch_tfrecord.tensors.built import BuiltBatches
-from torch_tfrecord.tensors.collation import require_keys_alike, stack_samples
+from torch_tfrecord.tensors.collation import BuiltBatches, require_keys_alike, stack_samples
 from torch_tfrecord.tensors.conversion import to_batches
 from torch_tfrecord.tensors.sample import SampleColumns
 from torch_tfrecord.tensors.transport import deferred_batches

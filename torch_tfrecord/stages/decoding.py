@@ -32,7 +32,7 @@ from torch_tfrecord.reading.open_shards import NativeShards, OpenShards
 from torch_tfrecord.records import NUMBER, PASS, SHARD, Records
 from torch_tfrecord.stages.base import Context
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.built import BuiltBatches, as_columns
+from torch_tfrecord.tensors.collation import BuiltBatches, as_columns
 from torch_tfrecord.tensors.sample import SampleColumns
 
 if TYPE_CHECKING:

@@ -17,8 +17,7 @@ from torch_tfrecord.formats.base import Decoded
 from torch_tfrecord.native import codes
 from torch_tfrecord.order.assignment import Assignment
 from torch_tfrecord.order.shares import ASSIGNED, REPEATED
-from torch_tfrecord.reading.buffer import Built, ShuffleBuffer, take_from
-from torch_tfrecord.reading.interleave import EMPTY_DATASET, CountedInterleave
+from torch_tfrecord.reading.buffer import EMPTY_DATASET, Built, CountedInterleave, ShuffleBuffer, take_from
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context

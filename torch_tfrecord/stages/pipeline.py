@@ -16,10 +16,9 @@ from typing import Any
 from torch_tfrecord.errors import quote, quote_some
 from torch_tfrecord.features import Features
 from torch_tfrecord.formats.base import Source
-from torch_tfrecord.order.assignment import Assignment
+from torch_tfrecord.order.assignment import Assignment, Demand
 from torch_tfrecord.order.hashing import STAGE, derive
 from torch_tfrecord.order.shares import Epoch, ReaderId, Share, share_of
-from torch_tfrecord.order.starts import Demand
 from torch_tfrecord.padding import Padding
 from torch_tfrecord.stages.base import Context, Stacking, Stage, Upstream
 from torch_tfrecord.stages.batch import Batch

@@ -29,8 +29,16 @@ from torch_tfrecord.order.resizing import BufferState, with_remaining
 from torch_tfrecord.order.shares import ASSIGNED, REPEATED, Epoch, ReaderId, Rules
 from torch_tfrecord.order.uncounted import Shards
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.reading.buffer import Built, Changed, ShuffleBuffer, take_from
-from torch_tfrecord.reading.interleave import EMPTY_DATASET, CountedInterleave, Interleave, UncountedInterleave
+from torch_tfrecord.reading.buffer import (
+    EMPTY_DATASET,
+    Built,
+    Changed,
+    CountedInterleave,
+    Interleave,
+    ShuffleBuffer,
+    UncountedInterleave,
+    take_from,
+)
 from torch_tfrecord.reading.open_shards import OpenShards
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages import origins
@@ -41,7 +49,7 @@ from torch_tfrecord.stages.fair_start import StartSearch
 from torch_tfrecord.stages.head import Head
 from torch_tfrecord.stages.skipped import SkippedRecords
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.built import BuiltBatches
+from torch_tfrecord.tensors.collation import BuiltBatches
 from torch_tfrecord.tensors.sample import SampleColumns
 
 AFRESH = "Resume with what it was taken with, or leave the loader's state out to start the epoch afresh."

@@ -1,14 +1,11 @@
 """The last step of a batch's way: decoded columns become tensors, and cross from a worker to its parent.
 
 conversion       columns as padded batches of tensors, or as the values of one sample
-built            batches that native threads have built
 sample           `Sample`, and how the result of a user's function inherits its pads
-short_repr       how a sample prints
-collation        samples into a batch, also for torch's default collation
+collation        samples into a batch, also for torch's default collation, unless native threads have built it
 plain            the way back, from what a user's function has made to columns
 language_models  a packed batch as a model's arguments
-transport        batches from a worker to its parent, in one message
-shared_memory    the memory that large tensors cross in
+transport        batches from a worker to its parent, in one message and through shared memory
 internals        torch's private names, and what is learned from the call stack
 """
 

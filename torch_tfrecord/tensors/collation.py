@@ -15,6 +15,7 @@ import copy
 from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache, cached_property
 from itertools import repeat
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -23,11 +24,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torch_tfrecord.columns import cut, cut_all, join
+from torch_tfrecord.columns import Columns, RaggedColumn, cut, cut_all, join, join_all
 from torch_tfrecord.errors import BadRow, quote, quote_some
+from torch_tfrecord.native import codes
 from torch_tfrecord.padding import Padding, PadRule, ask_for_pads, doubt_about, require_known_names, with_pads
 from torch_tfrecord.tensors import internals
-from torch_tfrecord.tensors.built import BuiltBatches
 from torch_tfrecord.tensors.conversion import (
     Number,
     array_as_tensor,
@@ -36,6 +37,7 @@ from torch_tfrecord.tensors.conversion import (
     ragged_entries,
     ragged_from_rows,
     require_no_rounding,
+    to_array,
     to_batch,
     to_tensor,
 )
@@ -46,6 +48,8 @@ _Slice: TypeAlias = tuple[SampleColumns, int, int]
 
 # What `_require_length_first` remembers between batches: by key, the rule and the samples' shape that it last saw.
 _ambiguous_shapes: dict[str, tuple[PadRule, torch.Size]] = {}
+
+Lists = Mapping[str, tuple[int, Any]]  # for each list, its layout and the key of its lengths or offsets
 
 
 def collate(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) -> Any:
@@ -321,3 +325,48 @@ def _collate_held_items(holders: Sequence[ItemHolder]) -> Any:
 
 
 internals.register_collation({Sample: collate, RowPlaceholder: _collate_placeholders, ItemHolder: _collate_held_items})
+
+
+# Batches that native threads have built, on their way to the stage or the loader that would have stacked them
+
+
+class BuiltBatches(SampleColumns):
+    """Samples that are already stacked, `size` to a batch, as `batch(size, pad=pad)` would stack them.
+
+    To the stages on the way they are samples like any others. If one cuts inside a batch, as at the end of an epoch
+    of a set size, that batch is taken apart into columns again. Each of `batches` is a `core.BuiltBatch`.
+    """
+
+    by_key = False
+
+    def __init__(self, batches: list[Any], size: int, pad: Any, lists: Lists, padding: Padding) -> None:
+        self.batches, self.size, self.pad, self._lists, self.padding = batches, size, pad, lists, padding
+
+    @cached_property
+    def columns(self) -> Columns:  # type: ignore[override]
+        return join_all([as_columns(batch(), self._lists) for batch in self.batches])
+
+    def cut(self, start: int, stop: int) -> SampleColumns:
+        first, last = start // self.size, -(-stop // self.size)
+        cuts_inside = start % self.size or (stop % self.size and last <= len(self.batches))
+        if cuts_inside:  # another cut will need the rest of the batch, which can be called only once
+            self.batches[last - 1 : last] = map(cache, self.batches[last - 1 : last])
+        part = BuiltBatches(self.batches[first:last], self.size, self.pad, self._lists, self.padding)
+        if cuts_inside:
+            return SampleColumns(part.columns, self.padding).cut(start % self.size, stop - first * self.size)
+        return part
+
+
+def as_columns(batch: dict[Any, Any], lists: Lists) -> Columns:
+    """Return the columns of one built batch. They share its memory, unless they were padded."""
+    columns: dict[Any, Any] = {
+        key: to_array(value) if isinstance(value, torch.Tensor) else value for key, value in batch.items()
+    }
+    for name, (layout, key) in lists.items():
+        items, lengths = columns[name], columns.pop(key)
+        if layout == codes.WITH_OFFSETS:
+            lengths = np.diff(lengths)
+        elif layout == codes.PADDED:
+            items = items[np.arange(items.shape[1]) < lengths[:, None]]
+        columns[name] = RaggedColumn(items, lengths)
+    return columns

@@ -11,6 +11,7 @@ A sample also carries its padding rules, since a DataLoader's collation has no o
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 import sys
 from collections import OrderedDict, UserDict, defaultdict
@@ -26,13 +27,16 @@ from torch_tfrecord.columns import Columns, cut_all
 from torch_tfrecord.padding import Padding, PadRule, common_rule
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.conversion import row_getter
-from torch_tfrecord.tensors.short_repr import short_repr
 from torch_tfrecord.tensors.transport import compact_for_pickle
 
 _LABEL_NAMES = re.compile("label|target", re.IGNORECASE)
 
 # For each variable-length tensor that `Sample.items` has given out, the rules of its sample.
 _padding_by_tensor = WeakTensorKeyDictionary()
+
+# So much is printed of a dict, of a list, of a tensor, and of anything else.
+_KEYS, _ITEMS, _VALUES, _CHARACTERS = 50, 4, 8, 60
+_DEEPEST = 3
 
 
 def _fill_first(method: Callable[..., Any]) -> Any:
@@ -119,7 +123,7 @@ class Sample(dict[str, Any]):
         return dict.items(ensure_filled(self))
 
     def __repr__(self) -> str:
-        return short_repr(ensure_filled(self))
+        return _short_repr(ensure_filled(self))
 
     def __eq__(self, other: object) -> bool:
         return dict.__eq__(ensure_filled(self), ensure_filled(other))
@@ -408,3 +412,41 @@ def _spec_chose_pad(value: Any, rule: PadRule) -> bool:
     """Whether the spec asked for offsets or a pad other than 0, and `value` has as many axes as the spec gives."""
     has_spec_axes = rule.axes == 1 and rule.shape is not None and getattr(value, "ndim", None) == 1 + len(rule.shape)
     return has_spec_axes and bool(rule.value or rule.offsets)
+
+
+# How a sample prints: as a dict does, but in a few lines however large its values are
+
+
+def _short_repr(value: Any, depth: int = 0) -> str:
+    """Return `repr(value)` for a small value, and for a large one its start and its size."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return _array_repr(value)
+    if isinstance(value, str | bytes) and len(value) > _CHARACTERS:
+        start = value[: _CHARACTERS if value[:_CHARACTERS].isascii() or isinstance(value, str) else _CHARACTERS // 4]
+        return f"{start!r}... ({len(value):,} {'characters' if isinstance(value, str) else 'bytes'})"
+    if isinstance(value, dict | UserDict):
+        pairs = dict.items(value) if isinstance(value, dict) else value.items()
+        shown = itertools.islice(pairs, 0 if depth >= _DEEPEST else _VALUES if depth else _KEYS)
+        return f"{{{_listed([f'{key!r}: {_short_repr(item, depth + 1)}' for key, item in shown], len(value))}}}"
+    if type(value) in (list, tuple):
+        are_numbers = all(isinstance(item, int | float) for item in value[:_VALUES])
+        items = value[: _VALUES if are_numbers else 0 if depth >= _DEEPEST else _ITEMS // max(depth, 1)]
+        text = _listed([_short_repr(item, depth + 1) for item in items], len(value))
+        return f"[{text}]" if type(value) is list else f"({text}{',' * (len(value) == 1)})"
+    text = repr(value)
+    return text if isinstance(value, str | bytes) or len(text) <= 2 * _CHARACTERS else f"{text[:_CHARACTERS]}..."
+
+
+def _listed(shown: list[str], count: int) -> str:
+    return ", ".join(shown + [f"... {count - len(shown):,} more"] * (count > len(shown)))
+
+
+def _array_repr(array: Any) -> str:
+    is_tensor = isinstance(array, torch.Tensor)
+    if (array.numel() if is_tensor else array.size) <= _VALUES:
+        return " ".join(repr(array).split())
+    kind = f"{str(array.dtype).removeprefix('torch.')} {'tensor' if is_tensor else 'array'} {list(array.shape)}"
+    if array.ndim > 1 or (array.is_sparse or array.is_meta if is_tensor else array.dtype.kind not in "biuf"):
+        return f"<{kind}>"
+    start = (f"{number:.4g}" if isinstance(number, float) else str(number) for number in array[:_ITEMS].tolist())
+    return f"<{kind}: {', '.join(start)}, ...>"
