@@ -157,7 +157,7 @@ def test_streams_that_share_a_native_pipeline_give_what_separate_ones_do(case, d
         make, seek = case.maker(folder), data.draw(st.integers(0, len(whole)))
         steps = case.most_steps and case.most_steps - seek + 1
         together = case.run(make, data.draw(layouts(case)), seek=seek, steps=steps).steps
-        with mock.patch("torch_tfrecord.stages.streamed.StreamedChain.read_in_lanes", None):
+        with mock.patch("torch_tfrecord.stages.streams.StreamedChain.read_in_lanes", None):
             apart = case.run(make, (1, 0, 12), seek=seek, steps=steps).steps
         assert together == apart
         assert together[: len(whole) - seek] == whole[seek:]

@@ -22,16 +22,13 @@ from torch_tfrecord.pytorch.placement import ParentsRanks, Placement, is_first_p
 from torch_tfrecord.pytorch.reader import ChainIterator
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.stages.base import Stage
-from torch_tfrecord.stages.batch import Batch
-from torch_tfrecord.stages.bucket import Bucket
-from torch_tfrecord.stages.filter import Filter
-from torch_tfrecord.stages.flat_map import FlatMap
+from torch_tfrecord.stages.batch import Batch, Bucket
+from torch_tfrecord.stages.filter import Filter, split_parts
 from torch_tfrecord.stages.functions import Function
-from torch_tfrecord.stages.map import Map
+from torch_tfrecord.stages.map import FlatMap, Map
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_true_mask
 from torch_tfrecord.stages.shuffle import Shuffle
-from torch_tfrecord.stages.split import parts_of
 from torch_tfrecord.statistics.results import Statistics
 from torch_tfrecord.tensors import internals
 
@@ -117,7 +114,7 @@ class Chain(IterableDataset[Any]):
             >>> len(list(train)), len(list(validation))
             (84, 16)
         """
-        parts = parts_of(self._tfr_pipeline, fractions, by, seed)
+        parts = split_parts(self._tfr_pipeline, fractions, by, seed)
         return [self._lengthened(pipeline, repr(stage)) for pipeline, stage in parts]
 
     def flat_map(self, fn: Callable[..., Iterable[Any]], *, rng: bool = False) -> Chain:

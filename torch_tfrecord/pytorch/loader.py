@@ -31,7 +31,7 @@ from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.filter import HOW_TO_COMPARE, Filter
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.pipeline import require_chosen_remainder
-from torch_tfrecord.stages.streamed import StreamedChain
+from torch_tfrecord.stages.streams import StreamedChain
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import collate
 

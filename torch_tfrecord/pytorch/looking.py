@@ -6,8 +6,10 @@ collective, and any rank may ask alone.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +21,13 @@ from torch_tfrecord.index.scan import progress
 from torch_tfrecord.order.shares import Epoch, ReaderId
 from torch_tfrecord.stages import origins
 from torch_tfrecord.stages.base import Context
-from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunks
-from torch_tfrecord.stages.one_pass import in_order_of_files, of_samples, one_pass
+from torch_tfrecord.stages.chunk import SAMPLES_AT_ONCE, Chunks, State
+from torch_tfrecord.stages.even_mix import Concatenation, EvenMix
+from torch_tfrecord.stages.mix import Mix
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.stages.read import Read
+from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.statistics.accumulator import Accumulator, Detail
 from torch_tfrecord.statistics.results import FeatureStatistics, Statistics
 from torch_tfrecord.tensors.conversion import to_tensor
@@ -41,7 +46,7 @@ class Look(NamedTuple):
 
     def take(self, n: int) -> list[Any]:
         items: list[Any] = []
-        with closing(self._chunks(one_pass(self.pipeline), 1, n)) as chunks:
+        with closing(self._chunks(_one_pass(self.pipeline), 1, n)) as chunks:
             while len(items) < n and (chunk := next(chunks, None)):
                 items += map(ensure_filled, chunk.cut(0, n - len(items)).as_list())
         return items
@@ -51,7 +56,7 @@ class Look(NamedTuple):
 
         frames = [
             pandas.DataFrame({name: _frame_column(column) for name, column in columns.items()})
-            for columns, _ in self._columns(one_pass(of_samples(self.pipeline)), n)
+            for columns, _ in self._columns(_one_pass(_of_samples(self.pipeline)), n)
         ]
         if not frames:
             return pandas.DataFrame(columns=list(self.pipeline.features))
@@ -71,13 +76,13 @@ class Look(NamedTuple):
 
     def _accumulate(self, keys: Sequence[str] | None, detail: Detail, asker: str) -> tuple[dict[str, Accumulator], int]:
         """Return what was gathered of each feature, and from how many samples."""
-        pipeline = of_samples(self.pipeline)
+        pipeline = _of_samples(self.pipeline)
         pipeline.require_keys(keys or (), asker)
         specs, seen, samples = pipeline.features, dict[str, None](), 0
         found = {name: Accumulator(detail, specs.get(name)) for name in keys or specs}
         is_packed = any(isinstance(stage, Pack) for stage in pipeline.all_stages)
         padded = {name for name, rule in pipeline.padding.items() if rule and not rule.offsets and pipeline.batched}
-        for columns, size in self._columns(in_order_of_files(pipeline, tuple(keys) if keys else None), None):
+        for columns, size in self._columns(_in_order_of_files(pipeline, tuple(keys) if keys else None), None):
             for name, column in (without_packing_pads(columns) if is_packed else columns).items():
                 if name not in found and (keys or name in _ADDED_KEYS):
                     continue
@@ -136,3 +141,65 @@ def _value(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return widen(value).tolist() if value.ndim <= 1 else widen(value).copy()
     return list(map(_value, value)) if isinstance(value, list) else value
+
+
+# Copies of a pipeline that give each item exactly once, whatever its size, weights and `num_epochs` are.
+# A single reader runs them, and nobody asks for their states.
+
+
+@dataclass(frozen=True)
+class _DrawnOnce(EvenMix):
+    """Draws parts by their weights, as `Mix` does. But a part that has run out drops out, and does not cycle."""
+
+    def open(self, context: Context, state: State) -> Chunks:
+        parts, key, step, weights = self._open_parts(context, None), self._key(context), 0, list(self.weights)
+        while any(weights):
+            choices = replace(self, weights=tuple(weights))._choices(key, step)
+            while len(choices) and (chunk := parts.take(choices)):
+                yield chunk
+                choices, step = choices[chunk.size :], step + chunk.size
+            if len(choices):
+                weights[choices[0]] = 0
+
+
+def _one_pass(pipeline: Pipeline) -> Pipeline:
+    """Return the copy that keeps the order."""
+    head = pipeline.head
+    if isinstance(head, Read):
+        once = head.rules._replace(num_epochs=1, epoch_size=None, uneven=False, in_mix=False, reordered=False)
+        return Pipeline(replace(head, rules=once), after=pipeline.stages)
+    assert isinstance(head, Mix)
+    kind = type(head) if isinstance(head, EvenMix) else _DrawnOnce
+    mix = kind(tuple(map(_one_pass, head.parts)), head.weights, None, False, head.seed, head.by_rank)
+    return Pipeline(mix, after=pipeline.stages)
+
+
+def _in_order_of_files(pipeline: Pipeline, keys: tuple[str, ...] | None) -> Pipeline:
+    """Return the copy that is quickest where the order does not matter. Only its `keys` will be looked at."""
+    head, stages = _one_pass(pipeline).head, pipeline.stages
+    unshuffled = tuple(stage for stage in stages if not isinstance(stage, Shuffle))
+    if not any(stage.random for stage in unshuffled):  # whose keys depend on the shuffles before them
+        stages = unshuffled
+    for stage in stages:
+        keys = None if keys is None or stage.selects_by is None else (*keys, *stage.selects_by)
+    if isinstance(head, Read):
+        # A record that is skipped for a fault in another feature must be skipped here too.
+        format = None if keys is None or head.skip_errors else head.source.format.only(keys)
+        source = replace(head.source, format=format or head.source.format)
+        rules = head.rules._replace(min_after_dequeue=0, shuffle_files=False)
+        return Pipeline(replace(head, source=source, rules=rules), after=stages)
+    assert isinstance(head, Mix)
+    drawn = itertools.compress(head.pipelines, head.weights) if any(head.weights) else head.pipelines
+    parts = tuple(_in_order_of_files(part, keys) for part in drawn)
+    return Pipeline(Concatenation.of(parts, head.seed), after=stages)
+
+
+def _of_samples(pipeline: Pipeline) -> Pipeline:
+    """Return a copy without a final `batch` or `bucket`, whose padding is no data. It is to be read in one pass."""
+    head, stages = pipeline.head, pipeline.stages
+    if pipeline.ends_with_stacking:
+        return _of_samples(Pipeline(head, after=stages[:-1]))
+    if isinstance(head, Mix) and head.batched and not stages:
+        parts = tuple(map(_of_samples, head.pipelines))
+        return Pipeline(replace(head, pipelines=parts)) if len({part.batched for part in parts}) == 1 else pipeline
+    return pipeline

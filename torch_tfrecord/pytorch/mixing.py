@@ -13,8 +13,7 @@ from torch_tfrecord.formats.base import HOW_TO_COUNT
 from torch_tfrecord.pytorch.chain import Chain, is_plain, require_plain
 from torch_tfrecord.pytorch.placement import Placement
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
-from torch_tfrecord.stages.concatenation import Concatenation
-from torch_tfrecord.stages.even_mix import EvenMix
+from torch_tfrecord.stages.even_mix import Concatenation, EvenMix
 from torch_tfrecord.stages.mix import Mix, require_same_dtypes, require_same_pads
 from torch_tfrecord.stages.pipeline import Pipeline
 

@@ -20,7 +20,7 @@ from torch_tfrecord.order.hashing import golden_step
 from torch_tfrecord.order.shares import ASSIGNED, ReaderId, Span
 from torch_tfrecord.padding import PAD_WITH_ZEROS, PadRule
 from torch_tfrecord.stages.base import Context, EarlierLayouts, Stage
-from torch_tfrecord.stages.bucket import Bucket
+from torch_tfrecord.stages.batch import Bucket
 from torch_tfrecord.stages.chunk import Chunk
 from torch_tfrecord.stages.even_mix import EvenMix
 from torch_tfrecord.stages.mix import Mix

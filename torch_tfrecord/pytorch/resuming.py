@@ -24,7 +24,7 @@ from torch_tfrecord.pytorch.state import (
     require_same,
 )
 from torch_tfrecord.stages.base import EarlierLayouts
-from torch_tfrecord.stages.flat_map import FlatMap
+from torch_tfrecord.stages.map import FlatMap
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH
 

@@ -18,7 +18,7 @@ from torch_tfrecord.pytorch.stream_arrivals import Arrivals
 from torch_tfrecord.pytorch.stream_senders import RankSlice, StreamSender
 from torch_tfrecord.pytorch.stream_state import StreamLog, StreamState, parse_stream_states
 from torch_tfrecord.stages.pipeline import require_equal_steps
-from torch_tfrecord.stages.streamed import StreamedChain
+from torch_tfrecord.stages.streams import StreamedChain
 from torch_tfrecord.tensors.transport import Message
 
 

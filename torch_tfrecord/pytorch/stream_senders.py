@@ -33,10 +33,8 @@ from torch_tfrecord.stages.base import Context, Running, Upstream
 from torch_tfrecord.stages.chunk import Chunks, ItemQueue
 from torch_tfrecord.stages.decoding import own_cores
 from torch_tfrecord.stages.functions import Function
-from torch_tfrecord.stages.lanes import in_lanes
 from torch_tfrecord.stages.pipeline import Pipeline
-from torch_tfrecord.stages.streamed import StreamedChain
-from torch_tfrecord.stages.streams import OpenStreams, Places, Stream
+from torch_tfrecord.stages.streams import OpenStreams, Places, Stream, StreamedChain, in_lanes
 from torch_tfrecord.tensors.sample import SampleColumns
 from torch_tfrecord.tensors.transport import Message
 from torch_tfrecord.threads import ThreadPool

@@ -1,6 +1,7 @@
-"""Runs the native pipeline for one open `Read`, and has the format decode whatever the pipeline does not build.
+"""Turns the records of one open `Read` into columns or batches, and counts the bad ones that are skipped.
 
-What the pipeline makes depends on the specs, and on what follows the `Read`:
+`Decoding` runs the native pipeline, and has the format decode whatever that does not build. What the pipeline makes
+depends on the specs, and on what follows the `Read`:
 
 - Finished batches, if it has a plan for the specs and the samples are only to be stacked.
 - Columns, if it has a plan and other stages come first.
@@ -9,11 +10,14 @@ What the pipeline makes depends on the specs, and on what follows the `Read`:
 
 from __future__ import annotations
 
+import bisect
 import sys
-from collections.abc import Generator, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch.distributed as dist
@@ -22,15 +26,18 @@ from torch.utils.data import get_worker_info
 from torch_tfrecord.columns import nbytes
 from torch_tfrecord.cores import fair_cores
 from torch_tfrecord.dtypes import Array
-from torch_tfrecord.formats.base import ANY_SIZE, Decoded, NoRoom, Request, add_keys, decode_records
+from torch_tfrecord.errors import DataError
+from torch_tfrecord.formats.base import ANY_SIZE, BaseFormat, Decoded, NoRoom, Request, add_keys, decode_records
 from torch_tfrecord.formats.plan import plan_for
 from torch_tfrecord.native import core
 from torch_tfrecord.native.codes import Cutting, Turns
+from torch_tfrecord.order.shares import ReaderId
 from torch_tfrecord.padding import with_pads
 from torch_tfrecord.reading.buffer import Built
 from torch_tfrecord.reading.open_shards import NativeShards, OpenShards
-from torch_tfrecord.records import NUMBER, PASS, SHARD, Records
-from torch_tfrecord.stages.base import Context
+from torch_tfrecord.records import DAMAGE, MISSING_RECORD, NUMBER, ONE_RECORD, PASS, SHARD, Records
+from torch_tfrecord.stages.base import Context, Stage, Upstream, without_empty
+from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import BuiltBatches, as_columns
 from torch_tfrecord.tensors.sample import SampleColumns
@@ -39,7 +46,7 @@ if TYPE_CHECKING:
     from torch_tfrecord.stages.read import Read
 
 # The columns that hold records whose decoding is not finished: their `Records.data`, and their rows of its table.
-RECORD_BYTES, RECORD_ROWS = "\0bytes", "\0rows"
+_RECORD_BYTES, _RECORD_ROWS = "\0bytes", "\0rows"
 
 MOST_ROWS = 4096  # in a chunk, unless one batch has more
 _MOST_SLOW_ROWS = 16  # for a format that is slow to decode
@@ -59,6 +66,14 @@ _MOST_GROWTH = 16  # a chunk has at most so many times the rows of the last, sin
 
 _Chunks: TypeAlias = Generator[tuple[Built | Records, int], None, None]  # as `take_from` gives them
 
+_SLOW_ROWS, _QUICK_ROWS = 8, 1024  # that `DecodeRest` decodes at once
+
+_MAX_WARNINGS = 10
+# How many bad places it takes to give up before the end of an epoch: half the records, within these bounds.
+_FEWEST_TO_JUDGE = 1000
+_MOST_TO_JUDGE = 100_000
+_FEWEST_BYTES_TO_JUDGE = 4096
+
 
 class Taken(NamedTuple):
     """Some of what left the shuffle buffer, at any point of its decoding."""
@@ -70,7 +85,7 @@ class Taken(NamedTuple):
 class Decoding:
     """One reader's pipeline, which is read inside a `with`. `later_passes` is added to each record's pass.
 
-    With `turns`, it has a lane of so many `slots` for each of several streams: see lanes.py.
+    With `turns`, it has a lane of so many `slots` for each of several streams: see streams.py.
     """
 
     def __init__(self, read: Read, context: Context, slots: int, later_passes: int, turns: Turns | None = None) -> None:
@@ -108,7 +123,7 @@ class Decoding:
             *[turns] if turns else [],
         )
         self._native = NativeShards(self.pipeline, self._format)
-        executor = partial(context.threads.executor_of, share_of_threads(self._cores, self._cores, context))
+        executor = partial(context.threads.executor_of, _share_of_threads(self._cores, self._cores, context))
         lanes = list(map(self.pipeline.lane, range(len(turns.kept)))) if turns else [self.pipeline]
         readers = len(lanes) * context.streams_in_process
         self.lanes = [
@@ -138,7 +153,7 @@ class Decoding:
             table = made.records.table[made.rows] if made.bad else made.records.table
             columns = made.columns
             if self._decoder is not self._format:
-                columns = columns | {RECORD_BYTES: [made.records.data] * len(table), RECORD_ROWS: table}
+                columns = columns | {_RECORD_BYTES: [made.records.data] * len(table), _RECORD_ROWS: table}
             return SampleColumns(columns, padding), table.T[[PASS, SHARD, NUMBER]]
         assert self.plan
         if self.stacking:
@@ -196,7 +211,7 @@ class Decoding:
         if not self._needs_python:
             return
         wanted = self._cores if self._decoder.slow else min(self._cores - 1, 1 if self._builds else _MOST_QUICK_THREADS)
-        self._python_threads = pool.size or pool.borrow(share_of_threads(wanted, self._cores, self._context))
+        self._python_threads = pool.size or pool.borrow(_share_of_threads(wanted, self._cores, self._context))
         yield from pool.share(self._decode, items, self._python_threads, self._chunks_ahead)
 
     @property
@@ -248,7 +263,7 @@ class Decoding:
         self._next_rows = max(count - count % batch_size if count > batch_size else count, self._least_rows)
 
 
-def share_of_threads(threads: int, cores: int, context: Context) -> int:
+def _share_of_threads(threads: int, cores: int, context: Context) -> int:
     """Many streams, or the datasets of a large mix, each get few of the `threads` wanted. One core needs none."""
     readers = max(len(context.sources), 1) * context.streams_in_process
     return min(threads, -(-4 * threads // readers)) if cores > 1 else 0
@@ -260,3 +275,158 @@ def own_cores(context: Context) -> int:
     if dist.is_available() and dist.is_initialized():  # several processes may share a data-parallel rank
         world_size = max(world_size, dist.get_world_size())
     return fair_cores(world_size, worker.num_workers if worker else 1)
+
+
+@dataclass(frozen=True, repr=False)
+class DecodeRest(Stage):
+    """Decodes a record's other features once it has passed a `split`, or a `filter` with `keys`.
+
+    Where such stages follow a dataset, the pipeline tells its `Read` their keys, as `Context.first_keys`. What Python
+    would have to decode then comes with only those features, and with its records in two more columns. Chunks that
+    native threads have built are whole, since building them costs less than a second step would.
+
+    Where errors are skipped, it adds to upstream's state how many records it has seen and lost, as "late".
+    """
+
+    read: Read
+
+    name = "decode"
+
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
+        seen, lost = (state or {}).get("late", (0, 0))
+        return without_empty(self._decoded(context, upstream(context, state), seen, lost), 'on_error="skip"')
+
+    def _decoded(self, context: Context, chunks: Chunks, seen: int, lost: int) -> Chunks:
+        read, format = self.read, self.read.source.format
+        # `Read` reports under the dataset's number, and this count must not replace that one.
+        publish = partial(context.report_skipped, context.dataset - len(context.sources))
+        skipped = SkippedRecords(format, seen, lost, publish) if read.skip_errors and context.reads_assigned else None
+        for chunk, decoded in self._in_threads(context, chunks):
+            if skipped:
+                bad_rows = [bad.row for bad in decoded.bad] if decoded else []
+                chunk = chunk._replace(
+                    state_after=partial(_state_after, chunk.state_after, seen, skipped.lost, bad_rows)
+                )
+                seen += chunk.size
+                if decoded:
+                    skipped.add(decoded)
+                else:
+                    skipped.add_good(chunk.size, 0)
+            yield _finished(chunk, decoded) if decoded else chunk
+            if decoded and decoded.bad and not read.skip_errors:
+                raise format.locate(decoded.records, decoded.bad[0])
+        if skipped:
+            skipped.finish(context.reader_id, None, is_selection=True)
+
+    def _in_threads(self, context: Context, chunks: Chunks) -> Iterator[tuple[Chunk, Decoded | None]]:
+        """Yield parts of the chunks, each with what its records decode to, unless it is whole already."""
+        read, format = self.read, self.read.source.format
+        cores = own_cores(context) if read.threads is None else 0
+        threads = (context.threads.size or _share_of_threads(cores, cores, context)) if format.slow else 0
+        size, key = _SLOW_ROWS if format.slow else _QUICK_ROWS, read.decoder_key(context.epoch.iteration)
+        parts = (part for chunk in chunks for part in (chunk.slices(size) if _is_undecoded(chunk) else [chunk]))
+
+        def decode(part: Chunk) -> tuple[Chunk, Decoded | None]:
+            if not _is_undecoded(part):
+                return part, None
+            assert isinstance(part.items, SampleColumns)
+            columns: Any = part.items.columns
+            records = Records(columns[_RECORD_BYTES][0], np.ascontiguousarray(columns[_RECORD_ROWS]))
+            return part, decode_records(records, format, read.skip_errors, False, Request(key))
+
+        return context.threads.map_ahead(decode, parts, threads)
+
+
+def _finished(chunk: Chunk, decoded: Decoded) -> Chunk:
+    """Return the items that were decoded, with all their features and with any keys that options have added."""
+    kept = chunk.kept(np.isin(np.arange(chunk.size), decoded.rows)) if decoded.bad else chunk
+    assert isinstance(kept.items, SampleColumns)
+    left_out = {_RECORD_BYTES, _RECORD_ROWS, *decoded.columns}
+    added = {name: column for name, column in kept.items.columns.items() if name not in left_out}
+    return kept._replace(items=SampleColumns(decoded.columns | added, kept.items.padding))
+
+
+def _state_after(upstream_after: StateAfter, seen: int, lost: int, bad_rows: list[int], count: int) -> ChainState:
+    return upstream_after(count).with_state(late=[seen + count, lost + bisect.bisect_left(bad_rows, count)])
+
+
+def _is_undecoded(chunk: Chunk) -> bool:
+    return isinstance(chunk.items, SampleColumns) and _RECORD_ROWS in chunk.items.columns
+
+
+# Records that on_error="skip" leaves out: counting them, warning of them, and giving up if most of the data is bad
+
+
+class SkippedRecords:
+    """One reader's count of the records that it has skipped in one dataset.
+
+    `seen` and `lost` are how many records it had read and skipped before a resume. `publish` takes this reader's count
+    of skipped records, and returns that of its whole rank.
+    """
+
+    def __init__(self, format: BaseFormat, seen: int, lost: int, publish: Callable[[int], int]) -> None:
+        self._format, self._publish = format, publish
+        self._from_start, self._seen, self.lost = not seen, seen, lost
+        self._bad_places = 0  # as `lost`, without the records that are only missing from the end of a short shard
+        self._gap_bytes = 0  # in stretches of a shard that could not be split into records
+        self._bytes = 0
+        self._first_error: DataError | None = None
+        publish(lost)
+
+    def add_good(self, count: int, size: int) -> None:
+        """Count some records of `size` bytes in all, none of which is bad."""
+        self._seen += count
+        self._bytes += size
+
+    def add(self, decoded: Decoded) -> None:
+        """Count some decoded records. Raises `DataError` as soon as it is clear that most of the data is bad."""
+        records = decoded.records
+        self.add_good(records.size, records.payload_bytes)
+        for bad in decoded.bad:
+            damage = int(records.table[bad.row, DAMAGE])
+            self.lost += 1
+            self._bad_places += damage != MISSING_RECORD
+            self._gap_bytes += damage if damage > ONE_RECORD else 0
+            if self._first_error is None or (damage != MISSING_RECORD and self._bad_places <= _MAX_WARNINGS):
+                error = self._format.locate(records, bad)
+                self._first_error = self._first_error or error
+                warnings.warn(f"Skipped: {error.finding}", stacklevel=2)
+        if decoded.bad:
+            self._publish(self.lost)
+            count, size, unreadable = self._totals
+            enough = min(max(count // 2, _FEWEST_TO_JUDGE), _MOST_TO_JUDGE)
+            if self._bad_places >= enough and 2 * self._bad_places > self._seen:
+                raise self._give_up(f"{self.lost} of the first {self._seen} records")
+            # A gap counts as one record however many it hides, so only its bytes tell.
+            if unreadable > max(size // 2, _FEWEST_BYTES_TO_JUDGE):
+                raise self._give_up(f"{unreadable} of {size} bytes")
+
+    def finish(self, reader_id: ReaderId, rank_records: int | None, is_selection: bool = False) -> None:
+        """At the end of an epoch, raise `DataError` if most of it was bad, or else warn of what was skipped.
+
+        The whole rank is judged where `rank_records` says how many records it had, and otherwise this reader. Either
+        may be only a part of the data, as a filter's selection is, and is then not condemned for fewer than 10 records.
+        """
+        if self._first_error is None:
+            return
+        lost, seen = (self._publish(self.lost), rank_records) if rank_records else (self.lost, self._seen)
+        sees_all = not is_selection and (reader_id.world_size if rank_records else reader_id.readers) == 1
+        if 2 * lost > seen and (sees_all or lost >= 10):
+            raise self._give_up(f"{lost} of {seen} records")
+        read_all_uncounted = not rank_records and reader_id.readers == 1 and self._from_start
+        if read_all_uncounted and self._gap_bytes > max(self._bytes, _FEWEST_BYTES_TO_JUDGE):
+            raise self._give_up(f"{self._gap_bytes} of {self._gap_bytes + self._bytes} bytes")
+        if self.lost > min(self._bad_places, _MAX_WARNINGS):
+            warnings.warn(f"This reader skipped {self.lost} records in all. See dataset.skipped.", stacklevel=2)
+
+    @cached_property
+    def _totals(self) -> tuple[int, int, int]:
+        """The counted records of all shards, their bytes, and the bytes that counting found unreadable."""
+        shards = self._format.shards
+        count = sum(shard.count or 0 for shard in shards)
+        return count, sum(shard.size for shard in shards), sum(shard.unreadable for shard in shards)
+
+    def _give_up(self, amount: str) -> DataError:
+        assert self._first_error
+        cause = f'Most of the data is bad ({amount}), so on_error="skip" gives up.'
+        return type(self._first_error)(f"{cause} The first was: {self._first_error.finding}")

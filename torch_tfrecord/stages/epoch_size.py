@@ -1,19 +1,21 @@
-"""`EpochSize`, the stage that makes a reader deliver a set number of items, so that all ranks take equal steps.
+"""The stages that a pipeline adds so that an epoch has a set number of items, and all ranks take equal steps.
 
-It gives the items of the reader's assigned records first. If they are too many it stops early, and if they are too few
-it goes on with repeated records. It also adds "_valid" for `remainder="mask"`. Every pipeline has one.
+Every pipeline has an `EpochSize`. It gives the items of the reader's assigned records first. If they are too many it
+stops early, and if they are too few it goes on with repeated records, which `remainder="mask"` marks in "_valid".
+Where it may stop early, `FairStart` finds a place to start at.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from torch_tfrecord.order.shares import ASSIGNED, REPEATED, Share
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, Stage, StateAt, Upstream
+from torch_tfrecord.stages.base import Context, Stage, StartSearch, StateAt, Upstream
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateAfter
 from torch_tfrecord.stages.read import read_state_at
 from torch_tfrecord.tensors.conversion import to_tensor
@@ -107,3 +109,55 @@ def _masked(chunk: Chunk, is_valid: bool) -> Chunk:
         raise TypeError('remainder="mask" adds "_valid" to dicts. Call with_epoch_size() while the items are dicts.')
     flags = to_tensor(valid).unbind()
     return chunk._replace(items=[item | {"_valid": flag} for item, flag in zip(chunk.items, flags, strict=True)])
+
+
+@dataclass(frozen=True, repr=False)
+class FairStart(Stage):
+    """Opens its upstream again, at another place, whenever a `DropCounter` in it gives up.
+
+    An epoch that stops early starts at another place each time, so that every record gets its turn. But suppose that
+    the data is stored sorted by class, and a filter keeps only the last class. Nearly every epoch would start among
+    dropped records, run on to the head of that class, and deliver the same records. So a reader that finds nothing at
+    its start gives that place up and tries another. The attempt that it settles on is part of the head's state.
+
+    The pipeline puts it after the last stage that `drops_inputs`, where an epoch may stop early.
+    """
+
+    search: Callable[[Context], StartSearch]
+
+    name = "start"
+
+    def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
+        if state:
+            yield from upstream(context, state)
+            return
+        attempts, patience = self.search(context)
+        first = context.hints.attempt * attempts  # a mix around this pipeline may be searching too
+        last = first + attempts - 1
+        for attempt in range(first, last):
+            running = context.running.branch()
+            try:
+                yield from upstream(
+                    replace(context, running=running).with_hints(attempt=attempt, patience=patience), None
+                )
+                return
+            except _NothingHere:  # which only ever comes before the first item
+                running.close()
+        yield from upstream(context.with_hints(attempt=last, patience=0), None)
+
+
+class DropCounter:
+    """Counts the inputs that a stage drops before it keeps one, and tells `FairStart` when they are too many."""
+
+    def __init__(self, context: Context) -> None:
+        self.left = context.hints.patience  # 0 if no search is going on, or once an input has been kept
+
+    def add(self, dropped: int, then_kept: bool) -> None:
+        """Count `dropped` inputs in a row. `then_kept` says that the input after them was kept."""
+        if 0 < self.left <= dropped:
+            raise _NothingHere
+        self.left = 0 if then_kept else max(self.left - dropped, 0)
+
+
+class _NothingHere(Exception):
+    """Travels from a `DropCounter` to the `FairStart` after it."""

@@ -23,11 +23,10 @@ from torch_tfrecord.order.hashing import MIX, as_fractions, derive, hashes
 from torch_tfrecord.order.resizing import BufferState
 from torch_tfrecord.padding import PAD_WITH_ZEROS, Padding, common_rule, with_pads
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, NothingKept, Stage
+from torch_tfrecord.stages.base import Context, Head, NothingKept, Stage, StartSearch
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, ItemQueue, State, StateAfter, joined
-from torch_tfrecord.stages.fair_start import StartSearch
-from torch_tfrecord.stages.head import Head, ReadOptions
 from torch_tfrecord.stages.pipeline import Pipeline
+from torch_tfrecord.stages.read import Read
 from torch_tfrecord.tensors.sample import padding_of
 
 _CHOICES_AT_ONCE, _COUNTED_AT_ONCE = 1024, 2**16
@@ -177,11 +176,11 @@ class Mix(Head):
         return setting | {"by_rank": self.draws_by_rank, "datasets": [part.setting() for part in self.parts]}
 
     @property
-    def reads(self) -> tuple[ReadOptions, ...]:
+    def reads(self) -> tuple[Read, ...]:
         return tuple(read for part in self.parts for read in part.head.reads)
 
     @property
-    def unchanged_reads(self) -> tuple[ReadOptions, ...]:
+    def unchanged_reads(self) -> tuple[Read, ...]:
         return tuple(read for pipeline in self.pipelines for read in pipeline.unchanged_reads)
 
     def assignments(self, context: Context) -> list[Assignment]:

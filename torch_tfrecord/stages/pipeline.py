@@ -20,15 +20,12 @@ from torch_tfrecord.order.assignment import Assignment, Demand
 from torch_tfrecord.order.hashing import STAGE, derive
 from torch_tfrecord.order.shares import Epoch, ReaderId, Share, share_of
 from torch_tfrecord.padding import Padding
-from torch_tfrecord.stages.base import Context, Stacking, Stage, Upstream
-from torch_tfrecord.stages.batch import Batch
-from torch_tfrecord.stages.bucket import Bucket
+from torch_tfrecord.stages.base import Context, Head, Stacking, Stage, Upstream
+from torch_tfrecord.stages.batch import Batch, Bucket
 from torch_tfrecord.stages.chunk import Chunks, State
-from torch_tfrecord.stages.epoch_size import ENDLESS_REPEATS, EpochSize, RestoreMask
-from torch_tfrecord.stages.fair_start import FairStart
+from torch_tfrecord.stages.decoding import DecodeRest
+from torch_tfrecord.stages.epoch_size import ENDLESS_REPEATS, EpochSize, FairStart, RestoreMask
 from torch_tfrecord.stages.functions import FunctionStage
-from torch_tfrecord.stages.head import Head, ReadOptions
-from torch_tfrecord.stages.late_decoding import DecodeRest
 from torch_tfrecord.stages.map import Map, keeping_blanks
 from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.shuffle import Shuffle
@@ -63,7 +60,7 @@ class Pipeline:
         return tuple(read.source for read in self.head.reads)
 
     @property
-    def unchanged_reads(self) -> tuple[ReadOptions, ...]:
+    def unchanged_reads(self) -> tuple[Read, ...]:
         """The datasets whose samples leave the pipeline one by one, as their specs describe them."""
         changes = any(stage.makes_batches or stage.makes_items or isinstance(stage, Map) for stage in self.stages)
         return () if changes else self.head.unchanged_reads

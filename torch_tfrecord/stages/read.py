@@ -42,12 +42,9 @@ from torch_tfrecord.reading.buffer import (
 from torch_tfrecord.reading.open_shards import OpenShards
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages import origins
-from torch_tfrecord.stages.base import Context, without_empty
+from torch_tfrecord.stages.base import Context, Head, StartSearch, without_empty
 from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State
-from torch_tfrecord.stages.decoding import MOST_ROWS, Decoding
-from torch_tfrecord.stages.fair_start import StartSearch
-from torch_tfrecord.stages.head import Head
-from torch_tfrecord.stages.skipped import SkippedRecords
+from torch_tfrecord.stages.decoding import MOST_ROWS, Decoding, SkippedRecords
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import BuiltBatches
 from torch_tfrecord.tensors.sample import SampleColumns
@@ -95,7 +92,7 @@ class Read(Head):
     how_to_count = f"The records are not counted. {HOW_TO_COUNT}"
 
     def open(self, context: Context, state: State) -> Chunks:
-        own = {name: value for name, value in (state or {}).items() if name != "late"}  # see late_decoding.py
+        own = {name: value for name, value in (state or {}).items() if name != "late"}  # see `DecodeRest`
         start = ReadState(**own) if state else ReadState(attempt=context.hints.attempt)
         opened = _OpenRead(self, context.with_hints(attempt=start.attempt), start)
         return without_empty(opened.chunks(), 'on_error="skip"')
