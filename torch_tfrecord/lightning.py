@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from torch_tfrecord.pytorch.chain import Chain
+from torch_tfrecord.pytorch.iterations import one_rank_serves
 from torch_tfrecord.pytorch.loader import DataLoader
-from torch_tfrecord.pytorch.resuming import one_rank_serves
-from torch_tfrecord.pytorch.stream_state import StreamState
+from torch_tfrecord.pytorch.state import StreamState
 
 __all__ = ["Resume"]
 

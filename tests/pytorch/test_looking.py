@@ -13,7 +13,7 @@ import tqdm
 import torch_tfrecord as tfr
 from tests.stages import chains
 from tests.support import FORMATS, as_worker, ids, open_numbered, write_numbered
-from torch_tfrecord.pytorch.other_libraries import INSTEAD
+from torch_tfrecord.pytorch.chain import INSTEAD
 
 CHAINS = {
     "plain": lambda make: make(),

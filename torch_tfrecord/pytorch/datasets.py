@@ -41,7 +41,7 @@ from torch_tfrecord.pytorch.options import (
     skips_errors,
     with_defaults,
 )
-from torch_tfrecord.pytorch.placement import Placement
+from torch_tfrecord.pytorch.reader import Placement
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages.read import Read

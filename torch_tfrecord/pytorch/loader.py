@@ -19,14 +19,11 @@ from torch_tfrecord.order.shares import MOST_PEEKS
 from torch_tfrecord.pytorch import agreement
 from torch_tfrecord.pytorch.chain import Chain, require_plain
 from torch_tfrecord.pytorch.device import usable_device
-from torch_tfrecord.pytorch.iterations import Iterations, Setup
-from torch_tfrecord.pytorch.rank_iterations import RankIterations
+from torch_tfrecord.pytorch.iterations import Iterations, RankIterations, Setup, StreamIterations
 from torch_tfrecord.pytorch.reader import BATCHED_TWICE, later_epoch_wins
-from torch_tfrecord.pytorch.receiver import IterationLog, Receiver
+from torch_tfrecord.pytorch.receiver import IterationLog, Receiver, StreamLog
 from torch_tfrecord.pytorch.shared_epoch import is_peek, require_few_workers
-from torch_tfrecord.pytorch.state import LoaderState
-from torch_tfrecord.pytorch.stream_iterations import StreamIterations
-from torch_tfrecord.pytorch.stream_state import StreamLog, StreamState, places_before
+from torch_tfrecord.pytorch.state import LoaderState, StreamState, places_before
 from torch_tfrecord.stages.batch import Batch
 from torch_tfrecord.stages.filter import HOW_TO_COMPARE, Filter
 from torch_tfrecord.stages.functions import Function

@@ -11,7 +11,7 @@ from torch.utils.data import ChainDataset, Dataset
 from torch_tfrecord.errors import require_int
 from torch_tfrecord.formats.base import HOW_TO_COUNT
 from torch_tfrecord.pytorch.chain import Chain, is_plain, require_plain
-from torch_tfrecord.pytorch.placement import Placement
+from torch_tfrecord.pytorch.reader import Placement
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.stages.even_mix import Concatenation, EvenMix
 from torch_tfrecord.stages.mix import Mix, require_same_dtypes, require_same_pads

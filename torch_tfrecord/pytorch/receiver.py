@@ -15,17 +15,19 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any, TypeAlias
 
+import torch
+
 from torch_tfrecord.native import core
 from torch_tfrecord.pytorch.agreement import Agreement
+from torch_tfrecord.pytorch.device import mover
 from torch_tfrecord.pytorch.messages import StateDecoder
 from torch_tfrecord.pytorch.shared_epoch import is_peek
-from torch_tfrecord.pytorch.state import CommonState, LoaderState, RankState
+from torch_tfrecord.pytorch.state import CommonState, LoaderState, RankState, StreamState, latest_places
 from torch_tfrecord.tensors.transport import Message
 
 # The log's entry for a batch: whether it is a repeat and whose it is, its samples, and its worker's state after it, as
 # a function and its argument.
 _Entry: TypeAlias = tuple[tuple[bool, int], int, Callable[[int], Any], int]
-_Move: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]  # takes batches, and gives them on a device
 _BUILT = core.BuiltBatch  # which becomes tensors only as it is handed over
 
 
@@ -103,6 +105,27 @@ class RankLog(IterationLog):
             turn = (entries[-1][0][1] + 1) % len(readers)
         rank_state = self.start._replace(readers=readers, turn=turn, ended=self.ended, repeats=repeats)
         return LoaderState(self.common, {self.rank: rank_state})
+
+
+class StreamLog(IterationLog):
+    """The log of an iteration that begins at `start`, which is on its layout."""
+
+    def __init__(self, start: StreamState) -> None:
+        super().__init__()
+        self.start = start
+        self.is_counted = False  # as an epoch that is over
+
+    def position(self, without_last: bool = False) -> StreamState:
+        """Return the step, and how many of its batches have been handed over. The places are those of the start."""
+        return self.start.after(self.handed_over(without_last))
+
+    def state(self, without_last: bool = False) -> StreamState:
+        start = self.start
+        if self.ended:
+            return StreamState(start.setting, start.epoch + 1, ended=True)
+        entries = self.entries(without_last)
+        places = latest_places(start.places, entries[-1][2](1)) if entries else start.places
+        return self.position(without_last)._replace(places=places)
 
 
 class _WorkerQueues(Iterator[Any]):
@@ -186,9 +209,10 @@ class Receiver(Iterator[Any]):
         log: IterationLog,
         in_order: bool,
         on_end: Callable[[], None],
-        move: _Move | None,
+        device: torch.device | None,
     ) -> None:
-        self._log, self._in_order, self._on_end, self._move = log, in_order, on_end, move
+        self._log, self._in_order, self._on_end = log, in_order, on_end
+        self._move = mover(device) if device else None
         self._failure: BaseException | None = None
         self.warning_if_empty = ""  # is given if the iteration ends with no batch
         self._open(messages, log.turn)
@@ -254,11 +278,11 @@ class AgreeingReceiver(Receiver):
         log: IterationLog,
         in_order: bool,
         on_end: Callable[[], None],
-        move: _Move | None,
+        device: torch.device | None,
         join_agreement: Callable[[], Agreement],
         start_repeats: Callable[[], Iterator[Message]],
     ) -> None:
-        super().__init__(messages, log, in_order, on_end, move)
+        super().__init__(messages, log, in_order, on_end, device)
         self._join_agreement, self._start_repeats = join_agreement, start_repeats
         self._agreement: Agreement | None = None
         self._has_run_out = False

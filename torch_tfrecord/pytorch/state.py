@@ -1,8 +1,9 @@
 """The states that checkpoints hold: their types, and how they are written and read.
 
 An iterator's state says where one reader stands. `tfr.DataLoader`'s is a `LoaderState`, which has a `RankState` for
-each rank, which has a `ReaderState` for each worker. Both include the chain's *setting*: the options and stages that
-must be the same for the state to fit. `old_states.py` brings the states of earlier versions into today's form.
+each rank, which has a `ReaderState` for each worker. With `global_batch_size` it is a `StreamState` instead. All
+include the chain's *setting*: the options and stages that must be the same for the state to fit. `old_states.py` brings
+the states of earlier versions into today's form.
 
 Later releases must read what is stored here, so keys and the order of the tuples' fields never change.
 """
@@ -10,6 +11,7 @@ Later releases must read what is stored here, so keys and the order of the tuple
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ from torch_tfrecord.stages.base import EarlierLayouts
 from torch_tfrecord.stages.chunk import ChainState, State
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import AFRESH
+from torch_tfrecord.stages.streams import Place
 
 VERSION = 3
 RANKS_STAND_APART = (
@@ -129,15 +132,15 @@ class LoaderState(NamedTuple):
         stored = {"common": common, "ranks": list(self.ranks.items()), "alike": self.ranks_alike}
         if self.order_may_differ:
             stored["own_order"] = True
-        return as_stored(self.next_epoch.iteration, stored)
+        return _as_stored(self.next_epoch.iteration, stored)
 
 
-def as_stored(epoch: int, stored: dict[str, Any]) -> dict[str, Any]:
+def _as_stored(epoch: int, stored: dict[str, Any]) -> dict[str, Any]:
     """Return what a loader's `state_dict()` does, given the epoch to go on with and all the rest."""
     return {"version": VERSION, "epoch": epoch, "loader": _to_text(stored)}
 
 
-def from_stored(state: Any, has_streams: bool) -> tuple[int, dict[str, Any]]:
+def _from_stored(state: Any, has_streams: bool) -> tuple[int, dict[str, Any]]:
     """Return the version of a loader's state and what it holds, for a loader that `has_streams` or not."""
     if isinstance(state, Mapping) and ("_num_yielded" in state or "_snapshot" in state):
         cause = "This is the state of torchdata's StatefulDataLoader."
@@ -195,7 +198,7 @@ def _one_for_each_rank(states: list[LoaderState]) -> list[LoaderState]:
 
 
 def _parse_loader_state(state: Any) -> LoaderState:
-    version, stored = from_stored(state, has_streams=False)
+    version, stored = _from_stored(state, has_streams=False)
     try:
         if version < VERSION:
             old_states.upgrade_loader_state(stored)
@@ -207,7 +210,7 @@ def _parse_loader_state(state: Any) -> LoaderState:
         }
         return LoaderState(common, ranks, stored["alike"], stored.get("own_order", False))
     except (KeyError, IndexError, TypeError, ValueError):
-        raise not_a_state("loader") from None
+        raise _not_a_state("loader") from None
 
 
 def _parse_reader_state(rank: int, buffers: list[Any], *rest: Any) -> ReaderState:
@@ -238,7 +241,7 @@ def parse_iterator_state(
     if version == 1:
         stored = old_states.from_version_1(state, pipeline)
         if stored is None:
-            raise not_a_state("iterator")
+            raise _not_a_state("iterator")
     else:
         any_ranks = (text for key, text in state.items() if str(key).startswith("rank "))
         stored = _from_text(state.get(f"rank {reader_id.rank}") or next(any_ranks, None), "iterator")
@@ -247,7 +250,7 @@ def parse_iterator_state(
     pipeline = old_states.for_setting(pipeline, stored["setting"])
     setting = pipeline.setting()
     if ("weights" in stored["setting"]) != ("weights" in setting):  # one is a mix, and the other is not
-        raise not_a_state("iterator")
+        raise _not_a_state("iterator")
     taken_by = ReaderId(*stored["seat"])
     require_same(stored["setting"] | _layout(taken_by), setting | _layout(reader_id))
     if taken_by.rank != reader_id.rank and not stored["in_step"]:
@@ -291,7 +294,7 @@ def require_same(saved: dict[str, Any], current: dict[str, Any], may_differ: tup
 
 def _version_of(state: Any, owner: str) -> int:
     if not isinstance(state, Mapping) or not isinstance(version := state.get("version"), int):
-        raise not_a_state(owner)
+        raise _not_a_state(owner)
     if version > VERSION:
         raise ValueError(f"The state has version {version}, newer than {VERSION}. Upgrade torch_tfrecord.")
     return version
@@ -305,9 +308,113 @@ def _from_text(text: Any, owner: str) -> dict[str, Any]:
     try:
         stored: dict[str, Any] = json.loads(text)
     except (TypeError, ValueError):
-        raise not_a_state(owner) from None
+        raise _not_a_state(owner) from None
     return stored
 
 
-def not_a_state(owner: str) -> ValueError:
+def _not_a_state(owner: str) -> ValueError:
     return ValueError(f"This is not the state of this kind of {owner}. Pass what its state_dict() returned.")
+
+
+# With `global_batch_size`
+
+
+class StreamState(NamedTuple):
+    """An epoch and a step, which fit every layout.
+
+    Where going to a step takes a replay, the state also has a place for some streams, at that step or a little before
+    it. They only save time.
+    """
+
+    setting: dict[str, Any]
+    epoch: int
+    step: int = 0
+    batches: int = 0  # how many each rank has had of the global batch `step`
+    layout: Sequence[int] = ()  # the number of ranks and the batch size, by which those were cut
+    places: Mapping[int, Place] = {}
+    ended: bool = False  # so `epoch` is the one after it
+    # These two are not stored.
+    sought: bool = False  # `seek` chose the step
+    any_epoch: bool = False  # and no loaded state chose the epoch, so `set_epoch` may still do that
+
+    @property
+    def midway(self) -> bool:
+        return bool(self.step or self.batches or self.sought)
+
+    @property
+    def next_epoch(self) -> Epoch:
+        return Epoch(self.epoch, self.epoch, self.epoch)
+
+    def in_epoch(self, epoch: int) -> StreamState:
+        """Return the same step of an epoch. Places are of no use in another."""
+        return self if epoch == self.epoch else self._replace(epoch=epoch, places={})
+
+    def on_layout(self, ranks: int, batch_size: int) -> StreamState:
+        """Return where an iteration begins. On another layout, a global batch that was begun comes again whole."""
+        batches = self.batches if list(self.layout) == [ranks, batch_size] else 0
+        return self._replace(batches=batches, layout=[ranks, batch_size], sought=False, any_epoch=False)
+
+    def after(self, batches: int) -> StreamState:
+        """Return where a rank of this state's layout is after so many more batches."""
+        per_step = self.setting["global_batch_size"] // math.prod(self.layout)
+        steps, batches = divmod(self.batches + batches, per_step)
+        return self._replace(step=self.step + steps, batches=batches)
+
+    def require_fit(self, setting: dict[str, Any]) -> None:
+        require_same(self.setting, setting, may_differ=("data", "sources"))
+        if self.setting["sources"] != setting["sources"]:
+            cause = "The data has changed since the state was taken: its files, their sizes or their counts differ,"
+            raise ValueError(f"{cause} or shards that were too large to scan have gained or lost an index. {AFRESH}")
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the stored form, which has the same keys as that of any other loader."""
+        stored = {"setting": self.setting, "step": self.step, "batches": self.batches, "layout": self.layout}
+        return _as_stored(self.epoch, stored | {"places": sorted(self.places.items())})
+
+
+def parse_stream_states(states: Any) -> StreamState:
+    """Read a stored state, or a list of several ranks' states, as one `StreamState`.
+
+    If some ranks are just one batch ahead, they have only peeked at it.
+    """
+    is_list = isinstance(states, Sequence) and not isinstance(states, str) and states
+    parsed = list(map(_parse_stream_state, states if is_list else [states]))
+    first, last = min(parsed, key=_position), max(parsed, key=_position)
+    is_peek = last.layout and _position(first.on_layout(*last.layout).after(1)) == _position(last)
+    places: dict[int, Place] = {}
+    for state in parsed:
+        require_same(state.setting, last.setting, may_differ=("data",))
+        if state.midway and _position(state) != _position(last) and not is_peek:  # or it may not be reading at all
+            where = f"step {state.step} of epoch {state.epoch}, and at step {last.step} of epoch {last.epoch}"
+            raise ValueError(f"These are not the states of one training job at one time: they are at {where}.")
+        places = latest_places(places, state.places)
+    return (first if is_peek else last)._replace(places=places)
+
+
+def places_before(states: Sequence[StreamState], epoch: int, position: int) -> dict[int, Place]:
+    """Return each stream's latest place in an epoch, of those from which a replay leads to item number `position`."""
+    places: dict[int, Place] = {}
+    for state in states:
+        usable = {stream: place for stream, place in state.in_epoch(epoch).places.items() if place.given <= position}
+        places = latest_places(places, usable)
+    return places
+
+
+def latest_places(first: Mapping[int, Place], second: Mapping[int, Place]) -> dict[int, Place]:
+    later = {stream: place for stream, place in second.items() if place.given >= first.get(stream, place).given}
+    return {**first, **later}
+
+
+def _position(state: StreamState) -> tuple[int, int, int]:
+    return state.epoch, state.step, state.batches
+
+
+def _parse_stream_state(state: Any) -> StreamState:
+    _, stored = _from_stored(state, has_streams=True)
+    try:
+        places = {stream: Place(*place) for stream, place in stored["places"]}
+        return StreamState(
+            stored["setting"], state["epoch"], stored["step"], stored["batches"], stored["layout"], places
+        )
+    except (KeyError, TypeError, ValueError):
+        raise _not_a_state("loader") from None

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store as Store
 
 _ACCELERATE = "accelerate.data_loader"
-_LOADERS = "torch.utils.data", "torch_tfrecord.pytorch.messages", "torch_tfrecord.pytorch.stream_senders"
+_LOADERS = "torch.utils.data", "torch_tfrecord.pytorch.messages", "torch_tfrecord.pytorch.stream_messages"
 
 
 # Private names

@@ -1,4 +1,4 @@
-"""How a rank's slice of the global batches is made and sent, by its workers or by its own process.
+"""How a rank's slice of the global batches is made, by its workers or its own process, and reaches the `Receiver`.
 
 Workers divide the work in one of two ways, which give the same batches:
 
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -26,15 +26,24 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.native.codes import Turns
 from torch_tfrecord.order.global_batches import Slice
-from torch_tfrecord.pytorch.messages import finished, most_in_a_message, samples_in
+from torch_tfrecord.pytorch.messages import Note, finished, most_in_a_message, samples_in
 from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
-from torch_tfrecord.pytorch.stream_state import StreamState
+from torch_tfrecord.pytorch.state import StreamState
 from torch_tfrecord.stages.base import Context, Running, Upstream
-from torch_tfrecord.stages.chunk import Chunks, ItemQueue
+from torch_tfrecord.stages.chunk import Chunk, Chunks, ItemQueue
 from torch_tfrecord.stages.decoding import own_cores
 from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.pipeline import Pipeline
-from torch_tfrecord.stages.streams import OpenStreams, Places, Stream, StreamedChain, in_lanes
+from torch_tfrecord.stages.streams import (
+    OpenStreams,
+    Place,
+    Places,
+    Stream,
+    StreamedChain,
+    end_to_end,
+    in_lanes,
+    no_state,
+)
 from torch_tfrecord.tensors.sample import SampleColumns
 from torch_tfrecord.tensors.transport import Message
 from torch_tfrecord.threads import ThreadPool
@@ -109,7 +118,7 @@ class RankSlice:
         return replace(context, batch_size=self.chain.batch_size, timed=self.timed)
 
 
-class StreamNote(NamedTuple):
+class _StreamNote(NamedTuple):
     """What a sender's message says besides its items."""
 
     worker: int
@@ -150,9 +159,9 @@ class StreamSender(IterableDataset[Message]):
             if stop is None or work.start.step < stop:
                 yield from sending.messages(stop)
             if chain.ends_by_itself and (work.ranks > 1 or work.by_streams):
-                yield Message([], StreamNote(worker))
+                yield Message([], _StreamNote(worker))
                 yield from sending.messages(_NO_END)
-        yield Message([], StreamNote(worker))
+        yield Message([], _StreamNote(worker))
 
 
 class _Sending:
@@ -181,12 +190,12 @@ class _Sending:
             if work.workers:
                 places = [(step, partial(dict, work_out())) for step, work_out in places]
             if not work.by_streams:
-                yield Message(chunk.as_list(), StreamNote(self._worker, samples_in(chunk), None, places))
+                yield Message(chunk.as_list(), _StreamNote(self._worker, samples_in(chunk), None, places))
                 continue
             items: Any = chunk.items
             if isinstance(items, SampleColumns):
                 items = [SampleColumns(items.columns, items.padding)]  # without what it has cached
-            yield Message(items, StreamNote(self._worker, (), np.asarray(chunk.origins), places))
+            yield Message(items, _StreamNote(self._worker, (), np.asarray(chunk.origins), places))
 
     def _kept(self, stop: int | None) -> Upstream:
         """Return what opens the items that this sender keeps of its streams."""
@@ -265,3 +274,86 @@ def _cut(chunks: Chunks, size: int, count: int) -> Chunks:
         yield chunk.cut(0, chunk.size - chunk.size % size)
     if failure:
         raise failure[0]
+
+
+# In the training loop's process
+
+
+class Arrivals:
+    """Turns the senders' messages into those that a `Receiver` takes, each with the places of the streams before it."""
+
+    def __init__(self, work: RankSlice, messages: Iterator[Message], pins: bool) -> None:
+        self._work, self._messages, self._pins = work, messages, pins
+        senders = range(max(work.workers, 1))
+        self._queues: list[deque[Message]] = [deque() for _ in senders]
+        self._places: list[Places] = [dict for _ in senders]
+        self._places_ahead: list[deque[tuple[int, Places]]] = [deque() for _ in senders]  # each with its step
+        self._batches = work.start.batches  # from the start of the first step
+        self._to_leave_out = work.start.batches * work.chain.batch_size
+
+    def next_phase(self) -> Generator[Message, None, None]:
+        """Yield the batches until the rank has run out or, once that has happened, those that are all repeats."""
+        work = self._work
+        per_step = work.chain.batches_per_step(work.ranks)
+        for message in self._by_streams() if work.by_streams else self._by_turns():
+            for sender, ahead in enumerate(self._places_ahead):
+                while ahead and ahead[0][0] <= work.start.step + self._batches // per_step:
+                    self._places[sender] = ahead.popleft()[1]
+            message.extra = Note(0, message.extra.samples, partial(_merged, tuple(self._places)))
+            self._batches += len(message.items)
+            yield message.pin_memory() if self._pins else message
+
+    def _receive(self) -> Message:
+        message = next(self._messages, None)
+        assert message  # a sender ends only after it has said that it has run out, and if no more is wanted then
+        self._places_ahead[message.extra.worker].extend(message.extra.places)
+        return message
+
+    def _by_turns(self) -> Iterator[Message]:
+        """All workers run out at one step, so they say so in turns that follow each other."""
+        still_reading = len(self._queues)
+        while still_reading:
+            if (message := self._receive()).items:
+                yield message
+            else:
+                still_reading -= 1
+
+    def _by_streams(self) -> Iterator[Message]:
+        chain, finish = self._work.chain, self._work.finish
+        with closing(Running()) as running:
+            context, stages = self._work.context(running), (chain.first_batch_stage, len(chain.pipeline.stages))
+            chunks = chain.pipeline.open_stages(*stages, context, lambda *_: self._items())
+            for chunk in finished(chunks, finish, context) if finish else chunks:
+                yield Message(chunk.as_list(), _StreamNote(0, samples_in(chunk)))
+
+    def _items(self) -> Chunks:
+        """Yield the rank's items, which are a message from each worker laid end to end."""
+        still_reading = len(self._queues)
+        widths = list(map(self._work.width_of, range(still_reading)))
+        while True:
+            for queue in self._queues:
+                if not self._first_of(queue).items:
+                    queue.popleft()
+                    still_reading -= 1
+            if not still_reading:
+                return
+            chunks = [_as_chunk(self._first_of(queue)) for queue in self._queues]
+            for queue in self._queues:
+                queue.popleft()
+            first, self._to_leave_out = self._to_leave_out, 0
+            yield end_to_end(chunks, widths, first, self._work.chain.batch_size)
+
+    def _first_of(self, queue: deque[Message]) -> Message:
+        while not queue:
+            message = self._receive()
+            self._queues[message.extra.worker].append(message)
+        return queue[0]
+
+
+def _as_chunk(message: Message) -> Chunk:
+    first = message.items[0]
+    return Chunk(first if isinstance(first, SampleColumns) else message.items, message.extra.origins, no_state)
+
+
+def _merged(places: tuple[Places, ...], count: int) -> dict[int, Place]:
+    return {stream: place for of_sender in places for stream, place in of_sender().items()}
