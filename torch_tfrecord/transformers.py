@@ -358,7 +358,6 @@ def _count_rows(batch: Mapping[str, Any]) -> int:
 
 
 def _rows(value: Any, valid: torch.Tensor) -> Any:
-    """Return the valid rows of a batch, or of any value in it."""
     if isinstance(value, Mapping):
         return {key: _rows(inner, valid) for key, inner in value.items()}
     if isinstance(value, list) and len(value) == len(valid):

@@ -41,7 +41,7 @@ def open_shards_of(files, slots, rng, scan=True):
     format.count(scan)
     cutting = codes.Cutting(1, rng.randint(1, 200))
     pipeline = core.Pipeline(len(SIZES), slots, rng.randrange(3), cutting, None, None)
-    return pipeline, OpenShards(pipeline, NativeShards(pipeline, format), False)
+    return pipeline, OpenShards(pipeline, NativeShards(pipeline, format), False, False, lambda: None, 1)
 
 
 def rest_of(pipeline, buffer):
@@ -70,7 +70,8 @@ def test_a_buffer_resumes_anywhere_in_a_plan_of_scattered_records(tmp_path, comp
     for step in (0, 1, 130, 349, 350, 499, 500):
         pipeline, shards = open_shards_of(files, slots, rng)
         with closing(shards):
-            buffer = ShuffleBuffer(pipeline, CountedInterleave(plan, len(runs), len(runs), shards), KEY, slots, True)
+            interleave = CountedInterleave(plan, len(runs), len(runs), shards, lambda _: iter([(0, len(runs))]))
+            buffer = ShuffleBuffer(pipeline, interleave, KEY, slots, True)
             buffer.start(step, step)
             assert rest_of(pipeline, buffer) == expected[step:]
 
@@ -101,7 +102,9 @@ def test_uncounted_shards_take_turns_and_parts_keep_to_their_records(tmp_path, c
     inputs = [place for number, parts in enumerate(passes) for place in in_turns(parts, open_shards, run, number)]
     pipeline, shards = open_shards_of(files, 20, rng, scan=False)
     with closing(shards):
-        interleave = UncountedInterleave(iter(passes), Interleaving(0, open_shards, run, True), shards, None, size)
+        interleave = UncountedInterleave(
+            iter(passes), Interleaving(0, open_shards, run, True), shards, None, size, False
+        )
         buffer = ShuffleBuffer(pipeline, interleave, KEY, 20, True)
         buffer.start()
         assert rest_of(pipeline, buffer) == list(tfr.shuffle(inputs[:size], 20))

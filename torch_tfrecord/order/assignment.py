@@ -74,7 +74,7 @@ class Demand(NamedTuple):
     records_each: float = 0  # an item takes at least so many of the dataset's records, on average
     exact: bool = False  # it takes no more than that, so a mix can tell from its size how many records it takes
 
-    def through(self, factor: float, exact: bool = True) -> Demand:
+    def through(self, factor: float, exact: bool) -> Demand:
         """Return the demand further up the chain, beyond a step that takes `factor` inputs for each item."""
         return self._replace(records_each=self.records_each * factor, exact=self.exact and exact)
 
@@ -149,7 +149,6 @@ class Assignment:
         return rules.min_after_dequeue if kind == ASSIGNED or rules.uneven else 0
 
     def buffer_key(self, kind: int) -> int:
-        """Return the key of the buffer's random draws."""
         key = self._reader_key(BUFFER, kind, self.epoch.iteration)
         return derive(key, self.remaining.changes) if self.remaining else key
 

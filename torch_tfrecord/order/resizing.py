@@ -221,7 +221,6 @@ def _records_at(tables: Iterator[Array], places: Array) -> Iterator[Array]:
 
 
 def _first_records(tables: Iterator[Array], count: int) -> Iterator[Array]:
-    """Yield the tables of runs, cut off after `count` records."""
     for table in tables:
         ends = np.cumsum(table[:, RUN_STOP] - table[:, RUN_START])
         if ends[-1] >= count:

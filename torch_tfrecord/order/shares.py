@@ -164,7 +164,7 @@ def finite_spans(share: Share, records: int, iteration: int) -> Iterator[Span]:
         yield Span(passes, start, stop, take, shift=iteration * take % (stop - start), pass_number=passes)
 
 
-def endless_spans(reader_id: ReaderId, records: int, first: int = 0) -> Iterator[Span]:
+def endless_spans(reader_id: ReaderId, records: int, first: int) -> Iterator[Span]:
     """Yield a reader's span of each pass of an endless dataset, from pass `first` on.
 
     In each pass a reader moves on to the next reader's span, so in time it sees every record. With 10 records and

@@ -21,7 +21,7 @@ from torch_tfrecord.errors import require_int
 from torch_tfrecord.order.hashing import BUFFER, DRAIN, derive, draws, permutation
 
 T = TypeVar("T")
-_STEPS_AT_ONCE, _MOST_STEPS_AT_ONCE = 2**13, 2**15
+_STEPS_AT_ONCE = 2**13
 
 
 class Picks:
@@ -39,11 +39,9 @@ class Picks:
         return Picks(derive(self.key, DRAIN, drain), self._slots) if drain else self
 
     def at(self, step: int, count: int) -> Array:
-        """Return the picks of `count` steps from `step` on."""
         if not self._first <= step <= self._first + len(self._ready) - count:
             # NumPy lets go of the GIL for each operation, so a thread does better with few, long ones.
-            ahead = max(count, _STEPS_AT_ONCE, min(4 * len(self._ready), _MOST_STEPS_AT_ONCE))
-            self._first, self._ready = step, draws(self.key, step, step + ahead, self._slots + 1)
+            self._first, self._ready = step, draws(self.key, step, step + max(count, _STEPS_AT_ONCE), self._slots + 1)
         return self._ready[step - self._first : step - self._first + count]
 
     def drain(self, filled: int) -> Array:

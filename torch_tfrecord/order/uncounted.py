@@ -1,6 +1,6 @@
 """Divides shards among the readers, for a dataset whose records are not counted.
 
-Without counts there are no blocks to permute, so readers get whole shards where they can. `reading/interleave.py`
+Without counts there are no blocks to permute, so readers get whole shards where they can. `reading/buffer.py`
 lets the shards take turns, and finds out where each ends by reading it.
 """
 

@@ -221,7 +221,6 @@ def gather_states(
 
 
 def _most_active_states(processes: list[tuple[int, Activity, Any, dict[str, Any]]]) -> list[dict[str, Any]]:
-    """Return, for each rank, the state of its process with the greatest `Activity`."""
     chosen: dict[int, tuple[Any, dict[str, Any]]] = {}
     for rank, activity, data, state in sorted(processes, key=lambda process: process[1], reverse=True):
         chosen_data, _ = chosen.setdefault(rank, (data, state))

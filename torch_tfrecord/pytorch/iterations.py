@@ -137,7 +137,6 @@ class Iterations(ABC, Generic[State]):
         """Raise a `ValueError` that says why, if the loader cannot go on from this state."""
 
     def in_workers(self, setup: Setup, sender: data.Dataset[Message], **overruled: Any) -> Iterator[Message]:
-        """Run a sender in new workers, and return its messages."""
         # With a device, torch's thread pins, and the loop's need not.
         options = dict(setup.options)
         options["pin_memory"] = options["pin_memory"] or bool(setup.device and stream_module(setup.device))

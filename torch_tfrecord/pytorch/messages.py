@@ -40,8 +40,6 @@ ReaderStateAfter: TypeAlias = Callable[[int], ReaderState]  # gives the state af
 
 
 class Note(NamedTuple):
-    """What a message says about its batches."""
-
     worker: int
     samples: list[int]  # the size of each batch
     states: list[_EncodedState] | Callable[[int], Any]  # a worker cannot send the function, so it sends a list
@@ -149,7 +147,6 @@ def samples_in(chunk: Chunk) -> list[int]:
 
 
 def _local_message(rank: int, datasets: int, chunk: Chunk) -> Message:
-    """Return a chunk as a message, for a reader in the loop's process."""
     state_after = partial(_state_now, rank, datasets, chunk.state_after)
     return Message(chunk.as_list(), Note(0, samples_in(chunk), state_after))
 
@@ -191,7 +188,6 @@ class StateDecoder:
         self._tables: dict[int, Array] = {}
 
     def decode(self, states: list[_EncodedState] | ReaderStateAfter) -> ReaderStateAfter:
-        """Take the states of one message."""
         return states if callable(states) else partial(_nth_state, list(map(self._decode_one, states)))
 
     def _decode_one(self, state: _EncodedState) -> Callable[[], ReaderState]:

@@ -78,7 +78,6 @@ def mix(
 
 
 def added(first: Chain, second: Dataset[Any]) -> Chain | ChainDataset:
-    """Return `first + second`."""
     if not (is_plain(first) and is_plain(second)):
         return TorchSum([first, second])
     parts = (*(first._tfr_parts or [first]), *(second._tfr_parts or [second]))

@@ -127,7 +127,6 @@ def for_setting(pipeline: Pipeline, setting: dict[str, Any]) -> Pipeline:
 
 
 def is_old(pipeline: Pipeline) -> bool:
-    """Return whether a pipeline has the old rules."""
     return isinstance(pipeline, _Pipeline)
 
 

@@ -115,7 +115,7 @@ class StreamLog(IterationLog):
         self.start = start
         self.is_counted = False  # as an epoch that is over
 
-    def position(self, without_last: bool = False) -> StreamState:
+    def position(self, without_last: bool) -> StreamState:
         """Return the step, and how many of its batches have been handed over. The places are those of the start."""
         return self.start.after(self.handed_over(without_last))
 

@@ -57,8 +57,6 @@ class ReaderState(NamedTuple):
 
 
 class RankState(NamedTuple):
-    """Where one rank's readers stand."""
-
     readers: list[ReaderState]
     iteration: int  # as in `Epoch`: until `set_epoch` is called, a rank that has iterated more often is ahead
     already_read: list[int]  # for each dataset, as in its `Assignment`
@@ -104,7 +102,6 @@ class LoaderState(NamedTuple):
 
     @property
     def midway(self) -> bool:
-        """Whether the state's epoch has begun and has not ended."""
         begun = (rank.repeats or any(reader.stages for reader in rank.readers) for rank in self.ranks.values())
         return not self.ended and (self.common.earlier_layouts is not None or any(begun))
 

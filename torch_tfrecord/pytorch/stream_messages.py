@@ -119,8 +119,6 @@ class RankSlice:
 
 
 class _StreamNote(NamedTuple):
-    """What a sender's message says besides its items."""
-
     worker: int
     samples: Sequence[int] = ()  # the size of each batch
     origins: Array | None = None  # instead, where the items are not yet batches

@@ -43,7 +43,6 @@ class Built(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of records."""
         return int(self.places.shape[1])
 
 
@@ -83,12 +82,10 @@ class ShuffleBuffer:
             self._picks = self._first_picks.after(start)
             draw = checked_step - start if size is None else min(checked_step - start, max(size - self._capacity, 0))
             self._passed_over = start + draw
-            if draw:  # only the records that rest in the slots are read again
-                residents = self._picks.residents(draw) + start
-                places = np.argsort(residents)
-                interleave.start_at(self._passed_over + self._capacity, residents[places])
-            else:
-                interleave.start_at(start)
+            # Only the records that rest in the slots are read again.
+            residents = start + self._picks.residents(draw) if draw else places
+            places = np.argsort(residents)
+            interleave.start_at(self._passed_over + len(residents), residents[places])
         self._checksum = checksum
         checked = -1 if checksum is None else checked_step - self._passed_over
         self._pipeline.begin(self._picks.key, draw, places, step - self._passed_over, checked)
@@ -219,12 +216,12 @@ class CountedInterleave(Interleave):
         size: int | None,
         cycle: int,
         shards: OpenShards,
-        passes: Callable[[int], Iterator[tuple[int, int | None]]] | None = None,
+        passes: Callable[[int], Iterator[tuple[int, int | None]]],
     ) -> None:
         self.size, self.cycle, self._plan, self.shards = size, cycle, plan, shards
-        self._passes_from = passes or (lambda _: iter([(0, size)]))
+        self._passes_from = passes
         self.enter(0)
-        self._tables: Iterator[Array] | None = None
+        self._tables = plan(0)
         self._ahead = 0  # once no more runs than this are left, more are planned
         shards.before_opening = self._plan_if_few_are_left
 
@@ -235,12 +232,9 @@ class CountedInterleave(Interleave):
         self.stop = NO_STOP if size is None else start + size
         return start, size
 
-    def start_at(self, place: int, earlier: Array | None = None) -> None:
+    def start_at(self, place: int, earlier: Array) -> None:
         """Give the records from `place` on, after only those in the sorted array `earlier`."""
-        if earlier is None or not len(earlier):
-            self._tables = self._plan(place)
-        else:
-            self._tables = _thinned(self._plan(int(earlier[0])), earlier, place)
+        self._tables = _thinned(self._plan(int(earlier[0])), earlier, place) if len(earlier) else self._plan(place)
 
     def next_pass(self) -> bool:
         _, size = next(self._passes, (0, 0))
@@ -257,7 +251,6 @@ class CountedInterleave(Interleave):
 
     def _plan_if_few_are_left(self) -> None:
         if len(self.shards.unread()) <= self._ahead:
-            self._tables = self._tables or self._plan(0)
             tables = list(islice(self._tables, _REMOTE_TABLES if self.shards.remote else 1))
             self._ahead = sum(map(len, tables)) // (1 if self.shards.remote else 2)
             self.shards.add(*tables)
@@ -304,7 +297,7 @@ class UncountedInterleave(Interleave):
         shards: OpenShards,
         period: int | None,
         size: int | None,
-        separates_passes: bool = False,
+        separates_passes: bool,
     ) -> None:
         self._passes, self._interleaving, self.shards = passes, interleaving, shards
         self._period, self.size, self._separates_passes = period, size, separates_passes

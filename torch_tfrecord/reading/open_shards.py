@@ -44,7 +44,6 @@ class Cursors:
         self._last_read: dict[int, tuple[int, range]] = {}  # by handle: the pass and the numbers of its latest records
 
     def has(self, run: Run) -> bool:
-        """Return whether the run's handle has its shard open."""
         return run.handle in self._open and self._open[run.handle].shard.number == run.shard
 
     def at(self, handle: int, shard: int, number: int, likely_stop: int | None = None) -> Cursor:
@@ -90,7 +89,6 @@ class Cursors:
             self._fetcher.start_requests()
 
     def expect_shards(self, numbers: Iterable[int]) -> None:
-        """Say which shards will be opened next, at their starts."""
         with suppress(DataError, OSError):
             self._expect(Extent(shard, 0, shard.size) for shard in map(self._format.shards.__getitem__, numbers))
 
@@ -109,8 +107,7 @@ class Cursors:
         return Extent(shard, seek_point[1] if seek_point else 0, shard.offset_from(run.piece_stop))
 
     def _expect(self, extents: Iterable[Extent]) -> None:
-        if not self._fetcher:
-            return
+        assert self._fetcher
         remote = [extent for extent in extents if extent.shard.store.remote]
         self._fetcher.expect(remote)
         # Telling a shard's compression and header takes requests too, so many shards are examined at once.
@@ -205,9 +202,9 @@ class OpenShards:
         pipeline: core.Pipeline,
         native: NativeShards,
         skip_errors: bool,
-        remote: bool = False,
-        executor: Callable[[], Executor | None] = lambda: None,
-        readers: int = 1,
+        remote: bool,
+        executor: Callable[[], Executor | None],
+        readers: int,
     ) -> None:
         self.pipeline, self._native = pipeline, native
         self._skip_errors, self.remote, self._executor, self._readers = skip_errors, remote, executor, readers

@@ -228,7 +228,6 @@ class Head(ABC):
 
     @property
     def batched(self) -> bool:
-        """Whether the items are batches already."""
         return False
 
     @property

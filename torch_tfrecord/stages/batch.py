@@ -72,7 +72,7 @@ class Batch(Stage):
         return with_pads(padding, self.pad)
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        try_joining = None if self.collate or self.size == 1 else require_same_keys
+        try_joining = None if self.collate or self.size == 1 else _require_same_keys
         samples = ItemQueue(upstream(context.with_hints(pad=self.pad, try_joining=try_joining), state))
         while available := samples.available():
             # Columns become many batches in one go. Samples become one at a time, so that an error comes in its turn.
@@ -106,7 +106,7 @@ def stacked(
         raise context.locate(chunk.origins, bad) from None
 
 
-def require_same_keys(chunks: list[Chunk]) -> None:
+def _require_same_keys(chunks: list[Chunk]) -> None:
     """Raise if the first items of these chunks are dicts with different keys, which cannot share a batch."""
     items = [chunk.items.columns if isinstance(chunk.items, SampleColumns) else chunk.items[0] for chunk in chunks]
     if all(isinstance(item, Mapping) for item in items):
@@ -162,7 +162,7 @@ class Bucket(Stage):
         return with_pads(padding, self.pad)
 
     def open(self, context: Context, upstream: Upstream, state: State) -> Chunks:
-        asking = context.with_hints(pad=self.pad, try_joining=require_same_keys)
+        asking = context.with_hints(pad=self.pad, try_joining=_require_same_keys)
         chunks = upstream(asking, state["upstream"] if state else None)
         for window, chunk, taken in windows(chunks, state, lambda samples: samples.take(self.window), self.label):
             by_length, edges = self._sorted_batches(context, chunk)

@@ -44,7 +44,6 @@ class ChainState(NamedTuple):
         return ChainState(state, self.buffer_state, (*self.held, *held), self.given - counted)
 
     def with_state(self, **entries: Any) -> ChainState:
-        """Return a copy with more entries in `state`."""
         return self._replace(state=(self.state or {}) | entries)
 
 
@@ -75,7 +74,6 @@ class Chunk(NamedTuple):
         return self.items if isinstance(self.items, list) else self.items.samples(self.size)
 
     def cut(self, start: int, stop: int) -> Chunk:
-        """Return the chunk of items `start:stop`."""
         if not start and stop >= self.size:
             return self
         if isinstance(self.items, list):
@@ -186,7 +184,6 @@ class ItemQueue:
 
     @property
     def holds_columns(self) -> bool:
-        """Whether the items in hand are columns."""
         return bool(self._chunk and isinstance(self._chunk.items, SampleColumns))
 
     def available(self) -> int:

@@ -270,7 +270,6 @@ def _share_of_threads(threads: int, cores: int, context: Context) -> int:
 
 
 def own_cores(context: Context) -> int:
-    """Return how many cores this process can fairly take."""
     worker, world_size = get_worker_info(), context.stream.ranks if context.stream else context.reader_id.world_size
     if dist.is_available() and dist.is_initialized():  # several processes may share a data-parallel rank
         world_size = max(world_size, dist.get_world_size())
@@ -374,7 +373,6 @@ class SkippedRecords:
         publish(lost)
 
     def add_good(self, count: int, size: int) -> None:
-        """Count some records of `size` bytes in all, none of which is bad."""
         self._seen += count
         self._bytes += size
 

@@ -101,7 +101,6 @@ def _state_after(upstream_after: StateAfter, delivered: int, kind: int, count: i
 
 
 def _masked(chunk: Chunk, is_valid: bool) -> Chunk:
-    """Return the chunk with "_valid" added to each item."""
     valid = np.full(chunk.size, is_valid)
     if isinstance(chunk.items, SampleColumns):
         return chunk._replace(items=SampleColumns(chunk.items.columns | {"_valid": valid}, chunk.items.padding))

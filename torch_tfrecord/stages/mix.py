@@ -131,7 +131,6 @@ class Mix(Head):
         return np.searchsorted(edges / edges[-1], points, "right")
 
     def _key(self, context: Context) -> int:
-        """Return the key of this reader's choices."""
         key = derive(MIX, self.seed, self._epoch_of_draws(context), context.reader_id.worker)
         if self.draws_by_rank and context.reader_id.world_size > 1:
             key = derive(key, context.epoch.iteration, context.reader_id.rank)
@@ -151,7 +150,6 @@ class Mix(Head):
         return self.cycles and (self.draws_by_rank or context.reader_id.world_size == 1)
 
     def _dataset_numbers(self, context: Context) -> list[range]:
-        """Return the numbers of each part's datasets."""
         edges = itertools.accumulate((len(part.head.reads) for part in self.parts), initial=context.dataset)
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 

@@ -166,7 +166,6 @@ def key_of(key: int, origin: Array, dataset_shift: int) -> int:
 
 
 def records_in(table: Array) -> Array:
-    """Return how many records each item is made of."""
     return np.asarray((table[:, RECORD_IDS:] != _NO_ID).sum(axis=1))
 
 
@@ -229,5 +228,4 @@ class HeldItems(NamedTuple):
         return self.waiting.sum_from(self.delivered, None)
 
     def records_of(self, dataset: int) -> int:
-        """Return how many records of one dataset the items hold."""
         return self.waiting.sum_from(self.delivered, dataset)

@@ -159,7 +159,6 @@ class Pipeline:
         return EpochSize(share, self.head.remainder == "mask", stops_early)
 
     def assignments(self, context: Context) -> list[Assignment]:
-        """Return which records this reader gets of each dataset."""
         return self.head.assignments(self._with_demand(context))
 
     def _with_demand(self, context: Context) -> Context:
@@ -172,7 +171,6 @@ class Pipeline:
     # Changed copies
 
     def then(self, stage: Stage) -> Pipeline:
-        """Return a copy with one more stage at the end."""
         head = self.head.shuffled() if _is_shuffle(stage) else self.head
         return replace(self, head=head, after=(*self.after, stage))
 
@@ -197,7 +195,6 @@ class Pipeline:
         return self.cycled(derive(STAGE, self.head.seed) >> 1)
 
     def for_streams(self, streams: int) -> Pipeline:
-        """Return the copy that each of so many streams runs."""
         before, after = (tuple(stage.for_streams(streams) for stage in part) for part in (self.before, self.after))
         return Pipeline(self.head.for_streams(streams), before, after)
 
@@ -211,7 +208,6 @@ class Pipeline:
 
     @property
     def batched(self) -> bool:
-        """Whether the items are batches."""
         deciding = [stage.makes_batches for stage in self.stages if stage.makes_batches or stage.ends_batches]
         return deciding[-1] if deciding else self.head.batched
 
@@ -223,7 +219,6 @@ class Pipeline:
 
     @property
     def only_reads(self) -> bool:
-        """Whether it is one dataset, with no stages and no code of the user's."""
         return self.head.gives_records and not self.stages and not self.sources[0].format.calls_user
 
     @property
@@ -289,12 +284,10 @@ class Pipeline:
 
     @property
     def varies_by_epoch(self) -> bool:
-        """Whether the items or their order depend on the epoch."""
         return self.head.varies_by_epoch or any(stage.random for stage in self.stages)
 
     @property
     def seeds_globals(self) -> bool:
-        """Whether any `map` was given `seed_globals=True`, also in a part of a mix."""
         return any(isinstance(stage, Map) and stage.function.seed_globals for stage in self.all_stages)
 
     @property

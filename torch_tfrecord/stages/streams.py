@@ -93,7 +93,6 @@ class StreamedChain:
 
     @property
     def calls_user(self) -> bool:
-        """Whether each stream runs code of the user's."""
         functions = (isinstance(stage, FunctionStage) for stage in self.in_streams.all_stages)
         return any(functions) or any(source.format.calls_user for source in self.pipeline.sources)
 
@@ -329,7 +328,6 @@ class Stream:
         return self.ready if self.own is None else max(self.own - self.position, 0)
 
     def take(self, count: int) -> list[Chunk]:
-        """Take items that are ready."""
         taken = []
         self.position += count
         while count:
@@ -394,7 +392,7 @@ class OpenStreams:
             if not steps:
                 raise next(stream.error for stream in streams if stream.error and stream.ready < part)
             pieces = [piece for stream in streams for piece in stream.take(steps * part)]
-            rows = self._in_own_turns(rows_by_step([part] * len(streams), self._kept, steps))
+            rows = self._in_own_turns(_rows_by_step([part] * len(streams), self._kept, steps))
             self.step += steps
             self._size_next_round(pieces, steps)
             if len(rows):
@@ -431,7 +429,7 @@ def no_state(count: int) -> ChainState:
     return ChainState(None, {})
 
 
-def rows_by_step(parts: Sequence[int], kept: Sequence[range], steps: int) -> Array:
+def _rows_by_step(parts: Sequence[int], kept: Sequence[range], steps: int) -> Array:
     """Turn items that are listed source by source into items that are listed step by step, and return their rows.
 
     Source i has `parts[i]` items for each step, of which `kept[i]` are wanted. Two sources with 2 items for each of 2
@@ -446,7 +444,7 @@ def end_to_end(chunks: Sequence[Chunk], widths: Sequence[int], first: int, batch
     """Join chunks that hold `widths[i]` items of each step, for the steps that all have, less the `first` items."""
     steps = min(chunk.size // width for chunk, width in zip(chunks, widths, strict=True))
     chunks = [chunk.cut(0, steps * width) for chunk, width in zip(chunks, widths, strict=True)]
-    return gathered(chunks, rows_by_step(widths, list(map(range, widths)), steps)[first:], batch_size, no_state)
+    return gathered(chunks, _rows_by_step(widths, list(map(range, widths)), steps)[first:], batch_size, no_state)
 
 
 def in_lanes(

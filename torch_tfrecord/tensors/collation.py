@@ -156,7 +156,6 @@ def _stack_non_dicts(items: Sequence[Any]) -> Any:
 
 
 def require_keys_alike(samples: Sequence[Mapping[str, Any]]) -> None:
-    """Raise unless all the samples have the same keys."""
     for sample in samples:
         if sample.keys() != samples[0].keys():
             names = quote_some(sorted(map(str, sample.keys() ^ samples[0].keys())))

@@ -138,7 +138,6 @@ def _batch_size(fetch: dict[str, Any]) -> int | None:
 
 
 def is_fetching() -> bool:
-    """Whether the call comes from a DataLoader that is fetching a batch."""
     return bool(_fetch_locals())
 
 

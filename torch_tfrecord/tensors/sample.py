@@ -40,8 +40,6 @@ _DEEPEST = 3
 
 
 def _fill_first(method: Callable[..., Any]) -> Any:
-    """Wrap a method of dict so that it fills the sample before it runs."""
-
     def call(sample: Sample, /, *arguments: Any, **keywords: Any) -> Any:
         return method(ensure_filled(sample) if sample._shared else sample, *arguments, **keywords)
 
@@ -173,7 +171,6 @@ class SampleColumns:
         return {name: row_getter(column, self.padding.get(name)) for name, column in self.columns.items()}
 
     def cut(self, start: int, stop: int) -> SampleColumns:
-        """Return the rows from `start` up to `stop`."""
         return SampleColumns(cut_all(self.columns, start, stop), self.padding)
 
     def samples(self, count: int) -> list[Sample]:
