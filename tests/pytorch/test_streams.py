@@ -485,6 +485,19 @@ def test_damage_is_an_error_after_the_steps_before_it_or_is_skipped(tmp_path, st
     assert (set(expected), len(expected), loader.stats()["skipped"]) == (set(range(240)) - {170}, 240, 1)
 
 
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("options", [{}, {"keys": ["id"]}])
+def test_every_streams_skipped_records_are_counted_before_a_filter(tmp_path, options):
+    records = [bytearray(frame(example(number))) for number in range(240)]
+    for number in 1, 61, 121, 181:  # one at the head of each stream
+        records[number][-1] ^= 1
+    (tmp_path / "part").write_bytes(b"".join(records))
+    dataset = open_numbered(tmp_path / "part", on_error="skip", remainder="pad", threads=0).filter(is_kept, **options)
+    loader = tfr.DataLoader(dataset, batch_size=4, global_batch_size=4)
+    list(loader)
+    assert loader.stats()["skipped"] == 4
+
+
 @pytest.mark.filterwarnings("ignore:Skipped", "ignore:This reader")
 @pytest.mark.parametrize("options", [{}, {"scan": False}])
 def test_skipping_gives_up_on_mostly_bad_data_but_not_on_one_bad_stream(tmp_path, options):

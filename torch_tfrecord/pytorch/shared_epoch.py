@@ -188,7 +188,7 @@ class SharedEpoch:
                 table[_ITERATIONS], table[_REACHED] = iterations, reached
             raise
 
-    def count_skipped(self, counts: dict[int, int], dataset: int, count: int) -> int:
+    def count_skipped(self, counts: dict[Any, int], dataset: object, count: int) -> int:
         """Note that this reader has skipped `count` records of a dataset so far, and return the rank's total.
 
         `counts` is where the reader keeps that number for each of its datasets.

@@ -170,7 +170,7 @@ class _Sending:
         self._slices, self._turns, self._context = work.slices_of(worker), work.turns_of(worker), work.context(running)
         self._reports = work.by_streams or not worker  # workers that take turns would all report the same
         self._places: deque[tuple[int, Places]] = deque()  # that are yet to be sent
-        self._skipped: dict[int, int] = {}
+        self._skipped: dict[tuple[int, int], int] = {}  # by stream and dataset
         self._pool = ThreadPool(self._chain.pipeline.head.threads or 0)
         running.thread_pools.append(self._pool)
 
@@ -211,9 +211,8 @@ class _Sending:
 
     def _report_skipped(self, stream: int, dataset: int, count: int) -> int:
         """Add to the rank's count. Returns how many of the dataset's records this sender's streams have skipped."""
-        datasets = len(self._context.sources)
-        self._shared.count_skipped(self._skipped, stream * datasets + dataset, count)
-        return sum(lost for key, lost in list(self._skipped.items()) if key % datasets == dataset)
+        self._shared.count_skipped(self._skipped, (stream, dataset), count)
+        return sum(lost for (_, other), lost in list(self._skipped.items()) if other == dataset)
 
     @cached_property
     def _streams(self) -> OpenStreams:
