@@ -107,8 +107,8 @@ def test_a_state_does_not_depend_on_threads_and_resumes_after_any_batch(files):
 def test_after_a_skipped_record_batches_are_built_whole_again(tmp_path, monkeypatch, decoded_by_python):
     numbers = [300 if number in (5, 6, 900) else number % 100 for number in range(20_000)]
     files = tfr.write_shards(tmp_path / "a", ({"id": number} for number in numbers))
-    taken_apart, as_columns = [], tfr.tensors.built.as_columns
-    monkeypatch.setattr(tfr.tensors.built, "as_columns", lambda *given: taken_apart.append(1) or as_columns(*given))
+    taken_apart, as_columns = [], tfr.tensors.collation.as_columns
+    monkeypatch.setattr(tfr.tensors.collation, "as_columns", lambda *given: taken_apart.append(1) or as_columns(*given))
     with pytest.warns(UserWarning, match="Skipped"):
         batches = [batch["id"] for batch in tfr.TFRecordDataset(files, {"id": "uint8"}, batch_size=10, on_error="skip")]
     assert torch.cat(batches).tolist() == [number for number in numbers if number != 300]
