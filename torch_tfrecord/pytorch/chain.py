@@ -60,7 +60,8 @@ class Chain(IterableDataset[Any]):
         Args:
             fn: The function. Spawned workers must be able to pickle it.
             rng: Pass a `numpy.random.Generator` as the second argument. Its numbers follow from the seed, the epoch
-                and the record, so they differ between epochs and repeat after a resume.
+                and the record, so they differ between epochs and repeat after a resume. After batching, they
+                also depend on how the batches are cut.
             seed_globals: Seed the global generators of torch, NumPy and `random` in the same way for each call, as
                 torchvision's transforms need. Threads share those, so this is refused with `threads=`.
 

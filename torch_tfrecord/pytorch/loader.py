@@ -68,7 +68,7 @@ class DataLoader(data.DataLoader[Any]):
             batches are then the same whatever the ranks, the workers and `batch_size`, which times the number of ranks
             must divide it. `step`, `seek` and `records` need it.
         streams: How many fixed streams make up each global batch, in equal parts. They divide the shuffle buffer among
-            them. By default it is the largest divisor of `global_batch_size` up to 64.
+            them. By default it is the largest divisor of `global_batch_size` up to 64. `loader.streams` gives it.
         **kwargs: The same by keyword, such as `num_workers`. To shuffle, pass `min_after_dequeue=` to the dataset,
             not `shuffle=True` here. If the dataset makes batches, pass `batch_size=None`.
 

@@ -31,7 +31,7 @@ from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.shuffle import Shuffle
 from torch_tfrecord.threads import ThreadPool
 
-_SET_A_SIZE = "Set the epoch's size, by with_epoch_size() at the end or by epoch_size="
+_SET_A_SIZE = "set the epoch's size by epoch_size=, or by with_epoch_size() at the end"
 _LET_RANKS_AGREE = "Use tfr.DataLoader after init_process_group(), and the ranks end each epoch together."
 
 
@@ -345,12 +345,12 @@ class Pipeline:
     def length(self, reader_id: ReaderId) -> int:
         """Return how many items this reader's whole rank delivers. Raises `TypeError` if that is not known."""
         if self.head.endless:
-            raise TypeError(f"An endless dataset (num_epochs=None) has no length. {_SET_A_SIZE} instead.")
+            raise TypeError(f"An endless dataset (num_epochs=None) has no length. For one, {_SET_A_SIZE}.")
         if label := self.uneven_stage:
             cause = f"With {label}, the number of items is not known, so there is no length."
-            raise TypeError(f"{cause} {_set_a_size_after(label)}.")
+            raise TypeError(f"{cause} If you need one, {_set_a_size_after(label)}.")
         if self.head.total is None:
-            raise TypeError(f"There is no length. {self.head.how_to_count} Or: {_SET_A_SIZE}.")
+            raise TypeError(f"There is no length. {self.head.how_to_count} Or {_SET_A_SIZE}.")
         return self.reader_length(Context(ReaderId(reader_id.rank, reader_id.world_size), Epoch()))
 
     def reader_length(self, context: Context) -> int:
@@ -441,7 +441,7 @@ def require_equal_steps(pipeline: Pipeline, world_size: int, can_agree: bool = F
     """
     head = pipeline.head
     if head.cycles and not head.endless and head.total is None:
-        raise ValueError(f"{head.how_to_count} {_SET_A_SIZE}, or pass num_epochs=None to its datasets.")
+        raise ValueError(f"{head.how_to_count} Pass num_epochs=None to its datasets, or {_SET_A_SIZE}.")
     if not pipeline.ranks_may_differ(world_size):
         require_chosen_remainder(pipeline, world_size)
         return
@@ -451,10 +451,10 @@ def require_equal_steps(pipeline: Pipeline, world_size: int, can_agree: bool = F
     steps, fix = f"{world_size} ranks would take different numbers of steps.", _LET_RANKS_AGREE
     if drops:
         fix = f'Leave out remainder="drop", which cannot even that out. {fix}'
-    keep = 'or pass remainder="keep" if ranks need not stay in step.'
+    keep = 'If ranks need not stay in step, pass remainder="keep".'
     if label := pipeline.uneven_stage:
-        raise ValueError(f"With {label}, {steps} {fix} Or: {_set_a_size_after(label)}, {keep}")
-    raise ValueError(f"{steps} {fix} Or: {head.how_to_count} Or: {_SET_A_SIZE}, {keep}")
+        raise ValueError(f"With {label}, {steps} {fix} Or {_set_a_size_after(label)}. {keep}")
+    raise ValueError(f"{steps} {fix} {head.how_to_count} Or {_SET_A_SIZE}. {keep}")
 
 
 def require_chosen_remainder(pipeline: Pipeline, world_size: int) -> None:
@@ -465,7 +465,7 @@ def require_chosen_remainder(pipeline: Pipeline, world_size: int) -> None:
 
 def _set_a_size_after(label: str) -> str:
     """Return the advice for an error. `epoch_size=` counts what gets past `filter=`, but not past a later stage."""
-    return _SET_A_SIZE if label == "filter=" else "Set the epoch's size, by with_epoch_size() after it"
+    return _SET_A_SIZE if label == "filter=" else "set the epoch's size by calling with_epoch_size() after that stage"
 
 
 def _is_shuffle(stage: Stage) -> bool:
