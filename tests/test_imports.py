@@ -42,7 +42,7 @@ print(len(list(tfr.TFRecordDataset(sys.argv[1], features, batch_size=1, threads=
 
 FORKED = """
 import os, sys, threading, time
-from torch_tfrecord.features.image_decoding import import_libraries
+from torch_tfrecord.features.images import import_libraries
 
 def dawdle(event, arguments):
     if event == "import" and arguments[0] == "PIL.Image":

@@ -4,12 +4,16 @@
 maps for the stages, and ends them all together. `map_in_threads` is the short form, for requests to a store.
 
 Work whose items only the caller may take goes to the pool's plain executor: `read_ahead`, where many streams share a
-few threads, `map_ahead`, and the steps that a writer submits.
+few threads, `map_ahead`, and the steps that a writer submits. Where `threads=` is not given, `fair_cores` says how
+many a reader may have.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import os
+import re
 import sys
 import threading
 import weakref
@@ -20,6 +24,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -36,6 +41,17 @@ _MOST_BORROWED_PER_CORE = 4
 _FORKED = "This iterator began to read before the process was forked. Give a worker the dataset, not the iterator."
 
 _borrowed: dict[int, dict[int, int]] = {}  # by process, and then by the id of an open pool: how many threads it has
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# How many tasks a launcher has started on this machine, and in all. It may have given each task cores of its own.
+_TASKS = {
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_SIZE",
+    "MPI_LOCALNRANKS": "PMI_SIZE",
+    "MV2_COMM_WORLD_LOCAL_SIZE": "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE": "SLURM_STEP_NUM_TASKS",
+}
+_LIKELY_RANKS = 8  # on one machine, where no launcher says
 
 
 @dataclass
@@ -386,3 +402,42 @@ def _read_ahead(pieces: Generator[bytes, None, None], executor: Executor, limit:
                 with closing(pieces):
                     if not filling.cancel():
                         wait([filling])
+
+
+def fair_cores(world_size: int, workers: int) -> int:
+    """Return the cores of one of a rank's `workers`, in a job of `world_size` processes. That is at least 1."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    world_size = max(world_size, _count("WORLD_SIZE"))
+    launched = [(_count(here), _count(in_all)) for here, in_all in _TASKS.items() if _count(here) and _count(in_all)]
+    if launched:
+        tasks, ranks_in_task = launched[0][0], math.ceil(world_size / launched[0][1])
+    else:
+        tasks, ranks_in_task = 1, min(world_size, _LIKELY_RANKS)
+    of_task = min(allowed, machine / tasks, _quota() / tasks)
+    return max(int(of_task / (_count("LOCAL_WORLD_SIZE") or ranks_in_task) / workers), 1)
+
+
+def _count(variable: str) -> int:
+    """Return the number that a variable starts with, or 0. Slurm writes 8 tasks on each of 2 machines as "8(x2)"."""
+    found = re.match(r"\d+", os.environ.get(variable, ""))
+    return int(found[0]) if found else 0
+
+
+@functools.cache
+def _quota() -> float:
+    """Return how many cores' time this process's cgroup may use, as a container's CPU limit sets it."""
+    folders = [_CGROUPS, _CGROUPS / "cpu"]  # where a container sees its own, with version 2 and with version 1
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                folders += [_CGROUPS / controllers / folder for folder in (own, *own.parents)]
+    quotas = [math.inf]
+    for folder in folders:
+        for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            with suppress(OSError, ValueError):  # "max" means no limit, and so does -1
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas.append(quota / period if quota > 0 else math.inf)
+    return min(quotas)

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.features.files import RGB, VARIANTS, distance, planes
 from tests.payloads import encoded, noise, one_batch, write
-from torch_tfrecord.features import image_decoding
-from torch_tfrecord.features.image_decoding import FLIP, LENGTH, START
+from torch_tfrecord.features import images as specs
+from torch_tfrecord.features.images import FLIP, LENGTH, START
 
 DEFAULTS = {"scale": (0.08, 1.0), "ratio": (3 / 4, 4 / 3)}
 NOISE = PIL.Image.fromarray(noise(90, 120, 3))
@@ -38,13 +38,13 @@ def opened(image):
 @pytest.fixture
 def windows(monkeypatch):
     """A list that collects the random windows that the decoder chooses."""
-    found, random_windows = [], image_decoding.random_windows
+    found, random_windows = [], specs.random_windows
 
     def record(*arguments, **options):
         found.extend(result := random_windows(*arguments, **options))
         return result
 
-    monkeypatch.setattr(image_decoding, "random_windows", record)
+    monkeypatch.setattr(specs, "random_windows", record)
     return found
 
 
@@ -73,7 +73,7 @@ def test_boxes_have_torchvisions_distribution(torchvision, shape, bounds):
     torch.manual_seed(0)
     theirs = np.array([torchvision.transforms.RandomResizedCrop.get_params(image, **bounds) for _ in range(count)])
     sizes, keys = np.tile(shape, (count, 1)), np.arange(count, dtype=np.uint64)
-    found = image_decoding.random_windows(sizes, keys, (8, 8), **bounds, flip=True)
+    found = specs.random_windows(sizes, keys, (8, 8), **bounds, flip=True)
     ours = np.hstack([found[..., START], found[..., LENGTH]])
 
     def figures(top, left, height, width):
@@ -111,14 +111,14 @@ def test_a_centre_crop_has_torchvisions_pixels(torchvision, read, name, size, re
 def test_the_pixels_are_the_same_without_the_library(read, monkeypatch, spec):
     images = [*FILES.values(), *VARIANTS.values()]
     usual = read(images, spec)
-    monkeypatch.setattr(image_decoding, "_agrees_with_pillow", lambda: False)
+    monkeypatch.setattr(specs, "_agrees_with_pillow", lambda: False)
     assert all(itertools.starmap(torch.equal, zip(usual, read(images, spec), strict=True)))
 
 
 @pytest.mark.skipif(tfr.backend() != "native", reason="the C core is not in use")
 def test_no_python_runs_for_a_common_jpeg(read, monkeypatch):
     tfr.decode_image(FILES["grey"])  # the first image has Pillow check the library
-    monkeypatch.setattr(image_decoding, "image_files", None)
+    monkeypatch.setattr(specs, "image_files", None)
     assert read([FILES["4:2:0"], FILES["grey"], FILES["progressive"]], tfr.RandomResizedCrop(8)).shape == (3, 3, 8, 8)
 
 

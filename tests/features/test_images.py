@@ -14,7 +14,7 @@ from tests.features.files import RGB, SMOOTH, chunk, distance, planes
 from tests.payloads import encoded, noise, one_batch, write
 from torch_tfrecord import Image, Sequence, VarLen
 from torch_tfrecord.errors import BadRow
-from torch_tfrecord.features.image_decoding import decode_one
+from torch_tfrecord.features.images import decode_one
 from torch_tfrecord.formats.base import NoRoom, Request
 from torch_tfrecord.formats.example import ExampleDecoder
 from torch_tfrecord.records import Records

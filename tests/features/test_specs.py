@@ -10,7 +10,7 @@ import torch
 import torch_tfrecord as tfr
 from tests.payloads import one_batch, plain, write
 from torch_tfrecord import Fixed, Hashed, Image, Lookup, Ragged, Raw, Sequence, Serialized, Stack, VarLen
-from torch_tfrecord.cli.output import features_code
+from torch_tfrecord.cli.common import features_code
 from torch_tfrecord.features import Deflated, Depth, as_features, from_json, to_json
 from torch_tfrecord.features.base import Element
 

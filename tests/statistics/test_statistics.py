@@ -12,9 +12,8 @@ from hypothesis import given, strategies as st
 
 import torch_tfrecord as tfr
 from tests.conftest import examples
-from torch_tfrecord.statistics import accumulator, counts, numbers
-from torch_tfrecord.statistics.accumulator import Accumulator, Detail
-from torch_tfrecord.statistics.results import FeatureStatistics
+from torch_tfrecord import statistics as gathering
+from torch_tfrecord.statistics import Accumulator, Detail, FeatureStatistics
 
 QUANTILES = [0, 0.01, 0.25, 0.5, 0.9, 1]
 
@@ -152,8 +151,8 @@ def test_quantiles_are_exact_up_to_a_million_values_and_fair_beyond():
 
 
 def test_memory_does_not_grow_with_the_data(monkeypatch):
-    monkeypatch.setattr(numbers, "_MOST_SAMPLED", 10_000)
-    monkeypatch.setattr(accumulator, "MOST_DISTINCT", 2000)
+    monkeypatch.setattr(gathering, "_MOST_SAMPLED", 10_000)
+    monkeypatch.setattr(gathering, "MOST_DISTINCT", 2000)
 
     def peak(parts):
         ids, words = Accumulator(Detail()), Accumulator(Detail())
@@ -197,9 +196,9 @@ def test_where_chunks_end_changes_no_bit(seed, width, kind):
         return found.count, found.top, [] if kind == "word" else [figure.tobytes() for figure in figures(found)]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in (numbers, "_BLOCK_VALUES"), (numbers, "_MOST_SAMPLED"), (counts, "_BLOCK_WORDS"):
+        for module, name in (gathering, "_BLOCK_VALUES"), (gathering, "_MOST_SAMPLED"), (gathering, "_BLOCK_WORDS"):
             patch.setattr(module, name, 48)
-        patch.setattr(accumulator, "MOST_DISTINCT", 16)
+        patch.setattr(gathering, "MOST_DISTINCT", 16)
         assert result([]) == result(sorted(rng.integers(500, size=9).tolist()))
 
 
@@ -208,7 +207,7 @@ def test_a_vocabulary_is_exact_ordered_and_feeds_a_lookup(tmp_path):
     dataset = of_columns(tmp_path, id=ids, word=list(map(str, ids)))
     for key, values in ("id", ids.tolist()), ("word", list(map(str, ids))):
         pairs = commonest(values)
-        assert len(pairs) > accumulator.MOST_DISTINCT
+        assert len(pairs) > gathering.MOST_DISTINCT
         vocabulary = dataset.vocabulary(key)
         assert vocabulary == [value for value, _ in pairs]
         assert dataset.vocabulary(key, max_size=9) == vocabulary[:9]

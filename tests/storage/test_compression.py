@@ -11,12 +11,12 @@ import pytest
 import torch_tfrecord as tfr
 from tests.storage.reading import flipped, frames, opened, payloads, read, rot, until_error
 from tests.support import FORMATS, encode, ids, open_numbered
-from torch_tfrecord.storage import compression, streams
+from torch_tfrecord.storage import streams
 
 RECORDS = payloads(10)
 DATA = frames(RECORDS)
 COMPRESSORS = {"gzip": gzip.compress, "zlib": zlib.compress}
-OTHERS = {"bzip2": bz2.compress, "xz": lzma.compress, "zstd": compression.zstd.compress}
+OTHERS = {"bzip2": bz2.compress, "xz": lzma.compress, "zstd": streams.zstd.compress}
 
 
 @pytest.fixture
@@ -169,7 +169,7 @@ def test_padding_between_xz_streams_and_skippable_zstd_frames_are_passed_over(sh
 
 
 def test_a_missing_library_is_named(shard, monkeypatch):
-    monkeypatch.delitem(compression._LIBRARIES, "zstd")
+    monkeypatch.delitem(streams._LIBRARIES, "zstd")
     with pytest.raises(tfr.DataError, match=r"pip install backports\.zstd"):
         read(opened(shard(OTHERS["zstd"](DATA)), on_error="skip"))
 
@@ -194,6 +194,6 @@ def test_a_gzip_header_with_optional_fields_may_lie_across_two_reads(shard, monk
 @pytest.mark.parametrize("seed", range(5))
 def test_records_of_any_size_cross_from_one_piece_of_a_stream_to_the_next(shard, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(compression, "_OUTPUT_BYTES", rng.choice([1000, 20_000, 100_000]))
+    monkeypatch.setattr(streams, "_OUTPUT_BYTES", rng.choice([1000, 20_000, 100_000]))
     records = [rng.randbytes(rng.choice([0, 10, 3000, 17_000, 150_000])) for _ in range(30)]
     assert read(opened(shard(gzip.compress(frames(records), 1)))) == records

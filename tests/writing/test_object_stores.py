@@ -17,7 +17,7 @@ from tests.conftest import ROOT
 from tests.storage.test_remote import client_options, server  # noqa: F401
 from tests.support import frame
 from torch_tfrecord.cli.main import main
-from torch_tfrecord.writing import files
+from torch_tfrecord.writing import writer as writing
 
 OLD, NEW = ([b"%s %d" % (age, number) for number in range(6)] for age in (b"old", b"new"))
 
@@ -119,7 +119,7 @@ def fault_at(step, fault, patch=setattr):
         return reply
 
     patch(s3fs.S3FileSystem, "_call_s3", faulty)
-    patch(files, "_MOVES_AT_ONCE", 1)  # so that each step is met
+    patch(writing, "_MOVES_AT_ONCE", 1)  # so that each step is met
     return changes
 
 

@@ -13,7 +13,7 @@ import torch_tfrecord as tfr
 from tests.storage.clouds import Azure, WebHdfs, running
 from tests.storage.reading import no_warning, opened, payloads, read
 from tests.support import frame
-from torch_tfrecord.writing import files, series
+from torch_tfrecord.writing import shards as series, writer as writing
 
 OLD, NEW = payloads(4), payloads(4, 4)
 
@@ -107,7 +107,7 @@ def test_a_move_that_fails_is_an_error_and_loses_nothing(store, monkeypatch, wri
     write(store, OLD)
     before = store.contents()
     store.stall(lambda source: source.endswith(ending))
-    monkeypatch.setattr(files, "COPY_SECONDS", 1)
+    monkeypatch.setattr(writing, "COPY_SECONDS", 1)
     with pytest.raises(OSError, match="/d/a"):
         write(store, NEW)
     assert store.contents() == before
@@ -115,7 +115,7 @@ def test_a_move_that_fails_is_an_error_and_loses_nothing(store, monkeypatch, wri
 
 @pytest.mark.parametrize("join", ["/".join, lambda parts: ntpath.join(*parts)], ids=["slash", "os.path.join"])
 def test_keys_have_slashes_on_windows(tmp_path, monkeypatch, join):
-    for module in files, series:
+    for module in writing, series:
         monkeypatch.setattr(module, "os", types.SimpleNamespace(**vars(os) | {"path": ntpath}))
     url = f"memory://{tmp_path}"
     for records in OLD, NEW:

@@ -13,7 +13,7 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.support import frame
-from torch_tfrecord.writing import reshard, series
+from torch_tfrecord.writing import reshard, shards as series
 
 PAYLOADS = [b"", b"\xff not an Example", *(random.Random(size).randbytes(size) for size in range(0, 900, 30)), b""]
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
 from tests.support import example, ids
-from torch_tfrecord.writing import series
+from torch_tfrecord.writing import shards as series
 
 DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 

@@ -7,23 +7,26 @@ import csv
 import os
 from typing import Any
 
-from torch_tfrecord.cli.inputs import (
+from torch_tfrecord.cli.common import (
     add_allow_missing,
     add_dialect,
     add_json,
     add_storage_options,
     at_least,
+    counted,
     dialect_of,
+    say,
+    say_json,
     series_errors,
+    size_text,
 )
-from torch_tfrecord.cli.output import counted, say, say_json, size_text
 from torch_tfrecord.index.lookup import read_indexes
 from torch_tfrecord.index.shards import tfrecord_shards
 from torch_tfrecord.storage.patterns import assume_shell_globs, find_shards, is_tfrecord_metadata
 from torch_tfrecord.storage.stores import public
 from torch_tfrecord.writing.converters import convert_cifar10, convert_csv, convert_images, convert_mnist
 from torch_tfrecord.writing.reshard import copy_records
-from torch_tfrecord.writing.series import Series
+from torch_tfrecord.writing.shards import Series
 from torch_tfrecord.writing.writer import WRITABLE_COMPRESSIONS
 
 # For each KIND of `convert`, its function and what its SOURCE is.

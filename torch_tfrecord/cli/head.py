@@ -1,4 +1,7 @@
-"""`torch-tfrecord head`, which prints the first samples, or the records that some keys name."""
+"""`torch-tfrecord head`, which prints the first samples, or the records that some keys name.
+
+The samples hold NumPy arrays where a dataset gives tensors, because torch is slow to import.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +18,32 @@ from typing import Any
 
 import numpy as np
 
-from torch_tfrecord.cli.inputs import add_files, add_formats, at_least, indexes_of, open_format
-from torch_tfrecord.cli.output import counted, say, say_json, say_table
-from torch_tfrecord.cli.preview import image_format, samples, samples_from
+from torch_tfrecord.cli.common import (
+    add_files,
+    add_formats,
+    at_least,
+    counted,
+    indexes_of,
+    open_format,
+    say,
+    say_json,
+    say_table,
+)
+from torch_tfrecord.columns import Column, RaggedColumn, cut, stack_if_alike
 from torch_tfrecord.dtypes import BFLOAT16, widen
-from torch_tfrecord.errors import FeatureError, quote
-from torch_tfrecord.formats.base import BaseFormat
+from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote
+from torch_tfrecord.features import image_files
+from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.formats.inference import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat
 from torch_tfrecord.index.lookup import Indexes
+from torch_tfrecord.records import NUMBER, SHARD, Records
 
 # Without --full, this much is shown of an array, a list, a str and bytes.
 _VALUES, _ITEMS, _CHARACTERS, _BYTES = 8, 4, 80, 32
 _KEY = re.compile(r"(?!\w+://[^/]*$)(?P<path>.+):(?P<number>[0-9]{1,18})", re.DOTALL)  # but not a host and its port
+
+_SIGNATURE_BYTES = 16  # a value no longer than this is no image, even if it is a word such as "GIF89a"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +78,7 @@ def _chosen(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]
         format = _open(argparse.Namespace(**vars(arguments) | {"files": [key["path"]]}), to_seek=True)
         if len(format.shards) > 1:
             raise ValueError(f"A key names a record of one shard, but {quote(key['path'])} has {len(format.shards)}.")
-        yield from itertools.islice(samples_from(format, int(key["number"])), count)
+        yield from itertools.islice(_samples_from(format, int(key["number"])), count)
 
 
 def _open(arguments: argparse.Namespace, to_seek: bool = False) -> BaseFormat:
@@ -128,3 +144,53 @@ def _as_json(value: Any) -> Any:
         return [_as_json(array.real), _as_json(array.imag)]
     number = float(str(array[()]))  # the shortest digits that give this float32 back
     return number if math.isfinite(number) else json.dumps(number)
+
+
+def samples(format: BaseFormat) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each sample with its key, in the order of the files.
+
+    Records are decoded one by one, so a bad record after the last one that the caller takes raises nothing.
+    """
+    for records in format.walk(ahead=False):
+        yield from _decoded_singly(format, records)
+
+
+def _samples_from(format: BaseFormat, number: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Do what `samples` does, from record `number` of the first shard to that shard's end."""
+    shard = format.shards[0]
+    with format.cursor(shard, format.opener.for_pass()) as cursor:
+        cursor.seek(number if shard.count is None else min(number, shard.count))
+        if not (records := cursor.read(1)):
+            cause = f"there is no record {number}: the shard has {cursor.number}, which count from 0."
+            fix = "Check the key, and pass the flags that match the dataset's options."
+            raise DataError(f"{cause} {fix}", path=shard.path)
+        while records:
+            yield from _decoded_singly(format, records)
+            records = cursor.read(1)
+
+
+def _decoded_singly(format: BaseFormat, records: Records) -> Iterator[tuple[str, dict[str, Any]]]:
+    for row, (shard, number) in enumerate(records.table[:, [SHARD, NUMBER]].tolist()):
+        record = records.take([row])
+        try:
+            columns = format.decode(record, Request())
+        except BadRow as bad:
+            raise format.locate(record, bad) from None
+        yield f"{format.shards[shard].path}:{number}", {name: _rows(column)[0] for name, column in columns.items()}
+
+
+def _rows(column: Column) -> Any:
+    """The column as an array or a list, with an entry for each row."""
+    if not isinstance(column, RaggedColumn):
+        return column
+    bounds = column.bounds()
+    rows = [_rows(cut(column.items, bounds[row], bounds[row + 1])) for row in range(len(column))]
+    return [
+        stack_if_alike(row) if isinstance(row, list) and not isinstance(column.items, RaggedColumn) else row
+        for row in rows
+    ]
+
+
+def image_format(value: bytes) -> str | None:
+    """The name of the image file format that `value` is in, if it is in one."""
+    return image_files.image_format(value) if len(value) > _SIGNATURE_BYTES else None

@@ -1,12 +1,15 @@
 """`torch-tfrecord inspect`, which describes the shards and their features, and prints a `features = {...}` to paste.
 
-`run` gathers statistics of the records and makes one dict of them, which it prints as JSON or as tables.
+`run` gathers statistics of the records and makes one dict of them, which it prints as JSON or as tables. The last
+functions draw the contact sheet for `--images`.
 """
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import io
+import itertools
 import math
 import re
 import warnings
@@ -17,32 +20,48 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tfrecord.cli.inputs import add_files, add_formats, indexes_of, open_format
-from torch_tfrecord.cli.output import (
+from torch_tfrecord.cli.common import (
+    add_files,
+    add_formats,
     bytes_text,
     counted,
     features_code,
+    indexes_of,
+    open_format,
     range_text,
     say,
     say_json,
     say_table,
     size_text,
 )
-from torch_tfrecord.cli.preview import image_format, with_item_spec, write_contact_sheet
+from torch_tfrecord.cli.head import image_format, samples
+from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError, FeatureError
-from torch_tfrecord.features import Feature, Features, Fixed, Image, Mask, Raw, Serialized, image_files
+from torch_tfrecord.features import (
+    Feature,
+    Features,
+    Fixed,
+    Image,
+    Mask,
+    Raw,
+    Sequence,
+    Serialized,
+    VarLen,
+    image_files,
+)
+from torch_tfrecord.features.base import Parsed, StoredForm, Values
 from torch_tfrecord.features.raw import parse_tensor
-from torch_tfrecord.features.values import Parsed, Values
 from torch_tfrecord.formats.base import BaseFormat, is_small_and_local
-from torch_tfrecord.formats.inference import StoredSpecs
-from torch_tfrecord.formats.statistics import ColumnStatistics, ExampleStatistics, Statistics
-from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
+from torch_tfrecord.formats.inference import ColumnStatistics, ExampleStatistics, Statistics, StoredSpecs
+from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat
+from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.scan import progress
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import NUMBER, SHARD, Records
-from torch_tfrecord.statistics.accumulator import Accumulator
-from torch_tfrecord.statistics.results import FeatureStatistics, figure_text, top_text
+from torch_tfrecord.statistics import Accumulator, FeatureStatistics, figure_text, top_text
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.threads import map_in_threads
+from torch_tfrecord.writing.writer import write_file
 
 _SHARDS_LISTED = 8
 _TOP = 10
@@ -50,6 +69,10 @@ _BINARY = re.compile("[\0-\x08\ufffd]")
 _REMOTE_SHARDS_OPENED = 1024  # to find out their compression, which costs a request each
 _CHANNEL_FEATURES = ("channels", "depth", "num_channels")
 _CONTENT_NAMES = {"csv": "CSV rows", "text": "lines", "fixed": "fixed-length"}
+_MAX_IMAGES = 64  # on a contact sheet
+_MAX_RECORDS = 1000  # that are searched for those images
+_TILE, _CAPTION, _GAP = 128, 14, 4  # in pixels: an image's side, the height of its caption, and the gap around both
+_CHANNELS = (1, 3, 4)
 
 
 @dataclass
@@ -130,7 +153,7 @@ def run(arguments: argparse.Namespace) -> int:
     summary = _summary(format, findings)
     if arguments.images:
         limit = arguments.max_record_bytes or MAX_RECORD_BYTES
-        shown = write_contact_sheet(format.shards, findings.specs, limit, arguments.images)
+        shown = _write_contact_sheet(format.shards, findings.specs, limit, arguments.images)
         summary["sheet"] = {"path": arguments.images, "images": shown}
     if arguments.json:
         say_json(summary)
@@ -254,11 +277,11 @@ class _BytesContents:
     def best_spec(self, inferred: Feature) -> Feature:
         """A spec that decodes these values, or else the `inferred` one, which leaves them as they are stored."""
         if None not in self.mask_dtypes and self.mask_dtypes - {"grey"}:
-            return with_item_spec(inferred.storage, Mask("uint16" if "uint16" in self.mask_dtypes else "uint8"))
+            return _with_item_spec(inferred.storage, Mask("uint16" if "uint16" in self.mask_dtypes else "uint8"))
         if self.images:
-            return with_item_spec(inferred.storage, Image())
+            return _with_item_spec(inferred.storage, Image())
         if len(self.tensor_dtypes) == 1 and None not in self.tensor_dtypes:
-            return with_item_spec(inferred.storage, Serialized(*self.tensor_dtypes))
+            return _with_item_spec(inferred.storage, Serialized(*self.tensor_dtypes))
         if self.pixel_shapes and inferred == Fixed("bytes"):
             return Raw("uint8", min(self.pixel_shapes, key=str))
         return inferred
@@ -386,3 +409,90 @@ def _feature_row(feature: dict[str, Any]) -> tuple[str, ...]:
         details.append(" to ".join(dict.fromkeys([figure_text(feature["min"]), figure_text(feature["max"])])))
     figures = ", ".join(filter(None, details)), figure_text(feature["mean"]), top_text(feature["top"])
     return feature["name"], feature["type"] or "unset", length, missing, *figures
+
+
+def _with_item_spec(storage: StoredForm, item: Feature) -> Feature:
+    """A spec for a feature that is stored as `storage` says, which reads each of its values with `item`."""
+    spec = VarLen(item) if storage.many or storage.shape else item
+    return Sequence(spec) if storage.steps else spec
+
+
+def _write_contact_sheet(shards: list[Shard], features: Features, limit: int, path: str) -> int:
+    """Write a PNG with the first image of each image feature of the first records. Returns how many it shows."""
+    import PIL.Image
+    import PIL.ImageDraw
+
+    tiles = list(itertools.islice(_tiles(shards, features, limit), _MAX_IMAGES))
+    if not tiles:
+        cause = "there are no images to draw: no feature holds encoded images, or uint8 pixels of a known shape."
+        raise FeatureError(f"{cause} Leave out --images.", path=shards[0].path)
+    columns, width, height = math.ceil(math.sqrt(len(tiles))), _TILE + _GAP, _TILE + _CAPTION + _GAP
+    sheet = PIL.Image.new("RGB", (columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP), "white")
+    for place, (tile, caption) in enumerate(tiles):
+        left, top = _GAP + place % columns * width, _GAP + place // columns * height
+        sheet.paste(tile, (left + (_TILE - tile.width) // 2, top + (_TILE - tile.height) // 2))
+        strip = PIL.Image.new("RGB", (_TILE, _CAPTION), "white")
+        PIL.ImageDraw.Draw(strip).text((0, 1), caption, fill="black")
+        sheet.paste(strip, (left, top + _TILE))
+    encoded = io.BytesIO()
+    sheet.save(encoded, "PNG")
+    write_file(path, encoded.getvalue())
+    return len(tiles)
+
+
+def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tuple[Any, str]]:
+    """Yield a thumbnail and a caption for each image. A caption has the record's number, and its label if any."""
+    pictured = {name: _in_colour(spec) for name, spec in features.items() if _may_be_image(spec.storage)}
+    if not pictured:
+        return
+    labels = {name: spec for name, spec in features.items() if name.endswith("label") and spec == Fixed("int64")}
+    format = ExampleFormat(shards, labels | pictured, Indexes(), limit)
+    for number, (_, sample) in enumerate(itertools.islice(samples(format), _MAX_RECORDS)):
+        caption = f"#{number}" + "".join(f"  label {sample[name]}" for name in list(labels)[:1])
+        for name, spec in pictured.items():
+            if (pixels := _first_image(sample[name], spec.storage)) is not None:
+                yield _tile(pixels), caption
+
+
+def _in_colour(spec: Feature) -> Feature:
+    """The spec to show a feature with. A mask is read as an `Image`, since its class numbers would all look black."""
+    storage = spec.storage
+    return (
+        _with_item_spec(storage, Image())
+        if storage.element.encoding == "image" and not storage.element.private
+        else spec
+    )
+
+
+def _may_be_image(storage: StoredForm) -> bool:
+    dtype, shape = storage.decoded
+    return storage.element.encoding == "image" or (
+        dtype == "uint8" and (shape is None or len(shape) > 1 or storage.with_shape)
+    )
+
+
+def _first_image(value: Any, storage: StoredForm) -> Array | None:
+    """The first image in a sample's value as [height, width, channels], or None if it has none.
+
+    Raw pixels may have their channels first or last, so the short axis is taken to be the channels.
+    """
+    for _ in range(0 if storage.with_shape else storage.steps + storage.many):
+        if not len(value):
+            return None
+        value = value[0]
+    pixels = np.asarray(value)
+    if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim not in (2, 3):
+        return None
+    if pixels.ndim == 3 and (storage.element.encoding == "image" or pixels.shape[2] not in _CHANNELS):
+        return pixels.transpose(1, 2, 0) if len(pixels) <= 4 else None
+    return np.atleast_3d(pixels)
+
+
+def _tile(pixels: Array) -> Any:
+    """The pixels as a Pillow image with no alpha, whose longer side is `_TILE`."""
+    import PIL.Image
+
+    picture = PIL.Image.fromarray(np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., 0]))
+    scale = _TILE / max(picture.size)
+    size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+    return picture.resize(size, PIL.Image.Resampling.NEAREST if scale > 1 else PIL.Image.Resampling.LANCZOS)

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from torch_tfrecord._version import __version__
 from torch_tfrecord.cli import convert_and_reshard, head, index_and_verify, inspect
-from torch_tfrecord.cli.output import PROGRAM, complain
+from torch_tfrecord.cli.common import PROGRAM, complain
 from torch_tfrecord.errors import CorruptRecordError, DataError, printable
 from torch_tfrecord.storage.damage import NO_TFRECORD
 

@@ -6,9 +6,9 @@
 | lists.py | `VarLen`, `Ragged` and `Sequence` |
 | categories.py | `Hashed` and `Lookup` |
 | raw.py | `Raw` and `Serialized` |
-| images.py | `Image`, `Mask` and the crops, which decode through image_decoding.py and image_files.py |
+| images.py | `Image`, `Mask` and the crops, which decode in the C core or through image_files.py |
 | stored.py | The specs that only metadata gives, and how index files store specs |
-| base.py, values.py | The base classes of specs, and the parsed values that they decode |
+| base.py | The base classes of specs, and the parsed values that they decode |
 
 This file turns a user's `features=` into specs, and answers questions about a whole dict of them.
 
@@ -32,14 +32,13 @@ from typing import Any
 
 from torch_tfrecord.columns import Column
 from torch_tfrecord.errors import FeatureError, quote, quote_some
-from torch_tfrecord.features.base import Feature, Features, StoredForm
+from torch_tfrecord.features.base import Feature, Features, Key, Parsed, StoredForm
 from torch_tfrecord.features.categories import Hashed, Lookup
 from torch_tfrecord.features.fixed import Fixed, Stack, as_feature
 from torch_tfrecord.features.images import CenterCrop, Image, Mask, RandomResizedCrop
 from torch_tfrecord.features.lists import Ragged, Sequence, VarLen
 from torch_tfrecord.features.raw import Raw, Serialized
 from torch_tfrecord.features.stored import Deflated, Depth, Shaped, Unsigned, from_json, to_json
-from torch_tfrecord.features.values import Key, Parsed
 from torch_tfrecord.native import codes
 from torch_tfrecord.padding import PadRule
 

@@ -13,9 +13,8 @@ import numpy as np
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, require_int
-from torch_tfrecord.features.base import Element, hashable, literal
+from torch_tfrecord.features.base import Element, Values, hashable, literal
 from torch_tfrecord.features.fixed import Plain
-from torch_tfrecord.features.values import Values
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 

@@ -15,8 +15,18 @@ from torch_tfrecord import columns
 from torch_tfrecord.columns import Column
 from torch_tfrecord.dtypes import FLOATS, INTEGERS, TEXT, Array, DoesNotFit, cast, dtype_name, require_same_numbers
 from torch_tfrecord.errors import BadRow, quote
-from torch_tfrecord.features.base import Element, Feature, StoredForm, checked_default, checked_shape
-from torch_tfrecord.features.values import Parsed, Values, decode_text, group_into_rows, naming_feature
+from torch_tfrecord.features.base import (
+    Element,
+    Feature,
+    Parsed,
+    StoredForm,
+    Values,
+    checked_default,
+    checked_shape,
+    decode_text,
+    group_into_rows,
+    naming_feature,
+)
 from torch_tfrecord.native import codes, core
 
 

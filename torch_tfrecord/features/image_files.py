@@ -1,6 +1,6 @@
 """Opens one encoded image with Pillow, and adjusts the result so that its pixels are those that TensorFlow gives.
 
-image_decoding.py calls this for every image that the C core does not take. Here `image` is always a file's bytes, and
+images.py calls this for every image that the C core does not take. Here `image` is always a file's bytes, and
 `picture` a Pillow image. JPEG XL is decoded by `imagecodecs`, which the extra `jxl` installs.
 """
 
@@ -29,7 +29,7 @@ try:
 except ImportError:
     HAS_JPEG_XL = False
 
-# Whether the C core has found Pillow's libjpeg. image_decoding.py tests it before it is used.
+# Whether the C core has found Pillow's libjpeg. images.py tests it before it is used.
 HAS_LIBJPEG = backend() == "native" and core.link_libjpeg(os.fsencode(getattr(PIL._imaging, "__file__", "")))
 
 # The bytes that files start with. JPEG XL has two forms: a bare codestream, and a container.
@@ -192,7 +192,7 @@ def as_jpeg(pixels: Array, progressive: bool) -> memoryview:
 
 
 def apply_window(picture: Any, window: Array) -> Array:
-    """Crop, resize and flip a picture as a window of image_decoding.py says, to the same pixels as the C core.
+    """Crop, resize and flip a picture as a window of images.py says, to the same pixels as the C core.
 
     The width is resized first, by a call of its own, since Pillow's order of the axes depends on its version.
     """

@@ -15,9 +15,19 @@ from torch_tfrecord import columns
 from torch_tfrecord.columns import Column, ranges, take
 from torch_tfrecord.dtypes import TEXT
 from torch_tfrecord.errors import BadRow, require_int
-from torch_tfrecord.features.base import Element, Feature, StoredForm, checked_default, checked_shape, hashable
+from torch_tfrecord.features.base import (
+    Element,
+    Feature,
+    Parsed,
+    StoredForm,
+    Values,
+    checked_default,
+    checked_shape,
+    group_into_rows,
+    hashable,
+    row_of,
+)
 from torch_tfrecord.features.fixed import Plain, Stack, as_element, as_feature, checked_dtype
-from torch_tfrecord.features.values import Parsed, Values, group_into_rows, row_of
 from torch_tfrecord.padding import PadRule
 
 

@@ -18,8 +18,7 @@ from torch_tfrecord import columns
 from torch_tfrecord.columns import SPLIT_BYTES, Column, RaggedColumn, SplitArray, stack_if_alike
 from torch_tfrecord.dtypes import COMPLEX, FLOATS, INTEGERS, TEXT, Array, DoesNotFit, cast, dtype_name, numpy_dtype
 from torch_tfrecord.errors import BadRow
-from torch_tfrecord.features.base import Element, checked_shape
-from torch_tfrecord.features.values import Values, decode_text
+from torch_tfrecord.features.base import Element, Values, checked_shape, decode_text
 from torch_tfrecord.native import core
 from torch_tfrecord.padding import PadRule
 

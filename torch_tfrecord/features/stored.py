@@ -20,13 +20,11 @@ import numpy as np
 from torch_tfrecord import columns
 from torch_tfrecord.columns import Column, stack_if_alike
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
-from torch_tfrecord.features.base import CLASSES, Feature, Features, StoredForm
+from torch_tfrecord.features.base import CLASSES, Feature, Features, Key, Parsed, StoredForm, Values
 from torch_tfrecord.features.fixed import Fixed, Plain
-from torch_tfrecord.features.image_decoding import EncodedImages
-from torch_tfrecord.features.images import Image
+from torch_tfrecord.features.images import EncodedImages, Image
 from torch_tfrecord.features.lists import Sequence, VarLen
 from torch_tfrecord.features.raw import Raw
-from torch_tfrecord.features.values import Key, Parsed, Values
 from torch_tfrecord.native import core
 from torch_tfrecord.records import Records
 

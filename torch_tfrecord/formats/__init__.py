@@ -8,12 +8,11 @@ files, decompressing, counting, shuffling, resuming and skipping errors are the 
     plan.py            the plan by which native threads decode without Python, where the specs allow
     text.py            lines of text
     fixed.py           binary records of one length: the model for a new format, since its `split` is in Python
-    tfrecord.py        TFRecord files. example.py decodes their payloads, and array_record.py reads ArrayRecord files.
-    wire.py            the names and kinds of an Example's features, from its bytes
+    tfrecord.py        TFRecord and ArrayRecord files
+    example.py         decoding their payloads as Examples
     csv/               CSV files
     custom.py          `tfr.Format`, with which users read a format of theirs without changing this package
-    statistics.py      statistics of records, from which specs are inferred
-    inference.py       the specs that metadata gives for Examples
+    inference.py       finding the specs, from statistics of the records or from metadata
 
 To add a built-in format, write one file here, after the model of fixed.py:
 
@@ -46,5 +45,5 @@ To add a built-in format, write one file here, after the model of fixed.py:
 4. Test it in tests/formats/. `FORMATS` in tests/support.py lists those that the tests of every format run on.
 
 Small files of such a format are counted by a scan. For index files to serve it too, follow text.py's `text_options` and
-`TextLineDataset`, and add it to `open_format` in cli/inputs.py.
+`TextLineDataset`, and add it to `open_format` in cli/common.py.
 """

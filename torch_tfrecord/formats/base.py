@@ -29,7 +29,7 @@ from torch_tfrecord.order.plan import Interleaving, choose_interleaving
 from torch_tfrecord.reading.cursor import Cursor, Framer
 from torch_tfrecord.records import DAMAGE, NUMBER, OFFSET, PASS, SHARD, Records
 from torch_tfrecord.storage.damage import NO_TFRECORD, ONLY_ZEROS, OTHER_DATASETS, REST
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.storage.streams import Fetcher, Opener
 
 ANY_SIZE = 2**62

@@ -21,7 +21,7 @@ from torch_tfrecord.native import core
 from torch_tfrecord.reading.cursor import Framer
 from torch_tfrecord.records import LENGTH, OFFSET, START, Records
 from torch_tfrecord.storage.damage import REST, Damage, too_large
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.storage.streams import Opener
 
 

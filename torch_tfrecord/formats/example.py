@@ -1,13 +1,14 @@
 """Decoding Example and SequenceExample payloads into columns.
 
 The C core's parser finds the stored values of the wanted features in many records at once, and each spec then makes
-its column from those. A record that the parser refuses is taken apart in Python, to say what is wrong with it.
+its column from those. A record that the parser refuses is taken apart in Python, to say what is wrong with it. The
+last functions do that from its bytes, which saves importing protobuf.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -27,12 +28,14 @@ from torch_tfrecord.features import (
     optional_keys,
     takes_whole_numbers,
 )
-from torch_tfrecord.features.values import STORED, Absent, Key, NotText, Output, Parsed
+from torch_tfrecord.features.base import STORED, Absent, Key, NotText, Output, Parsed
 from torch_tfrecord.formats.base import Request
 from torch_tfrecord.formats.plan import Parsing
-from torch_tfrecord.formats.wire import stored_kinds
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
+
+_VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
+_KINDS = {1: codes.BYTES, 2: codes.FLOAT, 3: codes.INT64}  # by the number of a Feature's field
 
 
 class NotExample(Exception):
@@ -194,7 +197,7 @@ def describe(payload: bytes) -> dict[Key, list[int]]:
     records = Records.of([payload])
     if core.first_foreign(*records) == 0:
         raise NotExample
-    held = stored_kinds(payload)
+    held = _stored_kinds(payload)
     try:
         make_parser({key: max(kinds, default=codes.UNSET) for key, kinds in held.items()}, True).parse(*records)
     except ValueError as error:
@@ -230,3 +233,55 @@ def _fix_for_kind(spec: Feature | None, found: str) -> str:
     if isinstance(spec, Fixed) and spec.shape:
         return f"{fix} An array that is stored as its bytes is {Raw(spec.dtype, spec.shape)!r}."
     return fix
+
+
+def _stored_kinds(payload: bytes) -> dict[Key, list[int]]:
+    """For each feature, the kind of each step. A context feature has one step, and the last entry of a name wins.
+
+    Nothing is checked here: what this finds holds only if the core's parser takes the record too.
+    """
+    found = {}
+    for section, in_lists in (1, False), (2, True):
+        for entry in _bodies(_bodies([payload], section), 1):
+            fields = list(_fields(entry))
+            name = dict(fields).get(1, b"").decode(errors="surrogateescape")
+            parts = [body for number, body in fields if number == 2]
+            found[name, in_lists] = list(map(_kind, _bodies(parts, 1) if in_lists else [b"".join(parts)]))
+    return found
+
+
+def _kind(feature: bytes) -> int:
+    kinds = [_KINDS[number] for number, _ in _fields(feature) if number in _KINDS]
+    return kinds[-1] if kinds else codes.UNSET
+
+
+def _bodies(messages: Iterable[bytes], wanted: int) -> list[bytes]:
+    return [body for message in messages for number, body in _fields(message) if number == wanted]
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield the number and the body of each field that holds bytes or a message, and is not inside a group."""
+    at = depth = 0
+    while at < len(message):
+        tag, at = _varint(message, at)  # each field starts with one
+        number, wire_type = divmod(tag, 8)
+        if wire_type == _DELIMITED:
+            length, at = _varint(message, at)
+            if not depth:
+                yield number, message[at : at + length]
+            at += length
+        elif wire_type == _VARINT:
+            _, at = _varint(message, at)
+        else:
+            at += {_FIXED64: 8, _FIXED32: 4}.get(wire_type, 0)
+            depth += {_GROUP_START: 1, _GROUP_END: -1}.get(wire_type, 0)
+
+
+def _varint(message: bytes, at: int) -> tuple[int, int]:
+    """Return the number that starts at `at`, and where it ends. It has up to ten bytes, of seven bits each."""
+    value = 0
+    for place, byte in enumerate(message[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, at + place + 1
+    return 0, len(message)

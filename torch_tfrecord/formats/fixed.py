@@ -22,7 +22,7 @@ from torch_tfrecord.native import codes
 from torch_tfrecord.reading.cursor import Framer, Framing
 from torch_tfrecord.records import LENGTH, OFFSET, START, Records
 from torch_tfrecord.storage.damage import Damage, Garbled
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.storage.streams import Opener
 
 _FIX = "Check record_bytes=, header_bytes= and footer_bytes=, or restore the file."

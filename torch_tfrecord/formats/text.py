@@ -14,13 +14,13 @@ from torch_tfrecord.columns import Columns
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError, require_int
 from torch_tfrecord.features import Fixed
-from torch_tfrecord.features.values import decode_text
+from torch_tfrecord.features.base import decode_text
 from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.reading.cursor import Cursor, Framer, Framing
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.damage import Damage, too_large
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.storage.streams import Opener
 
 MAX_LINE_BYTES = 2**24

@@ -1,4 +1,4 @@
-"""Reads and writes index files. All the code that parses a stored index is here.
+"""Index files: what they hold, how they are written and parsed, and how they are found beside the shards.
 
 Our index is a `*.index.json` with a `Listing` for each shard, and the features' specs. docs/writing.md gives its keys.
 An *offset list* is the index of DALI and of the `tfrecord` package: one shard's records, as lines of `offset length`.
@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,8 +20,15 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.features import Features, from_json, to_json
-from torch_tfrecord.storage.compression import COMPRESSIONS
-from torch_tfrecord.storage.shard import Shard, SparseOffsets
+from torch_tfrecord.index import tfds
+from torch_tfrecord.storage.patterns import (
+    INDEX_SUFFIX,
+    OFFSET_LIST_SUFFIXES,
+    Files,
+    find_shards,
+)
+from torch_tfrecord.storage.stores import Shard, SparseOffsets, map_requests
+from torch_tfrecord.storage.streams import COMPRESSIONS
 
 # What decides where the records of a CSV or text file lie: its "format", and the options that it is read with.
 TextOptions: TypeAlias = dict[str, Any]
@@ -31,6 +40,7 @@ FRAME_BYTES = 16  # what TFRecord adds to each record: its length and two checks
 UNKNOWN_FEATURES = "this release cannot read the features in this index. Upgrade torch_tfrecord"
 _MAX_OFFSETS = 2**20
 _KEYS = "name", "size", "records", "compression", "tail", "stride", "offsets"  # of a plain shard's listing
+_SUFFIXES = (INDEX_SUFFIX, tfds.LABELS_SUFFIX, *OFFSET_LIST_SUFFIXES)  # of the files that may describe shards
 _FINGERPRINT_BYTES = 2**16  # from each of three places in a text file
 
 
@@ -258,3 +268,61 @@ def parse_offset_list(data: bytes) -> Listing:
     if ((lengths < FRAME_BYTES) | (lengths > 2**40) | (ends - lengths != offsets)).any():
         raise BadIndex("its records do not follow one another from byte 0")
     return Listing("", int(ends[-1]) if len(ends) else 0, len(offsets), "none", None, 1, offsets.copy())
+
+
+@dataclass(eq=False)
+class Folder:
+    """Shards, and the files that may describe them: those of one folder, or else all shards and the user's `index=`."""
+
+    name: str | None  # as the shards' store spells it, or None for `index=`
+    shards: list[Shard]
+    files: list[Shard]  # indexes, offset lists and TFDS metadata
+    indexes: list[IndexFile] = field(default_factory=list)  # those of `files` that may be our indexes, once loaded
+
+    @property
+    def given(self) -> bool:
+        """Whether the files were given as `index=`."""
+        return self.name is None
+
+    def file(self, base: str) -> Shard | None:
+        return next((file for file in self.files if file.entry.base == base), None)
+
+
+def find_folders(shards: list[Shard], of_tfds: bool = False) -> list[Folder]:
+    """List the folders that the shards lie in. With `of_tfds`, list the TFDS folders above those."""
+    members: dict[tuple[str, str, str], list[Shard]] = defaultdict(list)
+    for (store, name), group in groupby(shards, attrgetter("store", "tfds_folder" if of_tfds else "entry.folder")):
+        if name is not None:
+            members[name, store.origin, store.url(name)].extend(group)
+    folders = [Folder(name, inside, []) for (name, *_), inside in members.items()]
+    map_requests(_list_files, folders, any(folder.shards[0].store.remote for folder in folders))
+    return folders
+
+
+def _list_files(folder: Folder) -> None:
+    def wanted(base: str) -> bool:
+        return (base.endswith(_SUFFIXES) and base[0] != ".") or base in (tfds.INFO, tfds.FEATURES)
+
+    store = folder.shards[0].store
+    try:
+        entries = store.children(folder.name or "", wanted)
+    except (PermissionError, FileNotFoundError):  # reading a file does not need the right to list its folder
+        return
+    files = (entry for entry in sorted(entries) if not (entry.is_folder or entry.flaw))
+    folder.files = [Shard(store, entry, store.path(entry.name)) for entry in files]
+
+
+def with_indexes(folders: list[Folder], index: Files | None, storage_options: dict[str, Any] | None) -> list[Folder]:
+    """Return the folders with their indexes loaded. If `index` is given, return one `Folder` for it instead."""
+    if index is not None:
+        shards = sorted((shard for folder in folders for shard in folder.shards), key=lambda shard: shard.number)
+        folders = [Folder(None, shards, find_shards(index, storage_options, lambda base: base.startswith(".")))]
+    suffix = INDEX_SUFFIX if index is None else ".json"
+    folder_of = {file: folder for folder in folders for file in folder.files if file.entry.base.endswith(suffix)}
+    for loaded in load_indexes(list(folder_of)):
+        folder_of[loaded.file].indexes.append(loaded)
+    return folders
+
+
+def load_indexes(files: list[Shard]) -> list[IndexFile]:
+    return map_requests(load_index, files, any(file.store.remote for file in files))

@@ -1,7 +1,8 @@
 """Takes the shards' counts, offsets and features from the files that describe them, where those can be trusted.
 
 Our own index comes first, then an offset list, then TFDS's metadata. A file that does not match its shard is ignored
-with a warning, unless it shows that records have been lost, which is an error.
+with a warning, unless it shows that records have been lost, which is an error. So is a shard that an index lists, and
+that should have been found and was not.
 """
 
 from __future__ import annotations
@@ -10,11 +11,11 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError, printable
+from torch_tfrecord.errors import CorruptRecordError, DataError, FeatureError, MissingShardError, printable
 from torch_tfrecord.features import Features, can_be_inferred
 from torch_tfrecord.features.stored import merge_features
 from torch_tfrecord.index import tfds
@@ -22,17 +23,26 @@ from torch_tfrecord.index.files import (
     FRAME_BYTES,
     UNKNOWN_FEATURES,
     BadIndex,
+    Folder,
     Index,
     Listing,
     TextOptions,
+    find_folders,
     is_plausible,
+    load_indexes,
     parse_offset_list,
     read_whole,
+    with_indexes,
 )
-from torch_tfrecord.index.folders import Folder, find_folders, missing_shards, with_indexes
-from torch_tfrecord.storage.patterns import INDEX_SUFFIX, OFFSET_LIST_SUFFIXES, Files, plain_name
-from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stores import Entry, Refused, Store, StoreError, map_requests
+from torch_tfrecord.storage.patterns import (
+    HOW_TO_LEAVE_OUT,
+    INDEX_SUFFIX,
+    OFFSET_LIST_SUFFIXES,
+    Files,
+    plain_name,
+    series_of,
+)
+from torch_tfrecord.storage.stores import Entry, Refused, Shard, Store, StoreError, map_requests
 
 RENEW = "Run `torch-tfrecord index` on the shards, or restore them if they should not have changed."
 
@@ -99,7 +109,7 @@ def read_indexes(
         if not _apply_indexes(folder, indexes, options_of) and folder.given:
             cause = "index= lists none of the shards. Run `torch-tfrecord index` on them, or leave index= out."
             raise DataError(cause, path=folder.files[0].path)
-    indexes.missing += missing_shards(shards, indexes.folders, is_text)
+    indexes.missing += _missing_shards(shards, indexes.folders, is_text)
     if not is_text:
         for folder in folders + find_folders(shards, of_tfds=True):
             if info := folder.file(tfds.INFO):
@@ -345,3 +355,123 @@ def _shrunk(shard: Shard, index: Shard, held: str) -> CorruptRecordError:
         return CorruptRecordError(cause, path=shard.path)
     cause = f"it gives {printable(shard.path)} {held}, and the file has only {shard.size}, so records may be lost."
     return CorruptRecordError(f"{cause} {RENEW}", path=index.path)
+
+
+def _missing_shards(shards: list[Shard], folders: list[Folder], of_text: bool) -> Iterator[DataError]:
+    """Yield an error for each shard that an index lists, and that the dataset should have but lacks.
+
+    A listed shard that is not in the index's folder is no error in four cases:
+
+    1. The user's patterns would not have matched it (`_would_be_found`).
+    2. The file is there, and was left out on purpose (`_absent`).
+    3. The whole index is left over from other data (`_absent`).
+    4. The shard has moved to another of the dataset's folders (here).
+    """
+    if not folders[0].given:  # a searched folder may have lost all its shards
+        lone = load_indexes(list(shards[0].lone_indexes))
+        folders = folders + [Folder(os.path.dirname(index.file.entry.name), [], [], [index]) for index in lone]
+    absent = {folder: found for folder in folders if (found := list(_absent(folder, shards, of_text)))}
+    if not absent:
+        return
+    # A moved shard has no index in its new folder, or one that lacks shards too, as when each disk has a copy of it.
+    may_have_moved = defaultdict(list)
+    for folder in folders:
+        for shard in folder.shards:
+            if folder in absent or not shard.counted_by:
+                may_have_moved[shard.entry.base].append(shard)
+    for found in absent.values():
+        for listing, error in found:
+            if not any(_describes(listing, shard) for shard in may_have_moved[listing.name]):
+                yield error
+
+
+def _absent(folder: Folder, shards: list[Shard], of_text: bool) -> Iterator[tuple[Listing, DataError]]:
+    """Yield each listing whose shard should be in this folder and is not, with its error. `shards` is the dataset's."""
+    present = {shard.entry.base for shard in folder.shards}
+    if all(listing.name in present for index in folder.indexes for listing in index.listings):
+        return
+    present |= {name.rpartition(".")[0] for name in present}  # after `gzip a`, the file a.gz stands for a
+    neighbours = _neighbours(folder)
+    for index in folder.indexes:
+        listed = {listing.name: listing for listing in index.listings if listing.is_text == of_text}
+        lacking = [name for name in listed if name not in present and plain_name(name) not in present]
+        wanted = {
+            name: neighbour
+            for name in lacking
+            for neighbour in neighbours.get(_family(name) if folder.given else "", ())
+            if _would_be_found(name, neighbour, listed)
+        }
+        if not wanted:
+            continue
+        first, neighbour = next(iter(wanted.items()))
+        left_out = neighbour.store.readable_children(os.path.dirname(neighbour.entry.name), listed.__contains__)
+        if left_out or len(lacking) < len(listed):  # some of the index's shards still exist
+            output = f" --output {printable(index.file.path)}" if folder.given else ""
+            fix = f" If it is gone for good, run `torch-tfrecord index --allow-missing{output}` on the others."
+            if series_of(first):  # a new index would not help, since the names would still show the gap
+                fix = ""
+        elif _is_lost_part(first, neighbour, folder, shards):
+            fix = " If it is gone for good, delete that index."
+        else:  # the index is left over from other data
+            continue
+        for name in sorted(wanted.keys() - {entry.base for entry in left_out}):
+            cause = f"this shard is missing: {printable(index.file.path)} lists it with {listed[name].records} records."
+            path = wanted[name].beside(name)
+            yield listed[name], MissingShardError(f"{cause} Restore it. {HOW_TO_LEAVE_OUT}{fix}", path=path)
+
+
+def _neighbours(folder: Folder) -> dict[str, list[Shard]]:
+    """Return one file for each way in which the folder's files were found, to ask what else that would have found.
+
+    An `index=` may cover other folders too, so there a file speaks only for names of its `_family`, which is the key.
+    Otherwise all are under the key "".
+    """
+    found: dict[str, dict[object, Shard]] = defaultdict(dict)
+    for file in folder.shards or [folder.indexes[0].file]:
+        found[_family(file.entry.base) if folder.given else ""][file.patterns, file.unnamed] = file
+    return {family: list(files.values()) for family, files in found.items()}
+
+
+def _would_be_found(name: str, neighbour: Shard, listed: dict[str, Listing]) -> bool:
+    """Whether a file called `name` would have been found along with `neighbour`.
+
+    If a command was passed every listed file that exists, we take it that a shell expanded a glob for all of them.
+    """
+    return neighbour.matches(name) or (neighbour.unnamed is not None and neighbour.unnamed.isdisjoint(listed))
+
+
+def _is_lost_part(name: str, neighbour: Shard, folder: Folder, shards: list[Shard]) -> bool:
+    """For an index whose shards are all gone: whether `name` was a part of this dataset, as `part1-*` beside `part0-*`.
+
+    It was not if another series has taken its prefix, or if the user has left out other files of its family.
+    """
+    family, series = _family(name), series_of(name)
+    if series and any(shard.entry.base.startswith(series.stem) for shard in folder.shards):
+        return False
+    if family in map(_family, neighbour.unnamed or ()):
+        return False
+    return any(_family(shard.entry.base) == family for shard in shards)
+
+
+def _family(name: str) -> str:
+    """Return what names share that differ only in their numbers: "part0-0" for "part12-003"."""
+    return re.sub(r"\d+", "0", name)
+
+
+def _describes(listing: Listing, shard: Shard) -> bool:
+    return shard.size == listing.size and listing.is_of(shard)
+
+
+def one_index_lists(folders: list[Folder], shards: list[Shard]) -> bool:
+    """Whether one index lists all these shards, as they are or under their names before they were compressed."""
+
+    def has(listed: dict[str, Listing], shard: Shard) -> bool:
+        base = shard.entry.base
+        return _describes(listed[base], shard) if base in listed else plain_name(base) in listed
+
+    for folder in folders:
+        for index in folder.indexes:
+            listed = {listing.name: listing for listing in index.listings}
+            if index.content and all(has(listed, shard) for shard in shards):
+                return True
+    return False

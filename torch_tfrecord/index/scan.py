@@ -20,7 +20,7 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError, printable
 from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import DAMAGE, LENGTH, OFFSET, ONE_RECORD, Records
-from torch_tfrecord.storage.shard import Shard, SparseOffsets
+from torch_tfrecord.storage.stores import Shard, SparseOffsets
 from torch_tfrecord.storage.streams import Fetcher, Opener
 from torch_tfrecord.threads import OrderedMap
 

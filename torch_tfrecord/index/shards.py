@@ -19,9 +19,8 @@ from typing import Any
 
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.index import tfds
-from torch_tfrecord.index.files import BadIndex, read_whole
-from torch_tfrecord.index.folders import Folder, one_index_lists
-from torch_tfrecord.index.lookup import Indexes, read_indexes
+from torch_tfrecord.index.files import BadIndex, Folder, read_whole
+from torch_tfrecord.index.lookup import Indexes, one_index_lists, read_indexes
 from torch_tfrecord.storage.patterns import (
     INDEX_SUFFIX,
     OFFSET_LIST_SUFFIXES,
@@ -32,8 +31,7 @@ from torch_tfrecord.storage.patterns import (
     series_of,
     series_problems,
 )
-from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stores import map_requests
+from torch_tfrecord.storage.stores import Shard, map_requests
 
 _MOST_UNNAMED_CLASSES = 2**20
 

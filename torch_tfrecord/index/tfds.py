@@ -21,8 +21,7 @@ from torch_tfrecord.dtypes import FLOATS, INTEGERS
 from torch_tfrecord.errors import DataError, MissingShardError, quote, quote_some
 from torch_tfrecord.features import Deflated, Depth, Feature, Features, Fixed, Image, Raw, Shaped, Unsigned, VarLen
 from torch_tfrecord.storage.patterns import Files, as_paths, is_tfrecord_metadata, open_store, require_all
-from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stores import Entry, Store
+from torch_tfrecord.storage.stores import Entry, Shard, Store
 
 SplitArgument: TypeAlias = str | Sequence[str] | None
 

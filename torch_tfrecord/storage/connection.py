@@ -1,15 +1,17 @@
 """A `RemoteStore`'s connection in one process: the fsspec file system, and all that works around its quirks.
 
-These concern threads, archives and local caches. A URL may be a chain of links, such as the three in
+These concern threads, forks, archives and local caches. A URL may be a chain of links, such as the three in
 `zip://*::simplecache::s3://bucket/a.zip`. This module is imported late, since importing fsspec is slow.
 """
 
 from __future__ import annotations
 
+import gc
 import glob
 import hashlib
 import json
 import os
+import sys
 import threading
 import time
 from contextlib import nullcontext, suppress
@@ -26,7 +28,6 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.cached import CachingFileSystem, SimpleCacheFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from torch_tfrecord.storage.forks import protect_connections
 from torch_tfrecord.storage.stores import is_http, public, version_of
 
 _SESSION_PROTOCOLS = ("ftp", "sftp", "ssh", "smb")  # their servers allow a client only a few sessions
@@ -34,7 +35,8 @@ _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _OPEN_MEMBERS = 32  # how many files in an archive stay open
 _GCS_OVER_HTTP = "torch_tfrecord_gs"
 
-protect_connections()
+
+_held: list[object] = []  # the parent holds these during a fork, and the child for as long as it lives
 
 
 class Connection:
@@ -243,3 +245,32 @@ def _without_http_compression(url: str, options: dict[str, Any]) -> dict[str, An
     given = options.get(scheme, {}) | (options if last == url else {})
     headers = {"headers": dict(given.get("headers") or {}) | {"Accept-Encoding": "identity"}}
     return options | (headers if last == url else {scheme: given | headers})
+
+
+def _before_fork() -> None:
+    """Keep a forked child, such as a DataLoader's worker, from closing the connections of its parent.
+
+    In a child, fsspec lets go of the file systems that it has cached. Freeing one takes its sockets out of the epoll
+    set that both processes share, and the parent then waits in vain for its replies. Python may collect garbage at any
+    moment after the fork, so we take hold of the file systems before it.
+    """
+    _held.append(_cached_instances(AbstractFileSystem))
+
+
+def _cached_instances(kind: type[AbstractFileSystem]) -> list[AbstractFileSystem]:
+    """Return the file systems that fsspec has cached, of this class and of those derived from it."""
+    instances = list(kind._cache.values())
+    for subclass in kind.__subclasses__():
+        instances += _cached_instances(subclass)
+    return instances
+
+
+def _after_fork_in_child() -> None:
+    gc.freeze()  # the parent's garbage is the parent's to close: that takes fsspec's thread, which a child lacks
+    if smb := sys.modules.get("smbclient._pool"):  # the threads that served these did not survive the fork
+        _held.append(smb._SMB_CONNECTIONS.copy())
+        smb._SMB_CONNECTIONS.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_held.pop, after_in_child=_after_fork_in_child)

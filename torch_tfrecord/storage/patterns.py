@@ -20,8 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch_tfrecord.errors import DataError, MissingShardError, printable, quote, quote_some
 from torch_tfrecord.storage.remote import RemoteStore
-from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.stores import Entry, LocalStore, Store, map_requests, public, unquoter
+from torch_tfrecord.storage.stores import Entry, LocalStore, Shard, Store, map_requests, public, unquoter
 
 Path: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = Path | Iterable[Path]

@@ -17,14 +17,14 @@ import numpy as np
 
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, FeatureError, printable, quote, quote_some
 from torch_tfrecord.features import Features, Fixed, Raw
+from torch_tfrecord.formats.csv import CsvFormat
 from torch_tfrecord.formats.csv.dialect import CsvOptions
-from torch_tfrecord.formats.csv.format import CsvFormat
 from torch_tfrecord.formats.fixed import FixedLengthFormat
 from torch_tfrecord.formats.text import MAX_LINE_BYTES
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES
 from torch_tfrecord.storage.damage import Damage, foreign_file
 from torch_tfrecord.storage.patterns import Files, Path, find_shards
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.storage.streams import Opener
 from torch_tfrecord.writing.image_folders import convert_images, missing_from, source_folder
 from torch_tfrecord.writing.reshard import read_columns, read_columns_with_progress

@@ -22,8 +22,8 @@ import numpy as np
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, MissingShardError, printable, quote, quote_some
 from torch_tfrecord.features import Image, Raw, as_features
-from torch_tfrecord.features.image_decoding import MAX_PIXELS, decode_one
 from torch_tfrecord.features.image_files import JPEG, PNG
+from torch_tfrecord.features.images import MAX_PIXELS, decode_one
 from torch_tfrecord.formats.tfrecord import ExampleFormat
 from torch_tfrecord.index.files import load_index
 from torch_tfrecord.index.lookup import Indexes
@@ -31,12 +31,12 @@ from torch_tfrecord.index.scan import progress
 from torch_tfrecord.order.shuffle import shuffle
 from torch_tfrecord.storage.damage import foreign_file
 from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.threads import ThreadPool, result
 from torch_tfrecord.writing.encoding import Encoder
-from torch_tfrecord.writing.files import list_folder, open_output
 from torch_tfrecord.writing.reshard import read_columns_with_progress
-from torch_tfrecord.writing.series import Series
+from torch_tfrecord.writing.shards import Series
+from torch_tfrecord.writing.writer import list_folder, open_output
 
 Labels: TypeAlias = dict[str, int]  # each class's label, by its name
 

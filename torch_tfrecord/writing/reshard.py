@@ -24,9 +24,9 @@ from torch_tfrecord.index.shards import class_names, shards_and_indexes
 from torch_tfrecord.order.hashing import derive, draws, permutation
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.patterns import Files, Path
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.threads import ThreadPool
-from torch_tfrecord.writing.series import Series, TemporaryRecords
+from torch_tfrecord.writing.shards import Series, TemporaryRecords
 
 _ANY_LENGTH = 2**60  # as the limit of a record's size
 

@@ -5,7 +5,7 @@ import numpy as np
 from tests import wire
 from tests.fuzz import tables
 from tests.fuzz.tools import agree, comparable, mutate, records, slack
-from torch_tfrecord.formats.statistics import ExampleStatistics
+from torch_tfrecord.formats.inference import ExampleStatistics
 from torch_tfrecord.native import codes
 
 _NAMES = (

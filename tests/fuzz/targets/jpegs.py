@@ -8,7 +8,7 @@ import PIL.Image
 
 from tests.fuzz.tools import exact, mutate
 from torch_tfrecord.features import image_files
-from torch_tfrecord.features.image_decoding import KEPT
+from torch_tfrecord.features.images import KEPT
 
 _WILD = (-1, 0, -(2**63), 2**31, 2**62, 2**63 - 1)
 

@@ -30,9 +30,8 @@ from torch_tfrecord.formats.csv.dialect import (
     number,
 )
 from torch_tfrecord.formats.csv.framing import DataEnd
-from torch_tfrecord.formats.csv.header import ExpectedColumns, find_header, fold
-from torch_tfrecord.formats.csv.sniffing import SPACES_FIX, FileHead
-from torch_tfrecord.formats.statistics import Statistics
+from torch_tfrecord.formats.csv.header import SPACES_FIX, ExpectedColumns, FileHead, find_header, fold
+from torch_tfrecord.formats.inference import Statistics
 from torch_tfrecord.formats.text import ENCODING_FIX
 from torch_tfrecord.native import codes
 from torch_tfrecord.records import SHARD, Records

@@ -19,7 +19,7 @@ from torch_tfrecord.columns import Column, Columns
 from torch_tfrecord.dtypes import FLOAT32_EXACT, INTEGERS, TEXT, Array, DoesNotFit, cast
 from torch_tfrecord.errors import BadRow, CorruptRecordError, quote
 from torch_tfrecord.features import Feature, Features
-from torch_tfrecord.features.values import decode_text, group_into_rows
+from torch_tfrecord.features.base import decode_text, group_into_rows
 from torch_tfrecord.formats.csv.dialect import (
     BAD_QUOTE,
     WHITESPACE,

@@ -21,7 +21,7 @@ from torch_tfrecord.native import codes, core
 from torch_tfrecord.reading.cursor import Framer, Framing
 from torch_tfrecord.records import Records
 from torch_tfrecord.storage.damage import Damage, too_large
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.storage.streams import Stream
 
 _TOTAL = re.compile(r"(grand |sub[ -]?)?totals?\b|sum:?$", re.IGNORECASE)

@@ -15,8 +15,15 @@ from torch_tfrecord.native.reference.copies import (
 )
 from torch_tfrecord.native.reference.csv import parse_csv, split_csv
 from torch_tfrecord.native.reference.example import Parser, Rule, encode_columns, encode_example, first_foreign, frame
-from torch_tfrecord.native.reference.framing import crc32c, find_header, split_lines, split_tfrecords
-from torch_tfrecord.native.reference.pipeline import BuiltBatch, Items, Pipeline
+from torch_tfrecord.native.reference.pipeline import (
+    BuiltBatch,
+    Items,
+    Pipeline,
+    crc32c,
+    find_header,
+    split_lines,
+    split_tfrecords,
+)
 
 __all__ = [
     "BuiltBatch",

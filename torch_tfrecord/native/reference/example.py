@@ -18,7 +18,7 @@ from torch_tfrecord import proto
 from torch_tfrecord.dtypes import Array, cast
 from torch_tfrecord.native import codes
 from torch_tfrecord.native.reference.copies import slices
-from torch_tfrecord.native.reference.framing import crc32c
+from torch_tfrecord.native.reference.pipeline import crc32c
 from torch_tfrecord.records import LENGTH
 
 _KINDS = {None: codes.UNSET, "bytes_list": codes.BYTES, "float_list": codes.FLOAT, "int64_list": codes.INT64}

@@ -1,4 +1,7 @@
-"""The flags that the subcommands share, which say which files to read and how, and the opening of those files."""
+"""What the subcommands share: their flags, opening the files that those name, and printing.
+
+Control characters are escaped in all that is printed, since names and values come from the data.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,12 @@ import argparse
 import codecs
 import json
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch_tfrecord.errors import DataError, MissingShardError, printable
-from torch_tfrecord.features import Raw
+from torch_tfrecord.errors import DataError, MissingShardError, printable, quote
+from torch_tfrecord.features import Feature, Features, Raw
 from torch_tfrecord.formats.base import BaseFormat
 from torch_tfrecord.formats.csv.dialect import CsvOptions
 from torch_tfrecord.formats.fixed import FixedLengthFormat
@@ -18,10 +22,10 @@ from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextFormat
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, TFRecordFormat, starts_with_header
 from torch_tfrecord.index.lookup import Indexes, read_indexes
 from torch_tfrecord.index.shards import shard_problems, tfrecord_shards, whole_files
-from torch_tfrecord.storage import compression
+from torch_tfrecord.statistics import table_lines
 from torch_tfrecord.storage.patterns import assume_shell_globs, find_shards, is_tfrecord_metadata
-from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.streams import Opener
+from torch_tfrecord.storage.stores import Shard
+from torch_tfrecord.storage.streams import COMPRESSIONS, Opener
 from torch_tfrecord.writing.converters import all_columns_format
 
 # The suffixes that suggest a format, and those that may follow them.
@@ -49,6 +53,8 @@ _FLAG_FORMATS = {
     **dict.fromkeys(("split", "images"), ("tfrecord",)),
     "index": ("tfrecord", "csv", "text"),
 }
+
+PROGRAM = "torch-tfrecord"
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -93,9 +99,7 @@ def add_files(parser: argparse.ArgumentParser, more: str = "") -> None:
     """Add FILES, and the flags that every subcommand has which reads files of any format."""
     parser.add_argument("files", nargs="+", metavar="FILES", help=f"paths, globs, folders, name@N or fsspec URLs{more}")
     parser.add_argument("--split", help='of a TFDS folder, such as train or "train[:10%%]+test"')
-    parser.add_argument(
-        "--compression", choices=compression.COMPRESSIONS, type=str.lower, help="told by content by default"
-    )
+    parser.add_argument("--compression", choices=COMPRESSIONS, type=str.lower, help="told by content by default")
     parser.add_argument("--max-record-bytes", type=at_least(1), metavar="N", help="refuse longer records")
     add_storage_options(parser)
     add_json(parser)
@@ -220,3 +224,59 @@ def series_errors(shards: list[Shard], indexes: Indexes, arguments: argparse.Nam
     """Return the errors for a second series under one prefix and, without --allow-missing, for missing shards."""
     errors = shard_problems(shards, indexes)
     return [error for error in errors if not (arguments.allow_missing and isinstance(error, MissingShardError))]
+
+
+def say(line: str = "") -> None:
+    print(printable(line))
+
+
+def say_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def say_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """Print rows of cells, with the columns lined up."""
+    for line in table_lines(rows):
+        print(indent + line)
+
+
+def complain(kind: str, message: str) -> None:
+    """Print one line to standard error. `kind` is "error" or "warning"."""
+    clear = "\r\x1b[K" if sys.stderr.isatty() else ""  # a progress bar may be on the line
+    print(f"{clear}{PROGRAM}: {kind}: {printable(message)}", file=sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return text such as "1 shard" or "1,024 shards"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size_text(size: float) -> str:
+    """Return a number of bytes as text such as "900 bytes" or "1.5 MiB"."""
+    if size < 1024:
+        return counted(round(size), "byte")
+    power = min((int(size).bit_length() - 1) // 10, 5)
+    return f"{size / 1024**power:.1f} {' KMGTP'[power]}iB"
+
+
+def range_text(least: int, most: int) -> str:
+    """Return text such as "1 to 32", or one number if both are equal."""
+    return f"{least:,}" if least == most else f"{least:,} to {most:,}"
+
+
+def bytes_text(least: int, most: int) -> str:
+    """Return a range of sizes as text such as "22,108 to 31,367 bytes"."""
+    return counted(most, "byte") if least == most else f"{range_text(least, most)} bytes"
+
+
+def features_code(features: Features) -> str:
+    """Return the Python code `features = {...}`, for a user to paste."""
+    lines = [f"    {_feature_line(name, spec)}" for name, spec in features.items()]
+    return "\n".join(["features = {", *lines, "}"])
+
+
+def _feature_line(name: str, spec: Feature) -> str:
+    """Return one entry of the dict. A spec that users cannot build gets a comment that says so."""
+    if private := spec.private or spec.storage.element.private:
+        return f"# {quote(name)} {private}."
+    return f"{quote(name)}: {spec.short_code()},"
