@@ -195,7 +195,6 @@ def take_from_all(parts: Sequence[Columns], rows: Array, batch_size: int) -> Col
 
 
 def cut_all(columns: Columns, start: int, stop: int) -> Columns:
-    """Apply `cut` to every column."""
     rows = slice(start, stop)
     return {
         name: cut(column, start, stop) if isinstance(column, RaggedColumn) else column[rows]
@@ -204,7 +203,6 @@ def cut_all(columns: Columns, start: int, stop: int) -> Columns:
 
 
 def take_all(columns: Columns, rows: Array) -> Columns:
-    """Apply `take` to every column."""
     return {name: take(column, rows) for name, column in columns.items()}
 
 

@@ -63,9 +63,7 @@ class PadRule(NamedTuple):
     named: bool = False  # the user's `pad=` names the key
     declared: bool = True  # false if no spec gave the key a rule, so that its name in `pad=` may be misspelt
     doubt: str = ""  # why `value` may be wrong, in words that follow the key's name: "is another key's tensor"
-    namesakes: tuple[
-        str, ...
-    ] = ()  # other keys that hold the same tensor. If `pad=` names them all, there is no doubt.
+    namesakes: tuple[str, ...] = ()  # other keys with the same tensor. If `pad=` names them all, there is no doubt.
 
     @property
     def effect(self) -> tuple[Any, ...]:

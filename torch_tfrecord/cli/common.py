@@ -11,6 +11,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 from torch_tfrecord.errors import DataError, MissingShardError, printable, quote
@@ -21,7 +22,7 @@ from torch_tfrecord.formats.fixed import FixedLengthFormat
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextFormat
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, TFRecordFormat, starts_with_header
 from torch_tfrecord.index.lookup import Indexes, read_indexes
-from torch_tfrecord.index.shards import shard_problems, tfrecord_shards, whole_files
+from torch_tfrecord.index.shards import shard_problems, tfrecord_shards
 from torch_tfrecord.statistics import table_lines
 from torch_tfrecord.storage.patterns import assume_shell_globs, find_shards, is_tfrecord_metadata
 from torch_tfrecord.storage.stores import Shard
@@ -31,20 +32,7 @@ from torch_tfrecord.writing.converters import all_columns_format
 # The suffixes that suggest a format, and those that may follow them.
 _FORMAT_SUFFIXES = {"csv": r"\.(csv|tsv|data)", "text": r"\.(txt|jsonl)"}
 _COMPRESSION_SUFFIX = r"(\.(gz|bz2|xz|zst))?$"
-# The flags that are keyword arguments of `CSVDataset`.
-_DIALECT = (
-    "header",
-    "names",
-    "delimiter",
-    "decimal",
-    "skip_rows",
-    "skip_footer",
-    "na_values",
-    "encoding",
-    "quote",
-    "escape",
-    "short_rows",
-)
+_DIALECT = [field.name for field in fields(CsvOptions)]  # the flags that are keyword arguments of `CSVDataset`
 # The formats that each flag is for. With another format it is refused, since it would do nothing.
 _FLAG_FORMATS = {
     **dict.fromkeys((*_DIALECT, "dtype", "no_quote"), ("csv",)),
@@ -173,7 +161,9 @@ def open_format(arguments: argparse.Namespace, skip_errors: bool, whole: bool = 
     options = arguments.storage_options
     if name in (None, "tfrecord"):
         shards = tfrecord_shards(arguments.files, arguments.split, options, arguments.compression, complete=not whole)
-        shards = whole_files(shards) if whole else shards
+        if whole:  # each file once, however many slices lie in it
+            files = {shard.path: shard for shard in shards}
+            shards = [replace(shard, number=number, part=None) for number, shard in enumerate(files.values())]
     else:
         shards = find_shards(arguments.files, options, compression=arguments.compression, complete=not whole)
     if whole and not arguments.split:

@@ -31,9 +31,9 @@ from torch_tfrecord.cli.common import (
 )
 from torch_tfrecord.columns import Column, RaggedColumn, cut, stack_if_alike
 from torch_tfrecord.dtypes import BFLOAT16, widen
-from torch_tfrecord.errors import BadRow, DataError, FeatureError, quote
+from torch_tfrecord.errors import DataError, FeatureError, quote
 from torch_tfrecord.features import image_files
-from torch_tfrecord.formats.base import BaseFormat, Request
+from torch_tfrecord.formats.base import BaseFormat
 from torch_tfrecord.formats.inference import StoredSpecs
 from torch_tfrecord.formats.tfrecord import MAX_RECORD_BYTES, ExampleFormat
 from torch_tfrecord.index.lookup import Indexes
@@ -171,11 +171,7 @@ def _samples_from(format: BaseFormat, number: int) -> Iterator[tuple[str, dict[s
 
 def _decoded_singly(format: BaseFormat, records: Records) -> Iterator[tuple[str, dict[str, Any]]]:
     for row, (shard, number) in enumerate(records.table[:, [SHARD, NUMBER]].tolist()):
-        record = records.take([row])
-        try:
-            columns = format.decode(record, Request())
-        except BadRow as bad:
-            raise format.locate(record, bad) from None
+        columns = format.decode_or_raise(records.take([row]))
         yield f"{format.shards[shard].path}:{number}", {name: _rows(column)[0] for name, column in columns.items()}
 
 

@@ -12,6 +12,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,9 +31,11 @@ from torch_tfrecord.cli.common import (
     series_errors,
     size_text,
 )
-from torch_tfrecord.errors import CorruptRecordError, DataError, printable
-from torch_tfrecord.formats.base import BaseFormat, decode_records
-from torch_tfrecord.formats.tfrecord import specs_still_fit
+from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, printable
+from torch_tfrecord.features import Features
+from torch_tfrecord.formats.base import BaseFormat, NoRoom, Request, decode_records
+from torch_tfrecord.formats.example import ExampleDecoder
+from torch_tfrecord.formats.tfrecord import TFRecordFormat
 from torch_tfrecord.index.files import (
     UNKNOWN_FEATURES,
     BadIndex,
@@ -217,7 +220,7 @@ def _updated_index(target: _Target, listings: list[list[Listing]], indexes: Inde
     unchanged = [shard for shard in with_features if shard.counted_by]
     sure = {shard for shard in unchanged if indexes.features[shard.number] == features}
     unsure = [shard for shard in target.shards if shard not in sure and not fresh[0].is_text]
-    if (features or clashing) and (clashing or not specs_still_fit(unsure, features)):
+    if (features or clashing) and (clashing or not _specs_still_fit(unsure, features)):
         path = public(target.path)
         if unchanged or any(not listing.is_text for listing in target.kept.listings):
             cause = "the shards differ in their features, so one index would lose the specs that some of them need."
@@ -226,6 +229,23 @@ def _updated_index(target: _Target, listings: list[list[Listing]], indexes: Inde
         features = {}
     listed = sorted(target.kept.listings + fresh, key=lambda listing: listing.name)
     return Index(listed, features or None, class_names=target.kept.class_names)
+
+
+def _specs_still_fit(shards: list[Shard], features: Features) -> bool:
+    """Whether `features` read the first records of each shard, and leave none of their features out.
+
+    This is asked before specs are kept that were stored for other files, or for earlier versions.
+    """
+    decoder = ExampleDecoder(features, strict=True)
+    try:
+        for shard in shards:
+            for records in TFRecordFormat([shard.uncounted()]).records_to_examine():
+                with suppress(NoRoom):  # the names and kinds have been checked by then
+                    decoder.decode(records.take(slice(16)), Request(room=2**26))
+                break
+    except BadRow:
+        return False
+    return True
 
 
 def add_verify_arguments(parser: argparse.ArgumentParser) -> None:

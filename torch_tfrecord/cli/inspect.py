@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.Image
 
 from torch_tfrecord.cli.common import (
     add_files,
@@ -203,9 +204,8 @@ def _examine_columns(format: BaseFormat, read_all: bool, content: str, is_csv: b
     if is_csv:
         records, rows = statistics.records, []
         for name, values in statistics.features.items():
-            rows.append(
-                _FeatureRow(name, specs[name].dtype, (records - values.count) / max(records, 1)).with_figures(values)
-            )
+            missing = (records - values.count) / max(records, 1)
+            rows.append(_FeatureRow(name, specs[name].dtype, missing).with_figures(values))
         return _Findings(content, statistics, rows, specs)
     sizes = statistics.record_bytes.bounds
     rows = [
@@ -357,12 +357,8 @@ def _print(summary: dict[str, Any]) -> None:
         say(f"and {len(shards) - _SHARDS_LISTED:,} more")
     if summary["features"]:
         say()
-        say_table(
-            [
-                ("feature", "type", "length", "missing", "each value", "mean", "commonest"),
-                *map(_feature_row, summary["features"]),
-            ]
-        )
+        heading = "feature", "type", "length", "missing", "each value", "mean", "commonest"
+        say_table([heading, *map(_feature_row, summary["features"])])
     if summary["code"]:
         say()
         for line in summary["code"].split("\n"):
@@ -419,8 +415,7 @@ def _with_item_spec(storage: StoredForm, item: Feature) -> Feature:
 
 def _write_contact_sheet(shards: list[Shard], features: Features, limit: int, path: str) -> int:
     """Write a PNG with the first image of each image feature of the first records. Returns how many it shows."""
-    import PIL.Image
-    import PIL.ImageDraw
+    from PIL import ImageDraw  # which is slow to import, with its fonts
 
     tiles = list(itertools.islice(_tiles(shards, features, limit), _MAX_IMAGES))
     if not tiles:
@@ -432,7 +427,7 @@ def _write_contact_sheet(shards: list[Shard], features: Features, limit: int, pa
         left, top = _GAP + place % columns * width, _GAP + place // columns * height
         sheet.paste(tile, (left + (_TILE - tile.width) // 2, top + (_TILE - tile.height) // 2))
         strip = PIL.Image.new("RGB", (_TILE, _CAPTION), "white")
-        PIL.ImageDraw.Draw(strip).text((0, 1), caption, fill="black")
+        ImageDraw.Draw(strip).text((0, 1), caption, fill="black")
         sheet.paste(strip, (left, top + _TILE))
     encoded = io.BytesIO()
     sheet.save(encoded, "PNG")
@@ -457,18 +452,14 @@ def _tiles(shards: list[Shard], features: Features, limit: int) -> Iterator[tupl
 def _in_colour(spec: Feature) -> Feature:
     """The spec to show a feature with. A mask is read as an `Image`, since its class numbers would all look black."""
     storage = spec.storage
-    return (
-        _with_item_spec(storage, Image())
-        if storage.element.encoding == "image" and not storage.element.private
-        else spec
-    )
+    is_image = storage.element.encoding == "image" and not storage.element.private
+    return _with_item_spec(storage, Image()) if is_image else spec
 
 
 def _may_be_image(storage: StoredForm) -> bool:
     dtype, shape = storage.decoded
-    return storage.element.encoding == "image" or (
-        dtype == "uint8" and (shape is None or len(shape) > 1 or storage.with_shape)
-    )
+    may_be_pixels = dtype == "uint8" and (shape is None or len(shape) > 1 or storage.with_shape)
+    return storage.element.encoding == "image" or may_be_pixels
 
 
 def _first_image(value: Any, storage: StoredForm) -> Array | None:
@@ -490,8 +481,6 @@ def _first_image(value: Any, storage: StoredForm) -> Array | None:
 
 def _tile(pixels: Array) -> Any:
     """The pixels as a Pillow image with no alpha, whose longer side is `_TILE`."""
-    import PIL.Image
-
     picture = PIL.Image.fromarray(np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., 0]))
     scale = _TILE / max(picture.size)
     size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)

@@ -62,15 +62,7 @@ __all__ = [
     "Stack",
     "Unsigned",
     "VarLen",
-    "as_features",
-    "can_be_inferred",
     "from_json",
-    "optional_keys",
-    "padding",
-    "pick",
-    "picked_names",
-    "stored_names",
-    "takes_whole_numbers",
     "to_json",
 ]
 
@@ -187,11 +179,9 @@ def takes_whole_numbers(spec: Feature) -> bool:
 
 def can_be_inferred(spec: Feature) -> bool:
     """Whether a spec inferred from the records would give the same values, so that nothing is lost without this one."""
-    storage = spec.storage
+    storage, element = spec.storage, spec.storage.element
     flat = len(storage.shape) + storage.many <= 1 and not (storage.names or storage.with_shape)
-    return (
-        flat and storage.element.encoding == "list" and storage.element.element_dtype in ("int64", "float32", "bytes")
-    )
+    return flat and element.encoding == "list" and element.element_dtype in ("int64", "float32", "bytes")
 
 
 def padding(features: Features) -> dict[str, PadRule | None]:

@@ -53,7 +53,6 @@ class StoredForm(NamedTuple):
 
     @property
     def kind(self) -> int:
-        """See `Element.kind`."""
         return self.element.kind
 
     @property

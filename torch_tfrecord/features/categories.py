@@ -40,7 +40,6 @@ class Category(Element):
         raise NotImplementedError
 
     def ids_of(self, words: list[bytes]) -> Array:
-        """The id of each word in a list."""
         joined = Records.of(words)
         return self.ids(joined.data, joined.spans)
 

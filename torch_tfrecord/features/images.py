@@ -288,7 +288,6 @@ class EncodedImages:
 
     @staticmethod
     def of(values: Values) -> EncodedImages:
-        """The images that are a feature's values."""
         return EncodedImages(values.data, values.flat, values.spend)
 
     def colours(self, mode: str | None, size: Size | None) -> Column:

@@ -164,6 +164,13 @@ class BaseFormat(ABC):
         offset = None if self.counts_itself else offset
         return bad.kind(cause, path=self.shards[shard].path, record=number, offset=offset, skippable=bad.skippable)
 
+    def decode_or_raise(self, records: Records) -> Columns:
+        """Decode the records, or raise the user's error for one that is refused."""
+        try:
+            return self.decode(records, Request())
+        except BadRow as bad:
+            raise self.locate(records, bad) from None
+
     def walk(self, skip_errors: bool = False, ahead: bool = True) -> Iterator[Records]:
         """Yield all records in the order of the files, a run at a time. Each run is valid until the next is read.
 

@@ -34,8 +34,7 @@ from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.records import Records
 
-_VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
-_KINDS = {1: codes.BYTES, 2: codes.FLOAT, 3: codes.INT64}  # by the number of a Feature's field
+_VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)  # protobuf's wire types
 
 
 class NotExample(Exception):
@@ -183,7 +182,6 @@ def parse(parser: core.Parser, records: Records) -> list[Output]:
 def as_parsed(
     records: Records, outputs: list[Output], places: Mapping[Key, tuple[int, int]], request: Request
 ) -> Parsed:
-    """Wrap the parser's outputs as the `Parsed` that specs read from."""
     return Parsed(
         records.data, records.size, outputs, places, lambda: request.keys(records), request.spend, request.batch_size
     )
@@ -251,7 +249,7 @@ def _stored_kinds(payload: bytes) -> dict[Key, list[int]]:
 
 
 def _kind(feature: bytes) -> int:
-    kinds = [_KINDS[number] for number, _ in _fields(feature) if number in _KINDS]
+    kinds = [number for number, _ in _fields(feature) if number in (codes.BYTES, codes.FLOAT, codes.INT64)]
     return kinds[-1] if kinds else codes.UNSET
 
 

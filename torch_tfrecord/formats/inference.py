@@ -1,7 +1,7 @@
 """Finding out which features the data holds, from its records and from its metadata.
 
 `Statistics` reads records, and counts those that are good, damaged or refused. A subclass adds what it can learn about
-each feature: `ExampleStatistics` here, and `CellStatistics` in csv/columns.py.
+each feature: `ColumnStatistics` and `ExampleStatistics` here, and `CellStatistics` in csv/columns.py.
 
 With no `features=`, `ExampleFormat` asks `StoredSpecs` for the specs in our indexes or in TFDS's features.json, and
 only if there are none does it infer them from the records. With `features=`, it calls `refuse_misspelt` and
@@ -361,13 +361,6 @@ class StoredSpecs:
         here = f"it is stored as {other!r} here" if other else "it is absent here"
         cause = f"feature {quote(name)}: {here}, and is {spec!r} in {printable(first.path)}. No one spec reads both."
         return FeatureError(f"{cause} Read them as separate datasets, or pass features=.", path=shard.path)
-
-
-def stored_features(payloads: BaseFormat, indexes: Indexes) -> Features | None:
-    """The stored specs that hold for all the shards, if there are any. Raises where the shards' specs disagree."""
-    stored = StoredSpecs(payloads, indexes)
-    stored.refuse_differences()
-    return stored.features()
 
 
 def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) -> None:

@@ -99,9 +99,8 @@ def _compile(format: BaseFormat, padding: Padding | None) -> Plan | None:
             lists[name] = feature.layout, keys[-1]
     if len(set(keys)) < len(keys):
         return None
-    swell = (
-        _LIST_SWELL if lists or any(feature.stored != feature.dtype and feature.shape for feature in features) else 1
-    )
+    casts_arrays = any(feature.stored != feature.dtype and feature.shape for feature in features)
+    swell = _LIST_SWELL if lists or casts_arrays else 1
     row_bytes = sum(map(_least_bytes, features))
     native = core.Plan(parsing.framing, parsing.arguments, tuple(features), tuple(keys))
     return Plan(native, lists, swell, min(row_bytes, 2**31))

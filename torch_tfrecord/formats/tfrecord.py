@@ -16,7 +16,6 @@ import functools
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,27 +25,26 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, FeatureError, printable, quote
 from torch_tfrecord.features import Features, Fixed, as_features, pick, picked_names
 from torch_tfrecord.features.images import refuse_shifted_masks
-from torch_tfrecord.formats.base import BaseFormat, NoRoom, Request
+from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.formats.example import ExampleDecoder
 from torch_tfrecord.formats.inference import ExampleStatistics, StoredSpecs, refuse_misspelt, stored_as_whole_numbers
 from torch_tfrecord.formats.plan import Parsing
+from torch_tfrecord.index.files import FRAME_BYTES
 from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.shards import require_indexed_records, tfrecord_shards
 from torch_tfrecord.native import codes, core
 from torch_tfrecord.reading.cursor import Cursor, Framer, Framing
 from torch_tfrecord.records import DAMAGE, MISSING_RECORD, NUMBER, OFFSET, ONE_RECORD, SHARD, Records
-from torch_tfrecord.storage.damage import Damage, too_large
+from torch_tfrecord.storage.damage import ARRAY_RECORD, Damage, too_large
 from torch_tfrecord.storage.patterns import Files
 from torch_tfrecord.storage.stores import LocalStore, Shard
 from torch_tfrecord.storage.streams import Opener, compression_name
 
 MAX_RECORD_BYTES = 2**30
 HEADER_BYTES = 12  # the length and its CRC
-FRAME_BYTES = 16  # the header, and the payload's CRC
 _FIX = "Restore the file."
 
-_SIGNATURE = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
-# Reading ahead uses the package's pool of threads, which a forked worker does not inherit.
+# Reading ahead uses the `array-record` package's pool of threads, which a forked worker does not inherit.
 _NO_READAHEAD = "readahead_buffer_size:0,max_parallelism:0"
 _READ_BYTES = 2**18
 _MAX_ROWS = 4096
@@ -98,7 +96,7 @@ class TFRecordFormat(BaseFormat):
         self._framer: Framer = TFRecordFramer(limit)
         first = next((shard for shard in shards if shard.size), None)
         # If an index gave the shard's compression, the shard is TFRecord and need not be opened.
-        if first and not (first.counted_by and first.compression) and is_array_record(first):
+        if first and not (first.counted_by and first.compression) and _is_array_record(first):
             self._framer, self.counts_itself = ArrayRecordFiles(first.path, limit), True
 
     def framer(self, shard: Shard) -> Framer:
@@ -226,27 +224,10 @@ def read_records(
     return (payload for records in runs for payload in core.slices(records.data, records.spans))
 
 
-def specs_still_fit(shards: list[Shard], features: Features) -> bool:
-    """Whether `features` read the first records of each shard, and leave none of their features out.
-
-    `torch-tfrecord index` asks this before it keeps specs that were stored for other files, or for earlier versions.
-    """
-    decoder = ExampleDecoder(features, strict=True)
-    try:
-        for shard in shards:
-            for records in TFRecordFormat([shard.uncounted()]).records_to_examine():
-                with suppress(NoRoom):  # the names and kinds have been checked by then
-                    decoder.decode(records.take(slice(16)), Request(room=2**26))
-                break
-    except BadRow:
-        return False
-    return True
-
-
-def is_array_record(shard: Shard) -> bool:
+def _is_array_record(shard: Shard) -> bool:
     """Whether a shard is a local ArrayRecord file. The package reads by path, so it cannot read a remote one."""
     try:
-        return isinstance(shard.store, LocalStore) and shard.head(len(_SIGNATURE)) == _SIGNATURE
+        return isinstance(shard.store, LocalStore) and shard.head(len(ARRAY_RECORD)) == ARRAY_RECORD
     except OSError:
         return False  # reading will report it
 
@@ -281,7 +262,7 @@ class ArrayRecordFiles(Framer):
             raise DataError("the file changed or went while in use. Make the dataset again.", path=shard.path)
         if (idle := self._idle.pop((os.getpid(), shard.path), None)) is not None:
             return idle
-        if not (isinstance(shard.store, LocalStore) and shard.head(len(_SIGNATURE)) == _SIGNATURE):
+        if not (isinstance(shard.store, LocalStore) and shard.head(len(ARRAY_RECORD)) == ARRAY_RECORD):
             cause = f"it is not a local ArrayRecord file, and {printable(self._path)} is."
             raise DataError(f"{cause} Narrow the pattern, or restore the file.", path=shard.path)
         path = os.fsencode(shard.store.locate(shard.entry.name))

@@ -93,8 +93,8 @@ class IndexFile(NamedTuple):
         return self.content.listings if self.content else []
 
 
-def listing_of(shard: Shard, found: SparseOffsets, options: TextOptions | None = None) -> Listing:
-    """Make the listing of a shard that has been read to its end. `options` is given for text."""
+def listing_of(shard: Shard, found: SparseOffsets, options: TextOptions) -> Listing:
+    """Make the listing of a shard that has been read to its end. `options` is empty for TFRecord."""
     compression = shard.compression or "none"
     offsets = found.offsets() if compression == "none" else None
     tail, text_options = _fingerprint(shard, bool(options)), (options,) if options else ()

@@ -188,9 +188,7 @@ class RandomAccess:
     def __init__(self, source: _Source) -> None:
         self._format, self._starts = source.format, source.starts
         self._edges = np.concatenate([[0], np.cumsum(source.stops - source.starts)])
-        self._dense: dict[
-            int, Shard
-        ] = {}  # copies of the shards with an offset for each record, or -1 if not yet known
+        self._dense: dict[int, Shard] = {}  # copies of shards with an offset for each record, or -1 if not yet known
         for shard in self._format.shards:
             if shard.count and shard.offsets is None and not self._format.opener.can_seek(shard):
                 cause = "indexed() seeks to each record, which a compressed or recoded shard does not allow."

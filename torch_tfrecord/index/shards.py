@@ -87,7 +87,7 @@ def tfrecord_shards(
 
 def shard_problems(shards: list[Shard], indexes: Indexes) -> list[DataError]:
     """Return an error for each shard that a series or an index shows to be missing, or that is of a second series."""
-    found = *_series_problems(shards, indexes), *indexes.missing
+    found = *series_problems(shards, partial(one_index_lists, indexes.folders)), *indexes.missing
     return list({problem.path: problem for problem in found}.values())
 
 
@@ -104,18 +104,8 @@ def require_indexed_records(shards: list[Shard], storage_options: dict[str, Any]
             raise loss
 
 
-def whole_files(shards: list[Shard]) -> list[Shard]:
-    """Return each file once and whole, however many slices of a TFDS split lie in it."""
-    files = {shard.path: shard for shard in shards}
-    return [replace(shard, number=number, part=None) for number, shard in enumerate(files.values())]
-
-
-def _series_problems(shards: list[Shard], indexes: Indexes) -> Iterator[DataError]:
-    return series_problems(shards, partial(one_index_lists, indexes.folders))
-
-
 def _require_whole_series(shards: list[Shard], indexes: Indexes) -> None:
-    if problem := next(_series_problems(shards, indexes), None):
+    if problem := next(series_problems(shards, partial(one_index_lists, indexes.folders)), None):
         raise problem
 
 

@@ -13,6 +13,7 @@ from torch_tfrecord.native import codes, core
 
 REST = 2**62  # as a number of bytes: all the rest of the shard
 LFS_POINTER = b"version https://git-lfs"
+ARRAY_RECORD = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"  # how such a file starts
 
 CHANGED = "the file changed while in use. Make the dataset again once it is written."
 NO_TFRECORD = "it is no TFRecord file."
@@ -85,7 +86,7 @@ def other_compression(head: bytes) -> str | None:
 
 def unread_format(head: bytes) -> str | None:
     """Return a message if the file is not corrupt, but has a format or compression that we do not read."""
-    if head.startswith(b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"):
+    if head.startswith(ARRAY_RECORD):
         return "The file is ArrayRecord, which TFRecordDataset reads from a disk or mount, and not beside TFRecords."
     name = _first_match(_FORMATS, head)
     return _CONVERT.format(name) if name else other_compression(head)

@@ -91,7 +91,7 @@ class RemoteStore(Store):
         return self._connection.serial
 
     @contextmanager
-    def errors(self, name: str | None = None, offset: int | None = None, attempts: int = 1) -> Iterator[None]:
+    def errors(self, name: str | None, offset: int | None = None, attempts: int = 1) -> Iterator[None]:
         """Turn the file system's errors into ours, with no secret in them or in an exception behind them."""
         try:
             yield

@@ -35,13 +35,13 @@ REQUESTS_AHEAD = 32  # under way or waiting to be read: two for each open shard,
 _MANY_READERS = 16  # in one process. More make smaller requests, since each holds at least two.
 _LOCAL_READ_BYTES = 2**19
 _FIRST_COPY_BYTES = 2**14  # see `_PieceStream`
-_AHEAD_BYTES = 3 * 2**19  # how far threads inflate ahead, for each open shard
+_A_HEAD_BYTES = 3 * 2**19  # how far threads inflate ahead, for each open shard
 _SHRANK = "the file shrank while in use. Restore it."
 
 BytePieces: TypeAlias = Generator[bytes, None, None]  # a stream, in pieces of any size
 
 COMPRESSIONS = ("none", "gzip", "zlib", "bzip2", "xz", "zstd")
-HEAD_BYTES = 4096  # what `detect` needs
+_HEAD_BYTES = 4096  # what `_detect` needs
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
 # Whether the native reader can call ISA-L by itself, with no GIL.
 INFLATES_NATIVELY = backend() == "native" and core.link_isal(os.fsencode(igzip_lib.__file__))
@@ -52,7 +52,7 @@ _MAGIC = {
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
 }
 _OUTPUT_BYTES = 2**20  # the most that one call of an inflater returns
-_STEP = 2**19  # the most input that one call is given, since what it leaves over is copied
+_INPUT_BYTES = 2**19  # the most input that one call is given, since what it leaves over is copied
 _GZIP_HEADER_BYTES = 2**17
 
 
@@ -93,11 +93,11 @@ class Opener:
 
     def detect(self, shard: Shard) -> str:
         """Return the compression that the shard's first bytes show, whatever the user or an index has said."""
-        head = shard.head(HEAD_BYTES)
+        head = shard.head(_HEAD_BYTES)
         # With no checksums, the bytes of a compression that we do not read would pass for records.
         if not self.has_checksums and shard.compression is None and (found := other_compression(head)):
             raise DataError(found, path=shard.path)
-        return detect(head, self.recognises)
+        return _detect(head, self.recognises)
 
     def compression(self, shard: Shard) -> str:
         """Return the shard's compression, detecting it if it is not yet known."""
@@ -157,11 +157,11 @@ class Opener:
             return self.for_pass()._stored_bytes(Extent(shard, 0, shard.size), cleanup)
 
         if (compression := self.compression(shard)) != "none":
-            pieces = inflate(pieces, compression, reopen)
+            pieces = _inflate(pieces, compression, reopen)
         if self.encoding:
             pieces = _recode(pieces, self.encoding)
         if self.executor and not self.can_seek(shard):
-            pieces = read_ahead(pieces, self.executor, _AHEAD_BYTES)
+            pieces = read_ahead(pieces, self.executor, _A_HEAD_BYTES)
         return pieces
 
     def _stored_bytes(self, extent: Extent, cleanup: ExitStack) -> BytePieces:
@@ -441,7 +441,7 @@ def compression_name(compression: str | None, known: Collection[str] = COMPRESSI
     return name
 
 
-def detect(head: bytes, recognises: Callable[[bytes], bool] | None) -> str:
+def _detect(head: bytes, recognises: Callable[[bytes], bool] | None) -> str:
     """Return the compression of a file that starts with `head`.
 
     Plain records can start with a compression's magic bytes. So `recognises`, if the format has it, is asked first
@@ -458,19 +458,19 @@ def detect(head: bytes, recognises: Callable[[bytes], bool] | None) -> str:
             return "zlib"
         inflater = zlib.decompressobj()
         inflater.decompress(head)
-        if inflater.eof or len(head) >= HEAD_BYTES or head[:2] == b"\x78\x9c":
+        if inflater.eof or len(head) >= _HEAD_BYTES or head[:2] == b"\x78\x9c":
             return "zlib"
     return "none"
 
 
-def inflate(pieces: BytePieces, compression: str, reopen: Callable[[], BytePieces]) -> BytePieces:
+def _inflate(pieces: BytePieces, compression: str, reopen: Callable[[], BytePieces]) -> BytePieces:
     """Yield the inflated bytes, in pieces of bounded size. `reopen` gives the stored bytes again, after damage."""
     if compression not in _LIBRARIES:
         fix = "Run `pip install backports.zstd`" if compression == "zstd" else "Use another Python"
         raise Damage(f"this Python has no library for {compression}. {fix}, or unpack the file.", fatal=True)
     given = 0
     try:
-        for piece in _inflate_members(_steps(pieces, lambda: _STEP), _LIBRARIES[compression], compression):
+        for piece in _inflate_members(_steps(pieces, lambda: _INPUT_BYTES), _LIBRARIES[compression], compression):
             given += len(piece)
             yield piece
     except Garbled:
@@ -488,7 +488,6 @@ def _steps(pieces: BytePieces, size: Callable[[], int]) -> Iterator[bytes]:
 
 
 def _inflate_members(steps: Iterator[bytes], library: _Library, compression: str) -> BytePieces:
-    """Inflate one member after another."""
     inflater, may_be_padding = None, False
     for data in steps:
         while data or inflater:

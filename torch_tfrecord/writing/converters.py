@@ -27,7 +27,7 @@ from torch_tfrecord.storage.patterns import Files, Path, find_shards
 from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.storage.streams import Opener
 from torch_tfrecord.writing.image_folders import convert_images, missing_from, source_folder
-from torch_tfrecord.writing.reshard import read_columns, read_columns_with_progress
+from torch_tfrecord.writing.reshard import read_columns
 from torch_tfrecord.writing.shards import write_shards
 
 __all__ = ["convert_cifar10", "convert_csv", "convert_images", "convert_mnist"]
@@ -102,7 +102,7 @@ def _cifar_columns(paths: list[str]) -> Iterator[dict[str, Any]]:
     features = {"label": Raw("uint8"), "image": _CIFAR_IMAGE}
     format = _fixed_length_format(find_shards(paths), features, header_bytes=0)
     format.count(scan=False)
-    for records, columns in read_columns_with_progress(format):
+    for records, columns in read_columns(format):
         labels = np.asarray(columns["label"])
         if labels.max(initial=0) >= _CIFAR_CLASSES:
             row = int((labels >= _CIFAR_CLASSES).argmax())
@@ -201,9 +201,9 @@ def _mnist_files(folder: str, stem: str) -> tuple[_IdxFile, _IdxFile] | None:
 
 def _mnist_samples(images: _IdxFile, labels: _IdxFile) -> Iterator[dict[str, Any]]:
     height, width = images.shape
-    numbers = (label for _, columns in read_columns(labels.format) for label in np.asarray(columns["value"]).tolist())
-    chunks = read_columns_with_progress(images.format)
-    pixels = (image for _, columns in chunks for image in np.asarray(columns["value"]))
+    label_columns = map(labels.format.decode_or_raise, labels.format.walk())
+    numbers = (label for columns in label_columns for label in np.asarray(columns["value"]).tolist())
+    pixels = (image for _, columns in read_columns(images.format) for image in np.asarray(columns["value"]))
     for image, label in zip(pixels, numbers, strict=True):
         yield {"image_raw": image.tobytes(), "label": label, "height": height, "width": width, "depth": 1}
 
@@ -262,7 +262,7 @@ def convert_csv(
     features = {column: Raw("float64") if spec.dtype == "float64" else spec.dtype for column, spec in specs.items()}
     shards = write_shards(
         os.path.join(out, name),
-        (columns for _, columns in read_columns_with_progress(format)),
+        (columns for _, columns in read_columns(format)),
         records_per_shard=records_per_shard,
         features=features,
         compression=compression,

@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+import PIL.Image
 
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import BadRow, CorruptRecordError, DataError, MissingShardError, printable, quote, quote_some
@@ -34,7 +35,7 @@ from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
 from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.threads import ThreadPool, result
 from torch_tfrecord.writing.encoding import Encoder
-from torch_tfrecord.writing.reshard import read_columns_with_progress
+from torch_tfrecord.writing.reshard import read_columns
 from torch_tfrecord.writing.shards import Series
 from torch_tfrecord.writing.writer import list_folder, open_output
 
@@ -214,8 +215,6 @@ def _pixels(encoded: bytes, path: str) -> Array:
 
 
 def _as_png(encoded: bytes, path: str) -> bytes:
-    import PIL.Image
-
     png = io.BytesIO()
     try:
         with PIL.Image.open(io.BytesIO(encoded), formats=_OTHER_FORMATS) as picture:
@@ -333,7 +332,7 @@ def _labels_in(shards: list[Shard]) -> Labels:
         shard.number = number
     format = ExampleFormat(shards, {"class_name": "str", "label": "int64"}, Indexes())
     labels: Labels = {}
-    for _, columns in read_columns_with_progress(format, "Reading classes"):
+    for _, columns in read_columns(format, "Reading classes"):
         names: Any = columns["class_name"]
         labels.update(zip(names, np.asarray(columns["label"]).tolist(), strict=True))
     return labels

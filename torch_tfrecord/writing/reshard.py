@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from torch_tfrecord.columns import Columns
-from torch_tfrecord.errors import BadRow, printable, require_int
-from torch_tfrecord.formats.base import BaseFormat, Request
-from torch_tfrecord.formats.inference import stored_features
+from torch_tfrecord.errors import printable, require_int
+from torch_tfrecord.formats.base import BaseFormat
+from torch_tfrecord.formats.inference import StoredSpecs
 from torch_tfrecord.formats.tfrecord import TFRecordFormat
 from torch_tfrecord.index.lookup import Indexes
 from torch_tfrecord.index.scan import progress
@@ -84,13 +84,15 @@ def copy_records(shards: list[Shard], indexes: Indexes, series: Series, shuffle:
     _refuse_replacing_input(shards, series)
     format = TFRecordFormat(shards, _ANY_LENGTH)
     format.count(scan=False)
-    features = stored_features(format, indexes)  # inferred specs are only a guess, and stay out of an index
+    stored = StoredSpecs(format, indexes)
+    stored.refuse_differences()
+    features = stored.features()  # inferred specs are only a guess, and stay out of an index
     total = _total_count(shards)
 
     def read() -> Iterator[Any]:
         nonlocal total
         seen = 0
-        for records, columns in read_columns_with_progress(format, "Reading"):
+        for records, columns in read_columns(format, "Reading"):
             seen += records.size
             yield columns["record"]
         total = seen
@@ -122,21 +124,14 @@ def _refuse_replacing_input(shards: list[Shard], series: Series) -> None:
             raise ValueError(f"{printable(path)} is among the input, and would be replaced. Choose another prefix.")
 
 
-def read_columns(format: BaseFormat) -> Iterator[tuple[Records, Columns]]:
-    """Yield all of a format's records in order, some at a time, with their columns. Each is valid until the next."""
-    for records in format.walk():
-        try:
-            columns = format.decode(records, Request())
-        except BadRow as bad:
-            raise format.locate(records, bad) from None
-        yield records, columns
+def read_columns(format: BaseFormat, label: str = "Converting") -> Iterator[tuple[Records, Columns]]:
+    """Yield all of a format's records in order, some at a time, with their columns. Each is valid until the next.
 
-
-def read_columns_with_progress(format: BaseFormat, label: str = "Converting") -> Iterator[tuple[Records, Columns]]:
-    """`read_columns` with a progress bar."""
+    `label` is that of the progress bar.
+    """
     with progress(_total_count(format.shards), label, " records") as advance:
-        for records, columns in read_columns(format):
-            yield records, columns
+        for records in format.walk():
+            yield records, format.decode_or_raise(records)
             advance(records.size)
 
 

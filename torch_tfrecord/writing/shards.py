@@ -28,23 +28,11 @@ from torch_tfrecord.storage.patterns import INDEX_SUFFIX, Path
 from torch_tfrecord.storage.stores import public
 from torch_tfrecord.storage.streams import WINDOW_BITS, compression_name
 from torch_tfrecord.threads import Promised, ThreadPool
+from torch_tfrecord.writing import writer
 from torch_tfrecord.writing.encoding import Encoder
 from torch_tfrecord.writing.tables import NullsAndEmpties, UnevenLists, UnevenTooLate, is_table, table_parts
 from torch_tfrecord.writing.values import ExampleBuilder, as_value, is_writable
-from torch_tfrecord.writing.writer import (
-    WRITE_BYTES,
-    FrameWriter,
-    PendingFile,
-    hidden_beside,
-    leftovers_beside,
-    list_folder,
-    make_folder,
-    move,
-    open_output,
-    remove,
-    sync_folder,
-    with_slashes,
-)
+from torch_tfrecord.writing.writer import WRITE_BYTES, FrameWriter, PendingFile
 
 SHARD_BYTES = 256 * 2**20  # of records before compression, unless the user says how to divide them
 
@@ -167,10 +155,10 @@ class Series:
         compression: str | None,
         storage_options: dict[str, Any] | None,
     ) -> None:
-        prefix = with_slashes(prefix)
+        prefix = writer.with_slashes(prefix)
         self._given_prefix = os.path.expanduser(prefix.removeprefix("file://"))  # the paths that we return start so
         self._base = os.path.basename(self._given_prefix)
-        self.store, self._prefix = open_output(prefix, storage_options)
+        self.store, self._prefix = writer.open_output(prefix, storage_options)
         self.folder, self.index = os.path.dirname(self._prefix), self._prefix + INDEX_SUFFIX
         if not self._base or self._base.startswith(".") or not self.folder:
             shown = public(self._given_prefix)
@@ -182,13 +170,13 @@ class Series:
             raise ValueError("Give num_shards= or records_per_shard=, not both.")
         self._num_shards, self._records_per_shard = num_shards, records_per_shard
         self._compression = compression_name(compression, WINDOW_BITS) or "none"
-        self._hidden_folder = hidden_beside(self._prefix)
+        self._hidden_folder = writer.hidden_beside(self._prefix)
         self._old_folder = posixpath.join(self._hidden_folder, "old")
         self._holds_old_series = False  # while it does, the hidden folder must not be removed
 
     def __enter__(self) -> Self:
         try:
-            make_folder(self.store, self._old_folder)
+            writer.make_folder(self.store, self._old_folder)
         except BaseException:
             self._remove_hidden_folder()
             raise
@@ -198,14 +186,14 @@ class Series:
         if not self._holds_old_series:
             self._remove_hidden_folder()
         with suppress(OSError):
-            if error_type is None and (leftovers := leftovers_beside(self.store, self._prefix)):
+            if error_type is None and (leftovers := writer.leftovers_beside(self.store, self._prefix)):
                 cause = f"Leftovers from writing these shards still take up space: {quote_some(leftovers, 3)}."
                 warnings.warn(f"{cause} Delete them, unless another writer is at work.", stacklevel=3)
 
     def old_shards(self) -> list[str]:
         """Return the base names of the shards in `folder` that this series will replace, whatever their number."""
         pattern = re.escape(self._base) + r"-\d{5,}-of-\d{5,}"
-        return [base for base in list_folder(self.store, self.folder) if re.fullmatch(pattern, base)]
+        return [base for base in writer.list_folder(self.store, self.folder) if re.fullmatch(pattern, base)]
 
     @property
     def temporary_folder(self) -> str | None:
@@ -298,22 +286,22 @@ class Series:
         try:
             self._holds_old_series = True
             self._write_index(self.index, unfinished)
-            move(store, leaving)
+            writer.move(store, leaving)
             coming = [(join(hidden, str(number)), join(folder, name)) for number, name in enumerate(names)]
-            move(store, coming)
-            sync_folder(store, folder)
+            writer.move(store, coming)
+            writer.sync_folder(store, folder)
             self._write_index(self.index, index)
         except BaseException:
             with suppress(OSError):  # the new index may be in place, though its write seemed to fail
                 self._write_index(self.index, unfinished)
             for _, name in coming:
-                remove(store, name)
-            stayed = {join(folder, name) for name in list_folder(store, folder)}
-            move(store, [(saved, name) for name, saved in leaving if name not in stayed])
+                writer.remove(store, name)
+            stayed = {join(folder, name) for name in writer.list_folder(store, folder)}
+            writer.move(store, [(saved, name) for name, saved in leaving if name not in stayed])
             if old_index:
-                move(store, [(saved_index, self.index)])
+                writer.move(store, [(saved_index, self.index)])
             else:
-                remove(store, self.index)
+                writer.remove(store, self.index)
             self._holds_old_series = False
             raise
         self._holds_old_series = False
@@ -323,7 +311,7 @@ class Series:
 
     def _remove_hidden_folder(self) -> None:
         with suppress(Exception):  # the next write warns of what stays
-            remove(self.store, self._hidden_folder)
+            writer.remove(self.store, self._hidden_folder)
 
 
 class TemporaryRecords:

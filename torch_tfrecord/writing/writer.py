@@ -29,7 +29,7 @@ import numpy as np
 from isal import isal_zlib
 
 from torch_tfrecord.errors import printable
-from torch_tfrecord.formats.tfrecord import FRAME_BYTES
+from torch_tfrecord.index.files import FRAME_BYTES
 from torch_tfrecord.native import core
 from torch_tfrecord.storage.patterns import Path, open_store
 from torch_tfrecord.storage.remote import RemoteStore

@@ -96,9 +96,8 @@ def find_structure(
         cells += [""] * (least - len(cells))
     cells = cells[: max(least, 1, *map(_used_width, [cells, *body]))]
     if options.names is not None and head.rows and len(options.names) != len(cells):
-        raise head.error(
-            row or head.rows[0], f"has {len(cells)} fields, but names= has {len(options.names)}. Name each."
-        )
+        cause = f"has {len(cells)} fields, but names= has {len(options.names)}. Name each."
+        raise head.error(row or head.rows[0], cause)
     if options.decimal:
         decimal, is_sure = options.decimal, True
     else:
@@ -169,9 +168,8 @@ def match_columns(structure: FileStructure, features: Features, in_order: bool, 
         fix = "Declare every column, or pass names= and pick some by name, or check delimiter=."
         raise FeatureError(f"{cause} {fix} {_UNEVEN}", path=path)
     edges = [0, *itertools.accumulate(widths)]
-    return ColumnMapping(
-        structure.dialect, structure.names, tuple(tuple(range(*pair)) for pair in itertools.pairwise(edges))
-    )
+    fields = tuple(tuple(range(*pair)) for pair in itertools.pairwise(edges))
+    return ColumnMapping(structure.dialect, structure.names, fields)
 
 
 def _by_name(names: tuple[str, ...], features: Features, path: str) -> tuple[tuple[int, ...], ...]:

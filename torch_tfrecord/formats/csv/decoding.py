@@ -60,9 +60,8 @@ class BadWidth(BadRow):
     """A row with too many fields, or too few."""
 
     def __init__(self, row: int, expected: int, found: int) -> None:
-        super().__init__(
-            row, f"expected {expected} fields, found {found}.", CorruptRecordError, skippable=found < expected
-        )
+        cause = f"expected {expected} fields, found {found}."
+        super().__init__(row, cause, CorruptRecordError, skippable=found < expected)
         self.expected, self.found = expected, found
 
 
@@ -249,7 +248,7 @@ def _respelled(
 ) -> tuple[list[int], list[bytes]]:
     """Return those of one field's `bad` rows that are numbers after all, and their plain spellings."""
     rows: list[int] = []
-    texts = []
+    texts, whole = [], kind in (codes.AS_INT64, codes.AS_BOOL)
     for tried, row in enumerate(bad.tolist()):
         if tried - len(rows) >= _ENOUGH_WORDS:
             break
@@ -257,9 +256,7 @@ def _respelled(
         cell = data[start : start + length].tobytes().decode(errors="replace")
         if no_thousands and may_be_ids(cell.strip()):
             continue
-        if text := respell(
-            cell, dialect, whole=kind in (codes.AS_INT64, codes.AS_BOOL), declared=kind != codes.AS_PROBE
-        ):
+        if text := respell(cell, dialect, whole, declared=kind != codes.AS_PROBE):
             rows.append(row)
             texts.append(text.encode())
     return rows, texts

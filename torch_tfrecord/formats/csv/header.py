@@ -111,9 +111,8 @@ class FileHead:
     def error(self, row: Row, cause: str, hint: bool = True) -> DataError:
         """An error that quotes `row` and goes on with `cause`. With `hint`, it also names options that may help."""
         hints = self._hints(row) if hint else ()
-        return DataError(
-            " ".join([f"line {self.line(row)} ({quote(row.excerpt(self.data))})", cause, *hints]), path=self.path
-        )
+        place = f"line {self.line(row)} ({quote(row.excerpt(self.data))})"
+        return DataError(" ".join([place, cause, *hints]), path=self.path)
 
     def _hints(self, row: Row) -> Iterator[str]:
         """Yield the options that may suit this file better. A wrong dialect makes a file fail in many ways."""

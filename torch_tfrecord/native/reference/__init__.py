@@ -3,6 +3,7 @@
 They run where the C core could not be built, and the tests and the fuzzer compare the C core with them.
 """
 
+# ruff: noqa: F401
 from torch_tfrecord.native.reference.copies import (
     Vocabulary,
     best_fit,
@@ -24,29 +25,3 @@ from torch_tfrecord.native.reference.pipeline import (
     split_lines,
     split_tfrecords,
 )
-
-__all__ = [
-    "BuiltBatch",
-    "Items",
-    "Parser",
-    "Pipeline",
-    "Rule",
-    "Vocabulary",
-    "best_fit",
-    "crc32c",
-    "encode_columns",
-    "encode_example",
-    "find_header",
-    "first_foreign",
-    "frame",
-    "gather",
-    "hash_buckets",
-    "number_segments",
-    "pad_rows",
-    "parse_csv",
-    "slices",
-    "split_csv",
-    "split_lines",
-    "split_tfrecords",
-    "to_planes",
-]
