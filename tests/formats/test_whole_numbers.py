@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import torch_tfrecord as tfr
+from torch_tfrecord.features import Unsigned
 
 NUMBERS = [7, -3, 0, 2**63 - 1, -(2**63), 1234567, 7]
 
@@ -56,6 +57,40 @@ def test_a_number_in_a_table_is_looked_up_however_it_is_spelt(tmp_path):
     (tmp_path / "a.csv").write_text('id,x\n7,a\n7.0,a\n 7,a\n"7",a\n,a\n8,a\n')
     spec = tfr.Fixed(tfr.Lookup([3, 7], unknown=2), default=-1)
     assert column(tfr.CSVDataset(tmp_path / "a.csv", {"id": spec}), "id") == [1, 1, 1, 1, -1, 2]
+
+
+def test_the_vocabulary_of_a_column_of_booleans_looks_it_up(tmp_path):
+    (tmp_path / "a.csv").write_text("paid,x\ntrue,1\nFalse,2\nTRUE,3\n")
+    lookup = tfr.Lookup(tfr.CSVDataset(tmp_path / "a.csv").vocabulary("paid"))
+    assert column(tfr.CSVDataset(tmp_path / "a.csv", {"paid": lookup}), "paid") == [0, 1, 0]
+
+
+def test_the_vocabulary_of_whole_floats_looks_them_up(write):
+    files = write([{"id": number, "ids": [number, -3.0]} for number in (7.0, 2.0**40, 7.0, -0.0)])
+    dataset = tfr.TFRecordDataset(files)
+    features = {"id": tfr.Lookup(dataset.vocabulary("id")), "ids": tfr.VarLen(tfr.Lookup(dataset.vocabulary("ids")))}
+    assert column(tfr.TFRecordDataset(files, features), "id") == [0, 2, 0, 1]
+    assert column(tfr.TFRecordDataset(files, features), "ids") == [[1, 0], [3, 0], [1, 0], [2, 0]]
+
+
+def test_a_float_that_is_not_whole_is_in_no_vocabulary(write):
+    files = write([{"id": np.float32(number)} for number in (7, 7.5, np.nan, -np.inf, 1e30)])
+    assert column(tfr.TFRecordDataset(files, {"id": tfr.Lookup([0, 7], unknown=2)}), "id") == [1, 2, 2, 2, 2]
+    with pytest.raises(tfr.FeatureError, match=r'record 1 .*"id": 7\.5 is not in the vocabulary'):
+        list(tfr.TFRecordDataset(files, {"id": tfr.Lookup([7])}))
+
+
+def test_the_vocabulary_of_tfds_s_uint64_looks_them_up(write):
+    files = write([{"id": bits} for bits in (-1, 7, -(2**63))])
+    vocabulary = tfr.TFRecordDataset(files, {"id": tfr.Fixed(Unsigned())}).vocabulary("id")
+    assert vocabulary == [7, 2**63, 2**64 - 1]
+    assert column(tfr.TFRecordDataset(files, {"id": tfr.Lookup(vocabulary, unknown=-1)}), "id") == [2, 0, 1]
+
+
+def test_a_lookup_says_that_it_cannot_read_raw_numbers(tmp_path):
+    files = tfr.write_shards(tmp_path / "a", [{"id": np.uint64(7)}])
+    with pytest.raises(tfr.FeatureError, match="declare it as Raw, and look its numbers up in a map"):
+        list(tfr.TFRecordDataset(files, {"id": tfr.Lookup([7])}))
 
 
 def test_a_number_that_may_be_a_value_or_an_id_is_refused(tmp_path):

@@ -171,10 +171,17 @@ def optional_keys(features: Features) -> list[Key]:
     return list(dict.fromkeys(keys))
 
 
-def takes_whole_numbers(spec: Feature) -> bool:
-    """Whether a spec reads stored int64 too, as `Hashed` does and a `Stack` of floats."""
+def second_kind(spec: Feature) -> int | None:
+    """The kind of list that a spec reads besides its own, if there is one.
+
+    `Hashed` and a `Stack` of floats also read int64. A `Lookup` of whole numbers also reads floats.
+    """
     storage = spec.storage
-    return isinstance(storage.element, Hashed) or bool(storage.names and storage.kind == codes.FLOAT)
+    if isinstance(storage.element, Lookup) and storage.kind == codes.INT64:
+        return codes.FLOAT
+    if isinstance(storage.element, Hashed) or (storage.names and storage.kind == codes.FLOAT):
+        return codes.INT64
+    return None
 
 
 def can_be_inferred(spec: Feature) -> bool:

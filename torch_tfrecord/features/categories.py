@@ -45,7 +45,7 @@ class Category(Element):
 
     def ids_of_numbers(self, numbers: Array) -> Array:
         """The id of each whole number, which is that of its decimal digits, as in Keras's `Hashing`."""
-        words = numbers.astype("S20")
+        words = _digits_of_floats(numbers) if numbers.dtype.kind == "f" else numbers.astype("S20")
         spans = np.stack([np.arange(len(words)) * words.itemsize, np.char.str_len(words)], axis=1).astype(np.int64)
         return self.ids(words.view(np.uint8), spans)
 
@@ -128,11 +128,17 @@ class Lookup(Category):
         if self.unknown is not None:
             require_int("unknown", self.unknown, -(2**63))
             self._set(unknown=_int64("unknown", self.unknown))
-        self._set(vocabulary=words, _table=core.Vocabulary(encoded))
+        is_unsigned = are_numbers and min(words) >= 0 and max(words) >= 2**63
+        self._set(vocabulary=words, _table=core.Vocabulary(encoded), _is_unsigned=is_unsigned)
 
     @property
     def kind(self) -> int:
         return codes.INT64 if isinstance(self.vocabulary[0], int) else codes.BYTES
+
+    def decode_elements(self, values: Values) -> Column:
+        if vars(self)["_is_unsigned"] and values.flat.dtype == np.int64:  # TFDS stores a uint64 as the bits of an int64
+            return self.ids_of_numbers(values.flat.view(np.uint64))
+        return super().decode_elements(values)
 
     def defaults(self, default: Any, shape: tuple[int, ...]) -> Array:
         ids = super().defaults(default, shape)
@@ -159,6 +165,14 @@ class Lookup(Category):
             cause = f"{word.decode() if self.kind == codes.INT64 else repr(word[:80])} is not in the vocabulary."
             raise BadRow(first_unknown, f"{cause} Add it, or give the Lookup an unknown=.")
         return ids
+
+
+def _digits_of_floats(numbers: Array) -> Array:
+    """Spell 7.0 as "7". Any other float keeps its point, exponent or "nan", and so is in no vocabulary of numbers."""
+    is_whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**63)
+    words = np.where(is_whole, numbers, 0).astype(np.int64).astype("S20")
+    words[~is_whole] = numbers[~is_whole].astype("S20")
+    return words
 
 
 def _int64(name: str, value: int) -> int:

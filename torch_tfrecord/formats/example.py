@@ -8,7 +8,7 @@ last functions do that from its bytes, which saves importing protobuf.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -26,7 +26,7 @@ from torch_tfrecord.features import (
     Shaped,
     VarLen,
     optional_keys,
-    takes_whole_numbers,
+    second_kind,
 )
 from torch_tfrecord.features.base import STORED, Absent, Key, NotText, Output, Parsed
 from torch_tfrecord.formats.base import Request
@@ -44,26 +44,27 @@ class NotExample(Exception):
 class ExampleDecoder:
     """Decodes payloads into a column for each of `features`.
 
-    With `strict`, a stored feature that no spec reads is an error. Otherwise it is ignored. The stored features in
-    `whole` hold int64, so a spec that takes whole numbers besides its own kind reads those.
+    With `strict`, a stored feature that no spec reads is an error. Otherwise it is ignored. `kinds` says how some
+    features are stored, for the specs that have a `second_kind`.
     """
 
-    def __init__(self, features: Features, strict: bool, whole: Collection[Key] = ()) -> None:
-        self._features, self._strict, self._whole = features, strict, whole
+    def __init__(self, features: Features, strict: bool, kinds: Mapping[Key, int] | None = None) -> None:
+        self._features, self._strict, self._kinds = features, strict, kinds or {}
         self._places: dict[Key, tuple[int, int]] = {}  # of each stored feature: its place in the output, and its kind
         self._unchecked = [] if strict else optional_keys(features)  # see `_check_sections`
         for name, spec in features.items():
             for key, kind in spec.wanted(name):
-                kind = codes.INT64 if key in whole and takes_whole_numbers(spec) else kind
+                if key in self._kinds and self._kinds[key] == second_kind(spec):
+                    kind = self._kinds[key]
                 known = self._places.setdefault(key, (len(self._places), kind))[1]
                 if known != kind:
-                    kinds = f"{codes.KIND_NAMES[known]} and as {codes.KIND_NAMES[kind]}"
-                    raise ValueError(f"feature {quote(key[0])} is declared both as {kinds}.")
+                    both = f"{codes.KIND_NAMES[known]} and as {codes.KIND_NAMES[kind]}"
+                    raise ValueError(f"feature {quote(key[0])} is declared both as {both}.")
         self._plan = [(name, spec, *self._plain_numbers(name, spec)) for name, spec in features.items()]
         self._parser = make_parser({key: kind for key, (_, kind) in self._places.items()}, strict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ExampleDecoder, (self._features, self._strict, self._whole)
+        return ExampleDecoder, (self._features, self._strict, self._kinds)
 
     def _plain_numbers(self, name: str, spec: Feature) -> tuple[int, int, tuple[int, ...], Any]:
         """For a spec whose column is just the parser's output: its place there, values in a record, shape and dtype.
@@ -101,7 +102,7 @@ class ExampleDecoder:
         """Do the work of `BaseFormat.parsing`."""
         wanted = {name: spec.wanted(name) for name, spec in self._features.items()}
         if any(kind != self._places[key][1] for keys in wanted.values() for key, kind in keys):
-            return None  # a spec reads whole numbers in place of its own kind, which only Python can
+            return None  # a spec reads its second kind, which only Python can
         columns = {name: tuple(self._places[key][0] for key, _ in keys) for name, keys in wanted.items()}
         numbers = {place: codes.KIND_NAMES[kind] for place, kind in self._places.values() if kind != codes.BYTES}
         as_lists = make_parser({(name, not in_lists): codes.UNSET for name, in_lists in self._unchecked}, False)
@@ -227,6 +228,8 @@ def _fix_for_kind(spec: Feature | None, found: str) -> str:
         return f"Declare it as {Fixed(found, spec.shape) if spec.nbytes else VarLen(found)!r}."
     if found != "bytes":
         return f'Declare it as "{found}".'
+    if spec and second_kind(spec) == codes.FLOAT:
+        return "If it is text, give the Lookup words. If not, declare it as Raw, and look its numbers up in a map()."
     fix = 'Declare it as "bytes", or as Raw or Image.'
     if isinstance(spec, Fixed) and spec.shape:
         return f"{fix} An array that is stored as its bytes is {Raw(spec.dtype, spec.shape)!r}."

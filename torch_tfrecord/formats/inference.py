@@ -5,7 +5,7 @@ each feature: `ColumnStatistics` and `ExampleStatistics` here, and `CellStatisti
 
 With no `features=`, `ExampleFormat` asks `StoredSpecs` for the specs in our indexes or in TFDS's features.json, and
 only if there are none does it infer them from the records. With `features=`, it calls `refuse_misspelt` and
-`stored_as_whole_numbers`.
+`find_kinds`.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ from torch_tfrecord.features import (
     VarLen,
     can_be_inferred,
     optional_keys,
+    second_kind,
     stored_names,
-    takes_whole_numbers,
 )
 from torch_tfrecord.features.base import Key, Output, Parsed
 from torch_tfrecord.features.stored import merge_features
@@ -395,14 +395,14 @@ def refuse_misspelt(declared: Features, indexes: Indexes, payloads: BaseFormat) 
         raise FeatureError(f"{cause} {fix}", path=payloads.shards[0].path)
 
 
-def stored_as_whole_numbers(features: Features, indexes: Indexes, payloads: BaseFormat) -> set[Key]:
-    """The stored features that hold int64, of those that a spec can read as either that or its own kind.
+def find_kinds(features: Features, indexes: Indexes, payloads: BaseFormat) -> dict[Key, int]:
+    """The kinds of the stored features whose specs can read either their own kind or a `second_kind`.
 
     Stored specs tell, or else the first records that have a value.
     """
-    unknown = {key for name, spec in features.items() if takes_whole_numbers(spec) for key, _ in spec.wanted(name)}
+    unknown = {key for name, spec in features.items() if second_kind(spec) for key, _ in spec.wanted(name)}
     if not unknown:
-        return set()
+        return {}
     kinds: dict[Key, int] = {}
     with suppress(DataError):  # declared features need no metadata
         kinds = StoredSpecs(payloads, indexes).kinds()
@@ -413,7 +413,7 @@ def stored_as_whole_numbers(features: Features, indexes: Indexes, payloads: Base
             kinds = {key: feature.kind for key, feature in statistics.stored.items() if feature.kind} | kinds
             if unknown <= kinds.keys():
                 break
-    return {key for key in unknown if kinds.get(key) == codes.INT64}
+    return {key: kinds[key] for key in unknown & kinds.keys()}
 
 
 def _with_values(declared: Features, records: Records) -> set[str]:

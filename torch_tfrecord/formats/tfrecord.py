@@ -27,7 +27,7 @@ from torch_tfrecord.features import Features, Fixed, as_features, pick, picked_n
 from torch_tfrecord.features.images import refuse_shifted_masks
 from torch_tfrecord.formats.base import BaseFormat, Request
 from torch_tfrecord.formats.example import ExampleDecoder
-from torch_tfrecord.formats.inference import ExampleStatistics, StoredSpecs, refuse_misspelt, stored_as_whole_numbers
+from torch_tfrecord.formats.inference import ExampleStatistics, StoredSpecs, find_kinds, refuse_misspelt
 from torch_tfrecord.formats.plan import Parsing
 from torch_tfrecord.index.files import FRAME_BYTES
 from torch_tfrecord.index.lookup import Indexes
@@ -149,12 +149,12 @@ class ExampleFormat(TFRecordFormat):
                 found = pick(found, names)
             else:
                 stored.refuse_undecoded(found)
-        self._whole = stored_as_whole_numbers(found, indexes, payloads)
+        self._kinds = find_kinds(found, indexes, payloads)
         # If all features were inferred, a record with another one is an error, or that would be lost silently.
         self._decode_as(found, strict=self._inferred_from is not None and not names)
 
     def _decode_as(self, features: Features, strict: bool) -> None:
-        self.features, self._decoder = features, ExampleDecoder(features, strict, self._whole)
+        self.features, self._decoder = features, ExampleDecoder(features, strict, self._kinds)
         self.slow = any(spec.storage.element.slow for spec in features.values())
 
     def _infer(self, payloads: TFRecordFormat, names: list[str] | None, skip_errors: bool) -> Features:

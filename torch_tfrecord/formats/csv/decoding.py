@@ -280,6 +280,8 @@ def cell_type(spec: Feature) -> int:
     item = spec.storage.element
     if _takes_words(item) or item.element_dtype in TEXT:
         return codes.AS_TEXT
+    if item.encoding == "text":  # a `Lookup` of numbers, in which true and false are 1 and 0, as `vocabulary` has them
+        return codes.AS_BOOL
     special = {"bool": codes.AS_BOOL, "float32": codes.AS_FLOAT32}
     return special.get(item.element_dtype, codes.AS_INT64 if item.element_dtype in INTEGERS else codes.AS_FLOAT64)
 
