@@ -22,7 +22,7 @@ class DataError(ValueError):
         offset: Where the record starts in the uncompressed shard, in bytes, or None if it is not known.
         skippable: Whether the message should suggest `on_error="skip"`.
 
-    Example:
+    Examples:
         >>> try:
         ...     list(tfr.TFRecordDataset("data/train-*", {"tokens": "int64"}))
         ... except tfr.DataError as error:
@@ -61,7 +61,7 @@ class CorruptRecordError(DataError):
     It takes the arguments of `DataError`: `cause`, `path`, `record`, `offset` and `skippable`. A dataset with
     `on_error="skip"` leaves damaged records out instead of raising it.
 
-    Example:
+    Examples:
         >>> with tfr.TFRecordWriter("cut.tfrecord") as writer:
         ...     for number in range(10):
         ...         writer.write({"id": number})  # 31 bytes each
@@ -80,7 +80,7 @@ class FeatureError(DataError):
 
     It takes the arguments of `DataError`: `cause`, `path`, `record`, `offset` and `skippable`.
 
-    Example:
+    Examples:
         >>> try:
         ...     list(tfr.TFRecordDataset("data/train-*", {"tokens": "int64"}))
         ... except tfr.FeatureError as error:

@@ -49,7 +49,7 @@ class Resume(*(import_module(name).Callback for name in _PACKAGES)):  # type: ig
     numbers of ranks and workers stay the same. Saving runs no collective, so a checkpoint that one rank takes on an
     exception is exact too.
 
-    Example:
+    Examples:
         >>> import lightning
         >>> from torch_tfrecord.lightning import Resume
         >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*", min_after_dequeue=50), batch_size=32)

@@ -27,7 +27,7 @@ class Pad:
         length: The size of that axis in every batch. A longer sample is an error. By default each batch is padded to
             its longest sample.
 
-    Example:
+    Examples:
         >>> pad = {"tokens": tfr.Pad(-100, length=4)}
         >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", ["tokens"], batch_size=2, pad=pad)))
         >>> batch["tokens"].tolist()

@@ -3,7 +3,7 @@
 They have TensorFlow's fields, but are not its classes: exchange serialized bytes with it. They live in a descriptor
 pool of their own, so they load before or after TensorFlow's. You need them only to build or inspect a record by hand.
 
-Example:
+Examples:
     >>> example = tfr.proto.Example()
     >>> example.features.feature["label"].int64_list.value.append(3)
     >>> tfr.proto.Example.FromString(example.SerializeToString()) == example

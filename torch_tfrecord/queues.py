@@ -34,7 +34,7 @@ T = TypeVar("T")
 class OutOfRangeError(Exception):
     """Raised by a dequeue when the queue is closed and holds too few items. It marks the end of the data.
 
-    Example:
+    Examples:
         >>> queue = tfr.queues.FIFOQueue(capacity=2)
         >>> queue.close()
         >>> queue.dequeue()
@@ -46,7 +46,7 @@ class OutOfRangeError(Exception):
 class CancelledError(Exception):
     """Raised by an enqueue when the queue is closed.
 
-    Example:
+    Examples:
         >>> queue = tfr.queues.FIFOQueue(capacity=2)
         >>> queue.close()
         >>> queue.enqueue("a")
@@ -58,7 +58,7 @@ class CancelledError(Exception):
 class EnqueueTimeoutError(TimeoutError):
     """Raised by an enqueue when the queue stays full. `remaining` holds the items that did not go in.
 
-    Example:
+    Examples:
         >>> try:
         ...     tfr.queues.FIFOQueue(capacity=2).enqueue_many([1, 2, 3], timeout=0)
         ... except tfr.queues.EnqueueTimeoutError as error:
@@ -79,7 +79,7 @@ class Queue(abc.ABC, Generic[T]):
         capacity: How many items the queue holds before an enqueue waits, or -1 for no bound.
         min_after_dequeue: How many items a dequeue leaves behind, until the queue is closed.
 
-    Example:
+    Examples:
         >>> queue = tfr.queues.FIFOQueue(capacity=2)
         >>> queue.dequeue(timeout=0)
         Traceback (most recent call last):
@@ -109,7 +109,7 @@ class Queue(abc.ABC, Generic[T]):
     def enqueue(self, item: T, *, timeout: float | None = None) -> None:
         """Add `item`, waiting up to `timeout` while the queue is full. Raises `CancelledError` once it is closed.
 
-        Example:
+        Examples:
             >>> tfr.queues.FIFOQueue(capacity=2).enqueue({"label": 3})
         """
         self.enqueue_many((item,), timeout=timeout)
@@ -117,7 +117,7 @@ class Queue(abc.ABC, Generic[T]):
     def enqueue_many(self, items: Iterable[T], *, timeout: float | None = None) -> None:
         """Add `items` as room appears, for up to `timeout` in all, with no other call's items between them.
 
-        Example:
+        Examples:
             >>> tfr.queues.FIFOQueue(capacity=5).enqueue_many(range(3), timeout=1.0)
         """
         remaining = deque(items)
@@ -147,7 +147,7 @@ class Queue(abc.ABC, Generic[T]):
     def dequeue(self, *, timeout: float | None = None) -> T:
         """Remove and return one item, waiting up to `timeout`. A closed, empty queue raises `OutOfRangeError`.
 
-        Example:
+        Examples:
             >>> queue = tfr.queues.FIFOQueue(capacity=2)
             >>> queue.enqueue("a")
             >>> queue.dequeue()
@@ -160,7 +160,7 @@ class Queue(abc.ABC, Generic[T]):
 
         If a closed queue has fewer, they stay in it and `OutOfRangeError` is raised.
 
-        Example:
+        Examples:
             >>> queue = tfr.queues.FIFOQueue(capacity=5)
             >>> queue.enqueue_many(range(3))
             >>> queue.dequeue_many(2)
@@ -171,7 +171,7 @@ class Queue(abc.ABC, Generic[T]):
     def dequeue_up_to(self, n: int, *, timeout: float | None = None) -> list[T]:
         """Like `dequeue_many(n, timeout=timeout)`, but a closed queue gives its last items as a short list.
 
-        Example:
+        Examples:
             >>> queue = tfr.queues.FIFOQueue(capacity=5)
             >>> queue.enqueue_many(range(3))
             >>> queue.close()
@@ -191,7 +191,7 @@ class Queue(abc.ABC, Generic[T]):
         Args:
             cancel_pending_enqueues: Make blocked enqueues raise `CancelledError`. Otherwise they still go through.
 
-        Example:
+        Examples:
             >>> tfr.queues.FIFOQueue(capacity=2).close(cancel_pending_enqueues=True)
         """
         with self._changed:
@@ -273,7 +273,7 @@ class FIFOQueue(Queue[T]):
     Args:
         capacity: How many items the queue holds before an enqueue waits, or -1 for no bound.
 
-    Example:
+    Examples:
         >>> queue = tfr.queues.FIFOQueue(capacity=5)
         >>> queue.enqueue_many("abc")
         >>> queue.close()
@@ -303,7 +303,7 @@ class RandomShuffleQueue(Queue[T]):
         seed: Seeds the picks. How many items there are to pick from depends on thread timing, so this fixes the order
             only with one producer and `capacity == min_after_dequeue + 1`.
 
-    Example:
+    Examples:
         >>> queue = tfr.queues.RandomShuffleQueue(capacity=10, min_after_dequeue=3)
         >>> queue.enqueue_many(range(5))
         >>> len(queue.dequeue_many(2)), queue.size()
@@ -352,7 +352,7 @@ def _enqueue_timeout(remaining: Iterable[Any], timeout: float | None) -> Enqueue
 class Coordinator:
     """Stops a group of threads together, and keeps the first error among them.
 
-    Example:
+    Examples:
         >>> coordinator = tfr.queues.Coordinator()
         >>> coordinator.request_stop()
         >>> coordinator.should_stop()
@@ -377,7 +377,7 @@ class Coordinator:
             error: What every later dequeue raises, and `join` too. With None or an `OutOfRangeError`, consumers may
                 drain what is queued.
 
-        Example:
+        Examples:
             >>> tfr.queues.Coordinator().request_stop(ValueError("bad record"))
         """
         with self._lock:
@@ -403,7 +403,7 @@ class Coordinator:
             stop_grace_period_secs: How long a thread may live on after `request_stop`, before `RuntimeError` is raised.
             ignore_live_threads: Return at the end of that period, without the error.
 
-        Example:
+        Examples:
             >>> tfr.queues.Coordinator().join(stop_grace_period_secs=5)
         """
         with self._lock:
@@ -438,7 +438,7 @@ class QueueRunner(Generic[T]):
         producers: Any iterables, other queues included. As in TensorFlow, an `OutOfRangeError` from a queue that a
             producer reads is that producer's end. Any other exception stops the coordinator and reaches the consumers.
 
-    Example:
+    Examples:
         >>> queue = tfr.queues.RandomShuffleQueue(capacity=50, min_after_dequeue=10)
         >>> coordinator = tfr.queues.Coordinator()
         >>> threads = tfr.queues.QueueRunner(queue, [range(50), range(50, 100)]).start(coordinator)
@@ -461,7 +461,7 @@ class QueueRunner(Generic[T]):
     def start(self, coordinator: Coordinator) -> list[threading.Thread]:
         """Start a daemon thread for each producer, and return the threads. `coordinator` stops and joins them.
 
-        Example:
+        Examples:
             >>> runner = tfr.queues.QueueRunner(tfr.queues.FIFOQueue(capacity=5), [range(3)])
             >>> threads = runner.start(tfr.queues.Coordinator())
         """

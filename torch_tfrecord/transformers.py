@@ -33,7 +33,7 @@ class Resume(TrainerCallback):
     reach the model as they are, or a dataset, which is batched as the Trainer's arguments and `data_collator` say.
     Pass the callback to the Trainer's constructor: it cannot be added later.
 
-    Example:
+    Examples:
         >>> from transformers import Trainer, TrainingArguments
         >>> from torch_tfrecord.transformers import Resume
         >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*", min_after_dequeue=50), batch_size=32)

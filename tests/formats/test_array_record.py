@@ -12,7 +12,7 @@ from tests.cli.conftest import run  # noqa: F401
 from tests.index.folders import write_array_record, write_folder
 from tests.storage.reading import flipped, frames, load, no_warning, opened, read, until_error
 from tests.support import ids, worker_iterator
-from torch_tfrecord.formats import tfrecord
+from torch_tfrecord.formats import array_record
 
 RECORDS = [b"", *(random.Random(number).randbytes(number % 50 + 8) for number in range(299))]
 
@@ -38,7 +38,7 @@ def test_shards_are_counted_without_a_scan_and_read_in_order(series):
 @pytest.mark.parametrize("large_group", [2**22, 1])
 @pytest.mark.parametrize("threads", [0, 2])
 def test_shuffling_ranks_resume_and_views(series, monkeypatch, threads, large_group):
-    monkeypatch.setattr(tfrecord, "_LARGE_GROUP", large_group)
+    monkeypatch.setattr(array_record, "_LARGE_GROUP", large_group)
     options = {"min_after_dequeue": 20, "threads": threads}
     ranks = [opened(series, rank=rank, world_size=3, **options) for rank in range(3)]
     found = [record for one in ranks for worker in range(2) for record in read(worker_iterator(one, worker, 2))]

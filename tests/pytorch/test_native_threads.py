@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import torch_tfrecord as tfr
 from tests.conftest import ROOT
 from tests.support import ids, native_threads, open_numbered, write_numbered
-from torch_tfrecord import cores
+from torch_tfrecord import threads
 
 pytestmark = pytest.mark.skipif(tfr.backend() != "native", reason="the reference back end has no threads")
 
@@ -32,17 +32,17 @@ def machine(monkeypatch, tmp_path):
     def set_up(total, allowed=None, cgroup=None, **variables):
         monkeypatch.setattr(os, "cpu_count", lambda: total)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed or total))
-        monkeypatch.setattr(cores, "_CGROUPS", tmp_path / "cgroup")
-        monkeypatch.setattr(cores, "_OWN_CGROUPS", tmp_path / "cgroup" / "own")
+        monkeypatch.setattr(threads, "_CGROUPS", tmp_path / "cgroup")
+        monkeypatch.setattr(threads, "_OWN_CGROUPS", tmp_path / "cgroup" / "own")
         for name, text in (cgroup or {}).items():
             (path := tmp_path / "cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        cores._quota.cache_clear()
+        threads._quota.cache_clear()
 
     yield set_up
-    cores._quota.cache_clear()
+    threads._quota.cache_clear()
 
 
 def eventually(condition):
@@ -86,7 +86,7 @@ VERSION_1 = {"own": "3:cpu,cpuacct:/job\n", "cpu,cpuacct/job/cpu.cfs_period_us":
 )
 def test_a_reader_takes_its_share_of_the_cores(machine, setting, world_size, workers, expected):
     machine(**setting)
-    assert cores.fair_cores(world_size, workers) == expected
+    assert threads.fair_cores(world_size, workers) == expected
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(None, 2), (0, 0), (5, 5)])

@@ -120,4 +120,5 @@ def _format_hint(error: Exception, arguments: argparse.Namespace) -> str:
     """Suggest --format for a file that fails at its first byte, since it may never have been a TFRecord file."""
     at_start = isinstance(error, CorruptRecordError) and error.offset == 0
     at_start |= isinstance(error, DataError) and NO_TFRECORD in str(error)
-    return " For other formats, pass --format." if at_start and getattr(arguments, "format", None) == "tfrecord" else ""
+    hint = " For other formats, pass --format, or --record-bytes for records of one length."
+    return hint if at_start and getattr(arguments, "format", None) == "tfrecord" else ""

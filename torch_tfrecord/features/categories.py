@@ -74,7 +74,7 @@ class Hashed(Category):
     Args:
         buckets: The number of ids. They go from 0 to `buckets - 1`.
 
-    Example:
+    Examples:
         >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", {"word": tfr.Hashed(1000)}, batch_size=4)))
         >>> batch["word"].tolist()  # cat, dog, bird, cat
         [96, 112, 532, 96]
@@ -104,7 +104,7 @@ class Lookup(Category):
             be in it twice. `dataset.vocabulary(key)` makes one.
         unknown: The id of every other value. Without it, such a value is an error.
 
-    Example:
+    Examples:
         >>> features = {"word": tfr.Lookup(["dog", "cat"], unknown=-1)}
         >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", features, batch_size=3)))
         >>> batch["word"].tolist()  # cat, dog, bird

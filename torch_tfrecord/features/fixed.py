@@ -44,7 +44,7 @@ class Fixed(Feature):
         default: What a record gets if the feature is absent, unset or empty. It is broadcast or reshaped to `shape`.
             Without a default, such a record is an error.
 
-    Example:
+    Examples:
         >>> features = {"label": "int64", "x": tfr.Fixed("float32", (2,)), "weight": tfr.Fixed("float32", default=1)}
         >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", features, batch_size=3)))
         >>> batch["label"], batch["x"].shape, batch["weight"]
@@ -93,7 +93,7 @@ class Stack(Feature):
         default: What stands in for a missing value: one for all names, or a list with one for each. Without a
             default, a missing value is an error.
 
-    Example:
+    Examples:
         >>> features = {"numbers": tfr.Stack(["people", "area"], "float32")}
         >>> next(iter(tfr.CSVDataset("data/cities.csv", features)))["numbers"].tolist()
         [717710.0, 454.0]

@@ -87,7 +87,7 @@ class Image(_Encoded):
         stored_size: Rarely needed, and resizes nothing. In a `VarLen` or `Sequence`, it gives an empty list of images
             this `(height, width)`, with -1 for a side that varies.
 
-    Example:
+    Examples:
         >>> next(iter(tfr.TFRecordDataset("data/images-*", {"image": tfr.Image()})))["image"].shape
         torch.Size([3, 32, 48])
         >>> (batch,) = tfr.TFRecordDataset("data/images-*", {"image": tfr.Image("L", size=16)}, batch_size=3)
@@ -129,7 +129,7 @@ class Mask(_Encoded):
         size: `(height, width)`, or one number for both. The mask is resized to it by nearest neighbour. Without a size,
             a batch of masks that differ in size is a list of tensors.
 
-    Example:
+    Examples:
         >>> files = tfr.write_shards("masks", [{"classes": np.array([[0, 15], [15, 300]])}],
         ...                          features={"classes": tfr.Mask("int32")})
         >>> (sample,) = tfr.TFRecordDataset(files, {"classes": tfr.Mask("int64")})
@@ -178,7 +178,7 @@ class RandomResizedCrop(_Crop):
         ratio: The least and the greatest width of the box, divided by its height.
         flip: Whether to mirror half of the crops, left to right.
 
-    Example:
+    Examples:
         >>> features = {"image": tfr.RandomResizedCrop(24, flip=True), "label": "int64"}
         >>> (batch,) = tfr.TFRecordDataset("data/images-*", features, batch_size=3)
         >>> batch["image"].shape
@@ -211,7 +211,7 @@ class CenterCrop(_Crop):
         size: `(height, width)` of the result, or one number for both. An image that is too small is padded with black.
         resize: If given, the image is first resized so that its shorter side has this many pixels.
 
-    Example:
+    Examples:
         >>> (batch,) = tfr.TFRecordDataset("data/images-*", {"image": tfr.CenterCrop(24, resize=28)}, batch_size=3)
         >>> batch["image"].shape
         torch.Size([3, 3, 24, 24])

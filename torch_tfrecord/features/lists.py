@@ -90,7 +90,7 @@ class VarLen(_List):
         pad: The number to pad with.
         max_len: If given, only the first `max_len` elements of a row are kept.
 
-    Example:
+    Examples:
         >>> features = {"tokens": tfr.VarLen("int32", pad=-1)}
         >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", features, batch_size=3)))
         >>> batch["tokens"].tolist()
@@ -128,7 +128,7 @@ class Ragged(_List):
         shape: The shape of each element: `(2,)` reads the values in pairs.
         max_len: If given, only the first `max_len` elements of a row are kept.
 
-    Example:
+    Examples:
         >>> batch = next(iter(tfr.TFRecordDataset("data/train-*", {"tokens": tfr.Ragged("int64")}, batch_size=3)))
         >>> batch["tokens"].tolist()
         [1, 1, 2, 1, 2, 3]
@@ -154,7 +154,7 @@ class Sequence(Feature):
         feature: The spec of each step: a dtype, a `Fixed`, a `VarLen`, or a spec of one value such as `Image()`.
         max_len: If given, only the first `max_len` steps are kept.
 
-    Example:
+    Examples:
         >>> song = tfr.proto.SequenceExample()
         >>> for step in ([1, 2], [3]):
         ...     song.feature_lists.feature_list["notes"].feature.add().int64_list.value.extend(step)

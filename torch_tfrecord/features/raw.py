@@ -61,7 +61,7 @@ class Raw(Element):
         to: A dtype to cast the array to. A cast to integers that changes a value is an error.
         byteorder: `"little"` or `"big"`.
 
-    Example:
+    Examples:
         >>> with tfr.TFRecordWriter("scans.tfrecord") as writer:
         ...     writer.write({"scan": bytes(range(6)), "height": 2})
         >>> (sample,) = tfr.TFRecordDataset("scans.tfrecord", {"scan": tfr.Raw("uint8", ("height", -1), to="float32")})
@@ -182,7 +182,7 @@ class Serialized(Element):
         shape: If given, every tensor must have this shape, in which -1 or None stands for any size. If only the first
             size is open, as in `(None, 80)`, batches are padded as for `VarLen`.
 
-    Example:
+    Examples:
         >>> features = {"frames": tfr.Serialized("float32", (None, 80))}
         >>> samples = [{"frames": np.ones((length, 80), np.float32)} for length in (3, 5)]
         >>> files = tfr.write_shards("speech", samples, features=features)

@@ -8,8 +8,9 @@ files, decompressing, counting, shuffling, resuming and skipping errors are the 
     plan.py            the plan by which native threads decode without Python, where the specs allow
     text.py            lines of text
     fixed.py           binary records of one length: the model for a new format, since its `split` is in Python
-    tfrecord.py        TFRecord and ArrayRecord files
-    example.py         decoding their payloads as Examples
+    tfrecord.py        TFRecord files
+    array_record.py    ArrayRecord files, which hold the same payloads
+    example.py         decoding those payloads as Examples
     csv/               CSV files
     custom.py          `tfr.Format`, with which users read a format of theirs without changing this package
     inference.py       finding the specs, from statistics of the records or from metadata

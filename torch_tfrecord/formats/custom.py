@@ -41,7 +41,7 @@ class Format(ABC):
     Attributes:
         header_bytes: How many bytes to pass over at the start of each file. 0 by default.
 
-    Example:
+    Examples:
         Words that each follow one byte with their length:
 
         >>> class Words(tfr.Format):

@@ -1,6 +1,6 @@
 """Index files: what they hold, how they are written and parsed, and how they are found beside the shards.
 
-Our index is a `*.index.json` with a `Listing` for each shard, and the features' specs. docs/writing.md gives its keys.
+Our index is a `*.index.json` with a `Listing` for each shard, and the features' specs. The manual gives its keys.
 An *offset list* is the index of DALI and of the `tfrecord` package: one shard's records, as lines of `offset length`.
 """
 

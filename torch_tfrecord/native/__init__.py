@@ -60,7 +60,7 @@ def backend() -> str:
     Both give the same results. The C core is used if it was built. To choose, set the environment variable
     `TORCH_TFRECORD_BACKEND` to either name before the import.
 
-    Example:
+    Examples:
         >>> tfr.backend() in ("native", "reference")
         True
     """

@@ -99,7 +99,7 @@ def shuffle(iterable: Iterable[T], min_after_dequeue: int, seed: int = 0) -> Ite
             early, and 0 keeps the order.
         seed: The same seed gives the same order.
 
-    Example:
+    Examples:
         >>> list(tfr.shuffle(range(12), min_after_dequeue=4, seed=7))
         [4, 2, 1, 7, 8, 0, 3, 6, 5, 11, 9, 10]
     """

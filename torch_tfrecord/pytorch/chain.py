@@ -27,7 +27,7 @@ from torch_tfrecord.stages.map import FlatMap, Map
 from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline, require_chosen_remainder, require_true_mask
 from torch_tfrecord.stages.shuffle import Shuffle
-from torch_tfrecord.statistics.results import Statistics
+from torch_tfrecord.statistics import Statistics
 from torch_tfrecord.tensors import internals
 
 
@@ -37,7 +37,7 @@ class Chain(IterableDataset[Any]):
     Each item comes once across workers and ranks, and a chain resumes exactly at any item. Chains come from datasets,
     `mix` and `a + b`: the constructor's `pipeline`, `placement`, `text` and `shared` are private.
 
-    Example:
+    Examples:
         >>> documents = tfr.TFRecordDataset("data/train-*", {"tokens": tfr.VarLen("int64")})
         >>> rows = documents.filter(lambda sample: len(sample["tokens"]) > 1).pack(16).batch(4)
         >>> next(iter(rows))["tokens"].shape
@@ -65,7 +65,7 @@ class Chain(IterableDataset[Any]):
             seed_globals: Seed the global generators of torch, NumPy and `random` in the same way for each call, as
                 torchvision's transforms need. Threads share those, so this is refused with `threads=`.
 
-        Example:
+        Examples:
             >>> next(iter(tfr.TextLineDataset("data/lines.txt").map(lambda sample: sample["line"].upper())))
             'ONE FISH'
         """
@@ -84,7 +84,7 @@ class Chain(IterableDataset[Any]):
                 is many times as fast. The chain's items are still samples.
             rng: Pass a `numpy.random.Generator` as the second argument, as `map` does.
 
-        Example:
+        Examples:
             >>> dataset = tfr.TFRecordDataset("data/train-*")
             >>> len(list(dataset.filter(lambda sample: sample["word"] == "cat")))
             34
@@ -108,7 +108,7 @@ class Chain(IterableDataset[Any]):
                 default, the shard's name and the record's number decide.
             seed: Another number gives another split. The dataset's own seed plays no part.
 
-        Example:
+        Examples:
             >>> train, validation = tfr.TFRecordDataset("data/train-*").split([0.9, 0.1], by="id")
             >>> len(list(train)), len(list(validation))
             (84, 16)
@@ -123,7 +123,7 @@ class Chain(IterableDataset[Any]):
             fn: Yields the samples for one item, or returns a list of them. A generator runs only as far as needed.
             rng: Pass a `numpy.random.Generator` as the second argument, as `map` does.
 
-        Example:
+        Examples:
             >>> list(tfr.TextLineDataset("data/lines.txt").flat_map(lambda sample: sample["line"].split()))[:3]
             ['one', 'fish', 'two']
         """
@@ -136,7 +136,7 @@ class Chain(IterableDataset[Any]):
             min_after_dequeue: How many items the buffer holds, in each worker of each rank. It holds them as they are,
                 so shuffle before decoding images.
 
-        Example:
+        Examples:
             >>> ids = [int(sample["id"]) for sample in tfr.TFRecordDataset("data/train-*").shuffle(50)]
             >>> ids != sorted(ids) == list(range(100))
             True
@@ -166,7 +166,7 @@ class Chain(IterableDataset[Any]):
             pad: What fills the rest of a row, such as `{"input_ids": 0, "labels": -100}`.
             max_segments: The most samples in a row. The rest of such a row is padding.
 
-        Example:
+        Examples:
             >>> row = next(iter(tfr.TFRecordDataset("data/train-*").pack(5, ["tokens"])))
             >>> row["tokens"], row["segment_ids"]
             (tensor([1, 1, 2, 1, 2]), tensor([1, 2, 2, 3, 3]))
@@ -191,7 +191,7 @@ class Chain(IterableDataset[Any]):
             pad: How to pad some keys whose length varies, such as `{"labels": -100}`.
             collate_fn: A function that makes a batch of a list of samples, instead of stacking them.
 
-        Example:
+        Examples:
             >>> next(iter(tfr.TFRecordDataset("data/train-*").batch(2, pad={"tokens": -1})))["tokens"].tolist()
             [[1, -1], [1, 2]]
         """
@@ -216,7 +216,7 @@ class Chain(IterableDataset[Any]):
             window: How many samples are sorted by length at a time.
             pad: How to pad some keys, as for `batch`.
 
-        Example:
+        Examples:
             >>> batches = tfr.TFRecordDataset("data/train-*").bucket("tokens", batch_size=25)
             >>> sorted(tuple(batch["tokens"].shape) for batch in batches)
             [(25, 1), (25, 2), (25, 3), (25, 4)]
@@ -234,7 +234,7 @@ class Chain(IterableDataset[Any]):
             n: How many items an epoch has over all ranks, rounded up to equal steps. After `batch` or `bucket`, those
                 are batches. It replaces any earlier size, and `num_epochs`.
 
-        Example:
+        Examples:
             >>> len(tfr.TFRecordDataset("data/train-*").filter(lambda sample: sample["label"]).with_epoch_size(250))
             250
         """
@@ -247,7 +247,7 @@ class Chain(IterableDataset[Any]):
         Like `to_pandas`, `statistics` and `vocabulary`, it sees all the data on every rank, and gives each the same
         answer. These read each record at most once, whatever the epoch's size, and leave the epoch as it is.
 
-        Example:
+        Examples:
             >>> tfr.TFRecordDataset("data/train-*", ["id", "word"]).take(2)
             [{'id': tensor(0), 'word': 'cat'}, {'id': tensor(1), 'word': 'dog'}]
         """
@@ -259,7 +259,7 @@ class Chain(IterableDataset[Any]):
 
         It holds no tensors: a vector is a list, and an array of more axes is NumPy's. Batches are taken apart.
 
-        Example:
+        Examples:
             >>> tfr.TFRecordDataset("data/train-*", ["id", "word", "tokens"]).to_pandas(2)
                id word  tokens
             0   0  cat     [1]
@@ -278,7 +278,7 @@ class Chain(IterableDataset[Any]):
         Args:
             keys: The features to measure. Unless a function needs the others, they are not decoded.
 
-        Example:
+        Examples:
             >>> measured = tfr.TFRecordDataset("data/train-*").statistics(["id", "word", "x"])
             >>> measured["id"].mean, measured["id"].quantile(0.9), measured["x"].max
             (49.5, 89.1..., tensor([49.5000, 24.7500]))
@@ -297,7 +297,7 @@ class Chain(IterableDataset[Any]):
             max_size: Keep only so many.
             min_count: Keep only those that come so often.
 
-        Example:
+        Examples:
             >>> tfr.TFRecordDataset("data/train-*").vocabulary("word")
             ['cat', 'bird', 'dog']
         """
@@ -330,7 +330,7 @@ class Chain(IterableDataset[Any]):
         Args:
             epoch: The epoch's number, from 0. Pass the same on every rank, before iterating.
 
-        Example:
+        Examples:
             >>> dataset = tfr.TFRecordDataset("data/train-*", min_after_dequeue=50)
             >>> dataset.set_epoch(3)
             >>> [sample["id"] for sample in dataset] == [sample["id"] for sample in dataset]

@@ -20,8 +20,8 @@ from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import quote
 from torch_tfrecord.features import Features
 from torch_tfrecord.formats.base import HOW_TO_COUNT, BaseFormat, Request, Source, decode_records
+from torch_tfrecord.formats.csv import CsvFormat
 from torch_tfrecord.formats.csv.dialect import USUAL_QUOTE, CsvOptions
-from torch_tfrecord.formats.csv.format import CsvFormat
 from torch_tfrecord.formats.custom import CustomFormat, Format
 from torch_tfrecord.formats.fixed import FixedLengthFormat
 from torch_tfrecord.formats.text import MAX_LINE_BYTES, TextFormat
@@ -46,7 +46,7 @@ from torch_tfrecord.pytorch.shared_epoch import SharedEpoch
 from torch_tfrecord.records import Records
 from torch_tfrecord.stages.read import Read
 from torch_tfrecord.storage.patterns import Files, find_shards
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.tensors.sample import SampleColumns, transformed
 
 
@@ -59,7 +59,7 @@ class RecordDataset(Chain):
         format: A `Format`, which says how to split a file into records and how to decode them.
         **options: The options that every dataset takes.
 
-    Example:
+    Examples:
         >>> class Pairs(tfr.Format):  # each record is two bytes
         ...     def split(self, data, final):
         ...         return [(at, at + 2, at + 2) for at in range(0, len(data) - 1, 2)]
@@ -115,7 +115,7 @@ class RecordDataset(Chain):
             start: Where the subset begins, as a fraction of the way through all records.
             stop: Where it ends. Subsets that meet at a fraction share no record and miss none.
 
-        Example:
+        Examples:
             >>> dataset = tfr.TFRecordDataset("data/train-*")
             >>> len(dataset.subset(0, 0.9)), len(dataset.subset(0.9, 1))
             (90, 10)
@@ -135,7 +135,7 @@ class RecordDataset(Chain):
         It needs counted, uncompressed shards, and seeks for each record, which is slower than iterating. It applies
         `transform` and `with_keys`, and leaves order, batches and ranks to the DataLoader and its sampler.
 
-        Example:
+        Examples:
             >>> int(tfr.TFRecordDataset("data/train-*").indexed()[42]["id"])
             42
         """
@@ -158,7 +158,7 @@ class TFRecordDataset(RecordDataset):
         split: Which records of a TFDS folder to read, as in `"train[:80%]+test"`.
         **options: The options that every dataset takes.
 
-    Example:
+    Examples:
         >>> dataset = tfr.TFRecordDataset("data/train-*", {"label": "int64"}, batch_size=4)
         >>> len(dataset), next(iter(dataset))
         (25, {'label': tensor([0, 1, 2, 0])})
@@ -202,7 +202,7 @@ class FixedLengthDataset(RecordDataset):
         drop_partial: Leave out a partial record at the end of a file. Otherwise such a file is refused.
         **options: The options that every dataset takes.
 
-    Example:
+    Examples:
         >>> features = {"label": tfr.Raw("uint8", to="int64"), "pixels": tfr.Raw("uint8", (3,))}
         >>> batch = next(iter(tfr.FixedLengthDataset("data/rows.bin", features, batch_size=2)))
         >>> batch["label"].tolist(), batch["pixels"].tolist()
@@ -251,7 +251,7 @@ class CSVDataset(RecordDataset):
         encoding: The name of any of Python's codecs. It is never guessed.
         **options: The options that every dataset takes.
 
-    Example:
+    Examples:
         >>> dataset = tfr.CSVDataset("data/cities.csv", {"city": "str", "people": "int64"}, batch_size=2)
         >>> next(iter(dataset))
         {'city': ['Oslo', 'Bergen'], 'people': tensor([717710, 291940])}
@@ -296,7 +296,7 @@ class TextLineDataset(RecordDataset):
         encoding: The name of any of Python's codecs. It is never guessed.
         **options: The options that every dataset takes.
 
-    Example:
+    Examples:
         >>> [sample["line"] for sample in tfr.TextLineDataset("data/lines.txt", skip_header_lines=2)]
         ['red fish', 'blue fish']
     """

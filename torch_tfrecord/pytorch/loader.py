@@ -72,7 +72,7 @@ class DataLoader(data.DataLoader[Any]):
         **kwargs: The same by keyword, such as `num_workers`. To shuffle, pass `min_after_dequeue=` to the dataset,
             not `shuffle=True` here. If the dataset makes batches, pass `batch_size=None`.
 
-    Example:
+    Examples:
         >>> dataset = tfr.TFRecordDataset("data/train-*", min_after_dequeue=50)
         >>> loader = tfr.DataLoader(dataset, batch_size=32)
         >>> for step, batch in enumerate(loader, 1):
@@ -149,7 +149,7 @@ class DataLoader(data.DataLoader[Any]):
         Args:
             epoch: The epoch's number, from 0. Pass the same on every rank, before iterating.
 
-        Example:
+        Examples:
             >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*", min_after_dequeue=50), batch_size=32)
             >>> loader.set_epoch(3)
             >>> loader.state_dict()["epoch"]
@@ -169,7 +169,7 @@ class DataLoader(data.DataLoader[Any]):
                 them may be the one that reads.
             group: The processes that take part in that collective. By default, all of them.
 
-        Example:
+        Examples:
             >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=32)
             >>> for batch in loader:
             ...     state = loader.state_dict()  # save it beside the model
@@ -197,7 +197,7 @@ class DataLoader(data.DataLoader[Any]):
         Args:
             state: What `state_dict()` returned, for one rank or for all, or a list of every rank's state.
 
-        Example:
+        Examples:
             >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=4)
             >>> next(iter(loader))["id"]
             tensor([0, 1, 2, 3])
@@ -218,7 +218,7 @@ class DataLoader(data.DataLoader[Any]):
 
         It needs `global_batch_size`. Steps count from 0, so after a step's last batch, its number is `step - 1`.
 
-        Example:
+        Examples:
             >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=25, global_batch_size=50)
             >>> [loader.step for batch in loader]
             [0, 1, 1, 2]
@@ -240,7 +240,7 @@ class DataLoader(data.DataLoader[Any]):
             step: The number of the global batch, from 0. Pass the same on every rank. After `load_state_dict`, it is a
                 step of the state's epoch, unless another has been set since.
 
-        Example:
+        Examples:
             >>> dataset = tfr.TFRecordDataset("data/train-*")
             >>> loader = tfr.DataLoader(dataset, batch_size=4, global_batch_size=4, streams=2)
             >>> loader.seek(10)
@@ -263,7 +263,7 @@ class DataLoader(data.DataLoader[Any]):
         Args:
             step: The number of the global batch, from 0. It is of the epoch that was last set, loaded or iterated.
 
-        Example:
+        Examples:
             >>> loader = tfr.DataLoader(tfr.TextLineDataset("data/lines.txt"), batch_size=2, global_batch_size=2)
             >>> [key.rpartition("/")[2] for key in loader.records(1)]
             ['lines.txt:1', 'lines.txt:3']
@@ -280,7 +280,7 @@ class DataLoader(data.DataLoader[Any]):
         They are its `batches`, `samples`, `skipped` records and `seconds`, and `waiting`: the share of that time that
         the loop spent waiting for batches. Near 0, the loader is not the bottleneck.
 
-        Example:
+        Examples:
             >>> loader = tfr.DataLoader(tfr.TFRecordDataset("data/train-*"), batch_size=32)
             >>> batches = list(loader)
             >>> loader.stats()

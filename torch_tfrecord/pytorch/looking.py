@@ -28,8 +28,7 @@ from torch_tfrecord.stages.pack import Pack
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import Read
 from torch_tfrecord.stages.shuffle import Shuffle
-from torch_tfrecord.statistics.accumulator import Accumulator, Detail
-from torch_tfrecord.statistics.results import FeatureStatistics, Statistics
+from torch_tfrecord.statistics import Accumulator, Detail, FeatureStatistics, Statistics
 from torch_tfrecord.tensors.conversion import to_tensor
 from torch_tfrecord.tensors.plain import columns_of, columns_of_batch, without_packing_pads
 from torch_tfrecord.tensors.sample import ensure_filled

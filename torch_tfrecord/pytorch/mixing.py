@@ -39,7 +39,7 @@ def mix(
         by_rank: True lets each rank pick parts for itself, which is the default for samples. With False, all ranks take
             from the same part at each step, which is the default for batches.
 
-    Example:
+    Examples:
         >>> dataset = tfr.TFRecordDataset("data/train-*")
         >>> web, books = dataset.subset(0, 0.9), dataset.subset(0.9, 1)
         >>> len(tfr.mix([web, books])), len(tfr.mix([web, books], [3, 1], epoch_size=1000))

@@ -35,8 +35,8 @@ from torch_tfrecord.stages.functions import Function
 from torch_tfrecord.stages.map import Map
 from torch_tfrecord.stages.pipeline import Pipeline
 from torch_tfrecord.stages.read import LateCounts, Read
-from torch_tfrecord.storage.compression import compression_name
 from torch_tfrecord.storage.patterns import Files
+from torch_tfrecord.storage.streams import compression_name
 
 Class = TypeVar("Class", bound=type)
 

@@ -39,7 +39,7 @@ from torch_tfrecord.storage.damage import (
     unmarked_compression,
     unread_format,
 )
-from torch_tfrecord.storage.shard import Shard
+from torch_tfrecord.storage.stores import Shard
 from torch_tfrecord.storage.streams import Opener, Stream
 
 _READ_BYTES = 2**18  # so many fit in a CPU core's cache, where they are checksummed and copied on

@@ -21,9 +21,8 @@ from torch_tfrecord.native import backend, codes, core
 from torch_tfrecord.order.plan import CLOSES, HANDLE, MAX_OPEN_SHARDS, NO_RUNS, RUN_SHARD, Run
 from torch_tfrecord.reading.cursor import Cursor, Readable
 from torch_tfrecord.records import PASS, Records
-from torch_tfrecord.storage.compression import INFLATES_NATIVELY
-from torch_tfrecord.storage.shard import Shard
-from torch_tfrecord.storage.streams import Extent, Fetcher, Opener
+from torch_tfrecord.storage.stores import Shard
+from torch_tfrecord.storage.streams import INFLATES_NATIVELY, Extent, Fetcher, Opener
 from torch_tfrecord.threads import map_in_threads
 
 _OPENINGS_AHEAD = 3 * MAX_OPEN_SHARDS  # that a remote store is told of

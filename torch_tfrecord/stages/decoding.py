@@ -24,7 +24,6 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from torch_tfrecord.columns import nbytes
-from torch_tfrecord.cores import fair_cores
 from torch_tfrecord.dtypes import Array
 from torch_tfrecord.errors import DataError
 from torch_tfrecord.formats.base import ANY_SIZE, BaseFormat, Decoded, NoRoom, Request, add_keys, decode_records
@@ -41,6 +40,7 @@ from torch_tfrecord.stages.chunk import ChainState, Chunk, Chunks, State, StateA
 from torch_tfrecord.tensors import internals
 from torch_tfrecord.tensors.collation import BuiltBatches, as_columns
 from torch_tfrecord.tensors.sample import SampleColumns
+from torch_tfrecord.threads import fair_cores
 
 if TYPE_CHECKING:
     from torch_tfrecord.stages.read import Read

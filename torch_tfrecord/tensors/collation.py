@@ -6,7 +6,7 @@ There are three ways, which give the same batch. From the quickest to the slowes
    made: it is handed a `RowPlaceholder` for each, and the batch is built already, or is cut from the columns.
 2. The samples exist, but are unfilled (see `sample`). The batch is again cut from the columns that they share.
    If they were filled by key, that holds for the arrays that nobody touched.
-3. Otherwise the samples' values are stacked or padded key by key, as the table in docs/padding.md says.
+3. Otherwise the samples' values are stacked or padded key by key, as docs/reference/batches.md says.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def collate(samples: Sequence[Any], pad: Mapping[str, Any] | None = None) -> Any
         samples: Samples or plain dicts, all with the same keys. Other items, such as tuples, are not padded.
         pad: For each key to pad, a number or a `Pad`. A key that a transform made needs one if its length varies.
 
-    Example:
+    Examples:
         >>> samples = [{"labels": torch.tensor([7, 8])}, {"labels": torch.tensor([9])}]
         >>> batch = tfr.collate(samples, pad={"labels": -100})
         >>> batch["labels"].tolist(), batch["labels_length"].tolist()

@@ -28,8 +28,7 @@ from torch_tfrecord.columns import (
 )
 from torch_tfrecord.dtypes import BFLOAT16, Array, DoesNotFit, cast, numpy_dtype
 from torch_tfrecord.errors import BadRow, quote
-from torch_tfrecord.features.image_decoding import decode_one
-from torch_tfrecord.features.images import Image
+from torch_tfrecord.features.images import Image, decode_one
 from torch_tfrecord.native import core
 from torch_tfrecord.padding import Padding, PadRule, require_known_names
 
@@ -145,7 +144,7 @@ def decode_image(data: bytes, mode: str | None = "RGB", size: int | tuple[int, i
         mode: "L", "LA", "RGB" or "RGBA". None keeps the channels that the image stores.
         size: The `(height, width)` to resize to, or one number for both. None keeps the image's size.
 
-    Example:
+    Examples:
         >>> encoded = tfr.TFRecordDataset("data/images-*", {"image": "bytes"}).shuffle(1000)
         >>> images = encoded.map(lambda sample: {"image": tfr.decode_image(sample["image"], size=16)})
         >>> next(iter(images))["image"].shape

@@ -26,7 +26,7 @@ def causal_lm(batch: Mapping[str, Any], key: str = "input_ids") -> dict[str, Any
         batch: A batch of rows from `pack`. Only `"_valid"` is passed on of its other keys.
         key: The key that holds the tokens.
 
-    Example:
+    Examples:
         >>> rows = tfr.TFRecordDataset("data/train-*").subset(0, 0.03).pack(8, ["tokens"])
         >>> inputs = tfr.causal_lm(next(iter(rows.batch(1))), "tokens")
         >>> inputs["input_ids"].tolist(), inputs["position_ids"].tolist()

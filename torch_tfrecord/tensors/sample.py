@@ -76,7 +76,7 @@ class Sample(dict[str, Any]):
         values: A mapping or pairs, as for `dict`, which may also be given as keywords.
         padding: The rules by which a dataset pads each key. Leave it out, and choose pads with `pad=`.
 
-    Example:
+    Examples:
         >>> dataset = tfr.TFRecordDataset("data/train-*", {"id": "int64", "tokens": tfr.VarLen("int64", pad=-1)})
         >>> first, second, *rest = dataset
         >>> second

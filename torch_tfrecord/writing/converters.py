@@ -67,7 +67,7 @@ def convert_cifar10(
         compression: `"gzip"`, `"zlib"` or None.
         storage_options: Passed to fsspec, if `out` is a URL.
 
-    Example:
+    Examples:
         >>> from torch_tfrecord.writing.converters import convert_cifar10
         >>> for name in "data_batch_1.bin", "test_batch.bin":  # one black image each, in place of the real files
         ...     np.zeros(1 + 3 * 32 * 32, np.uint8).tofile(f"data/{name}")
@@ -130,7 +130,7 @@ def convert_mnist(
         compression: `"gzip"`, `"zlib"` or None.
         storage_options: Passed to fsspec, if `out` is a URL.
 
-    Example:
+    Examples:
         >>> from torch_tfrecord.writing.converters import convert_mnist
         >>> # One blank digit and its label, in place of the real files.
         >>> np.array([0x803, 1, 28, 28] + [0] * 196, ">u4").tofile("data/t10k-images-idx3-ubyte")
@@ -247,7 +247,7 @@ def convert_csv(
         **dialect: `CSVDataset`'s `header`, `names`, `delimiter`, `decimal`, `quote`, `escape`, `short_rows`,
             `skip_rows`, `skip_footer`, `na_values` and `encoding`.
 
-    Example:
+    Examples:
         >>> from torch_tfrecord.writing.converters import convert_csv
         >>> convert_csv("data/cities.csv", "cities", name="train", dtypes={"area": "float64"})
         {'train': ['cities/train-00000-of-00001']}

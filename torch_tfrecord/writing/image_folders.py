@@ -83,7 +83,7 @@ def convert_images(
         compression: `"gzip"`, `"zlib"` or None.
         storage_options: Passed to fsspec, if `out` is a URL.
 
-    Example:
+    Examples:
         >>> from torch_tfrecord.writing.converters import convert_images
         >>> convert_images("data/photos", "pets", name="train")
         {'train': ['pets/train-00000-of-00001']}

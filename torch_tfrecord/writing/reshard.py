@@ -65,7 +65,7 @@ def reshard(
         compression: `"gzip"`, `"zlib"` or None, for the output. The input's is told by its content.
         storage_options: Passed to fsspec, for both the input and the output.
 
-    Example:
+    Examples:
         >>> paths = tfr.reshard("data/train-*", "shuffled/train", num_shards=2, shuffle=True)
         >>> paths
         ['shuffled/train-00000-of-00002', 'shuffled/train-00001-of-00002']

@@ -71,7 +71,7 @@ def write_shards(
         batched: Each dict holds columns: arrays, tensors or lists with a value for each row.
         storage_options: Passed to fsspec, for a URL.
 
-    Example:
+    Examples:
         >>> samples = ({"image": np.full((3, 8, 8), n, np.uint8), "label": n} for n in range(5))
         >>> tfr.write_shards("out/train", samples, records_per_shard=3)
         ['out/train-00000-of-00002', 'out/train-00001-of-00002']

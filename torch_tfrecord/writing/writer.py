@@ -63,7 +63,7 @@ class TFRecordWriter:
         compression: `"gzip"`, `"zlib"` or None.
         storage_options: Passed to fsspec, for a URL.
 
-    Example:
+    Examples:
         >>> with tfr.TFRecordWriter("pets.tfrecord") as writer:
         ...     writer.write({"label": 3, "text": "cat", "embedding": [0.5, 0.25]})
         >>> [sample["text"] for sample in tfr.TFRecordDataset("pets.tfrecord", {"text": "str"})]
@@ -88,7 +88,7 @@ class TFRecordWriter:
         Args:
             record: A dict of features, which is stored as an Example; a protobuf message, TensorFlow's too; or bytes.
 
-        Example:
+        Examples:
             >>> with tfr.TFRecordWriter("notes.tfrecord") as writer:
             ...     writer.write(b"any bytes")
             >>> list(tfr.read_records("notes.tfrecord"))
