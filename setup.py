@@ -18,6 +18,7 @@ setup(
             depends=sorted(path.as_posix() for path in SOURCE.glob("*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
             py_limited_api=STABLE_ABI,
+            libraries=["dl"] if sys.platform == "linux" else [],  # dlopen's home before glibc 2.34
             extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-fvisibility=hidden"],
             # With no compiler the install succeeds, and the package warns that it runs on its slow reference in Python.
             optional=True,
