@@ -1,6 +1,8 @@
 import gc
 import itertools
+import multiprocessing
 import os
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -9,6 +11,10 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # OpenMP's threads spin, which is ruinous where tests share the cores
+
+# Tests give workers lambdas and mocks, which need the default of Python before 3.14. Those of other methods name them.
+if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) is None:
+    multiprocessing.set_start_method("fork")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
