@@ -1,21 +1,24 @@
-import shutil
-import subprocess
+"""On ARM64, as under `make test-arm64`: the other tests would pass even if the checksum had lost its instruction."""
 
+import ctypes
+import platform
+
+import numpy as np
 import pytest
 
-from tests.fuzz.sanitizers import SOURCE
+from tests.native.test_cpu_paths import best_path
 
-COMPILER = "aarch64-linux-gnu-gcc"
+pytestmark = pytest.mark.skipif(platform.machine() != "aarch64", reason="this is not Linux on ARM64")
+AT_HWCAP, HWCAP_CRC32 = 16, 1 << 7
+CRC32CX, REGISTERS = 0x9AC05C00, 0x001F03FF
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which(COMPILER), reason="needs Debian's gcc-aarch64-linux-gnu")
-def test_the_core_compiles_and_links_for_arm64(tmp_path):
-    # The bindings hold nothing that depends on the CPU, and would need the headers of an ARM64 Python.
-    sources = [path for path in sorted(SOURCE.glob("*.c")) if '#include "binding.h"' not in path.read_text()]
-    library = tmp_path / "core.so"
-    flags = ["-O1", "-shared", "-fPIC", "-Werror", "-Wl,--no-undefined"]
-    result = subprocess.run([COMPILER, *flags, *sources, "-lm", "-o", library], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    listing = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", library], text=True)
-    assert "crc32cx" in listing, "the checksum has lost its instruction"
+def test_the_core_holds_the_crc_instruction():
+    core = pytest.importorskip("torch_tfrecord.native._core", reason="the C core is not built")
+    words = np.fromfile(core.__file__, "<u4")
+    assert CRC32CX | REGISTERS in words | REGISTERS
+
+
+def test_the_core_chooses_the_crc_instruction_if_the_cpu_has_it():
+    has_it = ctypes.CDLL(None).getauxval(AT_HWCAP) & HWCAP_CRC32
+    assert best_path() == ("sse4" if has_it else "portable")
