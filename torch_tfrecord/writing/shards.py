@@ -324,7 +324,8 @@ class TemporaryRecords:
     def __init__(self, folder: str | None) -> None:
         self.count = 0
         self._folder = folder or tempfile.gettempdir()
-        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        # A shuffle has many open at once, and from Python 3.14 on the default buffer is 128 KiB.
+        self._file = tempfile.TemporaryFile(buffering=8192, dir=self._folder)  # noqa: SIM115
 
     def extend(self, records: Iterator[bytes]) -> None:
         while True:
