@@ -98,7 +98,8 @@ def publish(results: list[Result], options: argparse.Namespace) -> None:
         group = [result for result in results if result.workload.name == name]
         packages = ["tensorflow", "tensorflow-cpu", *filter(None, (result.contender.package for result in group))]
         slow = ["--slow-peers"] if options.slow_peers else []
-        command = figures.command(options, "-w", name, *slow, "--retune")
+        some = ["-c", *options.contenders] if options.contenders != list(CONTENDERS) else []
+        command = figures.command(options, "-w", name, *some, *slow, "--retune")
         figures.save(f"readers.{name}", group[0].workload.title, command, rows, packages)
     redraw()
 

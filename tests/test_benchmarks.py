@@ -88,7 +88,8 @@ def test_publishing_a_workload_rewrites_its_figures_and_keeps_the_rest(docs, mon
     monkeypatch.setattr(report, "draw_chart", lambda workloads, path: drawn.append(workloads))
     before, old_page = figures.load(), report.PAGE.read_text(encoding="utf-8").splitlines()
     results = [result("default", 6000, 8000, 9000), result("release", 1, 1, 1), result("tf.data", 2000, 4000, 3000)]
-    report.publish(results, argparse.Namespace(program="python -m benchmarks", repeats=3, slow_peers=False))
+    options = {"repeats": 3, "slow_peers": False, "contenders": list(CONTENDERS)}
+    report.publish(results, argparse.Namespace(program="python -m benchmarks", **options))
 
     after, page = figures.load(), report.PAGE.read_text(encoding="utf-8").splitlines()
     assert [name for name in after if after[name] != before[name]] == ["readers.csv"]

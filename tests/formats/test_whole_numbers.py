@@ -80,6 +80,13 @@ def test_a_float_that_is_not_whole_is_in_no_vocabulary(write):
         list(tfr.TFRecordDataset(files, {"id": tfr.Lookup([7])}))
 
 
+@pytest.mark.parametrize("vocabulary", [[7, 2**24, 2**24 + 1], [7, 123456789]])
+def test_a_float_that_cannot_hold_its_number_is_not_taken_for_another(write, vocabulary):
+    files = write([{"id": np.float32(number)} for number in (7, vocabulary[-1])])
+    with pytest.raises(tfr.FeatureError, match=r'record 1 .*"id": it is stored as float32.* Store it as int64'):
+        list(tfr.TFRecordDataset(files, {"id": tfr.Lookup(vocabulary, unknown=-1)}))
+
+
 def test_the_vocabulary_of_tfds_s_uint64_looks_them_up(write):
     files = write([{"id": bits} for bits in (-1, 7, -(2**63))])
     vocabulary = tfr.TFRecordDataset(files, {"id": tfr.Fixed(Unsigned())}).vocabulary("id")

@@ -6,6 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -97,11 +98,12 @@ class Lookup(Category):
     """A word or a whole number, turned into its int64 place in a vocabulary.
 
     Alone, the spec reads one value from each record or CSV row. It can also stand in place of a dtype, as in
-    `VarLen(Lookup(["cat", "dog"]))`.
+    `VarLen(Lookup(["cat", "dog"]))`. A vocabulary of numbers also reads floats such as 7.0, and CSV's true and false.
 
     Args:
         vocabulary: A list of str and bytes, or else of whole numbers, in the order of their ids, from 0. Nothing may
-            be in it twice. `dataset.vocabulary(key)` makes one.
+            be in it twice. `dataset.vocabulary(key)` makes one. If it has a number from 2**63 up and none below 0,
+            a stored int64 is read as uint64, which is how TFDS stores those.
         unknown: The id of every other value. Without it, such a value is an error.
 
     Examples:
@@ -138,7 +140,16 @@ class Lookup(Category):
     def decode_elements(self, values: Values) -> Column:
         if vars(self)["_is_unsigned"] and values.flat.dtype == np.int64:  # TFDS stores a uint64 as the bits of an int64
             return self.ids_of_numbers(values.flat.view(np.uint64))
+        if values.flat.dtype == np.float32 and (in_doubt := np.isin(values.flat, self._rounded)).any():
+            cause = "it is stored as float32, which cannot tell a number of the vocabulary from its neighbours."
+            raise BadRow(int(in_doubt.argmax()), f"{cause} Store it as int64.")
         return super().decode_elements(values)
+
+    @cached_property
+    def _rounded(self) -> Array:
+        """What float32 makes of the numbers of the vocabulary that it cannot hold."""
+        large = [number for number in self.vocabulary if 2**24 < abs(number) < 2**64]
+        return np.array([number for number in large if int(np.float32(number)) != number], np.float32)
 
     def defaults(self, default: Any, shape: tuple[int, ...]) -> Array:
         ids = super().defaults(default, shape)

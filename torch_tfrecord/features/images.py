@@ -227,7 +227,7 @@ class CenterCrop(_Crop):
 
     def decode_elements(self, values: Values) -> Column:
         images = EncodedImages.of(values)
-        return images.crops(self.size, central_windows(images.sizes, self.size, self.resize))
+        return images.crops(self.size, _central_windows(images.sizes, self.size, self.resize))
 
 
 def refuse_shifted_masks(features: Mapping[str, Feature]) -> None:
@@ -445,7 +445,7 @@ def random_windows(
     return windows
 
 
-def central_windows(sizes: Array, size: tuple[int, int], resize: int | None) -> Array:
+def _central_windows(sizes: Array, size: tuple[int, int], resize: int | None) -> Array:
     """Windows on the middle of each image, once its shorter side is `resize`. They round as torchvision does.
 
     Where an image is too small, OFFSET is negative, and the output is padded.
@@ -488,7 +488,7 @@ def _decodes_alike(image: memoryview) -> bool:
     core.jpeg_sizes(data, spans, sizes)
     if sizes.tolist() != [[_HEIGHT, _WIDTH]]:
         return False
-    uncropped, middle = whole_windows(sizes), central_windows(sizes, (8, 8), 40)
+    uncropped, middle = whole_windows(sizes), _central_windows(sizes, (8, 8), 40)
     for mode, window in ("RGB", uncropped), ("L", uncropped), ("RGB", middle):
         pixels = image_files.apply_window(image_files.in_mode(image, mode), window[0])
         expected = np.atleast_3d(pixels).transpose(2, 0, 1)

@@ -226,10 +226,12 @@ def _fix_for_kind(spec: Feature | None, found: str) -> str:
     """Tell the user what to declare in place of `spec`, for a feature whose stored kind is `found`."""
     if isinstance(spec, Raw) and spec.shape:
         return f"Declare it as {Fixed(found, spec.shape) if spec.nbytes else VarLen(found)!r}."
+    if spec and second_kind(spec) == codes.FLOAT:  # a `Lookup` of numbers
+        if found != "bytes":
+            return "Its records store it both as int64 and as float32. Read each kind as a dataset of its own."
+        return "If it is text, give the Lookup words. If not, declare it as Raw, and look its numbers up in a map()."
     if found != "bytes":
         return f'Declare it as "{found}".'
-    if spec and second_kind(spec) == codes.FLOAT:
-        return "If it is text, give the Lookup words. If not, declare it as Raw, and look its numbers up in a map()."
     fix = 'Declare it as "bytes", or as Raw or Image.'
     if isinstance(spec, Fixed) and spec.shape:
         return f"{fix} An array that is stored as its bytes is {Raw(spec.dtype, spec.shape)!r}."

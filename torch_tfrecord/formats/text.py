@@ -1,4 +1,4 @@
-"""Text files, with a record for each line. This is the smallest format, and the model for a new one.
+"""Text files, with a record for each line.
 
 `LineFramer` finds the lines, and `TextFormat` decodes them. The functions at the end serve CSV as well.
 """

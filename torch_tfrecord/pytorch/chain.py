@@ -1,6 +1,7 @@
 """`Chain`, the class of every dataset, whose methods add stages or look at the data.
 
 A chain only describes its stages, as a `Pipeline`. Iterating it hands them to a reader (reader.py).
+At the end is the advice for those who call a method of another library, such as tf.data's `prefetch`.
 """
 
 from __future__ import annotations

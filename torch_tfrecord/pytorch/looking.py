@@ -1,7 +1,7 @@
 """What is behind `take`, `to_pandas`, `statistics` and `vocabulary`: one reader's single pass over all of a chain.
 
 The pass knows of no ranks or workers, and counts as no iteration. So every rank gets the same answer with no
-collective, and any rank may ask alone.
+collective, and any rank may ask alone. The last functions here rewrite a pipeline to make that pass.
 """
 
 from __future__ import annotations

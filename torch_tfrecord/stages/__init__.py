@@ -8,7 +8,7 @@ from those of the stage before it, its upstream. Items travel many at a time, in
 
 base.py, pipeline.py      the base classes, and the pipeline that joins a head and its stages
 chunk.py, origins.py      chunks, and which records each of their items came from
-read.py, decoding.py      the head of one dataset
+read.py, decoding.py      the head of one dataset, and its decoding
 mix.py, even_mix.py       the heads of several: with weights, and without
 epoch_size.py             the stages that the pipeline adds to give an epoch its size
 map.py, filter.py         `map` and `flat_map`; `filter` and `split`

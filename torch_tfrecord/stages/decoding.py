@@ -6,6 +6,8 @@ depends on the specs, and on what follows the `Read`:
 - Finished batches, if it has a plan for the specs and the samples are only to be stacked.
 - Columns, if it has a plan and other stages come first.
 - Shuffled records otherwise, and wherever records do not fit the plan. Python's threads decode those.
+
+Before a filter with `keys=`, only those are decoded, and the stage `DecodeRest` decodes the rest of what passes.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """The stage behind `Chain.pack`: it joins the samples' sequences into rows of one length.
 
 The values of those sequences are called tokens. A segment is the stretch of a row that comes from one sample.
+The stage comes first here, and then what checks its samples and turns them into columns of tokens.
 """
 
 from __future__ import annotations

@@ -35,10 +35,10 @@ REQUESTS_AHEAD = 32  # under way or waiting to be read: two for each open shard,
 _MANY_READERS = 16  # in one process. More make smaller requests, since each holds at least two.
 _LOCAL_READ_BYTES = 2**19
 _FIRST_COPY_BYTES = 2**14  # see `_PieceStream`
-_A_HEAD_BYTES = 3 * 2**19  # how far threads inflate ahead, for each open shard
+_AHEAD_BYTES = 3 * 2**19  # how far threads inflate ahead, for each open shard
 _SHRANK = "the file shrank while in use. Restore it."
 
-BytePieces: TypeAlias = Generator[bytes, None, None]  # a stream, in pieces of any size
+_BytePieces: TypeAlias = Generator[bytes, None, None]  # a stream, in pieces of any size
 
 COMPRESSIONS = ("none", "gzip", "zlib", "bzip2", "xz", "zstd")
 _HEAD_BYTES = 4096  # what `_detect` needs
@@ -150,10 +150,10 @@ class Opener:
                 return bytes(head[:filled]), False
         return bytes(head[:filled]), filled < size
 
-    def _plain_bytes(self, extent: Extent, cleanup: ExitStack) -> BytePieces:
+    def _plain_bytes(self, extent: Extent, cleanup: ExitStack) -> _BytePieces:
         shard, pieces = extent.shard, self._stored_bytes(extent, cleanup)
 
-        def reopen() -> BytePieces:
+        def reopen() -> _BytePieces:
             return self.for_pass()._stored_bytes(Extent(shard, 0, shard.size), cleanup)
 
         if (compression := self.compression(shard)) != "none":
@@ -161,10 +161,10 @@ class Opener:
         if self.encoding:
             pieces = _recode(pieces, self.encoding)
         if self.executor and not self.can_seek(shard):
-            pieces = read_ahead(pieces, self.executor, _A_HEAD_BYTES)
+            pieces = read_ahead(pieces, self.executor, _AHEAD_BYTES)
         return pieces
 
-    def _stored_bytes(self, extent: Extent, cleanup: ExitStack) -> BytePieces:
+    def _stored_bytes(self, extent: Extent, cleanup: ExitStack) -> _BytePieces:
         """Return the extent's bytes, and then the rest of the shard, which is fetched only if it is asked for."""
         shard = extent.shard
         if not shard.store.remote:
@@ -216,7 +216,7 @@ class _PieceStream:
     before is complete. The reader then gets the rest from `read_view`.
     """
 
-    def __init__(self, pieces: BytePieces, close: Callable[[], None]) -> None:
+    def __init__(self, pieces: _BytePieces, close: Callable[[], None]) -> None:
         self._pieces, self._close = pieces, close
         self._piece, self._at = memoryview(b""), 0
 
@@ -239,13 +239,13 @@ class _PieceStream:
         self._close()
 
 
-def _local_pieces(file: _LocalFile, size: int) -> BytePieces:
+def _local_pieces(file: _LocalFile, size: int) -> _BytePieces:
     space = memoryview(bytearray(min(_LOCAL_READ_BYTES, size + 1)))
     while count := file.readinto(space):
         yield bytes(space[:count])
 
 
-def _recode(pieces: BytePieces, encoding: str) -> BytePieces:
+def _recode(pieces: _BytePieces, encoding: str) -> _BytePieces:
     try:
         for text in codecs.iterdecode(pieces, encoding):
             yield text.encode()
@@ -307,7 +307,7 @@ class Fetcher:
             for extent in before.keys() - wanted:
                 before[extent].cancel()
 
-    def fetch(self, extent: Extent) -> BytePieces:
+    def fetch(self, extent: Extent) -> _BytePieces:
         """Open an extent. Its requests start at the first read, so that extents opened together get equal shares."""
         if extent.store.serial:
             return fetch_on_demand(extent)
@@ -320,7 +320,7 @@ class Fetcher:
             self.expect(())
             self._executor.shutdown(wait=may_wait(FETCH_THREAD))
 
-    def _pieces(self, extent: Extent) -> BytePieces:
+    def _pieces(self, extent: Extent) -> _BytePieces:
         with self._lock:
             download = self._expected.pop(extent, None) or _Download(extent, self._request_bytes)
             self._open.append(download)
@@ -366,7 +366,7 @@ class Fetcher:
         return request is not None
 
 
-def fetch_on_demand(extent: Extent) -> BytePieces:
+def fetch_on_demand(extent: Extent) -> _BytePieces:
     """Fetch an extent in the caller's thread, making each request only when its bytes are asked for."""
     for request in extent.requests(REQUEST_BYTES):
         yield _fetch(request, request.stop == extent.shard.size)
@@ -463,7 +463,7 @@ def _detect(head: bytes, recognises: Callable[[bytes], bool] | None) -> str:
     return "none"
 
 
-def _inflate(pieces: BytePieces, compression: str, reopen: Callable[[], BytePieces]) -> BytePieces:
+def _inflate(pieces: _BytePieces, compression: str, reopen: Callable[[], _BytePieces]) -> _BytePieces:
     """Yield the inflated bytes, in pieces of bounded size. `reopen` gives the stored bytes again, after damage."""
     if compression not in _LIBRARIES:
         fix = "Run `pip install backports.zstd`" if compression == "zstd" else "Use another Python"
@@ -478,7 +478,7 @@ def _inflate(pieces: BytePieces, compression: str, reopen: Callable[[], BytePiec
         raise
 
 
-def _steps(pieces: BytePieces, size: Callable[[], int]) -> Iterator[bytes]:
+def _steps(pieces: _BytePieces, size: Callable[[], int]) -> Iterator[bytes]:
     """Cut the pieces so that none is longer than `size()`."""
     for piece in pieces:
         at = 0
@@ -487,7 +487,7 @@ def _steps(pieces: BytePieces, size: Callable[[], int]) -> Iterator[bytes]:
             yield step
 
 
-def _inflate_members(steps: Iterator[bytes], library: _Library, compression: str) -> BytePieces:
+def _inflate_members(steps: Iterator[bytes], library: _Library, compression: str) -> _BytePieces:
     inflater, may_be_padding = None, False
     for data in steps:
         while data or inflater:
@@ -512,7 +512,7 @@ def _inflate_members(steps: Iterator[bytes], library: _Library, compression: str
         raise Damage(f"the {compression} stream is cut short, or has other bytes after it. Restore the file.")
 
 
-def _salvage(reopen: Callable[[], BytePieces], compression: str, given: int) -> BytePieces:
+def _salvage(reopen: Callable[[], _BytePieces], compression: str, given: int) -> _BytePieces:
     """Yield the bytes between the `given` ones and the damage, which were lost with the call that failed.
 
     The stream is inflated again from its start, in steps that shrink to one byte as they near the damage.

@@ -5,7 +5,8 @@ So a new sample is just a row number in columns that it shares with its neighbou
 The first look at a value fills it with tensors. If nobody looks, collation takes slices of the columns instead.
 While the function of a `map` or `filter` runs, a sample is filled *by key*: a look at one key makes only that value.
 
-A sample also carries its padding rules, since a DataLoader's collation has no other way to learn them.
+A sample also carries its padding rules, since a DataLoader's collation has no other way to learn them. It
+prints its large values in short.
 """
 
 from __future__ import annotations

@@ -80,7 +80,7 @@ class TFRecordWriter:
         self._encoder = Encoder(indexed=False)
         self._unwritten: list[bytes] = []
         self._unwritten_bytes = 0
-        self._frames = FrameWriter(begin_file(path, storage_options), compression, ThreadPool())
+        self._frames = FrameWriter(_begin_file(path, storage_options), compression, ThreadPool())
 
     def write(self, record: Any) -> None:
         """Append one record. A value that cannot be stored raises a `FeatureError`, after which the writer can go on.
@@ -258,7 +258,7 @@ class PendingFile:
             remove(self._store, self._hidden)
 
 
-def begin_file(path: Path, storage_options: dict[str, Any] | None) -> PendingFile:
+def _begin_file(path: Path, storage_options: dict[str, Any] | None) -> PendingFile:
     """Open the file that will replace whatever is at a user's path or URL. Its folder is made if need be."""
     store, name = open_output(with_slashes(path), storage_options)
     existing, shown = store.entry(name), printable(store.path(name))
@@ -272,7 +272,7 @@ def begin_file(path: Path, storage_options: dict[str, Any] | None) -> PendingFil
 
 def write_file(path: Path, data: bytes, storage_options: dict[str, Any] | None = None) -> None:
     """Write `data` to a path or URL, and replace any file that is there in one step."""
-    begin_file(path, storage_options).write_whole(data)
+    _begin_file(path, storage_options).write_whole(data)
 
 
 def open_output(path: Path, storage_options: dict[str, Any] | None) -> tuple[Store, str]:
