@@ -119,8 +119,8 @@ def test_after_a_skipped_record_batches_are_built_whole_again(tmp_path, monkeypa
 
 def test_a_plan_that_most_batches_do_not_fit_is_given_up(tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text("id,note\n" + "".join(f'{number},"a ""b"""\n' for number in range(20_000)))
-    calls, decode = [], tfr.formats.csv.format.CsvFormat.decode
-    monkeypatch.setattr(tfr.formats.csv.format.CsvFormat, "decode", lambda *given: calls.append(1) or decode(*given))
+    calls, decode = [], tfr.formats.csv.CsvFormat.decode
+    monkeypatch.setattr(tfr.formats.csv.CsvFormat, "decode", lambda *given: calls.append(1) or decode(*given))
     batches = list(tfr.CSVDataset(tmp_path / "a.csv", {"id": "int64", "note": "str"}, batch_size=10))
     assert torch.cat([batch["id"] for batch in batches]).tolist() == list(range(20_000))
     assert set(itertools.chain(*(batch["note"] for batch in batches))) == {'a "b"'}
