@@ -21,7 +21,6 @@ from tests.conftest import ROOT
 
 PROGRAMS = sorted(path.stem for path in ROOT.glob("benchmarks/*.py") if '__name__ == "__main__"' in path.read_text())
 ARGUMENTS = {"mixing": ["{folder}"], "startup": ["--shards", "50", "--runs", "1"]}
-DERIVED = {"streams": {"Million tokens a second"}}  # published columns that the program does not print
 TABLE = re.compile(r"^\|( ?--- ?\|)+\n\|.*\d", re.MULTILINE)
 
 
@@ -49,10 +48,10 @@ def test_a_benchmark_prints_its_table(program, folder):
     # The data file names its columns as the program does. Where it has only a bound, the name says so.
     prefix = "readers" if program == "__main__" else program
     studies = [study for name, study in figures.load().items() if name.partition(".")[0] == prefix]
-    columns = {name.removesuffix(", at most") for study in studies for row in study["figures"] for name in row}
+    columns = {name for study in studies for row in study["figures"] for name in row}
     assert columns
-    missing = {name for name in columns if f"| {name}" not in result.stdout}
-    assert missing <= DERIVED.get(program, set()), result.stdout
+    printed = {cell.strip() for cell in result.stdout.split("|")}
+    assert columns <= printed | {f"{cell}, at most" for cell in printed}, result.stdout
 
 
 @pytest.fixture
