@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import socket
 import struct
 import types
 import zlib
@@ -117,3 +118,8 @@ def native_threads():
             is_exiting = int(status.split()[6]) & 4
             found += [task] if name == "torch_tfrecord" and not is_exiting else []
     return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

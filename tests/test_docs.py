@@ -6,7 +6,6 @@ A block with a `title` is a whole program of that name, which the test that need
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ import pytest
 
 import torch_tfrecord as tfr
 from tests.conftest import ROOT
+from tests.support import free_port
 
 DOCS = ROOT / "docs"
 TUTORIAL = DOCS / "tutorial.md"
@@ -51,8 +51,7 @@ def test_a_pages_code_runs(page, tmp_path):
 def test_the_tutorials_commands_print_what_it_shows(tmp_path):
     for name, code in _scripts(TUTORIAL).items():
         (tmp_path / name).write_text(code)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     variables = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PET_MASTER_ADDR": "127.0.0.1",  # these three are torchrun's flags

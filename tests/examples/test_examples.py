@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
+from tests.support import free_port
 from tests.trainers.harness import private_network
 
 pytestmark = pytest.mark.slow
@@ -36,8 +37,7 @@ def test_cifar10_learns_images_that_it_draws_and_says_so(tmp_path):
 
 
 def test_cifar10_reads_the_binary_files_directly_on_two_ranks(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
     result = start("cifar10", "--epochs", 3, "--direct", cwd=tmp_path, launcher=[*torchrun, "--local-addr=127.0.0.1"])
     assert accuracy(result) >= 0.6

@@ -10,7 +10,6 @@ import os
 import runpy
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +20,7 @@ import torch
 
 import torch_tfrecord as tfr
 from tests.conftest import ROOT
-from tests.support import encode, write_numbered
+from tests.support import encode, free_port, write_numbered
 from tests.test_docs import script
 
 TRAIN, VALIDATION = 10_000, 101
@@ -195,8 +194,7 @@ def run(folder, arguments, ranks=None, fails=False, trainer="torch", fresh=False
     has imported `trainer`, which is much quicker."""
     arguments, output = list(map(str, arguments)), folder / "output.txt"
     output.write_text("")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     if fresh:
         code = _start_afresh(folder, output, [*_torchrun(ranks, port), sys.executable, *arguments], variables)
     else:

@@ -2,7 +2,6 @@ import os
 import re
 import runpy
 import signal
-import socket
 import time
 from itertools import islice
 
@@ -13,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader
 
 import torch_tfrecord as tfr
-from tests.support import ids, open_numbered, steps, write_numbered
+from tests.support import free_port, ids, open_numbered, steps, write_numbered
 from tests.test_docs import script
 from tests.trainers import harness
 from torch_tfrecord.pytorch import agreement
@@ -200,8 +199,7 @@ def predict(rank, port):
 
 
 def launch_predictions():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     torch.multiprocessing.spawn(predict, (port,), 2)
 
 

@@ -10,7 +10,6 @@ import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch_tfrecord as tfr
 from tests.order.release_1_0.cases import digest
@@ -34,14 +33,14 @@ CHAINS = earlier.CHAINS | {
 }
 
 
-class Case(NamedTuple):
-    chain: str
-    data: str
-    driver: str
+class Case(earlier.Case):
+    @property
+    def batch_size(self):
+        return None if "bucket" in self.chain else 2
 
     @property
-    def name(self):
-        return "-".join(self)
+    def steps(self):
+        return 20 if "endless" in self.chain else None
 
     @property
     def can_resize(self):
@@ -51,9 +50,9 @@ class Case(NamedTuple):
         remainder = "keep" if self.driver == "apart" else "pad"
         read = partial(earlier.read, folder, self.data, rank=rank, world_size=ranks, remainder=remainder)
         chain = CHAINS[self.chain](read)
-        if "bucket" in self.chain or self.driver == "streams":
+        if self.batch_size is None or self.driver == "streams":
             return chain
-        return chain.batch(2, pad={"tokens": 0})
+        return chain.batch(self.batch_size, pad={"tokens": 0})
 
 
 def _is_pinned(case):
@@ -69,14 +68,14 @@ CASES = list(filter(_is_pinned, itertools.starmap(Case, itertools.product(CHAINS
 
 def run(folder, case, epoch, state=None, steps=None, layout=(2, 2)):
     """A digest of what all ranks give after `state`, up to `steps`, and their states after that."""
-    steps = steps or (20 if "endless" in case.chain else None)
+    steps = steps or case.steps
     make = partial(case.make, folder)
     if case.driver != "streams":
         driver = cluster.run if case.driver == "apart" else cluster.run_together
         ranks, states = driver(make, *layout, None, state, steps, epoch)
         return digest([[sorted(batch.items()) for batch in chains.plain(batches)] for batches in ranks]), states
     job = cluster.run_streams(
-        make, *layout, 2, state, None, steps, epoch, global_batch_size=12, collate_fn=earlier.padded
+        make, *layout, case.batch_size, state, None, steps, epoch, global_batch_size=12, collate_fn=earlier.padded
     )
     return digest([[sorted(row.items()) for row in step] for step in job.steps]), job.states
 
